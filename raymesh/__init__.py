@@ -1,0 +1,77 @@
+"""Elastic worker groups, fast tensor transports and distributed LightGBM on Ray."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from raymesh.errors import (
+    CapacityError,
+    ConfigError,
+    MemberError,
+    MemberLostError,
+    RaymeshError,
+    TransportError,
+)
+
+if TYPE_CHECKING:
+    from raymesh import lightgbm as lightgbm
+    from raymesh import testing as testing
+    from raymesh import transport as transport
+    from raymesh._driver.group import Group
+    from raymesh._driver.mesh import Mesh, start
+    from raymesh._future import Future
+    from raymesh._member.context import Context, context
+    from raymesh._member.handle import Member
+    from raymesh._member.weights import Published
+    from raymesh._scaling.scale import Scale, TpuSlice
+    from raymesh._status import Status
+    from raymesh.transport import Route
+
+__all__ = [
+    "CapacityError",
+    "ConfigError",
+    "Context",
+    "Future",
+    "Group",
+    "Member",
+    "MemberError",
+    "MemberLostError",
+    "Mesh",
+    "Published",
+    "RaymeshError",
+    "Route",
+    "Scale",
+    "Status",
+    "TpuSlice",
+    "TransportError",
+    "context",
+    "start",
+]
+
+# Names load on first use, so that importing raymesh loads none of Ray, torch and LightGBM.
+_HOMES = {
+    "Context": "_member.context",
+    "Future": "_future",
+    "Group": "_driver.group",
+    "Member": "_member.handle",
+    "Mesh": "_driver.mesh",
+    "Published": "_member.weights",
+    "Route": "transport",
+    "Scale": "_scaling.scale",
+    "Status": "_status",
+    "TpuSlice": "_scaling.scale",
+    "context": "_member.context",
+    "start": "_driver.mesh",
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("lightgbm", "testing", "transport"):
+            return importlib.import_module(f"raymesh.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'raymesh' has no attribute {name!r}")
+        value = globals()[name] = getattr(importlib.import_module(f"raymesh.{_HOMES[name]}"), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return [*__all__, "lightgbm", "testing", "transport"]

@@ -1,0 +1,1 @@
+"""The driver's side: the mesh, its groups and the run loop."""

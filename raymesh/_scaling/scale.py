@@ -1,0 +1,145 @@
+"""How many members a group wants, and what each holds."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from numbers import Integral, Real
+from typing import Literal
+
+from raymesh.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class TpuSlice:
+    """A kind of TPU slice, such as `TpuSlice("v6e", "4x4")`."""
+
+    accelerator_type: str
+    topology: str
+
+    def __post_init__(self) -> None:
+        if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", str(self.topology)):
+            raise ConfigError(f"a TPU topology looks like '4x4' or '2x2x4', not {self.topology!r}")
+        if not re.fullmatch(r"v\d\w*", self._version):
+            raise ConfigError(
+                f"a TPU type looks like 'v6e' or 'TPU-V6E', not {self.accelerator_type!r}"
+            )
+
+    @property
+    def _version(self) -> str:
+        return str(self.accelerator_type).lower().removeprefix("tpu-").split("-")[0]
+
+    @property
+    def _chips(self) -> int:
+        return math.prod(map(int, self.topology.split("x")))
+
+    @property
+    def _chips_per_host(self) -> int:
+        single_host_limit = 8 if self._version in ("v5e", "v5litepod", "v6e") else 4
+        return self._chips if self._chips <= single_host_limit else 4
+
+
+@dataclass(frozen=True)
+class Scale:
+    """Between `min` and `max` members, each holding `cpus`, `gpus` and `resources`.
+
+    docs/scaling.md describes every field.
+    """
+
+    min: int
+    max: int | None = None
+    _: KW_ONLY
+    cpus: float = 1
+    gpus: float = 0
+    resources: Mapping[str, float] | None = None
+    labels: Mapping[str, str] | None = None
+    placement: Literal["pack", "spread", "strict_spread"] = "pack"
+    priority: int = 0
+    resize_interval: float = 10.0
+    grace: float = 60.0
+    timeout: float = 300.0
+    tpu: TpuSlice | None = None
+    stuck_timeout: float = 5.0
+
+    def __post_init__(self) -> None:
+        if self.max is None:
+            object.__setattr__(self, "max", self.min)
+        for name in ("min", "max", "priority"):
+            value = getattr(self, name)
+            if isinstance(value, bool) or not isinstance(value, Integral):
+                raise ConfigError(f"Scale's {name} must be a whole number, not {value!r}")
+        if not 1 <= self.min <= self._max:
+            raise ConfigError(f"Scale needs 1 <= min <= max, not min={self.min}, max={self.max}")
+        for name in ("resize_interval", "grace", "timeout", "stuck_timeout"):
+            _check_number(name, getattr(self, name))
+        if self.placement not in ("pack", "spread", "strict_spread"):
+            raise ConfigError(
+                f"placement must be 'pack', 'spread' or 'strict_spread', not {self.placement!r}"
+            )
+        self._check_resources()
+        if self.tpu is not None:
+            self._check_slices(self.tpu)
+
+    def _check_resources(self) -> None:
+        for name in ("resources", "labels"):
+            value = getattr(self, name)
+            if value is not None and not isinstance(value, Mapping):
+                raise ConfigError(f"Scale's {name} must be a dict, not {value!r}")
+        extra = self.resources or {}
+        if "CPU" in extra or "GPU" in extra:
+            raise ConfigError("ask for CPUs and GPUs with cpus= and gpus=, not in resources=")
+        for name, amount in {"cpus": self.cpus, "gpus": self.gpus, **extra}.items():
+            _check_number(name, amount)
+            if math.isinf(amount) or 0 < amount < 1e-4:
+                raise ConfigError(f"Ray can't reserve {amount} of {name}")
+        if self.gpus > 1 and self.gpus % 1:
+            raise ConfigError(f"gpus above 1 must be a whole number, not {self.gpus}")
+        for key, value in (self.labels or {}).items():
+            if not (isinstance(key, str) and isinstance(value, str)):
+                raise ConfigError(f"labels map strings to strings, not {key!r} to {value!r}")
+
+    def _check_slices(self, tpu: TpuSlice) -> None:
+        if not isinstance(tpu, TpuSlice):
+            raise ConfigError(f"tpu must be a raymesh.TpuSlice, not {tpu!r}")
+        chips = self._bundle.get("TPU", 0)
+        if not chips or tpu._chips % chips:
+            raise ConfigError(f"{chips:g} chips a member don't divide a slice of {tpu._chips}")
+        if self.min % self._step or self._max % self._step:
+            raise ConfigError(
+                f"a {tpu.topology} slice holds {self._step} members, so min and max must be "
+                f"multiples of {self._step}, not {self.min} and {self.max}"
+            )
+
+    @property
+    def _max(self) -> int:
+        return self.min if self.max is None else self.max
+
+    @property
+    def _bundle(self) -> dict[str, float]:
+        """What one member holds, under Ray's resource names."""
+        chips = {"TPU": self.tpu._chips_per_host} if self.tpu else {}
+        asked = {"CPU": self.cpus, "GPU": self.gpus, **chips, **(self.resources or {})}
+        return {name: float(amount) for name, amount in asked.items() if amount}
+
+    @property
+    def _step(self) -> int:
+        """How many members come and go together."""
+        return int(self.tpu._chips // self._bundle["TPU"]) if self.tpu else 1
+
+
+ScaleLike = Scale | int | tuple[int, int]
+
+
+def as_scale(scale: ScaleLike) -> Scale:
+    if isinstance(scale, Scale):
+        return scale
+    if isinstance(scale, tuple | list):
+        if len(scale) != 2:
+            raise ConfigError(f"scale takes a count, (min, max) or a Scale, not {scale!r}")
+        return Scale(*scale)
+    return Scale(scale)
+
+
+def _check_number(name: str, value: object) -> None:
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) >= 0:
+        raise ConfigError(f"Scale's {name} must be a number from 0 up, not {value!r}")
