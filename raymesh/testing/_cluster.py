@@ -1,0 +1,209 @@
+"""The test cluster, as its creator sees it."""
+
+import json
+import os
+import selectors
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from raymesh.errors import ConfigError, RaymeshError
+from raymesh.testing import _network, _processes
+from raymesh.testing._environment import head_environment, node_environment
+
+_START_TIMEOUT = 180.0
+
+
+@dataclass(frozen=True)
+class Node:
+    """A node of a test cluster: Ray's id for it, and its IP address."""
+
+    node_id: str
+    address: str
+
+
+class Cluster:
+    """A Ray cluster on this machine that contacts nothing outside and leaves nothing behind.
+
+    The head starts at once, with the options of `add_node`, and `address` is what to pass to
+    `raymesh.start`. With `hosts=True`, which needs root, each added node has its own network
+    namespace and /dev/shm; the head shares the caller's. Process ids are the same everywhere.
+
+    The head's processes have a temporary home directory. If this process has no Ray token, one is
+    put in its `RAY_AUTH_TOKEN`.
+    """
+
+    def __init__(self, *, hosts: bool = False, **head_node_options: Any) -> None:
+        self._network = _network.Network() if hosts else None
+        self._keepers: list[subprocess.Popen[bytes]] = []
+        self._hosts: dict[Node, int] = {}
+        self._head_address = ""
+        self._closed = False
+        self._lock = threading.Lock()  # Nodes that start together pick the same socket names.
+        if self._network:
+            self._network.create()
+        # Ray's socket paths have room for a short prefix only, which $TMPDIR may not be.
+        self._directory = Path(tempfile.mkdtemp(prefix="raymesh-", dir="/tmp"))
+        defaults = {"include_dashboard": False, "dashboard_port": 0, "no_monitor": True}
+        env = head_environment(self._directory) | dict(head_node_options.pop("env", None) or {})
+        try:
+            self.head = self.add_node(env=env, **defaults | head_node_options)
+        except BaseException:
+            self.close()
+            raise
+        # A driver's Ray would swap a plain 127.0.0.1 for the address of the default route.
+        self.address = self._head_address.replace("127.0.0.1", "[::ffff:127.0.0.1]")
+
+    def add_node(
+        self,
+        num_cpus: int = 1,
+        num_gpus: int | None = 0,
+        resources: Mapping[str, float] | None = None,
+        labels: Mapping[str, str] | None = None,
+        env: Mapping[str, str] | None = None,
+        **ray_options: Any,
+    ) -> Node:
+        """Start a node, and return once Ray knows it.
+
+        `env` holds for all its processes, from before Ray is imported. `ray_options`, such as
+        `object_store_memory`, go to `ray.cluster_utils.Cluster.add_node`.
+        """
+        resources = {"TPU": 0} | dict(resources or {})  # A detected TPU makes Ray ask for metadata.
+        with self._lock:
+            if self._closed:
+                raise ConfigError("this cluster is closed")
+            host = len(self._keepers) + 1
+            address = self._network.address(host) if self._network else "127.0.0.1"
+            options = {
+                "num_cpus": num_cpus,
+                "num_gpus": num_gpus,
+                "resources": resources,
+                "labels": dict(labels or {}),
+                "node_ip_address": address,
+                "dashboard_agent_listen_port": 0,
+                **ray_options,
+            }
+            environment = node_environment(self._directory, env or {}, tpu=bool(resources["TPU"]))
+            answer = self._start(host, options, environment)
+            self._head_address = answer["head"]
+            node = Node(answer["node_id"], address)
+            self._hosts[node] = host
+            return node
+
+    def kill_node(self, node: Node) -> None:
+        """SIGKILL every process of the node, workers included."""
+        _processes.kill(self._keeper(node))
+
+    def freeze_node(self, node: Node) -> None:
+        """SIGSTOP every process of the node. Its sockets stay open."""
+        _processes.freeze(self._keeper(node))
+
+    def thaw_node(self, node: Node) -> None:
+        _processes.thaw(self._keeper(node))
+
+    def cut_node(self, node: Node) -> None:
+        """Drop every packet to and from the node. Needs `hosts=True`."""
+        self._network_of(node).cut(self._host(node))
+
+    def reconnect_node(self, node: Node) -> None:
+        self._network_of(node).connect(self._host(node))
+
+    def close(self) -> None:
+        """End every node, after disconnecting this process from them. May be repeated."""
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        try:
+            self._disconnect()
+        finally:
+            for keeper in self._keepers:
+                _processes.kill(keeper.pid)
+            if self._network:
+                for host in range(2, len(self._keepers) + 1):
+                    _network.remove_link(self._network.port(host))
+                _network.remove_link(self._network.bridge)
+            for keeper in self._keepers:
+                keeper.terminate()
+            for keeper in self._keepers:
+                keeper.communicate()
+            shutil.rmtree(self._directory, ignore_errors=True)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _start(self, host: int, options: dict[str, Any], env: dict[str, str]) -> dict[str, str]:
+        own_host = self._network is not None and host > 1
+        orders = json.dumps({"head": self._head_address, "own_host": own_host, "options": options})
+        bridge = self._network.bridge if self._network and host == 1 else ""
+        command = [sys.executable, "-m", "raymesh.testing._keeper", str(os.getpid())]
+        log_path = self._directory / f"node-{host}.log"
+        with log_path.open("w") as log:
+            keeper = subprocess.Popen(
+                [*(_network.UNSHARE if own_host else []), *command, self._directory, bridge],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                env=env,
+                start_new_session=True,
+            )
+        self._keepers.append(keeper)
+        answer: dict[str, str] = {"error": f"it died, or took over {_START_TIMEOUT:.0f} s"}
+        try:
+            if _read_line(keeper):  # By now it is in its own namespace.
+                if self._network and own_host:
+                    self._network.plug(host, keeper.pid)
+                assert keeper.stdin
+                with suppress(BrokenPipeError):
+                    os.write(keeper.stdin.fileno(), f"{orders}\n".encode())
+                answer = json.loads(_read_line(keeper) or "null") or answer
+        finally:
+            if "error" in answer:
+                _processes.kill(keeper.pid)
+        if "error" in answer:
+            raise RaymeshError(f"a test node didn't start: {answer['error']}{_tail(log_path)}")
+        return answer
+
+    def _disconnect(self) -> None:
+        """Ray ends a driver whose cluster has gone."""
+        ray = sys.modules.get("ray")
+        if ray and ray.is_initialized():
+            connected_to = ray.get_runtime_context().gcs_address
+            if connected_to in (self._head_address, getattr(self, "address", "")):
+                ray.shutdown()
+
+    def _host(self, node: Node) -> int:
+        if self._closed or node not in self._hosts:
+            raise ConfigError(f"{node!r} isn't a node of this cluster, or the cluster is closed")
+        return self._hosts[node]
+
+    def _keeper(self, node: Node) -> int:
+        return self._keepers[self._host(node) - 1].pid
+
+    def _network_of(self, node: Node) -> _network.Network:
+        if self._network is None:
+            raise ConfigError("only the nodes of a Cluster(hosts=True) have links to cut")
+        if node == self.head:
+            raise ConfigError("the head shares the caller's network; cut the other nodes instead")
+        return self._network
+
+
+def _read_line(keeper: subprocess.Popen[bytes]) -> bytes:
+    assert keeper.stdout
+    with selectors.DefaultSelector() as selector:
+        selector.register(keeper.stdout, selectors.EVENT_READ)
+        return keeper.stdout.readline() if selector.select(_START_TIMEOUT) else b""
+
+
+def _tail(log: Path) -> str:
+    return f"\n{log.read_text(errors='replace')[-2000:]}".rstrip()

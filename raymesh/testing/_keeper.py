@@ -1,0 +1,81 @@
+"""The process that starts one node, and removes its traces when the cluster's creator is gone.
+
+It says hello, reads one line of orders from stdin, and answers with one line on stdout. It
+outlives a killed node, and is never frozen with it.
+"""
+
+import ctypes
+import json
+import os
+import select
+import shutil
+import signal
+import sys
+import tempfile
+import traceback
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+
+from raymesh.testing import _network, _processes
+
+_PR_SET_CHILD_SUBREAPER = 36
+
+
+def _start_node(orders: dict[str, Any]) -> dict[str, str]:
+    if orders["own_host"]:
+        scratch = Path(tempfile.mkdtemp(dir=orders["directory"]))
+        _network.become_host(orders["options"]["node_ip_address"], scratch)
+
+    from ray.cluster_utils import Cluster
+
+    token_auth = os.environ.get("RAY_AUTH_MODE", "token").lower() != "disabled"
+    cluster: Any = Cluster(shutdown_at_exit=False, enable_token_auth=token_auth)
+    if orders["head"]:  # The head belongs to another process; only its address is needed.
+        cluster.head_node = SimpleNamespace(gcs_address=orders["head"])
+    node = cluster.add_node(wait=False, **orders["options"])
+    return {"node_id": node.node_id, "head": node.gcs_address}
+
+
+def _reap() -> None:
+    with suppress(ChildProcessError):
+        while os.waitpid(-1, os.WNOHANG)[0]:
+            pass
+
+
+def _wait_for_exit_of(creator: int) -> None:
+    # A fork of the creator would keep stdin open, so watch the parent too.
+    while os.getppid() == creator and not select.select([sys.stdin], [], [], 0.5)[0]:
+        _reap()
+
+
+def main() -> None:
+    creator, directory, bridge = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    try:
+        with open(os.dup(1), "w") as answers:
+            os.dup2(2, 1)
+            print(file=answers, flush=True)
+            orders = json.loads(sys.stdin.readline()) | {"directory": directory}
+            if os.fork() == 0:  # Ray stays out of the keeper, which must not crash or block.
+                try:
+                    answer = _start_node(orders)
+                except BaseException:
+                    answer = {"error": traceback.format_exc()}
+                with suppress(OSError):
+                    print(json.dumps(answer), file=answers, flush=True)
+                os._exit(0)
+        _wait_for_exit_of(creator)
+    finally:
+        _processes.kill(os.getpid())
+        _reap()
+        if bridge:
+            _network.remove_link(bridge)
+        shutil.rmtree(directory, ignore_errors=True)
+
+
+if __name__ == "__main__":
+    main()

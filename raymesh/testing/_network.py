@@ -1,0 +1,96 @@
+"""Test hosts: network namespaces on a bridge that has no way out."""
+
+import ipaddress
+import json
+import os
+import random
+import shutil
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+from raymesh.errors import ConfigError
+
+_RESERVED_FOR_BENCHMARKS = ipaddress.IPv4Network("198.18.0.0/15")
+
+UNSHARE = ["unshare", "--net", "--mount", "--ipc"]
+
+
+def _run(command: str, *paths: str | Path) -> str:
+    done = subprocess.run([*command.split(), *paths], capture_output=True, text=True)
+    if done.returncode:
+        raise ConfigError(f"test hosts need `{command}`, which failed: {done.stderr.strip()}")
+    return done.stdout
+
+
+class Network:
+    """A bridge in the caller's namespace. The head is host 1, and has the bridge's address."""
+
+    def __init__(self) -> None:
+        if sys.platform != "linux" or os.geteuid() != 0:
+            raise ConfigError("test hosts are network namespaces, which need root on Linux")
+        if missing := [tool for tool in ("ip", "unshare", "mount") if not shutil.which(tool)]:
+            raise ConfigError(f"test hosts need {missing}: install iproute2 and util-linux")
+        routes = json.loads(_run("ip -json -4 route show table all") or "[]")
+        taken = [ipaddress.IPv4Network(r["dst"]) for r in routes if r["dst"] != "default"]
+        free = [
+            subnet
+            for subnet in _RESERVED_FOR_BENCHMARKS.subnets(new_prefix=24)
+            if not any(subnet.overlaps(route) for route in taken if route.prefixlen >= 15)
+        ]
+        if not free:
+            raise ConfigError(f"test hosts need a free subnet of {_RESERVED_FOR_BENCHMARKS}")
+        self._subnet = random.SystemRandom().choice(free)
+        self._id = self._subnet.network_address.packed[1:3]
+        self.bridge = f"raymesh{self._id.hex()}"
+
+    def create(self) -> None:
+        # Without an address of its own, a bridge changes it as ports come and go.
+        _run(f"ip link add {self.bridge} address 02:00:00:{self._id.hex(':')}:01 type bridge")
+        _run(f"ip address add {self.address(1)}/24 dev {self.bridge}")
+        _run(f"ip link set {self.bridge} up")
+
+    def address(self, host: int) -> str:
+        if host > 254:
+            raise ConfigError("a cluster has room for 254 test hosts, killed ones included")
+        return str(self._subnet[host])
+
+    def port(self, host: int) -> str:
+        return f"{self.bridge}-{host}"
+
+    def connect(self, host: int) -> None:
+        _run(f"ip link set {self.port(host)} master {self.bridge} up")
+
+    def cut(self, host: int) -> None:
+        # The host's own link stays up, so that packets vanish without an error.
+        _run(f"ip link set {self.port(host)} nomaster")
+
+    def plug(self, host: int, pid: int) -> None:
+        """Give the namespace of `pid` a cable to the bridge."""
+        _run(f"ip link add {self.port(host)} type veth peer name eth0 netns {pid}")
+        self.connect(host)
+
+
+def remove_link(name: str) -> None:
+    subprocess.run(["ip", "link", "delete", name], capture_output=True)
+
+
+def become_host(address: str, scratch: Path) -> None:
+    """Furnish this process's fresh namespaces like a machine of its own."""
+    _run(f"ip address add {address}/24 dev eth0")
+    _run("ip link set eth0 up")
+    _run("ip link set lo up")
+    _run("mount -t tmpfs tmpfs /dev/shm")
+
+    # UCX lists network devices from /sys, and Ray reads its limits from the cgroups under it.
+    cgroups = scratch / "cgroups"
+    cgroups.mkdir()
+    _run("mount --rbind /sys/fs/cgroup", cgroups)
+    _run("mount -t sysfs sysfs /sys")
+    _run("mount --move", cgroups, "/sys/fs/cgroup")
+
+    # UCX goes around the network to any process that has the same boot id.
+    boot_id = scratch / "boot_id"
+    boot_id.write_text(f"{uuid.uuid4()}\n")
+    _run("mount --bind", boot_id, "/proc/sys/kernel/random/boot_id")
