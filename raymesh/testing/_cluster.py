@@ -51,7 +51,11 @@ class Cluster:
             self._network.create()
         # Ray's socket paths have room for a short prefix only, which $TMPDIR may not be.
         self._directory = Path(tempfile.mkdtemp(prefix="raymesh-", dir="/tmp"))
-        defaults = {"include_dashboard": False, "dashboard_port": 0, "no_monitor": True}
+        defaults: dict[str, Any] = {
+            "include_dashboard": False,
+            "dashboard_port": 0,
+            "no_monitor": True,
+        }
         env = head_environment(self._directory) | dict(head_node_options.pop("env", None) or {})
         try:
             self.head = self.add_node(env=env, **defaults | head_node_options)
