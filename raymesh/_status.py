@@ -1,6 +1,11 @@
-"""What `mesh.status()` reports."""
+"""What `mesh.status()` reports, and how it looks in a terminal and a notebook."""
 
+import html
+import time
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+
+_SHOWN_DECISIONS = 15
 
 
 @dataclass(frozen=True)
@@ -82,3 +87,103 @@ class Status:
     def members(self) -> tuple[MemberStatus, ...]:
         """The members of every group."""
         return tuple(member for group in self.groups for member in group.members)
+
+    def __str__(self) -> str:
+        parts = [self._heading()]
+        for title, rows in self._tables():
+            parts.append(f"{title}\n{text_table(rows)}" if len(rows) > 1 else f"{title}: none")
+        return "\n\n".join(parts)
+
+    def _repr_html_(self) -> str:
+        parts = [f"<h4>{html.escape(self._heading())}</h4>"]
+        for title, (head, *body) in self._tables():
+            if body:
+                rows = _html_row("th", head) + "".join(_html_row("td", row) for row in body)
+                parts.append(f"<h5>{title}</h5><table>{rows}</table>")
+        # Without these classes, Jupyter typesets what lies between two dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{"".join(parts)}</div>'
+
+    def _heading(self) -> str:
+        return f"Mesh {plain(self.name)} (coordinator pid {self.coordinator_pid})"
+
+    def _tables(self) -> Iterator[tuple[str, list[Sequence[object]]]]:
+        """Each table's title and rows, the column names first."""
+        yield "Nodes", [_NODE_COLUMNS, *map(_node_row, self.nodes)]
+        yield "Members", [_MEMBER_COLUMNS, *(r for g in self.groups for r in _member_rows(g))]
+        yield "Leases", [_LEASE_COLUMNS, *map(_lease_row, self.leases)]
+        yield "Routes", [_ROUTE_COLUMNS, *map(_route_row, self.routes)]
+        recent = sorted(self.decisions, key=lambda decision: decision.time)[-_SHOWN_DECISIONS:]
+        yield "Recent decisions", [_DECISION_COLUMNS, *map(_decision_row, recent)]
+
+
+def plain(value: object) -> str:
+    """`value` on one line, with whatever a terminal would act on written out as an escape."""
+    text = "-" if value is None or value == "" else str(value)
+    return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)
+
+
+def text_table(rows: Sequence[Sequence[object]]) -> str:
+    cells = [[plain(value) for value in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def _html_row(tag: str, row: Sequence[object]) -> str:
+    cells = (f'<{tag} style="text-align:left">{html.escape(plain(v))}</{tag}>' for v in row)
+    return f"<tr>{''.join(cells)}</tr>"
+
+
+_NODE_COLUMNS = ("node", "address", "state", "agent", "resources", "labels")
+_MEMBER_COLUMNS = ("group", "generation", "rank", "state", "node", "pid", "devices")
+_LEASE_COLUMNS = (
+    *("group", "requester", "size", "reserved", "each holds"),
+    *("priority", "expires in", "waiting for"),
+)
+_ROUTE_COLUMNS = ("from", "to", "transport", "moved", "rejected")
+_DECISION_COLUMNS = ("time", "subject", "action", "reason")
+
+
+def _node_row(node: NodeStatus) -> Sequence[object]:
+    # Ray gives every node these; the fields keep them.
+    usual = ("node:", "memory", "object_store_memory")
+    resources = {k: v for k, v in node.resources.items() if not k.startswith(usual)}
+    labels = {k: v for k, v in node.labels.items() if k != "ray.io/node-id"}
+    identity = node.node_id[:8], node.address, node.state, node.agent_pid
+    return *identity, _pairs(resources), _pairs(labels)
+
+
+def _member_rows(group: GroupStatus) -> Iterator[Sequence[object]]:
+    if not group.members:
+        yield group.name, group.generation, None, "no members", None, None, None
+    for member in group.members:
+        process = member.node_id[:8], member.pid, ",".join(member.devices)
+        yield group.name, group.generation, member.rank, member.state, *process
+
+
+def _lease_row(lease: LeaseStatus) -> Sequence[object]:
+    size = lease.min if lease.min == lease.max else f"{lease.min} to {lease.max}"
+    holds = _pairs(lease.resources) + (f" on {_pairs(lease.labels)}" if lease.labels else "")
+    terms = lease.priority, f"{lease.expires_in:.0f} s", lease.waiting_for
+    return lease.group, lease.requester, size, lease.reserved, holds, *terms
+
+
+def _route_row(route: RouteStatus) -> Sequence[object]:
+    rejected = "; ".join(f"{name}: {reason}" for name, reason in route.rejected.items())
+    return route.source, route.target, route.transport, _size(route.bytes_moved), rejected
+
+
+def _decision_row(decision: DecisionStatus) -> Sequence[object]:
+    clock = time.strftime("%H:%M:%S", time.localtime(decision.time))
+    return clock, decision.subject, decision.action, decision.reason
+
+
+def _pairs(values: Mapping[str, object]) -> str:
+    return " ".join(
+        f"{key}={value:g}" if isinstance(value, float) else f"{key}={value}"
+        for key, value in sorted(values.items())
+    )
+
+
+def _size(count: int) -> str:
+    power = min(max(count.bit_length() - 1, 0) // 10, 4)
+    return f"{count / 1024**power:.1f} {'KMGT'[power - 1]}iB" if power else f"{count} B"
