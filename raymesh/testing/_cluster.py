@@ -131,9 +131,7 @@ class Cluster:
             for keeper in self._keepers:
                 _processes.kill(keeper.pid)
             if self._network:
-                for host in range(2, len(self._keepers) + 1):
-                    _network.remove_link(self._network.port(host))
-                _network.remove_link(self._network.bridge)
+                _network.remove_links(self._network.links(max(1, len(self._keepers))))
             for keeper in self._keepers:
                 keeper.terminate()
             for keeper in self._keepers:
@@ -149,12 +147,12 @@ class Cluster:
     def _start(self, host: int, options: dict[str, Any], env: dict[str, str]) -> dict[str, str]:
         own_host = self._network is not None and host > 1
         orders = json.dumps({"head": self._head_address, "own_host": own_host, "options": options})
-        bridge = self._network.bridge if self._network and host == 1 else ""
+        links = self._network.links(1) if self._network and host == 1 else []
         command = [sys.executable, "-m", "raymesh.testing._keeper", str(os.getpid())]
         log_path = self._directory / f"node-{host}.log"
         with log_path.open("w") as log:
             keeper = subprocess.Popen(
-                [*(_network.UNSHARE if own_host else []), *command, self._directory, bridge],
+                [*(_network.UNSHARE if own_host else []), *command, self._directory, *links],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -51,7 +51,7 @@ def _wait_for_exit_of(creator: int) -> None:
 
 
 def main() -> None:
-    creator, directory, bridge = int(sys.argv[1]), sys.argv[2], sys.argv[3]
+    creator, directory, links = int(sys.argv[1]), sys.argv[2], sys.argv[3:]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
@@ -72,8 +72,7 @@ def main() -> None:
     finally:
         _processes.kill(os.getpid())
         _reap()
-        if bridge:
-            _network.remove_link(bridge)
+        _network.remove_links(links)
         shutil.rmtree(directory, ignore_errors=True)
 
 

@@ -25,7 +25,7 @@ def _run(command: str, *paths: str | Path) -> str:
 
 
 class Network:
-    """A bridge in the caller's namespace. The head is host 1, and has the bridge's address."""
+    """A bridge in the caller's namespace. The head is host 1, and stays in that namespace."""
 
     def __init__(self) -> None:
         if sys.platform != "linux" or os.geteuid() != 0:
@@ -42,14 +42,16 @@ class Network:
         if not free:
             raise ConfigError(f"test hosts need a free subnet of {_RESERVED_FOR_BENCHMARKS}")
         self._subnet = random.SystemRandom().choice(free)
-        self._id = self._subnet.network_address.packed[1:3]
-        self.bridge = f"raymesh{self._id.hex()}"
+        self.bridge = f"raymesh{self._subnet.network_address.packed[1:3].hex()}"
 
     def create(self) -> None:
-        # Without an address of its own, a bridge changes it as ports come and go.
-        _run(f"ip link add {self.bridge} address 02:00:00:{self._id.hex(':')}:01 type bridge")
-        _run(f"ip address add {self.address(1)}/24 dev {self.bridge}")
+        _run(f"ip link add {self.bridge} arp off type bridge")
         _run(f"ip link set {self.bridge} up")
+        # The head gets a cable like any other host, because UCX won't use a bridge's own address.
+        _run(f"ip link add {self.port(1)} type veth peer name {self.port(0)}")
+        _run(f"ip address add {self.address(1)}/24 dev {self.port(0)}")
+        _run(f"ip link set {self.port(0)} up")
+        self.connect(1)
 
     def address(self, host: int) -> str:
         if host > 254:
@@ -58,6 +60,9 @@ class Network:
 
     def port(self, host: int) -> str:
         return f"{self.bridge}-{host}"
+
+    def links(self, hosts: int) -> list[str]:
+        return [*map(self.port, range(1, hosts + 1)), self.bridge]
 
     def connect(self, host: int) -> None:
         _run(f"ip link set {self.port(host)} master {self.bridge} up")
@@ -72,8 +77,9 @@ class Network:
         self.connect(host)
 
 
-def remove_link(name: str) -> None:
-    subprocess.run(["ip", "link", "delete", name], capture_output=True)
+def remove_links(names: list[str]) -> None:
+    for name in names:
+        subprocess.run(["ip", "link", "delete", name], capture_output=True)
 
 
 def become_host(address: str, scratch: Path) -> None:
