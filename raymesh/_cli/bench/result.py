@@ -1,0 +1,71 @@
+"""What a benchmark run found, and its stored form."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, fields
+from typing import Literal
+
+from raymesh._cli.bench.timing import Kind
+from raymesh.errors import ConfigError
+
+Scope = Literal["within a node", "between nodes"]
+
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Row:
+    """One path's rounds with one payload. A round ends when the sender knows that it arrived.
+
+    `kind` is "raymesh", "ray" for one of Ray's own paths, or "limit" for memcpy or a plain socket.
+    `throughput` is in bytes a second, and `share` is its fraction of the limit's.
+    """
+
+    scope: Scope
+    payload: str
+    nbytes: int
+    path: str
+    kind: Kind
+    reason: str
+    rounds: int
+    median_seconds: float
+    p99_seconds: float
+    throughput: float
+    share: float
+
+
+@dataclass(frozen=True, repr=False)
+class BenchResult:
+    """`notes` say what was left out and why, and `machine` describes the driver's."""
+
+    rows: tuple[Row, ...]
+    notes: tuple[str, ...]
+    machine: dict[str, str]
+
+    def to_json(self) -> str:
+        return json.dumps({"version": _FORMAT_VERSION, **asdict(self)}, indent=2)
+
+    @classmethod
+    def from_json(cls, text: str) -> "BenchResult":
+        try:
+            stored = json.loads(text)
+            if (version := stored["version"]) == _FORMAT_VERSION:
+                rows = (Row(*(row[field.name] for field in fields(Row))) for row in stored["rows"])
+                return cls(tuple(rows), tuple(stored["notes"]), stored["machine"])
+        except (ValueError, KeyError, TypeError) as error:
+            raise ConfigError(f"this isn't the JSON of a benchmark run: {error!r}") from error
+        raise ConfigError(
+            f"this benchmark has format version {version!r}, "
+            f"and this raymesh reads {_FORMAT_VERSION}: upgrade raymesh"
+        )
+
+    def plot(self, path: str | os.PathLike[str]) -> None:
+        """Draw throughput against size, in the format that the file's extension names."""
+        from raymesh._cli.bench.plot import plot
+
+        plot(self.rows, path)
+
+    def __repr__(self) -> str:
+        from raymesh._cli.bench.table import as_text
+
+        return as_text(self.rows, self.notes)
