@@ -1,0 +1,246 @@
+"""One result type for scripts, notebooks and async code."""
+
+import asyncio
+import concurrent.futures
+import contextlib
+import contextvars
+import functools
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Coroutine, Generator
+from typing import Any, TypeVar
+
+from raymesh._log import Log
+from raymesh.errors import ConfigError
+
+T = TypeVar("T")
+
+LONG_WAIT = 30.0
+
+_PENDING, _FINISHED, _FAILED, _CANCELLED = "pending", "finished", "failed", "cancelled"
+_lock = threading.RLock()  # Reentrant, because a finalizer may settle a future at any point.
+_unblockable: set[int] = set()
+_waits: dict["Future[Any]", tuple[float, float]] = {}
+
+
+class Future(Coroutine[Any, Any, T]):
+    """An operation that has already started: `await` it, or call `result()` from plain code."""
+
+    def __init__(self, waiting_for: str | None = None, log: Log | None = None) -> None:
+        self._state = _PENDING
+        self._outcome: Any = None
+        self._retrieved = False
+        self._callbacks: list[Callable[[Future[T]], object]] = []
+        # Takes back a result whose await was cancelled before it could deliver it.
+        self._undo: Callable[[T], object] | None = None
+        self._waiting_for = waiting_for
+        self._log = log
+        if waiting_for is not None:
+            _start_wait_reporter()
+            _waits[self] = (time.monotonic(), LONG_WAIT)
+
+    def result(self, timeout: float | None = None) -> T:
+        """Block until the operation ends. A time-out leaves it running; Ctrl-C cancels it."""
+        if self._state is _PENDING:
+            refuse_to_block("result() would block the event loop that it waits on: await instead")
+            self._block(timeout)
+        if self._state is _CANCELLED:
+            raise concurrent.futures.CancelledError
+        return self._unwrap()
+
+    def cancel(self) -> bool:
+        """Cancel the operation, unless it has ended. Returns whether it is now cancelled."""
+        self._settle(_CANCELLED, None)
+        return self._state is _CANCELLED
+
+    def cancelled(self) -> bool:
+        return self._state is _CANCELLED
+
+    def done(self) -> bool:
+        return self._state is not _PENDING
+
+    def add_done_callback(self, callback: Callable[["Future[T]"], object]) -> None:
+        """Call `callback(future)` on the thread that ends the operation, or now if it has ended."""
+        with _lock:
+            if self._state is _PENDING:
+                self._callbacks.append(callback)
+                return
+        callback(self)
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if self._state is _PENDING:
+            try:
+                yield from self._waiter()
+            except asyncio.CancelledError:
+                self._abandon()
+                raise
+        return self._unwrap()
+
+    # Being a coroutine lets asyncio run this as a task. A wrapper task that is cancelled before
+    # its first step would never reach `__await__`, and the operation would go on unseen.
+
+    def send(self, _value: Any, /) -> Any:
+        if self._state is _PENDING:
+            return next(self._waiter().__await__(), None)
+        raise StopIteration(self._unwrap())
+
+    def throw(self, error: Any, *_details: Any) -> Any:
+        self._abandon()
+        raise error
+
+    def close(self) -> None:
+        self.cancel()
+
+    def __repr__(self) -> str:
+        pending = self._state is _PENDING and self._waiting_for
+        return f"<Future {f'waiting for {self._waiting_for}' if pending else self._state}>"
+
+    def __del__(self) -> None:
+        if self._state is _FAILED and not self._retrieved:
+            (self._log or Log()).warning("a failure was never retrieved", error=str(self._outcome))
+
+    def _finish(self, value: T) -> bool:
+        return self._settle(_FINISHED, value)
+
+    def _fail(self, error: BaseException) -> bool:
+        return self._settle(_FAILED, error)
+
+    def _settle(self, state: str, outcome: Any) -> bool:
+        with _lock:
+            if self._state is not _PENDING:
+                return False
+            self._outcome, self._state = outcome, state
+            callbacks, self._callbacks = self._callbacks, []
+            _waits.pop(self, None)
+        for callback in callbacks:
+            try:
+                callback(self)
+            except Exception as error:
+                (self._log or Log()).warning("a done callback raised", error=repr(error))
+        return True
+
+    def _unwrap(self) -> T:
+        self._retrieved = True
+        if self._state is _CANCELLED:
+            raise asyncio.CancelledError
+        if self._state is _FAILED:
+            raise self._outcome
+        return self._outcome  # type: ignore[no-any-return]
+
+    def _abandon(self) -> None:
+        if not self.cancel() and self._state is _FINISHED and self._undo and not self._retrieved:
+            undo, self._undo = self._undo, None
+            undo(self._outcome)
+
+    def _block(self, timeout: float | None) -> None:
+        gate = threading.Lock()
+        gate.acquire()
+
+        def release(_: object) -> None:
+            gate.release()
+
+        self.add_done_callback(release)
+        try:
+            opened = gate.acquire(
+                timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
+            )
+        except KeyboardInterrupt:
+            self._abandon()
+            raise
+        if not opened:
+            with _lock:
+                if self._state is _PENDING:
+                    self._callbacks.remove(release)
+                    raise TimeoutError(f"{self!r} didn't end in {timeout:g} s, and goes on")
+
+    def _waiter(self) -> "asyncio.Future[None]":
+        loop = asyncio.get_running_loop()
+        waiter: asyncio.Future[None] = loop.create_future()
+        self.add_done_callback(lambda _: on_loop(loop, wake, waiter))
+        return waiter
+
+
+def wake(waiter: "asyncio.Future[None]") -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+def on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:
+    """Call at once if this thread runs `loop`, else as soon as the loop can."""
+    if asyncio._get_running_loop() is loop:
+        callback(*args)
+    else:
+        with contextlib.suppress(RuntimeError):  # A closed loop has nobody left to tell.
+            loop.call_soon_threadsafe(callback, *args)
+
+
+def launch(
+    coroutine: Coroutine[Any, Any, T],
+    loop: asyncio.AbstractEventLoop,
+    future: Future[T] | None = None,
+) -> Future[T]:
+    """Run `coroutine` on `loop`. Ending the returned future early cancels it."""
+    outcome: Future[T] = Future() if future is None else future
+
+    def report(task: "asyncio.Task[T]") -> None:
+        if task.cancelled():
+            outcome.cancel()
+        elif (error := task.exception()) is not None:
+            outcome._fail(error)
+        elif not outcome._finish(task.result()) and outcome._undo:
+            outcome._undo(task.result())
+
+    def begin() -> None:
+        task = background(coroutine)
+        task.add_done_callback(report)
+        outcome.add_done_callback(lambda _: on_loop(loop, task.cancel))
+
+    on_loop(loop, begin)
+    return outcome
+
+
+_tasks: set["asyncio.Task[Any]"] = set()
+
+
+def background(coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    """Start a task that stays alive without its caller and inherits none of its context."""
+    task = asyncio.get_running_loop().create_task(coroutine, context=contextvars.Context())
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task
+
+
+def forbid_blocking() -> None:
+    """Mark this thread as one that runs a raymesh event loop."""
+    _unblockable.add(threading.get_ident())
+
+
+def refuse_to_block(message: str) -> None:
+    if threading.get_ident() in _unblockable:
+        raise ConfigError(message)
+
+
+def report_long_waits(now: float) -> None:
+    """Log each wait at `LONG_WAIT`, and again whenever its length has doubled."""
+    overdue: Counter[tuple[Log | None, str | None]] = Counter()
+    longest = 0.0
+    with _lock:
+        for future, (since, patience) in _waits.copy().items():
+            if now - since >= patience:
+                _waits[future] = (since, 2 * (now - since))
+                overdue[future._log, future._waiting_for] += 1
+                longest = max(longest, now - since)
+    for (log, what), count in overdue.items():
+        (log or Log()).warning("still waiting", on=what, waits=count, seconds=round(longest))
+
+
+@functools.cache
+def _start_wait_reporter() -> None:
+    # A thread, so that waits are also reported while a loop is blocked.
+    def patrol() -> None:
+        while True:
+            time.sleep(2)
+            report_long_waits(time.monotonic())
+
+    threading.Thread(target=patrol, name="raymesh-waits", daemon=True).start()

@@ -1,0 +1,345 @@
+"""The receiving side: matches letters with receives, and holds a bounded amount in between."""
+
+import asyncio
+from collections import deque
+from collections.abc import Callable, Coroutine, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+from raymesh._future import Future, background, on_loop
+from raymesh.errors import ConfigError, MemberLostError, TransportError
+from raymesh.transport._into import aim
+from raymesh.transport._local import Local
+from raymesh.transport._outbox import LETTER_OVERHEAD, SMALL_CREDIT, small_cost
+from raymesh.transport._parcel import Head, Parcel, allocate, read_manifest
+from raymesh.transport._peer import Peer
+from raymesh.transport._puller import Puller
+from raymesh.transport._staging import Item, copy, copy_politely, passed
+
+CAPACITY = 256 * 1024 * 1024
+_LINGER_FROM = 32 * 1024 * 1024
+_LINGER_BYTES_PER_SECOND = 2e9
+
+
+@dataclass(eq=False, slots=True)
+class _Letter:
+    """A message that is in `data`, in `held`, or still at its sender as `offer`."""
+
+    peer: Peer
+    tag: Hashable
+    generation: int | None
+    head: Any
+    data: bytes | None = None
+    offer: int | None = None
+    forced: str | None = None
+    held: Parcel | None = None
+    room: int = 0
+    """What it takes of the inbox's capacity."""
+    task: "asyncio.Task[None] | None" = None
+    """Only one thing at a time happens to a letter."""
+
+
+@dataclass(eq=False, slots=True)
+class Receipt:
+    outcome: Future[Any]
+    into: Parcel | None
+    generation: int | None
+
+
+@dataclass(slots=True)
+class _Queue:
+    letters: deque[_Letter] = field(default_factory=deque)
+    receipts: deque[Receipt] = field(default_factory=deque)
+
+
+class Inbox:
+    def __init__(
+        self,
+        local: Local,
+        puller: Callable[[Peer], Puller],
+        is_sending_to: Callable[[Peer], bool],
+    ) -> None:
+        self._local = local
+        self._puller = puller
+        self._is_sending_to = is_sending_to
+        self._loop = asyncio.get_running_loop()
+        self._generation = 0
+        self._queues: dict[tuple[str, Hashable], _Queue] = {}
+        self._offered: dict[tuple[Peer, int], _Letter] = {}
+        self._needing_room: dict[_Letter, None] = {}
+        self._used = 0
+
+    def recv(self, peer: Peer, tag: Hashable, receipt: Receipt) -> None:
+        self._queue(peer, tag).receipts.append(receipt)
+        receipt.outcome._undo = lambda value: on_loop(
+            self._loop, self._put_back, peer, tag, receipt, self._copy_of(value, receipt)
+        )
+        self._match(peer, tag)
+
+    def on_letter(
+        self, peer: Peer, tag: Hashable, generation: int | None, head: Head, data: bytes
+    ) -> None:
+        peer.moved["tcp"] += len(data)
+        self._local.received["tcp"] += len(data)
+        self._file(_Letter(peer, tag, generation, head, data))
+
+    def on_offer(
+        self,
+        peer: Peer,
+        tag: Hashable,
+        generation: int | None,
+        head: Head | tuple[int, int],
+        number: int,
+        forced: str | None,
+    ) -> None:
+        letter = _Letter(peer, tag, generation, head, offer=number, forced=forced)
+        self._offered[peer, number] = letter
+        self._file(letter)
+        if letter.offer is None or letter.task is not None:
+            return
+        # A recv that comes in a moment saves a large message its stay in memory. It won't come if
+        # this member is itself waiting for the peer to take something.
+        size = _size(letter)
+        if size > _LINGER_FROM and not self._is_sending_to(peer):
+            self._loop.call_later(size / _LINGER_BYTES_PER_SECOND, self._ask_for_room, letter)
+        else:
+            self._ask_for_room(letter)
+
+    def on_withdraw(self, peer: Peer, number: int) -> None:
+        if letter := self._offered.get((peer, number)):
+            self._remove(letter)
+            self._match(peer, letter.tag)
+
+    def on_lost(self, peer: Peer) -> None:
+        for letter in [each for each in self._offered.values() if each.peer is peer]:
+            self._remove(letter)
+        for (source, tag), queue in list(self._queues.items()):
+            if source == peer.address.id:
+                for letter in list(queue.letters):  # They stay receivable, without blocking others.
+                    self._free_room(letter)
+                self._match(peer, tag)
+
+    def enter_generation(self, generation: int, error: Exception) -> None:
+        self._generation = generation
+        for queue in list(self._queues.values()):
+            letters = list(queue.letters)
+            for receipt in list(queue.receipts):
+                if receipt.generation is not None and receipt.generation < generation:
+                    receipt.outcome._fail(error)
+            for letter in letters:
+                if self._is_stale(letter):
+                    self._remove(letter)
+            for letter in letters[:1]:
+                self._match(letter.peer, letter.tag)
+
+    def sweep(self) -> None:
+        """Forget cancelled receives."""
+        for key, queue in list(self._queues.items()):
+            queue.receipts = deque(each for each in queue.receipts if not each.outcome.done())
+            if not queue.letters and not queue.receipts:
+                del self._queues[key]
+
+    def _queue(self, peer: Peer, tag: Hashable) -> _Queue:
+        key = (peer.address.id, tag)
+        return self._queues.get(key) or self._queues.setdefault(key, _Queue())
+
+    def _file(self, letter: _Letter) -> None:
+        self._queue(letter.peer, letter.tag).letters.append(letter)
+        if self._is_stale(letter):
+            self._remove(letter)
+        self._match(letter.peer, letter.tag)
+
+    def _is_stale(self, letter: _Letter) -> bool:
+        return letter.generation is not None and letter.generation < self._generation
+
+    def _match(self, peer: Peer, tag: Hashable) -> None:
+        queue = self._queue(peer, tag)
+        while queue.receipts:
+            receipt = queue.receipts[0]
+            if receipt.outcome.done():
+                queue.receipts.popleft()
+                continue
+            if not queue.letters:
+                if peer.lost is None:
+                    return
+                receipt.outcome._fail(peer.error())
+                continue
+            letter = queue.letters[0]
+            if letter.task is not None or (letter.generation or 0) > self._generation:
+                return
+            if receipt.into is None and letter.offer is not None:
+                self._start(letter, self._hold(letter))
+            elif receipt.into is not None and (letter.data is None or receipt.into.events):
+                self._start(letter, self._fill(letter, receipt, receipt.into), receipt)
+            else:
+                self._deliver_now(letter, receipt)
+
+    def _deliver_now(self, letter: _Letter, receipt: Receipt) -> None:
+        try:
+            if receipt.into is not None:
+                parcel = aim(letter.head, receipt.into)
+            else:
+                parcel = letter.held or self._allocate(letter.head)
+        except Exception as error:
+            receipt.outcome._fail(error)
+            return
+        if letter.data:
+            copy(_sources(letter), parcel.carried())
+        self._deliver(letter, receipt, parcel)
+
+    def _deliver(self, letter: _Letter, receipt: Receipt, parcel: Parcel) -> None:
+        self._remove(letter)
+        try:
+            value = parcel.open()
+        except ConfigError as error:
+            receipt.outcome._fail(error)
+            return
+        if not receipt.outcome._finish(value):  # Cancelled just now, by another thread.
+            self._put_back(letter.peer, letter.tag, receipt, self._copy_of(value, receipt))
+
+    async def _fill(self, letter: _Letter, receipt: Receipt, into: Parcel) -> None:
+        await self._complete_head(letter)
+        try:
+            parcel = aim(letter.head, into)
+        except Exception as error:
+            receipt.outcome._fail(error)
+            return
+        if letter.offer is None:
+            await passed(parcel.events)
+            await copy_politely(_sources(letter), parcel.carried())
+        else:
+            await self._pull(letter, letter.offer, parcel)
+        letter.task = None
+        self._deliver(letter, receipt, parcel)
+
+    async def _hold(self, letter: _Letter) -> None:
+        assert letter.offer is not None
+        await self._complete_head(letter)
+        parcel = self._allocate(letter.head)
+        await self._pull(letter, letter.offer, parcel)
+        letter.held = parcel
+        self._release_sender(letter)
+
+    async def _complete_head(self, letter: _Letter) -> None:
+        if letter.offer is not None and isinstance(letter.head[0], int):
+            puller = self._puller(letter.peer)
+            letter.head = await puller.pull_head(letter.offer, letter.head, letter.forced)
+
+    async def _pull(self, letter: _Letter, offer: int, parcel: Parcel) -> None:
+        await passed(parcel.events)
+        puller = self._puller(letter.peer)
+        for lane in parcel.manifest.lanes:
+            await puller.pull(offer, lane, parcel.carried(lane), parcel, lane, letter.forced)
+
+    def _allocate(self, head: Head) -> Parcel:
+        return allocate(head, self._local.host.device_type, self._local.pool)
+
+    def _start(
+        self, letter: _Letter, work: Coroutine[Any, Any, None], receipt: Receipt | None = None
+    ) -> None:
+        def stop(_: object) -> None:
+            if letter.task is task:
+                on_loop(self._loop, task.cancel)
+
+        def finish(_: object) -> None:
+            letter.task = None
+            error = None if task.cancelled() else task.exception()
+            if error is not None and not isinstance(error, MemberLostError):
+                self._give_up(letter, error)
+            if receipt is not None:
+                self._ask_for_room(letter)
+            self._match(letter.peer, letter.tag)
+
+        self._needing_room.pop(letter, None)
+        task = letter.task = background(work)
+        task.add_done_callback(finish)
+        if receipt is not None:
+            receipt.outcome.add_done_callback(stop)
+
+    def _give_up(self, letter: _Letter, error: BaseException) -> None:
+        problem = str(error)
+        if not isinstance(error, TransportError):
+            problem = f"{self._local.address} can't take a message: {error!r}"
+        queue = self._queue(letter.peer, letter.tag)
+        awaited = bool(queue.letters) and queue.letters[0] is letter
+        self._release_sender(letter, problem)
+        self._remove(letter)
+        # A sender that forced a transport can send again without it, so its receiver waits on.
+        if awaited and letter.forced is None:
+            any(each.outcome._fail(TransportError(problem)) for each in list(queue.receipts))
+
+    def _ask_for_room(self, letter: _Letter) -> None:
+        if letter.offer is not None and letter.task is None:
+            self._needing_room[letter] = None
+            self._admit()
+
+    def _admit(self) -> None:
+        while self._needing_room:
+            letter = next(iter(self._needing_room))
+            room = 0 if letter.room else _size(letter) + 4 * LETTER_OVERHEAD
+            if self._used and self._used + room > CAPACITY:
+                return
+            letter.room += room
+            self._used += room
+            self._start(letter, self._hold(letter))
+
+    def _free_room(self, letter: _Letter) -> None:
+        self._used -= letter.room
+        letter.room = 0
+        self._admit()
+
+    def _release_sender(self, letter: _Letter, problem: str | None = None) -> None:
+        if letter.offer is not None:
+            letter.peer.post(("done", letter.offer, problem))
+            del self._offered[letter.peer, letter.offer]
+            letter.offer = None
+
+    def _remove(self, letter: _Letter) -> None:
+        peer = letter.peer
+        letters = self._queue(peer, letter.tag).letters
+        if letter not in letters:
+            return
+        letters.remove(letter)
+        if letter.task is not None:
+            letter.task.cancel()
+        self._release_sender(letter)
+        self._needing_room.pop(letter, None)
+        self._free_room(letter)
+        if letter.data is not None:
+            peer.taken += small_cost(letter.head, len(letter.data))
+            if peer.taken >= SMALL_CREDIT // 4:
+                peer.post(("credit", peer.taken))
+                peer.taken = 0
+
+    def _copy_of(self, value: Any, receipt: Receipt) -> Parcel:
+        parcel = self._local.split(value)
+        if receipt.into is None:
+            return parcel
+        own = self._allocate(parcel.head)
+        copy(parcel.carried(), own.carried())
+        return own
+
+    def _put_back(self, peer: Peer, tag: Hashable, receipt: Receipt, parcel: Parcel) -> None:
+        letter = _Letter(peer, tag, receipt.generation, parcel.head, held=parcel)
+        if not self._is_stale(letter):
+            self._queue(peer, tag).letters.appendleft(letter)
+            self._match(peer, tag)
+
+
+def _size(letter: _Letter) -> int:
+    if isinstance(letter.head[0], int):
+        return int(sum(letter.head))
+    return len(letter.head[0]) + read_manifest(letter.head[1]).nbytes
+
+
+def _sources(letter: _Letter) -> list[Item]:
+    if letter.held is not None:
+        return letter.held.carried()
+    manifest = read_manifest(letter.head[1])
+    data, start = memoryview(letter.data or b""), 0
+    sources: list[Item] = []
+    for index in manifest.carried:
+        end = start + manifest.specs[index].nbytes
+        sources.append(data[start:end])
+        start = end
+    return sources

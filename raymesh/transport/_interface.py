@@ -1,0 +1,74 @@
+"""What a back end implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from raymesh.transport._wire import Wire
+
+
+@dataclass(frozen=True)
+class Host:
+    """Where a member runs."""
+
+    address: str
+    """The node's IP address, the only one that a back end should bind."""
+    device_type: str = "cpu"
+    """The type of the member's accelerator, as torch names it."""
+    gpu: str | None = None
+    """Names the member's GPU, uniquely in the cluster."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ability:
+    """What a back end can do in one process."""
+
+    problem: str | None = None
+    """Why it can't run here, or `None`."""
+    speed: int = 0
+    """The highest wins, and a pair has the lower of its two ends'. `tcp` has 50 and `shm` 100."""
+    domain: str | None = None
+    """Both ends must report the same, for example a host's identity."""
+    distinct_gpus: bool = False
+    """Whether it refuses two ends on one GPU."""
+    note: str = ""
+    """A few words for a route's reasons."""
+
+
+class Channel(ABC):
+    """Carries bytes one way between two members, one call at a time.
+
+    Each `send` meets a `recv` whose buffers have the same lengths. Buffers are non-empty, at most
+    16 MiB in all, and valid only during the call: `memoryview`s on a `cpu` channel, and flat
+    `uint8` tensors on any other. Calls run on the member's event loop and must not block it. After
+    an exception or a cancellation the channel is closed and never used again.
+    """
+
+    @abstractmethod
+    async def send(self, buffers: Sequence[Any]) -> None: ...
+
+    @abstractmethod
+    async def recv(self, buffers: Sequence[Any]) -> None: ...
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Free what the channel holds. Its wire is closed for it."""
+
+
+class Transport(ABC):
+    """A back end. It is created on first use, once per process, off the event loop."""
+
+    name: ClassVar[str]
+    devices: ClassVar[frozenset[str]] = frozenset({"cpu"})
+
+    def __init__(self, host: Host) -> None:
+        self.host = host
+
+    @classmethod
+    def probe(cls, host: Host) -> Ability:
+        """Say what this process can do, quickly and without importing a heavy library."""
+        return Ability()
+
+    @abstractmethod
+    async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
+        """Open a channel. Both ends call this at once, and `wire` joins them and is its own."""

@@ -1,0 +1,206 @@
+"""Describes and rebuilds single tensors and arrays. Loads torch only when one is a tensor."""
+
+import math
+import sys
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from raymesh.errors import ConfigError
+from raymesh.transport._memory import ADDRESS_SPACE, POOLED_FROM, Pool
+from raymesh.transport._staging import Item, Staged
+
+
+class Spec(NamedTuple):
+    nbytes: int
+    kind: str
+    """`array`, `tensor` or `parameter`."""
+    dtype: Any
+    """A NumPy dtype, or the name of a torch one."""
+    shape: tuple[int, ...]
+    order: tuple[int, ...] | None
+    """The axes from slowest to fastest, where the bytes don't travel in row-major order."""
+    device: str
+    requires_grad: bool
+
+    def __str__(self) -> str:
+        return f"{self.dtype} {'array' if self.kind == 'array' else 'tensor'} {list(self.shape)}"
+
+
+def plain_tensor_types() -> tuple[type, ...]:
+    # Another thread may be halfway through importing torch, and then no tensor exists yet.
+    parameter = getattr(sys.modules.get("torch.nn.parameter"), "Parameter", None)
+    return () if parameter is None else (sys.modules["torch"].Tensor, parameter)
+
+
+def is_plain_array(value: Any) -> bool:
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+    return type(value) is ndarray and not value.dtype.hasobject and value.itemsize > 0
+
+
+def describe(value: Any) -> tuple[Spec, Item, Any]:
+    """A leaf's spec, its bytes, and a key that is the same for leaves that are tied."""
+    shape = tuple(value.shape)
+    nbytes = math.prod(shape) * value.itemsize
+    array = is_plain_array(value)
+    strides = value.strides if array else value.stride()
+    order: tuple[int, ...] | None = None
+    if not _in_order(value):
+        order = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
+    dense = _in_order(_arranged(value, order))
+    if not dense:
+        order = None
+    if array:
+        spec = Spec(nbytes, "array", value.dtype, shape, order, "cpu", False)
+        start = value.__array_interface__["data"][0]
+    else:
+        kind = "parameter" if type(value) is plain_tensor_types()[1] else "tensor"
+        dtype = sys.intern(str(value.dtype).removeprefix("torch."))
+        spec = Spec(nbytes, kind, dtype, shape, order, value.device.type, value.requires_grad)
+        start = value.data_ptr()
+    place: tuple[Any, ...] = (start, start + nbytes)
+    if not dense:
+        place = (start, shape, strides, spec.dtype)
+    if array or not value.is_cpu or _is_lazy(value):
+        place += ("array",) if array else (value.device, value.is_conj(), value.is_neg())
+    return spec, item_of(value, order), place
+
+
+def item_of(value: Any, order: tuple[int, ...] | None = None) -> Item:
+    """The leaf's bytes, with its axes in the given order."""
+    value = _arranged(value, order)
+    if is_plain_array(value):
+        if not value.flags.c_contiguous:
+            return Staged(value)
+        start = value.__array_interface__["data"][0]
+    else:
+        if not (value.is_cpu and value.is_contiguous()) or _is_lazy(value):
+            return Staged(value.detach())
+        start = value.data_ptr()
+    return ADDRESS_SPACE[start : start + value.nbytes]
+
+
+def check_fillable(value: Any) -> None:
+    array = is_plain_array(value)
+    if array and not value.flags.writeable:
+        raise ConfigError("`into` holds a read-only array")
+    steps = zip(value.shape, value.strides if array else value.stride(), strict=True)
+    if math.prod(value.shape) and any(size > 1 and not stride for size, stride in steps):
+        raise ConfigError("`into` holds an expanded tensor, whose elements share memory")
+
+
+def empty(spec: Spec, device_type: str, pool: Pool) -> Any:
+    """Memory for a leaf, with its axes in travelling order."""
+    shape = _travelling_shape(spec)
+    if spec.kind == "array":
+        import numpy
+
+        if spec.nbytes < POOLED_FROM:
+            return numpy.empty(shape, spec.dtype)
+        return numpy.ndarray(shape, spec.dtype, pool.take(spec.nbytes))
+    import torch
+
+    dtype = getattr(torch, spec.dtype)
+    device = spec.device if spec.device == device_type else "cpu"
+    if device != "cpu" or spec.nbytes < POOLED_FROM:
+        return torch.empty(shape, dtype=dtype, device=device)
+    return torch.frombuffer(pool.take(spec.nbytes), dtype=dtype).view(shape).detach()
+
+
+def dress(memory: Any, spec: Spec, *, shared: bool) -> Any:
+    """The leaf as it was sent, over its own memory or over that of the leaf it is tied to."""
+    array = spec.kind == "array"
+    if shared:
+        dtype = spec.dtype if array else getattr(sys.modules["torch"], spec.dtype)
+        memory = memory.reshape(-1).view(dtype).reshape(_travelling_shape(spec))
+    if spec.order is not None:
+        memory = _arranged(memory, tuple(map(spec.order.index, range(len(spec.order)))))
+    if spec.kind == "parameter":
+        return sys.modules["torch"].nn.Parameter(memory, spec.requires_grad)
+    return memory.detach().requires_grad_() if spec.requires_grad else memory
+
+
+def reduce_tensor(tensor: Any, add_leaf: Callable[[Any], tuple[Any, ...]], *, filling: bool) -> Any:
+    """How to pickle any kind of tensor so that its bytes end up in leaves."""
+    import torch
+
+    kind = type(tensor)
+    plain = kind in plain_tensor_types()
+    if not plain and (
+        kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+        or all(kind.__reduce_ex__ is not base.__reduce_ex__ for base in plain_tensor_types())
+    ):
+        return NotImplemented  # Wrappers such as DTensor pickle as the plain tensors inside them.
+    sparse_parts = _SPARSE_PARTS.get(str(tensor.layout))
+    if sparse_parts:
+        parts = [getattr(tensor.detach(), name)() for name in sparse_parts]
+        coalesced = tensor.is_sparse and tensor.is_coalesced()
+        flags = (coalesced, tensor.requires_grad, isinstance(tensor, torch.nn.Parameter))
+        return _sparse, (parts, str(tensor.layout), tuple(tensor.shape), *flags)
+    if tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.layout != torch.strided:
+        if filling:
+            raise ConfigError("`into` can't fill quantized, nested, meta or MKL-DNN tensors")
+        return NotImplemented
+    if plain:
+        reduced = add_leaf(tensor)
+    else:
+        with torch._C.DisableTorchFunctionSubclass():
+            inner = tensor.detach().as_subclass(torch.Tensor)
+        reduced = (_subclassed, (kind, inner, tensor.requires_grad))
+    return (*reduced, vars(tensor), None, None, _set_attributes) if vars(tensor) else reduced
+
+
+_SPARSE_PARTS = {
+    "torch.sparse_coo": ("_indices", "_values"),
+    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_bsr": ("crow_indices", "col_indices", "values"),
+    "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
+    "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
+}
+
+
+def _sparse(
+    parts: list[Any],
+    layout: str,
+    shape: tuple[int, ...],
+    coalesced: bool,
+    requires_grad: bool,
+    parameter: bool,
+) -> Any:
+    import torch
+
+    options: dict[str, Any] = {"size": shape, "check_invariants": False}
+    if layout == "torch.sparse_coo":
+        tensor = torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **options)
+    else:
+        options["layout"] = getattr(torch, layout.removeprefix("torch."))
+        tensor = torch.sparse_compressed_tensor(*parts, **options)
+    if parameter:
+        return torch.nn.Parameter(tensor, requires_grad)
+    return tensor.requires_grad_(requires_grad)
+
+
+def _subclassed(kind: type, tensor: Any, requires_grad: bool) -> Any:
+    return tensor._make_subclass(kind, tensor, requires_grad)
+
+
+def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
+    vars(tensor).update(attributes)
+
+
+def _travelling_shape(spec: Spec) -> tuple[int, ...]:
+    return spec.shape if spec.order is None else tuple(spec.shape[axis] for axis in spec.order)
+
+
+def _arranged(value: Any, order: tuple[int, ...] | None) -> Any:
+    if order is None:
+        return value
+    return value.transpose(order) if is_plain_array(value) else value.permute(order)
+
+
+def _in_order(value: Any) -> bool:
+    return bool(value.flags.c_contiguous if is_plain_array(value) else value.is_contiguous())
+
+
+def _is_lazy(tensor: Any) -> bool:
+    """Whether the tensor's values differ from its bytes."""
+    return bool(tensor.is_conj() or tensor.is_neg())

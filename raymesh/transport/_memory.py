@@ -1,0 +1,105 @@
+"""Raw host memory: views of it, copies between views, and a pool for receiving."""
+
+import contextlib
+import ctypes
+import mmap
+import sys
+import time
+import weakref
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+ADDRESS_SPACE = memoryview((ctypes.c_ubyte * sys.maxsize).from_address(0)).cast("B")
+"""Slicing this by pointer views a tensor's bytes, several times faster than going through NumPy.
+A slice keeps nothing alive: whoever makes one must hold the tensor."""
+
+POOLED_FROM = 1024 * 1024
+_POOL_SECONDS = 10.0
+_POOL_FLOOR = 256 * 1024 * 1024
+
+
+def address_of(view: memoryview) -> int:
+    import numpy
+
+    return int(numpy.frombuffer(view, "u1").ctypes.data)
+
+
+def batches(buffers: Iterable[Any], limit: int) -> Iterator[list[Any]]:
+    """Group buffers into runs of at most `limit` bytes, by their lengths alone.
+
+    A longer buffer is cut at multiples of `limit` from its own start, so never inside an element.
+    """
+    batch: list[Any] = []
+    room = limit
+    for buffer in buffers:
+        size = len(buffer)
+        if size > room:
+            if batch:
+                yield batch
+            batch, room, start = [], limit, 0
+            while size - start > limit:
+                yield [buffer[start : start + limit]]
+                start += limit
+            buffer, size = buffer[start:], size - start
+        batch.append(buffer)
+        room -= size
+    if batch:
+        yield batch
+
+
+def pack(buffers: Sequence[Any], flat: Any) -> int:
+    start = 0
+    for buffer in buffers:
+        end = start + len(buffer)
+        flat[start:end] = buffer
+        start = end
+    return start
+
+
+def unpack(flat: Any, buffers: Sequence[Any]) -> None:
+    start = 0
+    for buffer in buffers:
+        end = start + len(buffer)
+        buffer[:] = flat[start:end]
+        start = end
+
+
+class Pool:
+    """Recycles the memory of received tensors, since fresh pages are several times slower."""
+
+    def __init__(self) -> None:
+        # Finalizers run on any thread at any moment, so they only append.
+        self._returned: deque[tuple[mmap.mmap, float]] = deque()
+        self._idle: dict[int, list[tuple[mmap.mmap, float]]] = {}
+
+    def take(self, size: int) -> Any:
+        """A `uint8` array whose memory comes back here when its last user is gone."""
+        import numpy
+
+        self._sort_returned()
+        if self._idle.get(size):
+            block, _ = self._idle[size].pop()
+        else:
+            if sum(held * len(blocks) for held, blocks in self._idle.items()) > _POOL_FLOOR:
+                self._idle.clear()  # The sizes have changed, so these would only pile up.
+            block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+            with contextlib.suppress(AttributeError, OSError):
+                block.madvise(mmap.MADV_HUGEPAGE)
+        array = numpy.frombuffer(block, numpy.uint8)
+        weakref.finalize(array, lambda: self._returned.append((block, time.monotonic())))
+        return array
+
+    def trim(self) -> None:
+        self._sort_returned()
+        cutoff = time.monotonic() - _POOL_SECONDS
+        self._idle = {
+            size: recent
+            for size, blocks in self._idle.items()
+            if (recent := [entry for entry in blocks if entry[1] > cutoff])
+        }
+
+    def _sort_returned(self) -> None:
+        while self._returned:
+            entry = self._returned.popleft()
+            self._idle.setdefault(len(entry[0]), []).append(entry)

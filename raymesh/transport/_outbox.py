@@ -1,0 +1,168 @@
+"""The sending side. Small messages are pushed; others are offered, and their receiver pulls."""
+
+import asyncio
+import itertools
+from collections.abc import Hashable
+from dataclasses import dataclass
+
+from raymesh._future import Future, on_loop
+from raymesh.errors import TransportError
+from raymesh.transport._local import Local, Window
+from raymesh.transport._memory import batches
+from raymesh.transport._negotiate import is_small
+from raymesh.transport._parcel import Head, Parcel
+from raymesh.transport._peer import Peer
+from raymesh.transport._staging import WINDOW, Item, passed, readable
+from raymesh.transport._wire import Wire
+
+SMALL_CREDIT = 4 * 1024 * 1024
+"""How many bytes of one sender's small messages may wait at a receiver."""
+LETTER_OVERHEAD = 512
+_MAX_HEAD = 1024 * 1024
+
+HEAD, WHOLE, SEGMENT = "head", "whole", "segment"
+"""What a pull can ask for, besides the leaves of one device type."""
+
+
+def small_cost(head: Head, nbytes: int) -> int:
+    return len(head[0]) + len(head[1]) + nbytes + LETTER_OVERHEAD
+
+
+def head_or_sizes(head: Head) -> Head | tuple[int, int]:
+    """A long head doesn't fit a frame, and is pulled like a tensor."""
+    sizes = len(head[0]), len(head[1])
+    return head if sum(sizes) <= _MAX_HEAD else sizes
+
+
+@dataclass
+class Offer:
+    peer: Peer
+    parcel: Parcel
+    outcome: Future[None]
+    generation: int | None = None
+    segment: int | None = None
+    """A descriptor of shared memory that holds all of the parcel's bytes."""
+    server: "asyncio.Task[None] | None" = None
+
+
+class Outbox:
+    def __init__(self, local: Local) -> None:
+        self._local = local
+        self._loop = asyncio.get_running_loop()
+        self._offers: dict[int, Offer] = {}
+        self._numbers = itertools.count()
+        self._servers: dict[str, tuple[Peer, asyncio.Task[None], asyncio.Queue[tuple[int, str]]]]
+        self._servers = {}
+
+    def send(
+        self,
+        peer: Peer,
+        parcel: Parcel,
+        tag: Hashable,
+        generation: int | None,
+        forced: str | None,
+        outcome: Future[None],
+    ) -> None:
+        cost = small_cost(parcel.head, parcel.manifest.nbytes)
+        size = parcel.manifest.nbytes + len(parcel.head[0])
+        if (
+            forced is None
+            and is_small(parcel.manifest.lanes, size)
+            and cost <= _MAX_HEAD
+            and peer.in_their_inbox + cost <= SMALL_CREDIT
+        ):
+            data = b"".join(readable(parcel.carried()))
+            peer.in_their_inbox += cost
+            peer.post(("letter", tag, generation, parcel.head, data), outcome)
+        else:
+            number = self.offer(Offer(peer, parcel, outcome, generation))
+            peer.post(("offer", tag, generation, head_or_sizes(parcel.head), number, forced))
+
+    def offer(self, offer: Offer) -> int:
+        """Let the peer pull the parcel until it says that it is done."""
+        number = next(self._numbers)
+        self._offers[number] = offer
+        offer.outcome.add_done_callback(lambda _: on_loop(self._loop, self._withdraw, number))
+        return number
+
+    def is_sending_to(self, peer: Peer) -> bool:
+        return any(offer.peer is peer for offer in self._offers.values())
+
+    def enter_generation(self, generation: int, error: Exception) -> None:
+        for offer in list(self._offers.values()):
+            if offer.generation is not None and offer.generation < generation:
+                offer.outcome._fail(error)
+
+    def on_lost(self, peer: Peer) -> None:
+        for offer in list(self._offers.values()):
+            if offer.peer is peer:
+                offer.outcome._fail(peer.error())
+        for served, task, _ in self._servers.values():
+            if served is peer:
+                task.cancel()
+
+    def on_credit(self, peer: Peer, nbytes: int) -> None:
+        peer.in_their_inbox -= nbytes
+
+    def on_done(self, _peer: Peer, number: int, problem: str | None) -> None:
+        if offer := self._offers.pop(number, None):
+            if problem is None:
+                offer.outcome._finish(None)
+            else:
+                offer.outcome._fail(TransportError(problem))
+
+    def on_pull(self, _peer: Peer, channel: str, number: int, lane: str) -> None:
+        if channel in self._servers:
+            self._servers[channel][2].put_nowait((number, lane))
+
+    def on_close(self, _peer: Peer, channel: str) -> None:
+        if channel in self._servers:
+            self._servers[channel][1].cancel()
+
+    async def serve(self, peer: Peer, wire: Wire, channel_id: str, name: str, device: str) -> None:
+        """Be the sending end of a channel that the peer has opened, until it closes or breaks."""
+        task = asyncio.current_task()
+        assert task is not None
+        requests: asyncio.Queue[tuple[int, str]] = asyncio.Queue()
+        self._servers[channel_id] = (peer, task, requests)
+        channel = problem = None
+        try:
+            await wire.send(None)
+            transport = await self._local.transport(name)
+            channel = await transport.connect(wire, device=device, sending=True)
+            while True:
+                number, lane = await requests.get()
+                if (offer := self._offers.get(number)) is None:
+                    return
+                offer.server = task
+                await passed(offer.parcel.events)
+                if lane == SEGMENT:
+                    channel.share(offer.segment)  # type: ignore[attr-defined]
+                for count, window in enumerate(batches(_lane(offer.parcel, lane), WINDOW)):
+                    if count:
+                        await asyncio.sleep(0)
+                    await channel.send(Window(readable(window, device), offer.parcel))
+                offer.server = None
+                offer = window = None  # type: ignore[assignment]  # Don't hold tensors while idle.
+        except Exception as error:
+            problem = repr(error)
+        finally:
+            del self._servers[channel_id]
+            peer.post(("broke", channel_id, problem))
+            wire._close()
+            if channel is not None:
+                channel.close()
+
+    def _withdraw(self, number: int) -> None:
+        if offer := self._offers.pop(number, None):
+            offer.peer.post(("withdraw", number))
+            if offer.server is not None:
+                offer.server.cancel()  # The sender may now change what is being read.
+
+
+def _lane(parcel: Parcel, lane: str) -> list[Item]:
+    if lane == HEAD:
+        return [memoryview(bytearray(part)) for part in parcel.head if part]
+    if lane == SEGMENT:
+        return []
+    return parcel.carried(None if lane == WHOLE else lane)
