@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from raymesh import lightgbm as lightgbm
     from raymesh import testing as testing
     from raymesh import transport as transport
+    from raymesh._cli.bench import BenchResult, bench
     from raymesh._driver.group import Group
     from raymesh._driver.mesh import Mesh, start
     from raymesh._future import Future
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
     from raymesh.transport import Route
 
 __all__ = [
+    "BenchResult",
     "CapacityError",
     "ConfigError",
     "Context",
@@ -43,6 +45,7 @@ __all__ = [
     "Status",
     "TpuSlice",
     "TransportError",
+    "bench",
     "context",
     "start",
 ]
@@ -59,6 +62,8 @@ _HOMES = {
     "Scale": "_scaling.scale",
     "Status": "_status",
     "TpuSlice": "_scaling.scale",
+    "BenchResult": "_cli.bench",
+    "bench": "_cli.bench",
     "context": "_member.context",
     "start": "_driver.mesh",
 }

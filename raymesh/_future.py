@@ -8,7 +8,7 @@ import functools
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Generator
+from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any, TypeVar
 
 from raymesh._log import Log
@@ -99,6 +99,10 @@ class Future(Coroutine[Any, Any, T]):
     def __del__(self) -> None:
         if self._state is _FAILED and not self._retrieved:
             (self._log or Log()).warning("a failure was never retrieved", error=str(self._outcome))
+
+    @property
+    def _failed(self) -> bool:
+        return self._state is _FAILED
 
     def _finish(self, value: T) -> bool:
         return self._settle(_FINISHED, value)
@@ -219,6 +223,16 @@ def forbid_blocking() -> None:
 def refuse_to_block(message: str) -> None:
     if threading.get_ident() in _unblockable:
         raise ConfigError(message)
+
+
+@contextlib.contextmanager
+def waiting(what: str, log: Log) -> Iterator[None]:
+    """Have the block reported if it takes long."""
+    wait: Future[None] = Future(what, log)
+    try:
+        yield
+    finally:
+        wait.cancel()
 
 
 def report_long_waits(now: float) -> None:

@@ -12,13 +12,12 @@ from raymesh.transport._inbox import Inbox, Receipt
 from raymesh.transport._local import Address, Local
 from raymesh.transport._negotiate import Route
 from raymesh.transport._outbox import Outbox
-from raymesh.transport._peer import Peer
+from raymesh.transport._peer import Losses, Peer
 from raymesh.transport._puller import Puller
 from raymesh.transport._shelf import Shelf
 from raymesh.transport._wire import Wire
 
 TICK = 5.0
-_REMEMBERED_LOSSES = 10_000
 
 
 class Endpoint:
@@ -31,7 +30,7 @@ class Endpoint:
         local.address = local.address._replace(port=self._gate.port)
         self._peers: dict[str, Peer] = {}
         self._pullers: dict[Peer, Puller] = {}
-        self._dead: dict[str, str] = {}
+        self._dead = Losses()
         self._outbox = outbox = Outbox(local)
         self._inbox = inbox = Inbox(local, self._puller, outbox.is_sending_to)
         self.shelf = shelf = Shelf(local, outbox, self._puller)
@@ -112,9 +111,7 @@ class Endpoint:
 
     def declare_dead(self, member_id: str, reason: str) -> None:
         """Fail what waits on a member, and refuse it if it comes back."""
-        self._dead[member_id] = reason
-        if len(self._dead) > _REMEMBERED_LOSSES:
-            del self._dead[next(iter(self._dead))]
+        self._dead.add(member_id, reason)
         if peer := self._peers.pop(member_id, None):
             peer.lose(reason)
 

@@ -72,8 +72,7 @@ class Outbox:
             and peer.in_their_inbox + cost <= SMALL_CREDIT
         ):
             data = b"".join(readable(parcel.carried()))
-            peer.in_their_inbox += cost
-            peer.post(("letter", tag, generation, parcel.head, data), outcome)
+            peer.post(("letter", tag, generation, parcel.head, data), outcome, cost)
         else:
             number = self.offer(Offer(peer, parcel, outcome, generation))
             peer.post(("offer", tag, generation, head_or_sizes(parcel.head), number, forced))

@@ -25,6 +25,15 @@ def lost_error(address: Address, reason: str) -> MemberLostError:
     )
 
 
+class Losses(dict[str, str]):
+    """Why each of the most recently lost members was lost, by id."""
+
+    def add(self, member_id: str, reason: str) -> None:
+        self.setdefault(member_id, reason)
+        if len(self) > 4096:
+            del self[next(iter(self))]
+
+
 class Peer:
     """Messages are tuples. The first element names a handler, which gets the peer and the rest."""
 
@@ -39,7 +48,7 @@ class Peer:
         self._handlers = handlers
         # If both ends dial at once there are two links. Each writes to one only, keeping order.
         self._links: list[Link] = []
-        self._backlog: list[tuple[Any, Future[None] | None]] = []
+        self._backlog: list[tuple[Any, Future[None] | None, int]] = []
         self._dialling: asyncio.Task[None] | None = None
         self._questions: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
@@ -48,14 +57,17 @@ class Peer:
         if not self._links and self._dialling is None and self.lost is None:
             self._dialling = background(self._dial_link())
 
-    def post(self, message: tuple[Any, ...], sent: Future[None] | None = None) -> None:
+    def post(
+        self, message: tuple[Any, ...], sent: Future[None] | None = None, cost: int = 0
+    ) -> None:
+        self.in_their_inbox += cost
         if self.lost is not None:
             if sent is not None:
                 sent._fail(self.error())
         elif self._links:
             self._links[0].send(message, sent)
         else:
-            self._backlog.append((message, sent))
+            self._backlog.append((message, sent, cost))
             self.connect()
 
     async def ask(self, *question: Any) -> Any:
@@ -84,8 +96,10 @@ class Peer:
     def adopt(self, wire: Wire) -> None:
         self._links.append(Link(wire._detach(), self._dispatch, self.lose))
         backlog, self._backlog = self._backlog, []
-        for message, sent in backlog:
-            self.post(message, sent)
+        for message, sent, cost in backlog:
+            self.in_their_inbox -= cost
+            if sent is None or not sent.done():
+                self.post(message, sent, cost)
 
     def lose(self, reason: str) -> None:
         if self.lost is not None:
@@ -93,7 +107,7 @@ class Peer:
         self.lost = reason
         if self._dialling is not None:
             self._dialling.cancel()
-        unsent = [sent for _, sent in self._backlog if sent is not None]
+        unsent = [sent for _, sent, _ in self._backlog if sent is not None]
         for link in self._links:
             unsent += link.close()
         self._handlers["lost"](self)

@@ -1,0 +1,278 @@
+"""The one actor per mesh that drivers and members talk to."""
+
+import asyncio
+import contextlib
+import functools
+import os
+import secrets
+import traceback
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from typing import Any
+
+import anyio
+import ray
+from ray.exceptions import RayError
+
+from raymesh import _messages as messages
+from raymesh._control.cluster import Cluster
+from raymesh._control.lease import Lease
+from raymesh._control.meetings import Meetings
+from raymesh._control.scaler import Scaler
+from raymesh._control.state import Mailbox, MemberRecord, State
+from raymesh._control.versions import Versions
+from raymesh._future import background
+from raymesh._status import Status
+from raymesh.errors import ConfigError, RaymeshError, TransportError
+from raymesh.transport._negotiate import Negotiation, Route, negotiate
+from raymesh.transport._peer import Losses, lost_error
+
+_TICK, _BUSY_TICK = 0.5, 0.1
+_FIRST_DRIVER_PATIENCE = 60.0
+
+
+@dataclass
+class _Driver:
+    description: str
+    dead: bool = False
+
+
+class Coordinator:
+    def __init__(self, settings: messages.Settings) -> None:
+        self._state = State(settings)
+        self._secret = secrets.token_bytes(32)
+        self._drivers: dict[str, _Driver] = {}
+        self._leases: dict[str, Lease] = {}
+        self._losses = Losses()
+        self._versions = Versions(self._state)
+        self._running = asyncio.Event()
+        self._closing = False
+        self._actor = ray.get_runtime_context().current_actor
+        background(self._run())
+
+    def __repr__(self) -> str:
+        return f"raymesh coordinator of {self._state.settings.mesh}"
+
+    # Drivers
+
+    async def attach(self, arrival: messages.DriverArrival) -> bytes | None:
+        """The mesh's secret, or `None` if its last driver has just left."""
+        await self._running.wait()
+        if self._closing:
+            return None
+        driver = self._drivers[arrival.driver] = _Driver(arrival.description)
+        self._state.mailboxes[arrival.driver] = Mailbox()
+        self._tasks.start_soon(self._watch_driver, driver, arrival.presence)
+        return self._secret
+
+    async def hold(self) -> None:
+        await asyncio.Event().wait()
+
+    async def detach(self, driver: str) -> bool:
+        """Returns whether that was the last driver."""
+        self._remove_driver(driver, "its mesh was closed")
+        return self._closing
+
+    async def events(self, recipient: str) -> list[messages.Event] | None:
+        return await self._state.collect(recipient)
+
+    async def request_lease(self, request: messages.LeaseRequest) -> None:
+        if request.driver not in self._drivers:
+            raise RaymeshError("this driver has left the mesh, or was given up as dead")
+        if any(lease.group == request.group for lease in self._leases.values()):
+            raise ConfigError(f"this mesh already has a group named {request.group!r}")
+        requester = self._drivers[request.driver].description
+        self._leases[request.lease] = Lease(
+            request, requester, self._state, self._cluster, self._tasks
+        )
+        self._cluster.expect_change()
+
+    async def renew(self, renewal: messages.Renewal) -> None:
+        if driver := self._drivers.get(renewal.driver):
+            driver.dead = False
+        for lease, safe_points in renewal.safe_points.items():
+            if lease in self._leases:
+                self._leases[lease].renew(safe_points)
+
+    async def cancel_lease(self, lease: str) -> None:
+        self._remove_lease(lease, "its group was closed")
+
+    async def enter_generation(self, roster: messages.Roster) -> None:
+        if (lease := self._leases.get(roster.lease)) is None:
+            return
+        lease.generation = roster.generation
+        lease.members = {key: each for key, each in lease.members.items() if not each.lost}
+        for address in roster.addresses:
+            if member := lease.members.get(address.id):
+                member.address, member.admitted = address, True
+        error = TransportError(f"group {lease.group!r} went on to generation {roster.generation}")
+        self._meetings.call_off(lease.id, error, before=roster.generation)
+        self._versions.moved_on(lease.id)
+        self._state.stale.set()
+
+    async def member_ready(self, member_id: str) -> None:
+        if member := self._state.members.get(member_id):
+            member.ready_at = self._state.now()
+            lease = self._leases[member.arrival.lease]
+            lease.started_at = lease.started_at or member.ready_at
+
+    async def report_loss(self, loss: messages.Loss) -> None:
+        for member_id, reason in loss.reasons.items():
+            if member := self._state.members.get(member_id):
+                self._lose([member], reason, planned=loss.planned)
+
+    async def status(self) -> Status:
+        await self._running.wait()
+        await self._cluster.agents_started(patience=5)
+        members = self._state.members
+        routes = [
+            replace(route, source=_label(members[sender]), target=_label(member))
+            for member in members.values()
+            for sender, route in member.routes.items()
+            if sender in members
+        ]
+        return Status(
+            name=self._state.settings.mesh,
+            coordinator_pid=os.getpid(),
+            nodes=self._cluster.status(),
+            groups=tuple(each.group_status() for each in self._leases.values() if each.members),
+            leases=tuple(lease.status() for lease in self._leases.values()),
+            routes=tuple(routes),
+            decisions=tuple(self._state.decisions),
+        )
+
+    # Members
+
+    async def join(self, arrival: messages.MemberArrival) -> messages.Loss:
+        """Returns the losses so far, which the member would otherwise never hear of."""
+        if arrival.lease not in self._leases:
+            raise RaymeshError("the member's group was closed while it started")
+        member_id = arrival.facts.address.id
+        member = MemberRecord(arrival, arrival.facts.address)
+        self._state.members[member_id] = self._leases[arrival.lease].members[member_id] = member
+        self._state.mailboxes[member_id] = Mailbox()
+        self._tasks.start_soon(self._watch_member, member)
+        return messages.Loss(dict(self._losses))
+
+    async def negotiate(self, case: Negotiation) -> Route:
+        return negotiate(case)
+
+    async def report_traffic(self, traffic: messages.Traffic) -> None:
+        if member := self._state.members.get(traffic.member):
+            member.routes = traffic.routes
+
+    async def meet(self, arrival: messages.MeetingArrival) -> list[Any]:
+        member = self._live(arrival.member)
+        lease = self._leases[member.arrival.lease]
+        for other in lease.members.values():
+            if other.lost and arrival.generation == lease.generation:
+                raise lost_error(other.address, other.lost)
+        return await self._meetings.meet(arrival, member)
+
+    async def leave_meeting(self, ticket: str) -> None:
+        self._meetings.withdraw(ticket)
+
+    async def publish(self, member: str, key: str, host: str) -> int:
+        return self._versions.publish(key, self._live(member), host)
+
+    async def locate(self, search: messages.Search) -> messages.Source | None:
+        self._live(search.member)
+        return await self._versions.locate(search)
+
+    async def finish_search(self, search: messages.Search, version: int | None) -> None:
+        self._versions.finish(search, version)
+
+    async def _run(self) -> None:
+        try:
+            async with anyio.create_task_group() as self._tasks:
+                self._cluster = Cluster(self._state, self._tasks, self._lose)
+                self._meetings = Meetings(self._cluster)
+                await self._scale()
+        except Exception:
+            self._state.log.warning("the coordinator failed", traceback=traceback.format_exc())
+        finally:
+            ray.kill(self._actor)  # Dying is what tells everybody who waits.
+
+    async def _scale(self) -> None:
+        scaler = Scaler(self._state, self._cluster, functools.partial(self._lose, planned=True))
+        while not self._closing:
+            self._state.stale.clear()
+            await self._cluster.read()
+            for key, driver in list(self._drivers.items()):
+                leases = [lease for lease in self._leases.values() if lease.driver == key]
+                if driver.dead and not any(lease.live_members() for lease in leases):
+                    self._remove_driver(key, "its driver died")
+            busy = scaler.step(list(self._leases.values()))
+            self._cluster.check_health()
+            self._running.set()
+            if not self._drivers and self._state.now() > _FIRST_DRIVER_PATIENCE:
+                break
+            with anyio.move_on_after(_BUSY_TICK if busy else _TICK):
+                await self._state.stale.wait()
+        self._closing = True
+        self._cluster.close()
+        await anyio.sleep(1)  # Lets the answer reach the last driver.
+        self._tasks.cancel_scope.cancel()
+
+    async def _watch_driver(self, driver: _Driver, presence: Any) -> None:
+        with contextlib.suppress(RayError):
+            await presence
+        driver.dead = True
+        self._state.stale.set()
+
+    async def _watch_member(self, member: MemberRecord) -> None:
+        with contextlib.suppress(RayError):
+            await member.actor.hold.remote()
+        self._lose([member], "its process ended")
+
+    def _live(self, member_id: str) -> MemberRecord:
+        if member_id not in self._state.members:
+            raise RaymeshError("this member was given up as lost, and has no say any more")
+        return self._state.members[member_id]
+
+    def _lose(self, members: Iterable[MemberRecord], reason: str, planned: bool = False) -> None:
+        members = [member for member in members if member.lost is None]
+        if not members:
+            return
+        for member in members:
+            member.lost = reason
+            self._losses.add(member.address.id, reason)
+            del self._state.members[member.address.id]
+            self._state.close_mailbox(member.address.id)
+            lease = self._leases[member.arrival.lease]
+            if member.admitted:
+                self._meetings.call_off(lease.id, lost_error(member.address, reason))
+            else:
+                del lease.members[member.address.id]
+            if not planned:
+                self._state.record(lease.group, "lose", f"{_label(member)}: {reason}")
+        loss = messages.Loss({member.address.id: reason for member in members}, planned)
+        for recipient in self._state.mailboxes:
+            self._state.post(recipient, loss)
+        for member in members:
+            ray.kill(member.actor)
+        self._versions.forget_lost()
+        self._cluster.expect_change()
+
+    def _remove_lease(self, key: str, reason: str) -> None:
+        if lease := self._leases.get(key):
+            self._lose(lease.live_members(), reason, planned=True)
+            self._versions.moved_on(key)
+            del self._leases[key]
+            lease.release_all()
+            self._state.record(lease.group, "release", reason)
+            self._state.stale.set()
+
+    def _remove_driver(self, driver: str, reason: str) -> None:
+        for key in [key for key, lease in self._leases.items() if lease.driver == driver]:
+            self._remove_lease(key, reason)
+        self._drivers.pop(driver, None)
+        self._state.close_mailbox(driver)
+        if not self._drivers:
+            self._closing = True
+            self._cluster.close()
+            self._state.stale.set()
+
+
+def _label(member: MemberRecord) -> str:
+    return f"{member.address.group}[{member.address.rank if member.admitted else 'joining'}]"

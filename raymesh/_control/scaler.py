@@ -1,0 +1,185 @@
+"""One pass of the scaling loop: gather facts, call the pure decisions, carry them out."""
+
+from collections.abc import Callable, Sequence
+
+from raymesh._control.cluster import Cluster
+from raymesh._control.lease import Block, Lease
+from raymesh._control.state import MemberRecord, State
+from raymesh._messages import Offer, Slot
+from raymesh._scaling.allocate import Claim, Grant, allocate
+from raymesh._scaling.demand import requests
+from raymesh._scaling.nodes import Node, shortage
+from raymesh._scaling.policy import Running, decide
+
+_START_PATIENCE = 0.5
+"""How long a start waits for the next of the extras that should fit."""
+_OWED_PATIENCE, _HOLD_BACK = 10.0, 30.0
+"""A lease that Ray doesn't give what should fit steps back, so that it can't block the others."""
+
+
+class Scaler:
+    def __init__(
+        self, state: State, cluster: Cluster, take: Callable[[list[MemberRecord], str], None]
+    ) -> None:
+        self._state = state
+        self._cluster = cluster
+        self._take = take
+
+    def step(self, leases: Sequence[Lease]) -> bool:
+        """Returns whether capacity is on its way to somebody."""
+        for lease in leases:
+            if lease.blocks and lease.expired:
+                self._state.record(lease.group, "expire", "its driver stopped renewing the lease")
+                lease.release_all()
+                self._publish(lease, [], "its driver")
+            lease.survey()
+            self._give_back_unused(lease)
+        leases = [lease for lease in leases if not lease.expired]
+        self._note_reserved(leases)
+        if not leases:
+            return False
+        nodes = self._cluster.nodes()
+        kept = [
+            [block for block in lease.blocks if block.kept and block.usable] for lease in leases
+        ]
+        grants = allocate(nodes, list(map(self._claim, leases, kept)))
+        revoking = any(grant.revoked for grant in grants)
+        for lease, blocks, grant in zip(leases, kept, grants, strict=True):
+            self._revoke(lease, blocks, grant)
+            self._keep_granted(lease, grant, revoking)
+        self._note_reserved(leases)
+        contested = any(grant.owed for grant in grants)
+        chips_reserved = {
+            slot.node_id
+            for lease in leases
+            if lease.scale.tpu
+            for block in lease.blocks
+            for slot in block.slots
+        }
+        # Withdrawals come first, since Ray gives a freed slot to the newest pending request.
+        for lease, grant in sorted(zip(leases, grants, strict=True), key=lambda pair: pair[1].owed):
+            held = [slot.node_id for block in lease.blocks for slot in block.usable]
+            size = lease.scale.min if lease.declined else lease.scale._max
+            if contested and lease.held_back_until < self._state.now():
+                size = len(held) + grant.owed
+            unhealthy = self._cluster.unhealthy()
+            lease.ask_for(requests(lease.scale, held, size, nodes, unhealthy, chips_reserved))
+            self._offer(lease, grant, nodes)
+        return contested
+
+    def _note_reserved(self, leases: Sequence[Lease]) -> None:
+        self._cluster.note_reserved(
+            (slot.node_id, lease.scale._bundle)
+            for lease in leases
+            for block in lease.blocks
+            for slot in block.slots
+        )
+
+    def _claim(self, lease: Lease, kept: list[Block]) -> Claim:
+        held = [[slot.node_id for slot in block.usable] for block in kept]
+        content = lease.declined and sum(map(len, held)) >= lease.scale.min
+        fresh = any(block.usable and not block.kept for block in lease.blocks)
+        held_back = self._state.now() < lease.held_back_until and not fresh
+        return Claim(lease.group, lease.scale, held, growing=not (content or held_back))
+
+    def _revoke(self, lease: Lease, blocks: list[Block], grant: Grant) -> None:
+        now = self._state.now()
+        surplus = sum(len(block.usable) for block in blocks) - lease.scale._max
+        for index, block in reversed(list(enumerate(blocks))):
+            members = lease.live_members(block)
+            if index not in grant.revoked:
+                block.revoked_at = None
+                if not members and len(block.usable) <= surplus:
+                    surplus -= len(block.usable)
+                    lease.release(block)
+                continue
+            taker = grant.revoked[index]
+            if block.revoked_at is None:
+                block.revoked_at = now
+                self._state.record(lease.group, "shrink", f"{taker} takes {len(block.usable)}")
+            if members and now - block.revoked_at >= lease.scale.grace:
+                self._take(members, f"group {taker!r} took its resources after the grace period")
+            elif members:
+                continue
+            lease.release(block)
+            self._state.stale.set()
+
+    def _keep_granted(self, lease: Lease, grant: Grant, revoking: bool) -> None:
+        """Ray knows no priorities, so a new block stays only if `allocate` agrees."""
+        fresh = [block for block in lease.blocks if block.usable and not block.kept]
+        for block in fresh:
+            if len(block.usable) <= grant.owed:
+                grant.owed -= len(block.usable)
+                block.kept = True
+            else:
+                lease.release(block)
+        now = self._state.now()
+        if not grant.owed or revoking:
+            lease.progress_at = now
+        elif now - lease.progress_at > _OWED_PATIENCE:
+            lease.held_back_until = now + _HOLD_BACK
+        held = sum(len(block.usable) for block in lease.blocks)
+        if 0 < held < lease.scale.min and not lease.live_members() and not grant.owed:
+            lease.release_all()  # Part of a minimum is of no use, and may be what another lacks.
+
+    def _give_back_unused(self, lease: Lease) -> None:
+        if lease.started_at is None:
+            return
+        held = sum(len(block.usable) for block in lease.blocks)
+        for block in lease.placed()[::-1]:
+            members = lease.live_members(block)
+            if block.offered_at is None or held - len(block.usable) < lease.scale.min:
+                continue
+            if any(member.admitted or member.ready_at is None for member in members):
+                block.offered_at = self._state.now()
+            elif self._state.now() - block.offered_at > lease.adoption_seconds:
+                reason = f"it didn't adopt {len(block.usable)} in {lease.adoption_seconds:g} s"
+                self._state.record(lease.group, "give back", reason)
+                self._take(members, reason)
+                lease.release(block)
+                held -= len(block.usable)
+                lease.declined = True
+        if lease.declined and len(lease.offer.slots) > held:
+            lease.adoption_seconds *= 2  # Its safe points may simply be far apart.
+
+    def _offer(self, lease: Lease, grant: Grant, nodes: Sequence[Node]) -> None:
+        scale, now = lease.scale, self._state.now()
+        blocks = [block for block in lease.blocks if block.kept and block.revoked_at is None]
+        usable = [slot for block in blocks for slot in block.usable]
+        before = {slot.id for slot in lease.offer.slots}
+        occupied = {member.arrival.slot for member in lease.live_members() if member.admitted}
+        slots = [slot for slot in usable if slot.id in before or slot.id in occupied]
+        if len(slots) < len(before) and not (grant.revoked or lease.declined):
+            lease.size_before_loss = max(lease.size_before_loss, len(before))
+        running = None
+        if lease.started_at is not None:
+            after_loss = len(slots) < max(lease.size_before_loss, scale.min)
+            running = Running(len(slots), lease.started_at, lease.considered_at, after_loss)
+        decision = decide(scale, running, len(usable), now)
+        if decision.considered:
+            lease.considered_at, lease.size_before_loss = now, 0
+        more_is_coming = grant.owed and not lease.offer.slots
+        starting = running is None and (
+            len(slots) >= scale.min
+            or (more_is_coming and now - lease.progress_at < _START_PATIENCE)
+        )
+        if decision.action != "none" and not starting:
+            self._state.record(lease.group, decision.action, decision.reason)
+            slots = (slots + [slot for slot in usable if slot not in slots])[: decision.size]
+        for block in blocks:
+            if block.offered_at is None and any(slot in slots for slot in block.usable):
+                block.offered_at = now
+        waiting_for = None
+        if len(usable) < scale.min and not grant.owed:
+            waiting_for = shortage(scale, nodes) or (
+                f"{scale.min} members need {scale._bundle} each, and others hold what is missing"
+            )
+        self._publish(lease, slots, waiting_for)
+
+    def _publish(self, lease: Lease, slots: list[Slot], waiting_for: str | None) -> None:
+        offer = Offer(lease.id, tuple(slots), waiting_for)
+        if waiting_for and waiting_for != lease.offer.waiting_for:
+            self._state.record(lease.group, "wait", waiting_for)
+        if offer != lease.offer:
+            lease.offer = offer
+            self._state.post(lease.driver, offer)

@@ -1,0 +1,114 @@
+"""What the parts of the coordinator share: a clock, the members, mail and the decision log."""
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray.util.metrics import Counter
+
+from raymesh._future import wake
+from raymesh._log import Log
+from raymesh._messages import Event, MemberArrival, Settings
+from raymesh._status import DecisionStatus, RouteStatus
+from raymesh.transport._local import Address
+
+_LONGEST_STEP = 2.0
+
+
+class Clock:
+    """Doesn't count a pause of this process, in which the others would all seem silent."""
+
+    def __init__(self) -> None:
+        self._read_at = time.monotonic()
+        self._elapsed = 0.0
+
+    def __call__(self) -> float:
+        previous, self._read_at = self._read_at, time.monotonic()
+        self._elapsed += min(self._read_at - previous, _LONGEST_STEP)
+        return self._elapsed
+
+
+class Signal:
+    """Wakes whoever is waiting at the moment."""
+
+    def __init__(self) -> None:
+        self._waiters: set[asyncio.Future[None]] = set()
+
+    def fire(self) -> None:
+        for waiter in self._waiters:
+            wake(waiter)
+
+    async def wait(self, timeout: float | None = None) -> None:
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.add(waiter)
+        try:
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(timeout):
+                    await waiter
+        finally:
+            self._waiters.discard(waiter)
+
+
+@dataclass(eq=False)
+class MemberRecord:
+    arrival: MemberArrival
+    address: Address
+    admitted: bool = False
+    ready_at: float | None = None
+    stopped_at: float | None = None
+    lost: str | None = None
+    routes: dict[str, RouteStatus] = field(default_factory=dict)
+
+    @property
+    def node_id(self) -> str:
+        return self.arrival.facts.node_id
+
+    @property
+    def actor(self) -> Any:
+        return self.arrival.actor
+
+
+@dataclass
+class Mailbox:
+    events: list[Event] = field(default_factory=list)
+    arrived: Signal = field(default_factory=Signal)
+
+
+class State:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.now = Clock()
+        self.log = Log(mesh=settings.mesh)
+        self.members: dict[str, MemberRecord] = {}
+        """The live ones."""
+        self.decisions: deque[DecisionStatus] = deque(maxlen=100)
+        self.stale = asyncio.Event()
+        """Set to have the scaling loop run now."""
+        self.mailboxes: dict[str, Mailbox] = {}
+        self._decided = Counter("raymesh_decisions", "Scaling decisions", ("mesh", "action"))
+
+    def record(self, subject: str, action: str, reason: str) -> None:
+        self.decisions.append(DecisionStatus(time.time(), subject, action, reason))
+        self._decided.inc(tags={"mesh": self.settings.mesh, "action": action})
+        self.log.info(action, subject=subject, reason=reason)
+
+    def post(self, recipient: str, event: Event) -> None:
+        if mailbox := self.mailboxes.get(recipient):
+            mailbox.events.append(event)
+            mailbox.arrived.fire()
+
+    async def collect(self, recipient: str) -> list[Event] | None:
+        """Wait for mail. `None` says that the recipient no longer belongs to the mesh."""
+        while mailbox := self.mailboxes.get(recipient):
+            if mailbox.events:
+                events, mailbox.events = mailbox.events, []
+                return events
+            await mailbox.arrived.wait()
+        return None
+
+    def close_mailbox(self, recipient: str) -> None:
+        if mailbox := self.mailboxes.pop(recipient, None):
+            mailbox.arrived.fire()

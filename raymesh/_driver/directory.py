@@ -1,0 +1,37 @@
+"""Finds the meshes on a cluster without joining or creating one."""
+
+import ray
+from ray.exceptions import GetTimeoutError, RayError
+
+from raymesh._messages import COORDINATOR_PREFIX, NAMESPACE, CoordinatorLink
+from raymesh._status import Status
+from raymesh.errors import ConfigError, RaymeshError
+
+_PATIENCE = 20.0
+
+
+def mesh_names() -> list[str]:
+    return sorted(
+        actor["name"].removeprefix(COORDINATOR_PREFIX)
+        for actor in ray.util.list_named_actors(all_namespaces=True)
+        if isinstance(actor, dict)
+        and actor["namespace"] == NAMESPACE
+        and actor["name"].startswith(COORDINATOR_PREFIX)
+    )
+
+
+def read_status(name: str) -> Status:
+    try:
+        link = CoordinatorLink(name, ray.get_actor(COORDINATOR_PREFIX + name, NAMESPACE))
+    except ValueError:
+        others = ", ".join(map(repr, mesh_names())) or "none"
+        raise ConfigError(f"there is no mesh named {name!r}; this cluster has: {others}") from None
+    try:
+        status: Status = ray.get(link.tell("status"), timeout=_PATIENCE)
+    except GetTimeoutError:
+        raise RaymeshError(
+            f"the coordinator of mesh {name!r} didn't answer in {_PATIENCE:g} s"
+        ) from None
+    except RayError as error:
+        raise link.explain(error) from None
+    return status

@@ -1,0 +1,216 @@
+"""`raymesh.start` and the mesh that it returns."""
+
+import asyncio
+import atexit
+import inspect
+import itertools
+import os
+import secrets
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import ray
+
+from raymesh._driver.checkpoints import Checkpoints
+from raymesh._driver.crew import Crew
+from raymesh._driver.group import Group
+from raymesh._driver.run import Run
+from raymesh._driver.seat import Recipe
+from raymesh._driver.session import Session
+from raymesh._future import Future, background, launch, on_loop, refuse_to_block
+from raymesh._messages import Settings
+from raymesh._scaling.scale import ScaleLike, as_scale
+from raymesh._status import Status
+from raymesh.errors import ConfigError
+from raymesh.transport._registry import registered_by_user
+
+_lock = threading.RLock()
+_open: list["Mesh"] = []
+_we_connected = False
+
+
+def start(
+    address: str | None = None,
+    *,
+    name: str | None = None,
+    node_timeout: float = 10.0,
+    agent_idle_timeout: float = 60.0,
+    **ray_init_options: Any,
+) -> "Mesh":
+    """Bring up a coordinator and an agent on each node, or join the mesh that has this `name`.
+
+    Uses the running Ray, else `address` or `RAY_ADDRESS`, else starts a local one.
+    """
+    global _we_connected
+    _check_name("mesh", name)
+    for option, value in (
+        ("node_timeout", node_timeout),
+        ("agent_idle_timeout", agent_idle_timeout),
+    ):
+        if not isinstance(value, int | float) or not value > 0:
+            raise ConfigError(f"{option} must be a positive number of seconds, not {value!r}")
+    settings = Settings(name or f"mesh-{secrets.token_hex(3)}", node_timeout, agent_idle_timeout)
+    with _lock:
+        address = address or os.environ.get("RAY_ADDRESS") or "local"
+        running = ray.is_initialized()
+        if ray.util.client.ray.is_connected() or (not running and "://" in address):
+            raise ConfigError(
+                "raymesh doesn't work over Ray Client, because the driver must own its members. "
+                "Run the driver on the cluster, for example with `ray job submit`."
+            )
+        if not running:
+            ray.init(address, **ray_init_options)
+            _we_connected = True
+        try:
+            mesh = Mesh(Session(settings, shared=name is not None))
+        except BaseException:
+            _disconnect_if_unused()
+            raise
+        _open.append(mesh)
+    atexit.register(mesh.close)
+    if running and ray_init_options:
+        mesh._session.log.warning("Ray is running already", ignored=sorted(ray_init_options))
+    return mesh
+
+
+class Mesh:
+    """A driver's handle on a coordinator and its agents."""
+
+    def __init__(self, session: Session) -> None:
+        self._session = session
+        self._numbers = itertools.count(1)
+
+    @property
+    def name(self) -> str:
+        return self._session.settings.mesh
+
+    def spawn(
+        self,
+        cls: type,
+        *,
+        scale: ScaleLike,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        runtime_env: Mapping[str, Any] | None = None,
+    ) -> Future[Group]:
+        """Start a group, each member holding one `cls(*args, **kwargs)`."""
+        if not inspect.isclass(cls):
+            raise ConfigError(f"spawn takes a plain class, without @ray.remote, not {cls!r}")
+        recipe = self._recipe(cls, args, kwargs, scale, name, cls.__name__, runtime_env)
+        crew = Crew(self._session, recipe)
+        return self._session.launch(
+            crew.start(),
+            undo=lambda _: on_loop(self._session.loop, lambda: background(crew.close())),
+        )
+
+    def run(
+        self,
+        fn: Callable[..., Any],
+        *,
+        scale: ScaleLike,
+        args: Sequence[Any] = (),
+        kwargs: Mapping[str, Any] | None = None,
+        name: str | None = None,
+        runtime_env: Mapping[str, Any] | None = None,
+        max_failures: int = 3,
+        checkpoint_dir: str | os.PathLike[str] | None = None,
+        on_commit: Callable[[Any], object] | None = None,
+    ) -> Future[list[Any]]:
+        """Run `fn` on every member, and enter it again after each resize or loss."""
+        if not callable(fn) or inspect.iscoroutinefunction(fn):
+            raise ConfigError(f"run takes a plain function, not {fn!r}")
+        if on_commit is not None and (
+            not callable(on_commit) or inspect.iscoroutinefunction(on_commit)
+        ):
+            raise ConfigError(f"on_commit must be a plain function, not {on_commit!r}")
+        if not isinstance(max_failures, int) or max_failures < 0:
+            raise ConfigError(
+                f"max_failures must be a whole number from 0 up, not {max_failures!r}"
+            )
+        title = getattr(fn, "__name__", "run")
+        recipe = self._recipe(object, (), None, scale, name, title, runtime_env)
+        job = self._put(fn, args, kwargs)
+        log = self._session.log.bind(group=recipe.group)
+        checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, log)
+        run = Run(lambda: Crew(self._session, recipe), job, max_failures, checkpoints, on_commit)
+        future = self._session.launch(run.run())
+        if checkpoints is not None:
+            future.add_done_callback(lambda _: checkpoints.close())
+        return future
+
+    def status(self) -> Future[Status]:
+        """Nodes, groups, members, leases, routes and recent decisions."""
+        return self._session.launch(self._session.coordinator.ask("status"), "the coordinator")
+
+    def close(self) -> None:
+        """Stop what this driver started: its groups, and Ray too if `start` connected to it."""
+        refuse_to_block("close() blocks, so it can't be called from a done callback")
+        with _lock:
+            if self not in _open:
+                return
+            _open.remove(self)
+            atexit.unregister(self.close)
+            try:
+                launch(self._session.close(), self._session.loop).result()
+            finally:
+                if self._session.connected:
+                    _disconnect_if_unused()
+
+    def __enter__(self) -> "Mesh":
+        return self
+
+    def __exit__(self, *_error: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> "Mesh":
+        return self
+
+    async def __aexit__(self, *_error: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def __repr__(self) -> str:
+        state = "closed" if self._session.failure else f"{len(self._session.tenants)} groups"
+        return f"<Mesh {self.name!r}: {state}>"
+
+    def _recipe(
+        self,
+        cls: type,
+        args: Sequence[Any],
+        kwargs: Mapping[str, Any] | None,
+        scale: ScaleLike,
+        name: str | None,
+        title: str,
+        runtime_env: Mapping[str, Any] | None,
+    ) -> Recipe:
+        _check_name("group", name)
+        name = name or f"{title}-{self._session.id[:3]}{next(self._numbers)}"
+        size = as_scale(scale)
+        return Recipe(
+            name, size, cls, self._put(cls, args, kwargs), runtime_env, registered_by_user()
+        )
+
+    def _put(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
+        if self._session.failure is not None:
+            raise self._session.failure
+        if not self._session.connected:
+            raise ConfigError("Ray was shut down before this mesh was closed")
+        if not isinstance(args, tuple | list):
+            raise ConfigError(f"args must be a tuple, not a {type(args).__name__}")
+        try:
+            return ray.put((target, tuple(args), dict(kwargs or {})))
+        except Exception as error:
+            raise ConfigError(f"{target!r} or its arguments can't be sent: {error}") from error
+
+
+def _disconnect_if_unused() -> None:
+    global _we_connected
+    if _we_connected and not _open:
+        _we_connected = False
+        ray.shutdown()
+
+
+def _check_name(kind: str, name: object) -> None:
+    if name is not None and not (isinstance(name, str) and name):
+        raise ConfigError(f"a {kind}'s name must be a non-empty string, not {name!r}")

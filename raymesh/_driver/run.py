@@ -1,0 +1,139 @@
+"""`mesh.run`: enters a function on a group again after each resize or loss."""
+
+import asyncio
+from collections.abc import Callable
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from raymesh._driver.checkpoints import Checkpoints
+from raymesh._driver.crew import Crew
+from raymesh._driver.group import Group, first_cause
+from raymesh._future import Future, on_loop, waiting
+from raymesh._member.attempt import Commit, Verdict
+from raymesh._member.host import enter_attempt
+from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
+
+_RESIZED: Any = object()
+
+
+class Run:
+    def __init__(
+        self,
+        new_crew: Callable[[], Crew],
+        job: Any,
+        max_failures: int,
+        checkpoints: Checkpoints | None,
+        on_commit: Callable[[Any], object] | None,
+    ) -> None:
+        self._new_crew = new_crew
+        self._job = job
+        self._max_failures = max_failures
+        self._checkpoints = checkpoints
+        self._on_commit = on_commit
+        self._state: bytes | None = None
+        self._failures = 0
+        self._news = asyncio.Event()
+
+    async def run(self) -> list[Any]:
+        if self._checkpoints is not None:
+            self._state = await asyncio.to_thread(self._checkpoints.load)
+        while True:
+            self._crew = self._new_crew()
+            try:
+                group = await self._crew.start()
+                break
+            except MemberLostError as error:
+                self._count(error)
+        try:
+            return await self._until_done(group)
+        finally:
+            await self._crew.close()
+
+    async def _until_done(self, group: Group) -> list[Any]:
+        while True:
+            failure = None
+            try:
+                results: list[Any] = await self._attempt(group)
+                if results is not _RESIZED:
+                    return results
+            except (MemberLostError, TransportError) as error:
+                failure = error
+                losses = [seat for seat in group._seats if seat.lost]
+                if not losses or not all(seat.planned_loss for seat in losses):
+                    self._count(error)
+            # Always a new generation, so that no message of this attempt reaches the next.
+            group = await self._crew.refresh(failure, force=True)
+
+    def _count(self, error: RaymeshError) -> None:
+        self._failures += 1
+        if self._failures > self._max_failures:
+            error.add_note(
+                f"That is failure {self._failures} since the last commit, "
+                f"and max_failures is {self._max_failures}."
+            )
+            raise error
+        self._crew.log.warning("restarting from the last commit", error=error.args[0])
+
+    async def _attempt(self, group: Group) -> Any:
+        await asyncio.gather(*(seat.ask("begin_attempt") for seat in group._seats))
+        last = self._state and await asyncio.to_thread(ray.put, Commit(self._state))
+        # A collective can time out on a frozen node before the heartbeats give that node up.
+        patience = self._crew.session.settings.node_timeout + 3
+        call = group._call(enter_attempt, (self._job, last), {}, patience, watched=False)
+        call.add_done_callback(lambda _: on_loop(self._crew.session.loop, self._news.set))
+        try:
+            resizing = await self._serve_commits(group, call)
+            results = await call
+        except MemberLostError as error:
+            raise await first_cause(error, group._seats, patience) from None
+        finally:
+            call._retrieved = True
+        return _RESIZED if resizing else results
+
+    async def _serve_commits(self, group: Group, call: Future[Any]) -> bool:
+        """Returns when the function has ended somewhere, with whether that is for a resize."""
+        verdict = None
+        while True:
+            references = [seat.submit("report", verdict) for seat in group._seats]
+            reports = await self._gather(group, references, call)
+            if reports is None or "raised" in reports:
+                return False
+            committing = [rank for rank, each in enumerate(reports) if isinstance(each, Commit)]
+            if not committing:
+                return "resizing" in reports
+            if len(committing) < len(reports):
+                raise ConfigError(
+                    f"ranks {committing} of {group.name!r} called commit() while the others "
+                    "returned. Every rank must commit at the same steps."
+                )
+            await asyncio.to_thread(self._store, reports[0])
+            self._crew.pass_safe_point()
+            verdict = Verdict(self._crew.wants_change(), references[0])
+
+    async def _gather(
+        self, group: Group, references: list[Any], call: Future[Any]
+    ) -> list[Any] | None:
+        """Every rank's report, or `None` as soon as the call has failed."""
+        answers = [seat.answer(each) for seat, each in zip(group._seats, references, strict=True)]
+        for answer in answers:
+            answer.add_done_callback(lambda _: self._news.set())
+        while late := [rank for rank, answer in enumerate(answers) if not answer.done()]:
+            if call._failed:
+                return None
+            self._news.clear()
+            if len(late) == len(answers):
+                await self._news.wait()
+            else:
+                with waiting(f"ranks {late} to commit or return", self._crew.log):
+                    await self._news.wait()
+        return [answer.result() for answer in answers]
+
+    def _store(self, commit: Commit) -> None:
+        assert commit.state is not None and commit.metrics is not None
+        self._state, self._failures = commit.state, 0
+        if self._checkpoints is not None:
+            self._checkpoints.save(commit.state)
+        if self._on_commit is not None:
+            self._on_commit(cloudpickle.loads(commit.metrics))

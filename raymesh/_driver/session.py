@@ -1,0 +1,165 @@
+"""A driver's membership of a mesh: its coordinator, its renewals and its mail."""
+
+import asyncio
+import contextlib
+import os
+import secrets
+import socket
+import time
+from collections.abc import Callable, Coroutine
+from typing import Any, Protocol, TypeVar
+
+import anyio
+import ray
+from ray.exceptions import RayActorError, RayError
+
+from raymesh import _messages as messages
+from raymesh._control.cluster import HEAD
+from raymesh._control.coordinator import Coordinator
+from raymesh._driver.loop import driver_loop
+from raymesh._future import Future, launch, waiting
+from raymesh._log import Log
+from raymesh._member.handle import declare_lost
+from raymesh.errors import RaymeshError
+
+T = TypeVar("T")
+
+_Coordinator: Any = ray.remote(Coordinator)
+_ATTACH_SECONDS = 120.0
+
+
+class Tenant(Protocol):
+    """The holder of a lease."""
+
+    safe_points: int
+
+    def on_offer(self, offer: messages.Offer) -> None: ...
+    def on_loss(self, loss: messages.Loss) -> None: ...
+    async def close(self, failure: RaymeshError | None = None) -> None: ...
+
+
+class Session:
+    def __init__(self, settings: messages.Settings, *, shared: bool) -> None:
+        self.settings = settings
+        self.id = secrets.token_hex(8)
+        self.log = Log(mesh=settings.mesh)
+        self.loop = driver_loop()
+        self.tenants: dict[str, Tenant] = {}
+        self.failure: RaymeshError | None = None
+        self._waiting: set[Future[Any]] = set()
+        self._connection = _connection()
+        self._attach(shared)
+        self._life = launch(self._live(), self.loop)
+
+    @property
+    def connected(self) -> bool:
+        """Calling Ray after its shutdown would start a new one."""
+        return _connection() == self._connection
+
+    def launch(
+        self,
+        work: Coroutine[Any, Any, T],
+        waiting_for: str | None = None,
+        undo: Callable[[T], object] | None = None,
+    ) -> Future[T]:
+        """Start an operation that fails when the mesh ends."""
+        future: Future[T] = Future(waiting_for, self.log)
+        future._undo = undo
+        self._waiting.add(future)
+        future.add_done_callback(self._waiting.discard)
+        if self.failure is not None:
+            work.close()
+            future._fail(self.failure)
+            return future
+        return launch(work, self.loop, future)
+
+    def renew(self) -> None:
+        safe_points = {lease: tenant.safe_points for lease, tenant in self.tenants.items()}
+        self.coordinator.tell("renew", messages.Renewal(self.id, safe_points))
+
+    async def close(self) -> None:
+        self._life.cancel()
+        await self._end(RaymeshError(f"mesh {self.settings.mesh!r} is closed"))
+        if not self.connected:
+            return
+        with contextlib.suppress(RaymeshError, RayError), anyio.move_on_after(10):
+            if await self.coordinator.ask("detach", self.id):
+                ray.kill(self.coordinator.actor)
+                await self._presence
+
+    def _attach(self, shared: bool) -> None:
+        name = self.settings.mesh
+        description = f"pid {os.getpid()} on {socket.gethostname()}"
+        deadline = time.monotonic() + _ATTACH_SECONDS
+        while time.monotonic() < deadline:
+            actor = _Coordinator.options(
+                name=messages.COORDINATOR_PREFIX + name,
+                namespace=messages.NAMESPACE,
+                get_if_exists=shared,
+                lifetime="detached" if shared else None,
+                num_cpus=0,
+                resources={HEAD: 0.0001},
+                max_concurrency=messages.CONCURRENCY,
+                scheduling_strategy="DEFAULT",
+            ).remote(self.settings)
+            self.coordinator = messages.CoordinatorLink(name, actor)
+            self._presence = actor.hold.remote()
+            answer = actor.attach.remote(
+                messages.DriverArrival(self.id, description, self._presence)
+            )
+            try:
+                with waiting(f"the coordinator of {name!r} to start", self.log):
+                    secret = answer.future().result(deadline - time.monotonic())
+            except TimeoutError:
+                break
+            except RayError as error:
+                # A shared coordinator may just be ending with its last driver.
+                if not (shared and isinstance(error, RayActorError)):
+                    raise RaymeshError(f"the coordinator didn't start: {error}") from error
+                secret = None
+            if secret is not None:
+                self.secret: bytes = secret
+                return
+            time.sleep(0.2)
+        raise RaymeshError(f"the coordinator of {name!r} didn't start in {_ATTACH_SECONDS:g} s")
+
+    async def _live(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._keep_renewing)
+            try:
+                while events := await self.coordinator.ask("events", self.id):
+                    self._note(events)
+                failure = RaymeshError("the coordinator has given this driver up as dead")
+            except RaymeshError as error:
+                failure = error
+            tasks.cancel_scope.cancel()
+        await self._end(failure)
+
+    async def _keep_renewing(self) -> None:
+        while self.connected:
+            self.renew()
+            await anyio.sleep(messages.RENEW_INTERVAL)
+        await self._end(RaymeshError("Ray was shut down before this mesh was closed"))
+
+    def _note(self, events: list[messages.Event]) -> None:
+        for event in events:
+            if isinstance(event, messages.Offer) and event.lease in self.tenants:
+                self.tenants[event.lease].on_offer(event)
+            elif isinstance(event, messages.Loss):
+                for tenant in self.tenants.values():
+                    tenant.on_loss(event)
+                for member_id, reason in event.reasons.items():
+                    declare_lost(member_id, reason)
+
+    async def _end(self, failure: RaymeshError) -> None:
+        self.failure = self.failure or failure
+        for future in list(self._waiting):
+            future._fail(self.failure)
+        await asyncio.gather(*(each.close(self.failure) for each in list(self.tenants.values())))
+
+
+def _connection() -> tuple[str, str] | None:
+    if not ray.is_initialized():
+        return None
+    runtime = ray.get_runtime_context()
+    return runtime.get_job_id(), runtime.get_node_id()

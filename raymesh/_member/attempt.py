@@ -1,0 +1,86 @@
+"""A member's part in one entry into the function of `mesh.run`."""
+
+import asyncio
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+from ray import cloudpickle
+
+from raymesh._future import Future, on_loop, refuse_to_block
+from raymesh._log import Log
+from raymesh._member.calls import interruptible
+from raymesh.errors import ConfigError
+
+
+@dataclass(frozen=True)
+class Commit:
+    """State and metrics are pickled, and come from rank 0 only."""
+
+    state: bytes | None = None
+    metrics: bytes | None = None
+
+
+@dataclass(frozen=True)
+class Verdict:
+    resize: bool
+    commit: Any
+    """A reference to rank 0's `Commit`."""
+
+
+class _Resize(BaseException):
+    """Unwinds the function at a safe point, past its `except Exception` clauses."""
+
+
+class Attempt:
+    """The driver asks for one report after another, and each request answers the last."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, log: Log) -> None:
+        self.running = False
+        self._loop = loop
+        self._log = log
+        self._reports: asyncio.Queue[Commit | str] = asyncio.Queue()
+        self._verdict: Future[Verdict] | None = None
+        self._last_commit: Any = None
+
+    async def report(self, verdict: Verdict | None) -> Commit | str:
+        """A commit, or how the function ended: `returned`, `resizing` or `raised`."""
+        if verdict is not None and self._verdict is not None:
+            self._verdict._finish(verdict)
+        return await self._reports.get()
+
+    def enter(self, job: Any, last_commit: Any) -> Any:
+        self._last_commit, self.running = last_commit, True
+        ending = "raised"
+        try:
+            function, args, kwargs = ray.get(job)
+            result = function(*args, **kwargs)
+            ending = "returned"
+            return result
+        except _Resize:
+            ending = "resizing"
+        finally:
+            self.running, self._last_commit = False, None
+            on_loop(self._loop, self._reports.put_nowait, ending)
+
+    def commit(self, rank: int, state: Any, metrics: Any) -> None:
+        refuse_to_block("commit() blocks, so it can't be called from async code")
+        report = Commit()
+        if rank == 0:
+            try:
+                report = Commit(cloudpickle.dumps(state), cloudpickle.dumps(metrics))
+            except Exception as error:
+                raise ConfigError(f"the state or the metrics can't be pickled: {error}") from error
+        self._verdict = interruptible(Future("the other ranks and the driver to commit", self._log))
+        if not self._verdict.done():
+            on_loop(self._loop, self._reports.put_nowait, report)
+        verdict = self._verdict.result()
+        self._last_commit = verdict.commit
+        if verdict.resize:
+            raise _Resize
+
+    def restore(self) -> Any:
+        refuse_to_block("restore() blocks, so it can't be called from async code")
+        if self._last_commit is None:
+            return None
+        return cloudpickle.loads(ray.get(self._last_commit).state)

@@ -1,0 +1,160 @@
+"""The caller's side of a member."""
+
+import concurrent.futures
+import inspect
+import secrets
+import threading
+from collections.abc import Awaitable, Callable
+from typing import Any, TypeVar, overload
+
+from ray.exceptions import RayActorError, RayTaskError
+
+from raymesh._future import Future
+from raymesh._log import Log
+from raymesh._member.calls import Failure
+from raymesh._messages import MemberFacts
+from raymesh.errors import ConfigError, MemberError, RaymeshError
+from raymesh.transport._local import Address
+from raymesh.transport._peer import Losses, lost_error
+
+T = TypeVar("T")
+
+_CALLER = secrets.token_hex(8)
+_lock = threading.RLock()
+_callees: dict[str, "Callee"] = {}
+_losses = Losses()
+
+
+class Callee:
+    """This process's one line to a member: it numbers the calls and knows the pending ones."""
+
+    def __init__(self, actor: Any, address: Address, cls: type | None) -> None:
+        self.actor = actor
+        self.address = address
+        self.cls = cls
+        self.pending: dict[int, Future[Any]] = {}
+        self.failure: RaymeshError | None = None
+        """What calls raise instead of a plain loss."""
+        self._count = 0
+        self._log = Log(group=address.group)
+
+    def call(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        watched: bool = True,
+    ) -> tuple[Future[Any], int]:
+        if not callable(fn):
+            raise ConfigError(f"call takes a method such as Worker.step or a function, not {fn!r}")
+        name = getattr(fn, "__name__", "")
+        # A method goes by name. One from a script would otherwise be pickled anew for each call.
+        target = name if inspect.getattr_static(self.cls, name, None) is fn else fn
+        future: Future[Any] = Future(
+            f"{name or 'a call'} on {self.address}" if watched else None, self._log
+        )
+        with _lock:
+            number = self._count
+            if self.address.id in _losses:
+                future._fail(self.error())
+                return future, number
+            try:
+                answer = self.actor.call.remote(_CALLER, number, target, args, kwargs)
+            except Exception as error:
+                future.cancel()
+                raise ConfigError(f"{name}() or its arguments can't be sent: {error}") from error
+            self._count += 1
+            self.pending[number] = future
+        future.add_done_callback(lambda _: self._ended(number))
+        answer.future().add_done_callback(lambda done: self._answered(number, done))
+        return future, number
+
+    def interrupt(self, number: int, error: RaymeshError) -> None:
+        if (future := self.pending.get(number)) is not None:
+            future._retrieved = True  # Its failure would only be an echo of `error`.
+            self.actor.interrupt.remote(_CALLER, number, error)
+
+    def error(self) -> RaymeshError:
+        return self.failure or lost_error(self.address, _losses.get(self.address.id, ""))
+
+    def _ended(self, number: int) -> None:
+        if self.pending.pop(number).cancelled():
+            self.actor.cancel.remote(_CALLER, number)
+
+    def _answered(self, number: int, answer: "concurrent.futures.Future[Any]") -> None:
+        future, error = self.pending.get(number), answer.exception()
+        if isinstance(error, RayActorError):
+            declare_lost(self.address.id, "its process ended")
+        elif future is None:
+            pass
+        elif error is not None:
+            self.actor.cancel.remote(_CALLER, number)  # It may never have reached its turn.
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            message = f"a call's arguments or result didn't get through on {self.address}"
+            future._fail(MemberError(message, *self.address[3:], str(error), cause))
+        elif isinstance(result := answer.result(), Failure):
+            future._fail(result.restore())
+        else:
+            future._finish(result)
+
+
+def declare_lost(member_id: str, reason: str) -> None:
+    """Fail this process's calls to a member. Ray would take a minute for a frozen node."""
+    with _lock:
+        _losses.add(member_id, reason)
+        callee = _callees.pop(member_id, None)
+    if callee is not None:
+        for future in list(callee.pending.values()):
+            future._fail(callee.error())
+
+
+def is_lost(member_id: str) -> bool:
+    return member_id in _losses
+
+
+class Member:
+    """One member of a group. It can be pickled, and stays valid across generations."""
+
+    def __init__(self, actor: Any, facts: MemberFacts, cls: type | None = None) -> None:
+        self._facts = facts
+        self._callee = Callee(actor, facts.address, cls)
+        with _lock:
+            if facts.address.id not in _losses:
+                self._callee = _callees.setdefault(facts.address.id, self._callee)
+
+    @property
+    def rank(self) -> int:
+        """Its rank in the generation that this handle came from."""
+        return self._facts.address.rank
+
+    @property
+    def node_id(self) -> str:
+        return self._facts.node_id
+
+    @property
+    def pid(self) -> int:
+        return self._facts.pid
+
+    @overload
+    def call(self, fn: Callable[..., Awaitable[T]], /, *args: Any, **kwargs: Any) -> Future[T]: ...
+
+    @overload
+    def call(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]: ...
+
+    def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Call `fn(instance, *args, **kwargs)` on this member."""
+        return self._callee.call(fn, args, kwargs)[0]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Member) and other._facts.address.id == self._facts.address.id
+
+    def __hash__(self) -> int:
+        return hash(self._facts.address.id)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Member, (self._callee.actor, self._facts)
+
+    def __repr__(self) -> str:
+        address = self._facts.address
+        state = ", lost" if is_lost(address.id) else ""
+        return f"<Member: {address}, pid {self.pid} on {address.host}{state}>"

@@ -1,0 +1,184 @@
+"""The Ray actor that holds one instance of the user's class."""
+
+import asyncio
+import contextlib
+import functools
+import inspect
+import os
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import anyio
+import ray
+from ray.cloudpickle import CloudPickler
+from ray.util import metrics
+
+from raymesh import _messages as messages
+from raymesh._accelerators import read_binding
+from raymesh._future import background, forbid_blocking
+from raymesh._log import Log
+from raymesh._member import context
+from raymesh._member.attempt import Attempt, Commit, Verdict
+from raymesh._member.calls import Calls, Failure
+from raymesh._member.handle import declare_lost
+from raymesh._status import RouteStatus
+from raymesh.errors import RaymeshError
+from raymesh.transport import Host, Transport, register
+from raymesh.transport._endpoint import Endpoint
+from raymesh.transport._local import Address, Local
+from raymesh.transport._parcel import splitter
+from raymesh.transport._shm import memory_domain
+
+_REPORT_INTERVAL = 1.0
+
+
+class MemberHost:
+    def __init__(self, coordinator: messages.CoordinatorLink, address: Address) -> None:
+        self._coordinator = coordinator
+        self._address = address._replace(host=ray.util.get_node_ip_address())
+        self._instance: Any = None
+
+    def __repr__(self) -> str:
+        return f"{self._address.group}/{self._address.id[:6]}"
+
+    async def open(
+        self,
+        secret: bytes,
+        lease: str,
+        slot: messages.Slot,
+        backends: Sequence[type[Transport]],
+    ) -> messages.MemberFacts:
+        """Start listening and join the mesh. No user code has run yet."""
+        forbid_blocking()
+        for backend in backends:
+            register(backend)
+        runtime = ray.get_runtime_context()
+        binding = read_binding(runtime.get_accelerator_ids(), os.environ, slot.node_resources)
+        gpu = f"{memory_domain() or slot.node_id}:{binding.ids[0]}" if binding.ids else None
+        local = Local(
+            self._address,
+            Host(self._address.host, binding.device_type, gpu),
+            secret,
+            Log(mesh=self._coordinator.mesh, group=self._address.group),
+            splitter(CloudPickler),
+            functools.partial(self._coordinator.ask, "negotiate"),
+        )
+        self._endpoint = Endpoint(local)
+        self._calls = Calls(lambda: local.address)
+        self._facts = messages.MemberFacts(local.address, slot.node_id, os.getpid(), binding)
+        arrival = messages.MemberArrival(lease, slot.id, self._facts, runtime.current_actor)
+        self._note(await self._coordinator.ask("join", arrival))
+        background(self._run())
+        return self._facts
+
+    async def construct(
+        self, roster: messages.Roster, recipe: tuple[type, Sequence[Any], Mapping[str, Any]]
+    ) -> Failure | None:
+        self._me = context.Context(self._facts, roster, self._endpoint, self._coordinator)
+        context.current = self._me
+        cls, args, kwargs = recipe
+        instance = await self._calls.on_thread(lambda: [cls(*args, **kwargs)])
+        if isinstance(instance, Failure):
+            return instance
+        (self._instance,) = instance
+        self._coordinator.tell("member_ready", self._address.id)
+        return None
+
+    async def enter_generation(self, roster: messages.Roster) -> None:
+        self._me._enter(roster)
+        self._me._attempt = None
+
+    async def call(
+        self,
+        caller: str,
+        number: int,
+        fn: Callable[..., Any] | str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        function = getattr(type(self._instance), fn) if isinstance(fn, str) else fn
+        bound = functools.partial(function, self._instance, *args, **kwargs)
+        return await self._calls.run(caller, number, bound, inspect.iscoroutinefunction(function))
+
+    async def cancel(self, caller: str, number: int) -> None:
+        self._calls.cancel(caller, number)
+
+    async def interrupt(self, caller: str, number: int, error: RaymeshError) -> None:
+        self._calls.interrupt(caller, number, error)
+
+    async def settle(self, error: RaymeshError) -> None:
+        """After a failure: returns once the plain thread is free, which shows it isn't stuck."""
+        self._calls.interrupt_plain(error)
+        await self._calls.on_thread(self._me._process_group.stop)
+
+    async def begin_attempt(self) -> None:
+        self._me._attempt = Attempt(self._endpoint.loop, self._endpoint.local.log)
+
+    async def report(self, verdict: Verdict | None) -> Commit | str:
+        attempt = self._me._attempt
+        return "raised" if attempt is None else await attempt.report(verdict)
+
+    async def ping(self) -> None:
+        pass
+
+    async def hold(self) -> None:
+        """Never returns, so that its failure tells of this member's death."""
+        await asyncio.Event().wait()
+
+    async def _run(self) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._report_traffic)
+            with contextlib.suppress(RaymeshError):
+                while events := await self._coordinator.ask("events", self._address.id):
+                    for event in events:
+                        self._note(event)
+            # The mesh has given this member up, or is gone. It must not act in its name again.
+            os._exit(1)
+
+    def _note(self, event: messages.Event) -> None:
+        if isinstance(event, messages.Superseded):
+            self._endpoint.shelf.retire(event.key, below=event.version)
+        elif isinstance(event, messages.Loss):
+            for member_id, reason in event.reasons.items():
+                self._endpoint.declare_dead(member_id, reason)
+                declare_lost(member_id, reason)
+
+    async def _report_traffic(self) -> None:
+        local = self._endpoint.local
+        tags = {"mesh": self._coordinator.mesh, "group": self._address.group}
+        keys = (*tags, "transport")
+        received = metrics.Counter("raymesh_received_bytes", "Tensor bytes received", keys)
+        seconds = [10.0**power for power in range(-4, 3)]
+        durations = metrics.Histogram("raymesh_transfer_seconds", "Pull durations", seconds, keys)
+        timings: list[tuple[str, float]] = []
+        local.on_transfer = lambda *timing: timings.append(timing)
+        counted: Counter[str] = Counter()
+        reported: dict[str, RouteStatus] = {}
+        while True:
+            await anyio.sleep(_REPORT_INTERVAL)
+            for transport, nbytes in (local.received - counted).items():
+                received.inc(nbytes, tags | {"transport": transport})
+            counted = local.received.copy()
+            while timings:
+                transport, duration = timings.pop()
+                durations.observe(duration, tags | {"transport": transport})
+            routes = {
+                sender.id: RouteStatus(
+                    "",
+                    "",
+                    route.transport if route else "tcp",
+                    route.rejected if route else {},
+                    moved,
+                )
+                for sender, route, moved in self._endpoint.traffic()
+            }
+            if routes != reported:
+                reported = routes
+                self._coordinator.tell("report_traffic", messages.Traffic(self._address.id, routes))
+
+
+def enter_attempt(_instance: object, job: Any, last_commit: Any) -> Any:
+    attempt = context.context()._attempt
+    assert attempt is not None
+    return attempt.enter(job, last_commit)

@@ -1,0 +1,199 @@
+"""What the actors say to each other, and how an answer is awaited."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ray.exceptions import RayError, RayTaskError
+
+from raymesh._accelerators import Binding
+from raymesh._scaling.scale import Scale
+from raymesh._status import RouteStatus
+from raymesh.errors import RaymeshError
+from raymesh.transport._local import Address
+
+NAMESPACE = "raymesh"
+COORDINATOR_PREFIX = "coordinator:"
+CONCURRENCY = 1_000_000
+"""Long polls and pending calls must never use up an actor's slots and block control messages."""
+RENEW_INTERVAL = 2.0
+
+
+def coordinator_died(mesh: str) -> RaymeshError:
+    return RaymeshError(
+        f"the coordinator of mesh {mesh!r} has died, and its groups with it. "
+        "Start a new mesh; a run resumes from its checkpoint_dir."
+    )
+
+
+@dataclass(frozen=True)
+class CoordinatorLink:
+    mesh: str
+    actor: Any
+
+    async def ask(self, method: str, *message: Any) -> Any:
+        try:
+            return await getattr(self.actor, method).remote(*message)
+        except RayError as error:
+            raise self.explain(error) from None
+
+    def explain(self, error: BaseException) -> RaymeshError:
+        if not isinstance(error, RayTaskError):
+            return coordinator_died(self.mesh)
+        if isinstance(error.cause, RaymeshError):
+            return error.cause
+        return RaymeshError(f"the coordinator failed: {error}")
+
+    def tell(self, method: str, *message: Any) -> Any:
+        return getattr(self.actor, method).remote(*message)
+
+
+@dataclass(frozen=True)
+class Settings:
+    mesh: str
+    node_timeout: float
+    agent_idle_timeout: float
+
+
+# Between a driver and the coordinator
+
+
+@dataclass(frozen=True)
+class DriverArrival:
+    driver: str
+    description: str
+    presence: Any
+    """A reference that the driver owns and that never resolves, so it fails at its death."""
+
+
+@dataclass(frozen=True)
+class LeaseRequest:
+    lease: str
+    driver: str
+    group: str
+    scale: Scale
+
+
+@dataclass(frozen=True)
+class Renewal:
+    driver: str
+    safe_points: dict[str, int]
+    """For each lease, how many chances to resize its group has had."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """Room for one member."""
+
+    placement_group: Any = field(compare=False)
+    block: str
+    bundle: int
+    node_id: str
+    node_resources: Mapping[str, float] = field(default_factory=dict, compare=False)
+
+    @property
+    def id(self) -> tuple[str, int, str]:
+        return self.block, self.bundle, self.node_id
+
+
+@dataclass(frozen=True)
+class Offer:
+    """The slots that a group should have members in."""
+
+    lease: str
+    slots: tuple[Slot, ...]
+    waiting_for: str | None
+
+
+@dataclass(frozen=True)
+class Roster:
+    """One generation of a group, in rank order."""
+
+    lease: str
+    generation: int
+    addresses: tuple[Address, ...]
+    node_ids: tuple[str, ...]
+
+
+# Between a member and the coordinator
+
+
+@dataclass(frozen=True)
+class MemberFacts:
+    address: Address
+    node_id: str
+    pid: int
+    binding: Binding
+
+
+@dataclass(frozen=True)
+class MemberArrival:
+    lease: str
+    slot: tuple[str, int, str]
+    facts: MemberFacts
+    actor: Any
+
+
+@dataclass(frozen=True)
+class Loss:
+    reasons: dict[str, str]
+    """By member id."""
+    planned: bool = False
+
+
+@dataclass(frozen=True)
+class Traffic:
+    member: str
+    routes: dict[str, RouteStatus]
+    """By the sender's id."""
+
+
+@dataclass(frozen=True)
+class MeetingArrival:
+    member: str
+    ticket: str
+    purpose: str
+    generation: int
+    rank: int
+    size: int
+    value: Any
+    wants_port: bool
+
+
+@dataclass(frozen=True)
+class Search:
+    """A reader's question: who holds this key?"""
+
+    member: str
+    ticket: str
+    key: str
+    min_version: int
+    host: str
+    unreachable: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Source:
+    holder: Address
+    version: int
+    replicate: bool
+    """Whether this reader is to become its host's holder."""
+
+
+@dataclass(frozen=True)
+class Superseded:
+    key: str
+    version: int
+
+
+# Between the coordinator and an agent
+
+
+@dataclass(frozen=True)
+class Heartbeat:
+    pid: int
+    stopped: frozenset[int]
+    """The watched processes that a signal has stopped."""
+
+
+Event = Offer | Loss | Superseded
