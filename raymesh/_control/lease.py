@@ -99,7 +99,7 @@ class Lease:
             placement_group = ray.util.placement_group(
                 [self.scale._bundle or _PLACEHOLDER] * request.members,
                 strategy,
-                bundle_label_selector=selectors or None,  # type: ignore[arg-type]
+                bundle_label_selector=selectors or None,
             )
             self.blocks.append(Block(request, placement_group))
             self._tasks.start_soon(self._await_placement, self.blocks[-1])

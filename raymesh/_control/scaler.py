@@ -11,8 +11,8 @@ from raymesh._scaling.demand import requests
 from raymesh._scaling.nodes import Node, shortage
 from raymesh._scaling.policy import Running, decide
 
-_START_PATIENCE = 0.5
-"""How long a start waits for the next of the extras that should fit."""
+_START_PATIENCE = 3.0
+"""How long a start waits for the next extra that should fit. Ray retries with a back-off."""
 _OWED_PATIENCE, _HOLD_BACK = 10.0, 30.0
 """A lease that Ray doesn't give what should fit steps back, so that it can't block the others."""
 
@@ -172,7 +172,7 @@ class Scaler:
         waiting_for = None
         if len(usable) < scale.min and not grant.owed:
             waiting_for = shortage(scale, nodes) or (
-                f"{scale.min} members need {scale._bundle} each, and others hold what is missing"
+                f"it needs {scale.min} x {scale._bundle}, and others hold what is missing"
             )
         self._publish(lease, slots, waiting_for)
 

@@ -109,8 +109,8 @@ class Crew:
         if self.session.connected:
             with contextlib.suppress(RaymeshError), anyio.move_on_after(5):
                 await self.session.coordinator.ask("cancel_lease", self._lease)
-                if seats:
-                    await asyncio.wait([seat.ended for seat in seats], timeout=3)
+            if seats:
+                await asyncio.wait([seat.ended for seat in seats], timeout=3)
         self.session.tenants.pop(self._lease, None)
 
     def _reconcile(self) -> None:

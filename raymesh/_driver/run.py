@@ -78,7 +78,7 @@ class Run:
 
     async def _attempt(self, group: Group) -> Any:
         await asyncio.gather(*(seat.ask("begin_attempt") for seat in group._seats))
-        last = self._state and await asyncio.to_thread(ray.put, Commit(self._state))
+        last = self._state and await asyncio.to_thread(lambda: ray.put(Commit(self._state)))
         # A collective can time out on a frozen node before the heartbeats give that node up.
         patience = self._crew.session.settings.node_timeout + 3
         call = group._call(enter_attempt, (self._job, last), {}, patience, watched=False)

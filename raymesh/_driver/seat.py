@@ -1,11 +1,13 @@
 """One member's actor, from its creation to its end, as its driver sees it."""
 
 import asyncio
+import contextlib
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+import anyio
 import ray
 from ray.exceptions import RayActorError, RayError, RayTaskError, RuntimeEnvSetupError
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
@@ -16,7 +18,7 @@ from raymesh._future import Future, background, launch
 from raymesh._member.handle import Member, declare_lost, is_lost
 from raymesh._member.host import MemberHost
 from raymesh._scaling.scale import Scale
-from raymesh.errors import ConfigError, MemberError, MemberLostError
+from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError
 from raymesh.transport import Transport
 from raymesh.transport._local import Address
 from raymesh.transport._peer import lost_error
@@ -107,21 +109,27 @@ class Seat:
             future._fail(self.error())
         return future
 
-    def lose(self, reason: str, *, planned: bool = False, failure: Any = None) -> None:
+    def lose(
+        self, reason: str, *, planned: bool = False, failure: RaymeshError | None = None
+    ) -> None:
         if self._reason is not None:
             return
         self._reason, self.planned_loss = reason, planned
         if self._member is not None:
             self._member._callee.failure = failure
         declare_lost(self.address.id, reason)
-        if self._session.connected:
-            if failure is None:
-                loss = messages.Loss({self.address.id: reason}, planned)
-                self._session.coordinator.tell("report_loss", loss)
-            ray.kill(self._actor)
+        background(self._dismiss(messages.Loss({self.address.id: reason}, planned)))
         for request in list(self._requests):
             request._fail(self.error())
         self._on_change()
+
+    async def _dismiss(self, loss: messages.Loss) -> None:
+        # The reason goes first, or the coordinator would only see a process end.
+        if self._session.connected:
+            with contextlib.suppress(RaymeshError), anyio.move_on_after(1):
+                await self._session.coordinator.ask("report_loss", loss)
+        if self._session.connected:
+            ray.kill(self._actor)
 
     async def _watch(self, life: Any) -> None:
         try:

@@ -195,7 +195,7 @@ class Calls:
             outcome = None if call.cancelled else function()
         except BaseException as error:
             outcome = Failure.of(error, self._address())
-        self._loop.call_soon_threadsafe(lambda: result.done() or result.set_result(outcome))
+        self._loop.call_soon_threadsafe(result.set_result, outcome)
 
 
 async def _until_started(earlier: Call, call: Call) -> None:

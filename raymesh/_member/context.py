@@ -148,6 +148,12 @@ class Context:
             f"generation {self.generation}>"
         )
 
+    def _broken(self) -> Future[None]:
+        """Fails when another rank's failure ends this call. Cancel it once it isn't needed."""
+        future: Future[None] = Future()
+        future._retrieved = True
+        return interruptible(future)
+
     def _enter(self, roster: Roster) -> None:
         local = self._endpoint.local
         self._roster = roster

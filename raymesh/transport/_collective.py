@@ -164,7 +164,7 @@ class _Pair(Channel):
         post = self._group.send if self._rank else self._group.recv
         with self._stream or contextlib.nullcontext():
             packs: list[tuple[Any, list[Any]]] = []
-            works = []
+            works: list[Any] = []
             for run in _runs(buffers):
                 flat = run[0]
                 if len(run) > 1:

@@ -4,6 +4,7 @@ class TestMine(Conformance):
     transport = Mine
 """
 
+import functools
 import types
 import warnings
 from collections.abc import Iterator
@@ -85,9 +86,8 @@ class _Pair:
     def __init__(self, transport: type[Transport], device: str) -> None:
         self.name = transport.name
         self.here = start_endpoint(device)
-        self._spawn = lambda: Remote(
-            transport, device=device, gpu=int(device == "cuda" and torch.cuda.device_count() > 1)
-        )
+        gpu = int(device == "cuda" and torch.cuda.device_count() > 1)
+        self._spawn = functools.partial(Remote, transport, device=device, gpu=gpu)
         self.there = self._spawn()
 
     def replace_child(self) -> None:
