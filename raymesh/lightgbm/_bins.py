@@ -1,0 +1,75 @@
+"""The sample that LightGBM's bins come from, chosen by the rows' values and not their places."""
+
+import numpy as np
+
+from raymesh.lightgbm._arrays import Array, Matrix, is_sparse, stable_hash, uniform, waves
+from raymesh.lightgbm._crew import Crew
+from raymesh.lightgbm._native import Sample
+from raymesh.lightgbm._params import Params
+from raymesh.lightgbm._shares import Share
+
+_ZERO = np.float32(1e-35)  # LightGBM takes anything this small for zero
+
+
+def draw_sample(crew: Crew, share: Share, width: int, params: Params) -> Sample:
+    """The same rows on every rank, but only the columns that this one bins.
+
+    With its network up, LightGBM gives each rank an equal run of the columns to bin.
+    """
+    fraction = params.number("bin_construct_sample_cnt", 200_000) / share.total
+    seed = stable_hash(str(params.get("seed")), str(params.get("data_random_seed")))
+    chosen = _choose(crew, share.columns["hash"], fraction, seed)
+    step = -(-width // share.workers)
+    runs = [slice(rank * step, (rank + 1) * step) for rank in range(crew.size)]
+    outgoing: list[list[Matrix]] = [[] for _ in runs]
+    for span, matrix in share.blocks():
+        first, last = np.searchsorted(chosen, [span.start, span.stop])
+        for parts, run in zip(outgoing, runs, strict=True):
+            parts.append(matrix[chosen[first:last] - span.start, run])
+    parts = [part for source in crew.exchange(outgoing) for part in source]
+    del outgoing
+    counts = np.zeros(width, np.int64)
+    rows = sum(part.shape[0] for part in parts)
+    values, counts[runs[crew.rank]] = _non_zeros(parts)
+    return Sample(values, counts, rows)
+
+
+def _choose(crew: Crew, hashes: Array, fraction: float, seed: int) -> Array:
+    """Row numbers, repeated where a row stands for its copies on other ranks too.
+
+    Equal rows have one hash. Taking all of them or none would hide whole values from the bins, so
+    they are counted across the ranks, and drawn in proportion.
+    """
+    if fraction >= 1:
+        return np.arange(len(hashes))
+    chosen = []
+    for rows in waves(hashes):
+        unique, first, copies = np.unique(hashes[rows], return_index=True, return_counts=True)
+        owned = crew.split_by_hash(unique)
+        asked = crew.exchange([(unique[some], copies[some]) for some in owned])
+        keys, counts = map(np.concatenate, zip(*asked, strict=True))
+        keys, holders, inverse = np.unique(keys, return_index=True, return_inverse=True)
+        draws = np.zeros(len(counts), np.int32)
+        draws[holders] = np.bincount(inverse, counts) * fraction + uniform(keys, seed)
+        answers = crew.exchange(np.split(draws, np.cumsum([len(some) for some, _ in asked])[:-1]))
+        chosen.append(np.repeat(rows[first[np.concatenate(owned)]], np.concatenate(answers)))
+    return np.sort(np.concatenate(chosen))
+
+
+def _non_zeros(parts: list[Matrix]) -> tuple[Array, Array]:
+    if any(map(is_sparse, parts)):
+        from scipy import sparse
+
+        matrix = sparse.vstack([sparse.csr_matrix(part) for part in parts]).tocsc()
+        matrix.data[np.abs(matrix.data) <= _ZERO] = 0
+        matrix.eliminate_zeros()
+        return matrix.data.astype(np.float64), np.diff(matrix.indptr)
+    values = np.empty(sum(part.size for part in parts))
+    counts, end = np.zeros(parts[0].shape[1], np.int64), 0
+    for position in range(len(counts)):
+        column = np.concatenate([part[:, position] for part in parts])
+        # NumPy sorts several times faster than LightGBM, which is quick on sorted values.
+        column = np.sort(column[~(np.abs(column) <= _ZERO)])
+        values[end : end + len(column)] = column
+        counts[position], end = len(column), end + len(column)
+    return values, counts

@@ -1,0 +1,179 @@
+"""Tables and arrays, cut into blocks that need nothing but NumPy or SciPy."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from raymesh.errors import ConfigError
+from raymesh.lightgbm._arrays import Matrix, is_sparse, spans
+from raymesh.lightgbm._columns import (
+    Column,
+    Kind,
+    UnusableColumnError,
+    float_type,
+    library_of,
+    to_column,
+)
+
+_MOST_ROWS = 65_536
+_MOST_CELLS = 1 << 20
+
+
+@dataclass(frozen=True)
+class Roles:
+    """The columns that the user named. Without `features`, all the others are features."""
+
+    features: tuple[str, ...] | None = None
+    label: str | None = None
+    weight: str | None = None
+    group: str | None = None
+    init_score: tuple[str, ...] = ()
+
+    @property
+    def label_name(self) -> str:
+        """An unnamed `y` goes by a name that no feature is likely to have."""
+        return "<y>" if self.label is None else self.label
+
+    @property
+    def targets(self) -> list[str]:
+        names = (self.label_name, self.weight, self.group, *self.init_score)
+        return [name for name in names if name is not None]
+
+    def wanted(self, available: list[str]) -> list[str]:
+        if self.features is None:
+            return available
+        named = {*self.features, *self.targets}
+        return [name for name in available if name in named]
+
+
+@dataclass
+class Block:
+    """Some rows of one source. An array's columns have no `names`, and count by position."""
+
+    source: str
+    features: Matrix
+    names: list[str] | None = None
+    targets: dict[str, Column] = field(default_factory=dict)
+    kinds: dict[str, Kind] = field(default_factory=dict)
+    words: dict[str, list[Any]] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return int(self.features.shape[0])
+
+    def part(self, span: slice) -> "Block":
+        if span == slice(0, len(self)):
+            return self
+        targets = {name: Column(old.values[span], old.words) for name, old in self.targets.items()}
+        return Block(self.source, self.features[span], self.names, targets, self.kinds, self.words)
+
+
+def block_rows(width: int) -> int:
+    return min(_MOST_ROWS, max(1024, _MOST_CELLS // max(width, 1)))
+
+
+def index_columns(schema: Any) -> list[str]:
+    """The columns of an Arrow schema that only hold a pandas index."""
+    stored = (schema.pandas_metadata or {}).get("index_columns", [])
+    return [name for name in stored if isinstance(name, str)]
+
+
+def cut(data: Any, roles: Roles, source: str) -> Iterator[Block]:
+    """The blocks of a table, a matrix or `(X, y)`."""
+    if isinstance(data, tuple) and len(data) != 2:
+        raise ConfigError(f"{source} is a tuple but not (X, y); partitions go in a list")
+    x, y = data if isinstance(data, tuple) else (data, None)
+    table = _columns_of(x, roles, source)
+    matrix = _as_matrix(x, source) if table is None else None
+    columns = {**(table or {}), **_targets_of(y, roles, source)}
+    lengths = {len(column) for column in columns.values()}
+    lengths |= set() if matrix is None else {matrix.shape[0]}
+    if len(lengths) > 1:
+        raise ConfigError(f"X and y of {source} differ in their rows: {sorted(lengths)}")
+    names = None if table is None else [name for name in table if name not in roles.targets]
+    width = len(columns) if matrix is None else 1 if is_sparse(matrix) else matrix.shape[1]
+    for span in spans(max(lengths, default=0), block_rows(width)):
+        found = {name: _read(column, span, name, source) for name, column in columns.items()}
+        if names is None:
+            features = _as_floats(matrix[span], source)  # type: ignore[index]
+        else:
+            features = _join([found[name] for name in names], span.stop - span.start)
+        targets = {name: found[name].decoded() for name in roles.targets if name in found}
+        kinds = {name: column.kind for name, column in (found | targets).items()}
+        words = {name: some for name in names or () if (some := found[name].words)}
+        yield Block(source, features, names, targets, kinds, words)
+
+
+def _columns_of(table: Any, roles: Roles, source: str) -> dict[str, Any] | None:
+    """The columns to read by name, or None if this is no table."""
+    index: list[str] = []
+    if isinstance(table, Mapping) or (library_of(table) == "pandas" and table.ndim == 2):
+        columns = [(str(name), column) for name, column in table.items()]
+    elif library_of(table) == "pyarrow" and hasattr(table, "column_names"):
+        columns = list(zip(table.column_names, table.columns, strict=True))
+        index = index_columns(table.schema) if roles.features is None else []
+    else:
+        return None
+    wanted = Counter(roles.wanted([name for name, _ in columns]))
+    for name, count in wanted.items():
+        if count > 1:
+            raise ConfigError(f"{source} has {count} columns named {name!r}")
+    unwanted = set(index) - set(roles.targets)
+    return {name: column for name, column in columns if name in wanted and name not in unwanted}
+
+
+def _targets_of(y: Any, roles: Roles, source: str) -> dict[str, Any]:
+    if y is None:
+        return {}
+    table = _columns_of(y, Roles(), source)
+    if table is None:
+        column = y if library_of(y) else np.atleast_1d(y)
+        return {
+            roles.label_name: column[:, 0] if getattr(column, "shape", ())[1:] == (1,) else column
+        }
+    if roles.label is None and len(table) == 1:
+        return {roles.label_name: table.popitem()[1]}
+    return {name: table[name] for name in roles.targets if name in table}
+
+
+def _as_matrix(x: Any, source: str) -> Matrix:
+    if not (is_sparse(x) or isinstance(x, np.ndarray)):
+        raise ConfigError(
+            f"{source} is a {type(x).__name__}; pass a DataFrame, an Arrow table, (X, y) with "
+            "NumPy or SciPy, a Parquet path, a Ray Dataset, or a list of these or of loaders"
+        )
+    if x.ndim != 2:
+        raise ConfigError(f"X of {source} must have two dimensions, not the shape {x.shape}")
+    return x.tocsr() if is_sparse(x) else x
+
+
+def _as_floats(matrix: Matrix, source: str) -> Matrix:
+    if is_sparse(matrix):
+        matrix = matrix.astype(float_type(matrix.data))
+        matrix.sum_duplicates()
+        return matrix
+    try:
+        dtype = float_type(matrix) if matrix.dtype.kind in "biuf" else np.float64
+        return np.ascontiguousarray(np.ma.filled(matrix.astype(dtype, copy=False), np.nan))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"X of {source} isn't all numbers ({error}); pass a table") from None
+
+
+def _read(column: Any, span: slice, name: str, source: str) -> Column:
+    try:
+        return to_column(getattr(column, "iloc", column)[span])
+    except UnusableColumnError as error:
+        raise ConfigError(
+            f"column {name!r} of {source} holds {error}, which LightGBM can't use; "
+            "convert it, or leave it out with features="
+        ) from None
+
+
+def _join(columns: list[Column], rows: int) -> Matrix:
+    dtype = np.result_type(np.float32, *{float_type(column.values) for column in columns})
+    matrix = np.empty((rows, len(columns)), dtype)
+    for position, column in enumerate(columns):
+        matrix[:, position] = column.values
+    return matrix

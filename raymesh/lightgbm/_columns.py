@@ -1,0 +1,143 @@
+"""One column of NumPy, pandas or Arrow, as plain numbers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from numbers import Real
+from typing import Any, Literal
+
+import numpy as np
+
+from raymesh.lightgbm._arrays import Array
+
+Kind = Literal["numbers", "text", "numbered categories", "blank"]
+
+
+class UnusableColumnError(Exception):
+    """Says what the column holds."""
+
+
+@dataclass(frozen=True)
+class Column:
+    """NaN marks a null. With `words`, the values are positions in it."""
+
+    values: Array
+    words: list[Any] | None = None
+
+    @property
+    def kind(self) -> Kind:
+        if self.words:
+            return "text" if isinstance(self.words[0], str) else "numbered categories"
+        return "blank" if np.isnan(self.values).all() else "numbers"
+
+    def decoded(self) -> "Column":
+        """With numbered categories as the numbers that they stand for."""
+        if self.kind != "numbered categories":
+            return self
+        return Column(look_up(self.values, np.array(self.words)))
+
+
+def look_up(positions: Array, table: Array) -> Array:
+    missing = np.isnan(positions)
+    found: Array = table[np.where(missing, 0, positions).astype(np.intp)]
+    return np.where(missing, np.nan, found) if missing.any() else found
+
+
+def float_type(values: Array) -> type[np.float32 | np.float64]:
+    """The narrower of LightGBM's two types that holds the values exactly."""
+    if values.dtype.kind == "f":
+        return np.float32 if values.itemsize <= 4 else np.float64
+    fits = values.min(initial=0) >= -(2**24) and values.max(initial=0) <= 2**24
+    return np.float32 if fits else np.float64
+
+
+def library_of(value: object) -> str:
+    """Which of pandas and pyarrow a value is from, found without importing either."""
+    homes = {base.__module__.partition(".")[0] for base in type(value).__mro__}
+    return next(iter(homes & {"pandas", "pyarrow"}), "")
+
+
+def to_column(data: Any) -> Column:
+    if library_of(data) == "pyarrow":
+        return _from_arrow(data)
+    if library_of(data) == "pandas":
+        return _from_pandas(data)
+    return _from_numpy(np.asarray(data))
+
+
+def _from_numpy(array: Array) -> Column:
+    if array.ndim != 1:
+        raise UnusableColumnError(f"an array of shape {array.shape}")
+    if array.dtype.kind in "biuf":
+        return Column(array)
+    if array.dtype.kind not in "OUST":
+        raise UnusableColumnError(f"values of type {array.dtype}")
+    seen: dict[Any, int] = {}
+    try:
+        codes = np.array([seen.setdefault(item, len(seen)) for item in array.tolist()])
+    except TypeError:
+        raise UnusableColumnError("lists or other nested values") from None
+    return _from_codes(codes, list(seen)).decoded()
+
+
+def _from_pandas(series: Any) -> Column:
+    if series.dtype.name == "category":
+        return _from_codes(series.array.codes, series.array.categories.tolist())
+    if hasattr(series.dtype, "pyarrow_dtype"):
+        return _from_arrow(series.array.__arrow_array__())
+    if series.dtype.kind in "biuf":
+        if isinstance(series.dtype, np.dtype) or not series.hasnans:
+            return _from_numpy(series.to_numpy())
+        return Column(series.to_numpy(np.float64, na_value=np.nan))
+    try:
+        codes, words = series.factorize()
+    except TypeError:
+        raise UnusableColumnError("lists or other nested values") from None
+    return _from_codes(codes, words.tolist()).decoded()
+
+
+def _from_arrow(array: Any) -> Column:
+    import pyarrow as pa
+
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
+    kind, types = array.type, pa.types
+    if array.null_count == len(array):
+        return Column(np.full(len(array), np.nan, np.float32))
+    if types.is_boolean(kind) or types.is_decimal(kind):
+        array = array.cast(pa.float32() if types.is_boolean(kind) else pa.float64())
+    if types.is_integer(array.type) or types.is_floating(array.type):
+        return Column(array.to_numpy(zero_copy_only=False))
+    if not types.is_dictionary(kind):
+        if not str(kind).removeprefix("large_").startswith(("string", "binary")):
+            raise UnusableColumnError(f"values of type {kind}")
+        array = array.cast(pa.large_binary() if "binary" in str(kind) else pa.large_string())
+        array = array.dictionary_encode()
+    codes = np.nan_to_num(array.indices.to_numpy(zero_copy_only=False), nan=-1)
+    return _from_codes(codes.astype(np.int64), array.dictionary.to_pylist())
+
+
+def _from_codes(codes: Array, dictionary: Sequence[Any]) -> Column:
+    """Keeps the words that occur: which others a shard declares mustn't change the model."""
+    used, codes = np.unique(codes, return_inverse=True)
+    words = [_word(dictionary[code]) if code >= 0 else None for code in used.tolist()]
+    present = np.array([word is not None for word in words])
+    words = [word for word in words if word is not None]
+    if len({isinstance(word, str) for word in words}) > 1:
+        raise UnusableColumnError("both text and numbers")
+    positions = np.where(present, np.cumsum(present) - 1, np.nan).astype(np.float32)
+    return Column(positions[codes], words or None)
+
+
+def _word(value: Any) -> str | float | None:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if value is None or type(value).__name__ == "NAType" or value != value:
+        return None
+    if isinstance(value, str | int | float):
+        return value
+    if isinstance(value, bytes):
+        return value.decode(errors="backslashreplace")
+    if isinstance(value, Real | Decimal):
+        return float(value)
+    raise UnusableColumnError(f"values of type {type(value).__name__}")

@@ -1,0 +1,72 @@
+"""Collective operations among the ranks of one generation."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import numpy as np
+
+from raymesh.lightgbm._arrays import Array
+
+if TYPE_CHECKING:
+    from raymesh import Context
+
+T = TypeVar("T")
+_TAG = "raymesh.lightgbm"
+
+
+class Crew:
+    """Every rank must make the same calls in the same order."""
+
+    def __init__(self, me: "Context") -> None:
+        self.me = me
+        self.rank = me.rank
+        self.size = me.size
+
+    def trade(self, outgoing: dict[int, Any], sources: Sequence[int]) -> list[Any]:
+        """Sends and receives at once, so that a full inbox can't hold up both sides."""
+        peers = [source for source in sources if source != self.rank]
+        receipts = {source: self.me.recv(source, tag=_TAG) for source in peers}
+        sends = [
+            self.me.send(value, to, tag=_TAG) for to, value in outgoing.items() if to != self.rank
+        ]
+        try:
+            for send in sends:
+                send.result()
+            return [receipts[at].result() if at in receipts else outgoing[at] for at in sources]
+        except BaseException:
+            for future in (*sends, *receipts.values()):
+                if not future.cancel():
+                    _retrieve(future)
+            raise
+
+    def exchange(self, outgoing: Sequence[T]) -> list[T]:
+        """Gives each rank its item, and returns theirs for this one."""
+        return self.trade(dict(enumerate(outgoing)), range(self.size))
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value on rank 0, and nothing on the others."""
+        return self.trade({0: value}, range(self.size) if self.rank == 0 else ())
+
+    def broadcast(self, value: T) -> T:
+        outgoing = dict.fromkeys(range(self.size), value) if self.rank == 0 else {}
+        received: T = self.trade(outgoing, [0])[0]
+        return received
+
+    def allgather(self, value: T) -> list[T]:
+        return self.broadcast(self.gather(value))
+
+    def sum(self, value: Array) -> Array:
+        total: Array = self.broadcast(np.sum(self.gather(value), axis=0))
+        return total
+
+    def split_by_hash(self, hashes: Array) -> list[Array]:
+        """For each rank, the positions of the hashes that it is asked about."""
+        owners = (hashes >> np.uint64(32)) % np.uint64(self.size)
+        return [np.flatnonzero(owners == rank) for rank in range(self.size)]
+
+
+def _retrieve(future: Any) -> None:
+    """One loss fails many transfers, and only the first is worth reporting."""
+    with suppress(Exception):
+        future.result(timeout=0)

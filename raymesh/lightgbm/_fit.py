@@ -1,0 +1,216 @@
+"""One generation of training, on every member."""
+
+import dataclasses
+import time
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+import raymesh
+from raymesh.errors import ConfigError
+from raymesh.lightgbm._bins import draw_sample
+from raymesh.lightgbm._crew import Crew
+from raymesh.lightgbm._grower import Grower
+from raymesh.lightgbm._job import Job, fingerprint, load
+from raymesh.lightgbm._model import Model, with_bias
+from raymesh.lightgbm._native import Booster, Dataset, NativeError
+from raymesh.lightgbm._network import is_socket_failure, linked
+from raymesh.lightgbm._objectives import Objective
+from raymesh.lightgbm._schema import Schema, model_names
+from raymesh.lightgbm._scores import catch_up, remember, starting_scores
+from raymesh.lightgbm._state import resume
+from raymesh.lightgbm._validation import EarlyStopping, Evals, Scorer
+
+_LONGEST_INTERVAL = 2.0  # seconds of work that a loss can undo, besides the round under way
+_QUIET_INTERVAL = 0.5  # between commits when nobody is waiting for each round
+_SNAPSHOT_INTERVAL = 3.0
+_BYTES_A_SECOND = 1e6  # commits of a larger model come less often, so that rounds stay as fast
+
+
+@dataclass(frozen=True)
+class Report:
+    """The metrics of the rounds after `start`, up to `stop`."""
+
+    start: int
+    stop: int
+    evals: Evals
+
+
+@dataclass(frozen=True)
+class Outcome:
+    model: str
+    schema: Schema
+    best_iteration: int
+    num_rows: int
+    generation: int
+    evals: Evals
+
+
+def fit(job: Job) -> Outcome | None:
+    with ExitStack() as stack:
+        return _Generation(job, stack).run()
+
+
+class _Generation:
+    """All ranks load the last commit, and only rank 0 keeps it up to date."""
+
+    def __init__(self, job: Job, stack: ExitStack) -> None:
+        self.job, self.stack = job, stack
+        self.me = raymesh.context()
+        self.crew = Crew(self.me)
+        self.params, self.schema, self.shares = load(self.crew, job)
+        inputs = fingerprint(self.crew, job, self.schema, self.shares)
+        self.state = resume(self.me.restore(), self.params, inputs)
+        self.is_dart = self.params["boosting"] == "dart"
+        self.committed = self.state.rounds
+        if self.is_dart and len(self.state.trees) != self.params.rounds * self.params.classes:
+            self.state.keep(0)
+        self.state.keep(self.params.rounds)
+        self.stopping = EarlyStopping(self.params, job.unwatched)
+        # LightGBM's network is per thread, and is down on these.
+        self.threads = stack.enter_context(ThreadPoolExecutor(self.params.threads))
+        self.grower = self._set_up()
+
+    def _set_up(self) -> Grower:
+        crew, params, state, shares = self.crew, self.params, self.state, self.shares
+        dataset = self._bin()
+        self.scorers = [self._scorer(share.columns) for share in shares[1:]]
+        objective = Objective(crew, params, shares[0].columns, self.threads)
+        if not state.bias:
+            has_start = self.job.earlier or self.job.roles.init_score
+            averages = params.flag("boost_from_average", True) and not has_start
+            state.bias = objective.best_constant() if averages else [0.0] * params.classes
+        scores = [starting_scores(share, state.bias, self.job.earlier, params) for share in shares]
+        if 0 < state.rounds < params.rounds:
+            committed = dataclasses.replace(self.template, trees=state.trees)
+            catch_up(crew, shares, scores, committed, params)
+        with _blaming_the_parameters():
+            return Grower(objective, dataset, shares, scores, state.bias, state.rounds, self.stack)
+
+    def _bin(self) -> Dataset | None:
+        """Brings the network up, and makes room for the training rows if there are any to split."""
+        training = self.shares[0]
+        sample = draw_sample(self.crew, training, len(self.schema.names), self.params)
+        minutes = int(self.params.number("time_out", 120))
+        self.stack.enter_context(linked(self.me, training.workers, minutes))
+        dataset, template = None, Model("", [], "", [])
+        with _blaming_the_parameters():
+            if len(training):
+                dataset = Dataset.from_sample(
+                    sample, len(training), training.total, self.params.stock
+                )
+                self.stack.enter_context(dataset)
+            if dataset and self.crew.rank == 0:
+                template = self.threads.submit(self._model_without_trees, dataset).result()
+        self.template = self.crew.broadcast(template)
+        return dataset if self.template.has_usable_features else None
+
+    def _model_without_trees(self, dataset: Dataset) -> Model:
+        """What LightGBM would write alone, once it has checked the parameters as they are."""
+        fractions = ("bagging_fraction", "pos_bagging_fraction")
+        rows = int(2 / max(1e-4, min(1, *(self.params.number(name, 1) for name in fractions))))
+        with dataset.with_same_bins(rows) as tiny:
+            tiny.push(np.zeros((1, len(self.schema.names))), rows - 1)  # the last row finishes it
+            tiny.name_features(model_names(self.schema.names))
+            tiny.set("label", np.ones(rows))
+            tiny.set("group", np.ones(rows))
+            with Booster.create(tiny, self.params.stock | {"verbosity": -1}) as booster:
+                return Model.parse(booster.text())
+
+    def _scorer(self, columns: dict[str, Any]) -> Scorer | None:
+        keys: list[str] = [key for key in ("label", "weight", "query") if key in columns]
+        if not (found := self.crew.gather({key: columns[key] for key in keys})):
+            return None
+        whole = {key: np.concatenate([part[key] for part in found]) for key in keys}
+        return self.threads.submit(Scorer, whole, self.params, self.job.feval, self.stack).result()
+
+    def run(self) -> Outcome | None:
+        state, leads = self.state, self.crew.rank == 0
+        best = self.stopping.catch_up(state.evals, state.higher_is_better, state.rounds)
+        last_commit = last_snapshot = time.monotonic()
+        size = sum(map(len, state.trees))
+        while not best and state.rounds < self.params.rounds:
+            trees = self.grower.grow()
+            self._evaluate()
+            state.rounds += 1
+            now, due = time.monotonic(), False
+            if leads:
+                state.trees += trees
+                size += sum(map(len, trees))
+                best = self.stopping.catch_up(state.evals, state.higher_is_better, state.rounds)
+                due = now - last_commit >= self._interval(size)
+            best, due, snapshot = self.crew.broadcast(
+                (best, due, now - last_snapshot >= _SNAPSHOT_INTERVAL)
+            )
+            # While dart repeats lost rounds it makes no progress, and commits none.
+            if due and not best and self.committed < state.rounds < self.params.rounds:
+                last_commit = now
+                self._commit()
+                if snapshot and not self.is_dart:
+                    last_snapshot = now
+                    scores = [self.grower.scores(number) for number in range(len(self.shares))]
+                    remember(self.crew, state.rounds, self.shares, scores)
+        if leads and self.is_dart and not state.trees:
+            state.trees = self.grower.all_trees()
+        if self.committed < state.rounds:
+            self._commit()
+        return self._outcome(best or self.stopping.best_so_far()) if leads else None
+
+    def _interval(self, size: int) -> float:
+        shortest = 0 if self.job.reports_each_round else _QUIET_INTERVAL
+        return min(max(shortest, size / _BYTES_A_SECOND - 0.25), _LONGEST_INTERVAL)
+
+    def _evaluate(self) -> None:
+        for number, (name, scorer) in enumerate(zip(self.job.valid, self.scorers, strict=True), 1):
+            scores = self.crew.gather(self.grower.raw_predictions(number))
+            if scorer is not None:
+                with _blaming_the_parameters():
+                    results = self.threads.submit(scorer.measure, np.hstack(scores)).result()
+                history = self.state.evals.setdefault(name, {})
+                for metric, value, higher_is_better in results:
+                    if len(history.setdefault(metric, [])) != self.state.rounds:
+                        raise ConfigError(
+                            f"the metric {metric!r} must be given once in every round"
+                        )
+                    history[metric].append(value)
+                    self.state.higher_is_better[metric] = higher_is_better
+
+    def _report(self, start: int) -> Report:
+        evals = {
+            name: {metric: values[start:] for metric, values in metrics.items()}
+            for name, metrics in self.state.evals.items()
+        }
+        return Report(start, self.state.rounds, evals)
+
+    def _commit(self) -> None:
+        if self.crew.rank == 0:
+            self.me.commit(self.state.dump(), {"report": self._report(self.committed)})
+        else:
+            self.me.commit(None)
+        self.committed = self.state.rounds
+
+    def _outcome(self, best: int) -> Outcome:
+        bias, earlier = self.state.bias, self.job.earlier
+        trees = self.state.trees[: best * len(bias) or None]
+        for number in range(len(trees) if self.template.is_forest else len(bias)):
+            trees[number] = with_bias(trees[number], bias[number % len(bias)])
+        before = earlier.trees if earlier else []
+        vocabularies = list(self.schema.vocabularies.values())
+        model = dataclasses.replace(self.template, trees=before + trees, vocabularies=vocabularies)
+        best = best and best + len(before) // len(bias)
+        total, generation = self.shares[0].total, self.me.generation
+        return Outcome(model.text(), self.schema, best, total, generation, self.state.evals)
+
+
+@contextmanager
+def _blaming_the_parameters() -> Iterator[None]:
+    try:
+        yield
+    except NativeError as error:
+        if is_socket_failure(error):
+            raise
+        raise ConfigError(f"LightGBM refuses the parameters: {error}") from None

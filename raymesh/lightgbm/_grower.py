@@ -1,0 +1,158 @@
+"""LightGBM's tree learner on one member's rows, a round at a time."""
+
+from contextlib import ExitStack
+
+import numpy as np
+
+from raymesh.lightgbm._arrays import Array, stable_hash
+from raymesh.lightgbm._model import EMPTY_TREE, Model, leaf_values, with_leaf_values
+from raymesh.lightgbm._native import Booster, Dataset
+from raymesh.lightgbm._objectives import Objective, bags_itself
+from raymesh.lightgbm._params import QUANTILES, Params
+from raymesh.lightgbm._shares import Share
+
+_SEEDS = ("feature_fraction_seed", "extra_seed", "bagging_seed", "objective_seed")
+
+
+class Grower:
+    """The first share is the training set. Their raw rows are freed as they are binned.
+
+    Without a `dataset`, for want of rows or of features that vary, it only keeps step.
+    """
+
+    def __init__(
+        self,
+        objective: Objective,
+        dataset: Dataset | None,
+        shares: list[Share],
+        scores: list[Array],
+        bias: list[float],
+        first_round: int,
+        stack: ExitStack,
+    ) -> None:
+        self.objective, self.params = objective, objective.params
+        self.bias = np.array(bias)[:, None]
+        self.rounds = first_round
+        self._scores = scores
+        self._filled = [number for number, share in enumerate(shares) if len(share)]
+        self._stale: set[int] = set()
+        self._is_forest = self.params["boosting"] == "rf"
+        self._is_dart = self.params["boosting"] == "dart"
+        self._sets_leaves = self.params.objective in QUANTILES
+        self._booster: Booster | None = None
+        if dataset is None:
+            return
+        # Made before the training set has scores, for which these would reserve room too.
+        valid = [
+            stack.enter_context(dataset.with_same_bins(len(shares[n]))) for n in self._filled[1:]
+        ]
+        for number, binned in zip(self._filled, [dataset, *valid], strict=True):
+            start = 0
+            while shares[number].matrices:
+                matrix = shares[number].matrices.pop(0)
+                binned.push(matrix, start)
+                start += matrix.shape[0]
+            if not self._sets_leaves:
+                binned.set("init_score", scores[number])
+        self._booster = stack.enter_context(
+            Booster.create(dataset, self._learner(shares[0].workers))
+        )
+        for binned in valid:
+            self._booster.add_valid(binned)
+
+    def scores(self, number: int) -> Array:
+        """A share's starting scores plus every tree so far."""
+        if self._booster and number in self._stale:
+            self._booster.read_scores(self._filled.index(number), self._scores[number])
+            self._stale.remove(number)
+        return self._scores[number]
+
+    def raw_predictions(self, number: int) -> Array:
+        if self._is_forest:
+            averaged: Array = self.bias + (self.scores(number) - self.bias) / self.rounds
+            return averaged
+        return self.scores(number)
+
+    def grow(self) -> list[str]:
+        """One more round. Its trees come back on rank 0, except for dart."""
+        # Every tree of a forest fits the same gradients.
+        start = np.broadcast_to(self.bias, self._scores[0].shape)
+        if not self._is_forest:
+            start = self.scores(0)
+        bag = self._seed("bag", self.rounds // max(1, self.params.number("bagging_freq", 1)))
+        self.objective.differentiate(start, self._seed("objective", self.rounds), bag)
+        has_splits = False
+        if self._booster:
+            if not self._is_dart:  # a reset would wipe dart's weights
+                self._booster.reset(self._round_seeds())
+            has_splits = self._booster.grow(self.objective.gradients, self.objective.hessians)
+        self.rounds += 1
+        if self._sets_leaves:
+            return self._set_leaves(start[0], has_splits)
+        self._stale.update(self._filled)
+        return [] if self._is_dart or self.objective.crew.rank else self._newest(has_splits)
+
+    def all_trees(self) -> list[str]:
+        trees = Model.parse(self._booster.text()).trees if self._booster else []
+        return trees + [EMPTY_TREE] * (self.rounds * len(self.bias) - len(trees))
+
+    def _newest(self, has_splits: bool) -> list[str]:
+        if not (self._booster and has_splits):  # LightGBM drops such a round
+            return [EMPTY_TREE] * len(self.bias)
+        return Model.parse(self._booster.text(self._booster.rounds() - 1, 1)).trees
+
+    def _set_leaves(self, start: Array, has_splits: bool) -> list[str]:
+        """Gives the newest tree's leaves the quantiles of all ranks' residuals."""
+        crew = self.objective.crew
+        tree = crew.broadcast(self._newest(has_splits)[0])
+        if (count := len(leaf_values(tree))) == 1:
+            return [tree]
+        leaves = self._leaves(count)
+        values = self.objective.best_leaves(start, leaves.get(0, np.empty(0, np.intp)), count)
+        values *= 1 if self._is_forest else self.params.number("learning_rate", 0.1)
+        for number, leaf in leaves.items():
+            self._scores[number][0] += values[leaf]
+        return [with_leaf_values(tree, values)]
+
+    def _leaves(self, count: int) -> dict[int, Array]:
+        """Each row's leaf in the newest tree, which LightGBM then forgets.
+
+        It tells that for raw rows only. But rolling a tree back subtracts its leaf values from
+        the scores, so with the leaves' numbers for values the difference gives them away.
+        """
+        if not (booster := self._booster):
+            return {}
+
+        def read() -> list[Array]:
+            sizes = [self._scores[number].size for number in self._filled]
+            return [booster.read_scores(at, np.empty(size)) for at, size in enumerate(sizes)]
+
+        before = read()
+        for leaf in range(count):
+            booster.set_leaf(booster.rounds() - 1, leaf, leaf)
+        booster.roll_back()
+        steps = zip(self._filled, before, read(), strict=True)
+        return {number: np.rint(old - new).astype(np.intp) for number, old, new in steps}
+
+    def _learner(self, workers: int) -> Params:
+        params = self.params.without("bagging_by_query", "early_stopping_round")
+        params |= {"objective": "custom", "metric": "none", "num_machines": workers}
+        # Not the columns' seed: LightGBM would then see no reason to reseed for the first round.
+        params["bagging_seed"] = self._round_seeds()["bagging_seed"]
+        if not params.flag("force_col_wise"):
+            params.setdefault("force_row_wise", True)
+        if bags_itself(self.params):
+            params["bagging_freq"] = 0
+        if self._is_forest:
+            params |= {"boosting": "gbdt", "learning_rate": 1}
+        return params
+
+    def _round_seeds(self) -> dict[str, int]:
+        """Seeds that depend on the round, and not on when this generation began."""
+        columns = self._seed("columns", self.rounds)
+        rows = self._seed("rows", self.rounds, self.objective.crew.rank)
+        return {"feature_fraction_seed": columns, "extra_seed": columns, "bagging_seed": rows}
+
+    def _seed(self, *purpose: object) -> int:
+        given = [self.params.numbers(name) for name in ("seed", *_SEEDS)]
+        return stable_hash(given, *purpose) % 2**30

@@ -1,0 +1,90 @@
+"""LightGBM's model text: taking it apart, changing leaves, and putting it together."""
+
+import json
+import re
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from raymesh.lightgbm._arrays import Array
+from raymesh.lightgbm._params import NETWORK
+
+_VOCABULARIES = "\npandas_categorical:"
+_NETWORK_LINE = re.compile(rf"^\[({'|'.join(NETWORK)}|time_out): .*\n", re.MULTILINE)
+
+EMPTY_TREE = (
+    "num_leaves=1\nnum_cat=0\nsplit_feature=\nsplit_gain=\nthreshold=\ndecision_type=\n"
+    "left_child=\nright_child=\nleaf_value=0\nleaf_weight=\nleaf_count=0\ninternal_value=\n"
+    "internal_weight=\ninternal_count=\nis_linear=0\nshrinkage=1\n"
+)
+
+
+@dataclass(frozen=True)
+class Model:
+    header: str
+    trees: list[str]
+    parameters: str
+    vocabularies: list[list[Any]]
+
+    @classmethod
+    def parse(cls, text: str) -> "Model":
+        body, _, tail = text.partition("\nend of trees\n")
+        header, *trees = re.split(r"\nTree=\d+\n", body)
+        tail, _, vocabularies = tail.partition(_VOCABULARIES)
+        return cls(
+            re.sub(r"\ntree_sizes=.*", "", header).rstrip("\n"),
+            [tree.rstrip("\n") + "\n" for tree in trees],
+            _NETWORK_LINE.sub("", "".join(tail.partition("\nparameters:\n")[1:])),
+            json.loads(vocabularies or "null") or [],
+        )
+
+    def text(self) -> str:
+        trees = [f"Tree={number}\n{tree}\n\n" for number, tree in enumerate(self.trees)]
+        sizes = " ".join(str(len(tree)) for tree in trees)
+        return (
+            f"{self.header}\ntree_sizes={sizes}\n\n{''.join(trees)}end of trees\n"
+            f"{self.parameters}{_VOCABULARIES}{json.dumps(self.vocabularies)}\n"
+        )
+
+    @property
+    def feature_names(self) -> list[str]:
+        return _line(self.header, "feature_names").split(" ")
+
+    @property
+    def has_usable_features(self) -> bool:
+        return set(_line(self.header, "feature_infos").split(" ")) != {"none"}
+
+    @property
+    def classes(self) -> int:
+        return int(_line(self.header, "num_tree_per_iteration"))
+
+    @property
+    def is_forest(self) -> bool:
+        return "\naverage_output\n" in self.header
+
+
+def leaf_values(tree: str) -> Array:
+    return _numbers(tree, "leaf_value")
+
+
+def with_leaf_values(tree: str, values: Array) -> str:
+    return _with_numbers(tree, "leaf_value", values)
+
+
+def with_bias(tree: str, bias: float) -> str:
+    for key in ("leaf_value", "internal_value"):
+        tree = _with_numbers(tree, key, _numbers(tree, key) + bias)
+    return tree
+
+
+def _line(text: str, key: str) -> str:
+    return text.partition(f"\n{key}=")[2].partition("\n")[0]
+
+
+def _numbers(tree: str, key: str) -> Array:
+    return np.array(_line(tree, key).split(), np.float64)
+
+
+def _with_numbers(tree: str, key: str, values: Array) -> str:
+    return re.sub(rf"\n{key}=.*", f"\n{key}={' '.join(map(repr, values.tolist()))}", tree)

@@ -1,0 +1,167 @@
+"""LightGBM's own sockets: ports for them, and a way out when a peer is gone."""
+
+import gc
+import os
+import re
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+import psutil
+
+import raymesh
+from raymesh._log import Log
+from raymesh.errors import ConfigError, RaymeshError, TransportError
+from raymesh.lightgbm._native import call
+
+if TYPE_CHECKING:
+    from raymesh import Context
+
+Address = tuple[str, int]
+
+_SOCKET_FAILURE = re.compile(
+    r"Binding port \d+ failed|Socket (send|recv|accept|construction) error"
+)
+_entered = threading.Lock()
+_params: dict[str, Any] = {}
+
+
+@contextmanager
+def network() -> Iterator[None]:
+    """Reserves a port for every rank, for one fit with `get_network_params()`.
+
+    Every rank must enter it. Outside a member it does nothing, so the same loop runs alone.
+    """
+    global _params
+    if not _entered.acquire(blocking=False):
+        raise ConfigError("network() can't be entered inside itself; leave it between two fits")
+    try:
+        try:
+            me = raymesh.context()
+        except RaymeshError:
+            me = None
+        if me is None:
+            yield
+            return
+        with _ports(me) as addresses:
+            _params = {
+                "num_machines": me.size,
+                "local_listen_port": addresses[me.rank][1],
+                "machines": _machines(addresses),
+                "tree_learner": "data",
+            }
+            try:
+                yield
+            finally:
+                _params = {}
+                _disarm_boosters()
+    finally:
+        _entered.release()
+
+
+def get_network_params() -> dict[str, Any]:
+    """The parameters that join this rank's LightGBM to the others', or `{}` outside `network()`."""
+    params = dict(_params)  # replaced whole and never changed, so any thread may read it
+    if not params:
+        Log().warning("get_network_params() is outside a member's network(): LightGBM trains alone")
+    return params
+
+
+@contextmanager
+def linked(me: "Context", workers: int, minutes: int) -> Iterator[None]:
+    """LightGBM's network among the first `workers` ranks, on this thread."""
+    if workers == 1:
+        yield
+        return
+    with _ports(me) as addresses:
+        if me.rank < workers:
+            machines = f"{_machines(addresses[:workers])},rank={me.rank}"
+            with _no_stdout():
+                call("NetworkInit", machines.encode(), addresses[me.rank][1], minutes, workers)
+        yield
+
+
+@contextmanager
+def _ports(me: "Context") -> Iterator[list[Address]]:
+    with me.rendezvous() as reserved:
+        addresses = [(_ipv4(host), port) for host, port in reserved]
+        try:
+            with _cut_when_broken(me, addresses):
+                yield addresses
+        except Exception as error:
+            if isinstance(error, RaymeshError) or not is_socket_failure(error):
+                raise
+            raise TransportError(f"LightGBM's network failed on rank {me.rank}: {error}") from error
+        finally:
+            call("NetworkFree")
+
+
+def is_socket_failure(error: Exception) -> bool:
+    return bool(_SOCKET_FAILURE.match(str(error)))
+
+
+def _machines(addresses: list[Address]) -> str:
+    return ",".join(f"{host}:{port}" for host, port in addresses)
+
+
+def _ipv4(host: str) -> str:
+    if ":" in host:
+        raise ConfigError(
+            f"LightGBM's sockets speak only IPv4, but a member's node has the IPv6 address {host}; "
+            "start Ray there with an IPv4 --node-ip-address"
+        )
+    return socket.gethostbyname(host)
+
+
+@contextmanager
+def _cut_when_broken(me: "Context", addresses: list[Address]) -> Iterator[None]:
+    """LightGBM spins forever on a closed connection, so a loss has to be made an error for it."""
+    lock, inside = threading.Lock(), True
+
+    def on_broken(alarm: Any) -> None:
+        with suppress(BaseException):
+            alarm.result()
+        with lock:
+            if inside:
+                _cut(addresses, addresses[me.rank])
+
+    alarm = me._broken()
+    alarm.add_done_callback(on_broken)
+    try:
+        yield
+    finally:
+        with lock:
+            inside = False
+        alarm.cancel()
+
+
+def _cut(addresses: list[Address], own: Address) -> None:
+    """Swaps LightGBM's sockets for a file, on which its next call fails. It still closes them."""
+    with open(os.devnull, "rb") as nothing:
+        for found in psutil.Process().net_connections("tcp4"):
+            if found.raddr and (tuple(found.laddr) == own or tuple(found.raddr) in addresses):
+                with suppress(OSError), socket.socket(fileno=os.dup(found.fd)) as connection:
+                    os.dup2(nothing.fileno(), found.fd)
+                    connection.shutdown(socket.SHUT_RDWR)  # wakes a call that is blocked on it
+
+
+def _disarm_boosters() -> None:
+    """A Booster's destructor frees whichever network is up by then, perhaps the next fit's."""
+    if (lightgbm := sys.modules.get("lightgbm")) is not None:
+        for referrer in gc.get_referrers(lightgbm.Booster):
+            if type(referrer) is lightgbm.Booster:
+                referrer.free_network()
+
+
+@contextmanager
+def _no_stdout() -> Iterator[None]:
+    """LightGBM's listener thread prints whatever the verbosity."""
+    with open(os.devnull, "wb") as nothing, open(os.dup(1), "wb") as original:
+        os.dup2(nothing.fileno(), 1)
+        try:
+            yield
+        finally:
+            os.dup2(original.fileno(), 1)

@@ -1,0 +1,219 @@
+"""One order of columns and one vocabulary for all shards, and blocks encoded with them."""
+
+import functools
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from raymesh.errors import ConfigError
+from raymesh.lightgbm._arrays import Array, Matrix, is_sparse
+from raymesh.lightgbm._blocks import Block, Roles
+from raymesh.lightgbm._columns import Kind, look_up
+from raymesh.lightgbm._crew import Crew
+from raymesh.lightgbm._model import Model
+
+
+@dataclass(frozen=True)
+class Layout:
+    """What a block looks like, without its rows."""
+
+    width: int
+    names: tuple[str, ...] | None
+    kinds: tuple[tuple[str, Kind], ...]
+
+
+@dataclass(frozen=True)
+class Schema:
+    """`vocabularies` lists the values of the columns that the model sees as codes.
+
+    The `categorical` columns are these, and those that hold codes already.
+    """
+
+    names: list[str]
+    vocabularies: dict[str, list[Any]] = field(default_factory=dict)
+    categorical: list[int] = field(default_factory=list)
+    classes: list[str] | None = None
+
+    def encode(self, block: Block) -> Matrix:
+        """The block's features in the model's order, with NaN for a value that it doesn't know."""
+        matrix = self._arranged(block)
+        if block.names is None or not (self.vocabularies or block.words):
+            return matrix
+        matrix = matrix.astype(matrix.dtype if self._fits_float32(block) else np.float64)
+        for position, name in enumerate(self.names):
+            if name in self.vocabularies or name in block.words:
+                matrix[:, position] = self._recoded(block, name, matrix[:, position])
+        return matrix
+
+    def _fits_float32(self, block: Block) -> bool:
+        small = all(len(vocabulary) <= 2**24 for vocabulary in self.vocabularies.values())
+        return small and block.words.keys() <= self.vocabularies.keys()
+
+    def _arranged(self, block: Block) -> Matrix:
+        if block.names is None:
+            if (width := block.features.shape[1]) != len(self.names):
+                raise ConfigError(f"{block.source} has {width} features, not {len(self.names)}")
+            return block.features
+        if block.names == self.names:
+            return block.features
+        positions = {name: position for position, name in enumerate(block.names)}
+        for name in self.names:
+            if name not in positions:
+                raise ConfigError(f"{block.source} has no column {name!r}")
+        return block.features.take([positions[name] for name in self.names], axis=1)
+
+    def _recoded(self, block: Block, name: str, values: Array) -> Array:
+        kind, vocabulary = block.kinds[name], self.vocabularies.get(name)
+        if kind == "blank":
+            return values
+        if (kind == "text") != bool(vocabulary and isinstance(vocabulary[0], str)):
+            raise ConfigError(
+                f"column {name!r} of {block.source} holds {kind}, unlike the training data"
+            )
+        if vocabulary is None:
+            return look_up(values, np.array(block.words[name], np.float64))
+        words = block.words.get(name)
+        if words is None:
+            unique, values = np.unique(values, return_inverse=True)
+            words = unique.tolist()
+        codes = self._codes[name]
+        return look_up(values, np.array([codes.get(word, np.nan) for word in words]))
+
+    @functools.cached_property
+    def _codes(self) -> dict[str, dict[Any, int]]:
+        return {
+            name: {word: code for code, word in enumerate(vocabulary)}
+            for name, vocabulary in self.vocabularies.items()
+        }
+
+
+def agree_on_schema(
+    crew: Crew,
+    blocks: Sequence[Block],
+    roles: Roles,
+    categorical: Sequence[str | int],
+    earlier: Model | None,
+) -> Schema:
+    layouts: dict[Layout, str] = {}
+    for found in crew.allgather(_layouts(blocks)):
+        layouts |= {layout: source for layout, source in found.items() if layout not in layouts}
+    if not layouts:
+        raise ConfigError("the data has no rows")
+    names = _feature_names(layouts, roles, earlier)
+    kinds = _kinds(layouts)
+    coded = [name for name in names if kinds[name] & {"text", "numbered categories"}]
+    text_label = [roles.label_name] if "text" in kinds[roles.label_name] else []
+    words = crew.allgather({name: _words(blocks, name) for name in coded + text_label})
+    vocabularies = {name: _sorted(found[name] for found in words) for name in words[0]}
+    classes = vocabularies.pop(roles.label_name, None)
+    if earlier is not None:
+        vocabularies = _extended(earlier.vocabularies, vocabularies)
+    positions = {name: position for position, name in enumerate(names)}
+    chosen = {_position(column, positions) for column in [*coded, *categorical]}
+    return Schema(names, vocabularies, sorted(chosen), classes)
+
+
+def model_names(names: Sequence[str]) -> list[str]:
+    """The names without the characters that LightGBM refuses, and still distinct."""
+    taken, result = set(names), []
+    for name in names:
+        clean = re.sub(r'[\s\x00-\x1f",:\[\]{}]', "_", name) or "_"
+        while clean != name and clean in taken:
+            clean += "_"
+        taken.add(clean)
+        result.append(clean)
+    return result
+
+
+def check_codes(matrix: Matrix, schema: Schema, source: str) -> None:
+    """LightGBM would truncate a fraction or an overflow, and so merge categories."""
+    for position in schema.categorical:
+        if (name := schema.names[position]) not in schema.vocabularies:
+            values = matrix[:, [position]].data if is_sparse(matrix) else matrix[:, position]
+            if len(wrong := values[(values >= 2**31 - 1) | (values > np.floor(values))]):
+                raise ConfigError(
+                    f"the categorical column {name!r} of {source} holds {wrong[0]}; use whole "
+                    "numbers below 2**31, strings or a pandas category"
+                )
+
+
+def _layouts(blocks: Sequence[Block]) -> dict[Layout, str]:
+    layouts: dict[Layout, str] = {}
+    for block in blocks:
+        names = None if block.names is None else tuple(block.names)
+        layout = Layout(block.features.shape[1], names, tuple(block.kinds.items()))
+        layouts.setdefault(layout, block.source)
+    return layouts
+
+
+def _feature_names(layouts: Iterable[Layout], roles: Roles, earlier: Model | None) -> list[str]:
+    named = dict.fromkeys(name for layout in layouts for name in layout.names or ())
+    numbered = (f"Column_{position}" for position in range(next(iter(layouts)).width))
+    names = list(roles.features or named or numbered)
+    if not names:
+        raise ConfigError("the data has no feature columns")
+    if earlier is None:
+        return names
+    originals = dict(zip(model_names(names), names, strict=True))
+    expected = earlier.feature_names
+    if originals.keys() == set(expected):
+        return [originals[name] for name in expected]
+    if len(names) != len(expected) or (named and expected[0] != "Column_0"):
+        odd = sorted(originals.keys() ^ set(expected))[:5]
+        raise ConfigError(f"init_model and the data differ in their features, such as {odd}")
+    return names
+
+
+def _kinds(layouts: Mapping[Layout, str]) -> dict[str, set[Kind]]:
+    sources: dict[str, dict[Kind, str]] = defaultdict(dict)
+    for layout, source in layouts.items():
+        for name, kind in layout.kinds:
+            if kind != "blank":
+                sources[name].setdefault(kind, source)
+    for name, found in sources.items():
+        if "text" in found and len(found) > 1:
+            text = found.pop("text")
+            kind, source = found.popitem()
+            raise ConfigError(f"column {name!r} holds text in {text} but {kind} in {source}")
+    return defaultdict(set, {name: set(found) for name, found in sources.items()})
+
+
+def _words(blocks: Sequence[Block], name: str) -> set[Any]:
+    words: set[Any] = set()
+    for block in blocks:
+        if name in block.targets:
+            words.update(block.targets[name].words or ())
+        elif name in block.words:
+            words.update(block.words[name])
+        elif block.names and name in block.names:
+            values = block.features[:, block.names.index(name)]
+            words.update(np.unique(values[~np.isnan(values)]).tolist())
+    return words
+
+
+def _sorted(shares: Iterable[set[Any]]) -> list[Any]:
+    words = sorted(set().union(*shares))
+    # A shard with nulls has floats where the others have integers.
+    return [int(word) if isinstance(word, float) and word.is_integer() else word for word in words]
+
+
+def _extended(old: list[list[Any]], new: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    """The earlier trees need their codes to stay."""
+    if len(old) != len(new):
+        raise ConfigError(
+            f"init_model has the categories of {len(old)} columns, but the data has "
+            f"{len(new)} text or category columns: {list(new)}"
+        )
+    pairs = zip(old, new.items(), strict=True)
+    return {name: list(dict.fromkeys([*known, *words])) for known, (name, words) in pairs}
+
+
+def _position(column: str | int, positions: Mapping[str, int]) -> int:
+    position = positions.get(column, -1) if isinstance(column, str) else column
+    if not 0 <= position < len(positions):
+        raise ConfigError(f"categorical_feature names {column!r}, which isn't a feature")
+    return position

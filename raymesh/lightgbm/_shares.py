@@ -1,0 +1,126 @@
+"""A member's share of the rows: encoded, then evened out among the members."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from raymesh.errors import ConfigError
+from raymesh.lightgbm._arrays import Array, Matrix, hash_rows, scramble
+from raymesh.lightgbm._blocks import Block
+from raymesh.lightgbm._crew import Crew
+from raymesh.lightgbm._schema import Schema, check_codes
+from raymesh.lightgbm._targets import TargetReader
+
+_Rows = tuple[Matrix, dict[str, Array]]
+
+
+@dataclass
+class Share:
+    """`columns` has the label and the hash of each row, and may have weight, query and offset.
+
+    The hash covers all of a row's values, so it names the row whichever member holds it. Only the
+    first `workers` ranks have rows.
+    """
+
+    matrices: list[Matrix]
+    columns: dict[str, Array]
+    total: int
+    workers: int
+
+    def __len__(self) -> int:
+        return len(self.columns["hash"])
+
+    def blocks(self) -> Iterator[tuple[slice, Matrix]]:
+        start = 0
+        for matrix in self.matrices:
+            yield slice(start, start + matrix.shape[0]), matrix
+            start += matrix.shape[0]
+
+
+def make_share(
+    crew: Crew,
+    blocks: list[Block],
+    schema: Schema,
+    reader: TargetReader,
+    name: str,
+    training: Share | None = None,
+) -> Share:
+    """Empties `blocks` as it goes. A validation set's rows keep their order across the ranks."""
+    has_weights = any(reader.roles.weight in block.targets for block in blocks)
+    facts = crew.allgather((sum(map(len, blocks)), has_weights))
+    counts = [count for count, _ in facts]
+    if not (total := sum(counts)):
+        raise ConfigError(f"{name} has no rows")
+    weighted = training is None or any(found for _, found in facts)
+    parts = []
+    while blocks:
+        parts.append(_encode(blocks.pop(0), schema, reader, weighted))
+
+    if training is None and reader.roles.group is not None:
+        edges = _query_edges(crew, parts)
+        workers = len(edges) + 1
+        parts = _move(crew, parts, lambda rows, _: np.searchsorted(edges, rows["query"], "right"))
+    else:
+        workers = min(crew.size if training is None else training.workers, total)
+        if any(counts[workers:]) or min(counts[:workers]) < 0.9 * total / workers:
+            first = sum(counts[: crew.rank])
+            parts = _move(crew, parts, lambda _, places: (first + places) * workers // total)
+
+    # Rank 0 always has rows, and shows the ranks without any which columns there are.
+    empty = crew.broadcast(
+        {key: values[:0] for _, rows in parts[:1] for key, values in rows.items()}
+    )
+    columns = {
+        key: np.concatenate([none, *(rows.pop(key) for _, rows in parts)])
+        for key, none in empty.items()
+    }
+    return Share([matrix for matrix, _ in parts], columns, total, workers)
+
+
+def _encode(block: Block, schema: Schema, reader: TargetReader, weighted: bool) -> _Rows:
+    rows = reader.read(block, weighted=weighted)
+    matrix = schema.encode(block)
+    check_codes(matrix, schema, block.source)
+    numbers = np.column_stack([values for key, values in rows.items() if key != "query"])
+    hashes = hash_rows(matrix) + hash_rows(numbers, first_column=matrix.shape[1])
+    rows["hash"] = scramble(scramble(hashes) + rows.get("query", np.uint64(0)))
+    return matrix, rows
+
+
+def _query_edges(crew: Crew, parts: list[_Rows]) -> Array:
+    """The first query of each rank from 1 up, which gives each about as many rows."""
+    mine = np.concatenate([np.empty(0, np.uint64), *(rows["query"] for _, rows in parts)])
+    edges = np.empty(0, np.uint64)
+    if found := crew.gather(np.unique(mine, return_counts=True)):
+        keys, counts = map(np.concatenate, zip(*found, strict=True))
+        queries, inverse = np.unique(keys, return_inverse=True)
+        ends = np.cumsum(np.bincount(inverse, counts))
+        workers = min(crew.size, len(queries))
+        ranks = np.arange(1, workers)
+        ideal = np.searchsorted(ends, ends[-1] * ranks / workers, "right")
+        # However large one query is, every rank gets at least one.
+        spare = np.clip(ideal - ranks, 0, len(queries) - workers)
+        edges = queries[np.maximum.accumulate(spare) + ranks]
+    return crew.broadcast(edges)
+
+
+def _move(
+    crew: Crew, parts: list[_Rows], destination: Callable[[dict[str, Array], Array], Array]
+) -> list[_Rows]:
+    """Sends each row where it belongs, a block at a time so that none is held twice for long."""
+    arrived: list[list[_Rows]] = [[] for _ in range(crew.size)]
+    start = 0
+    for _ in range(max(crew.allgather(len(parts)))):
+        outgoing: list[_Rows | None] = [None] * crew.size
+        if parts:
+            matrix, rows = parts.pop(0)
+            ranks = destination(rows, start + np.arange(matrix.shape[0]))
+            start += matrix.shape[0]
+            for rank in np.unique(ranks).tolist():
+                chosen = np.flatnonzero(ranks == rank)
+                outgoing[rank] = matrix[chosen], {key: rows[key][chosen] for key in rows}
+        for source, part in enumerate(crew.exchange(outgoing)):
+            if part is not None:
+                arrived[source].append(part)
+    return [part for source in arrived for part in source]

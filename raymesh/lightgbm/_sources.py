@@ -1,0 +1,95 @@
+"""The user's data as pieces that a member can read for itself."""
+
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import ray
+
+from raymesh.errors import ConfigError
+from raymesh.lightgbm._blocks import Block, Roles, cut
+from raymesh.lightgbm._parquet import ParquetFile, find_files
+
+
+@dataclass(frozen=True)
+class Stored:
+    """A block, a table or a loader in Ray's object store. Only a loader's rows are unknown."""
+
+    source: str
+    reference: Any
+    rows: int | None
+
+    def read(self, roles: Roles, span: slice) -> Iterator[Block]:
+        value = ray.get(self.reference)
+        if self.rows is None:
+            yield from read_whole(value, roles, self.source)
+        elif isinstance(value, Block):
+            yield value.part(span)
+        else:
+            yield from cut(getattr(value, "iloc", value)[span], roles, self.source)
+
+
+Piece = ParquetFile | Stored
+
+
+def find_pieces(data: Any, roles: Roles, source: str) -> Iterator[Piece]:
+    """Runs in the driver, which reads no file and calls no loader."""
+    for name, part in _partitions(data, source):
+        if isinstance(part, str | os.PathLike):
+            yield from find_files(part)
+        elif hasattr(part, "iter_internal_ref_bundles"):
+            yield from _dataset_pieces(part, name)
+        elif callable(part):
+            yield Stored(name, _put_loader(part, name), None)
+        else:
+            yield from (
+                Stored(name, ray.put(block), len(block)) for block in cut(part, roles, name)
+            )
+
+
+def read_whole(data: Any, roles: Roles, source: str) -> Iterator[Block]:
+    for name, part in _partitions(data, source):
+        if isinstance(part, str | os.PathLike):
+            for file in find_files(part):
+                yield from file.read(roles, slice(0, file.rows))
+        elif callable(part):
+            yield from read_whole(part(), roles, name)
+        else:
+            yield from cut(part, roles, name)
+
+
+def read_share(pieces: Sequence[Piece], roles: Roles, rank: int, size: int) -> Iterator[Block]:
+    """A rank's stretch of the rows. The ranks' stretches follow each other in the data's order."""
+    known = [piece.rows for piece in pieces if piece.rows]
+    guess = max(2, sum(known) // max(len(known), 1))
+    sizes = [guess if piece.rows is None else piece.rows for piece in pieces]
+    start, stop = (sum(sizes) * edge // size for edge in (rank, rank + 1))
+    for piece, rows in zip(pieces, sizes, strict=True):
+        span = slice(max(start, 0), min(stop, rows))
+        # A loader can't be divided: it goes to the rank that has its middle.
+        if start <= rows // 2 < stop if piece.rows is None else span.start < span.stop:
+            yield from piece.read(roles, span)
+        start, stop = start - rows, stop - rows
+
+
+def _partitions(data: Any, source: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(data, list):
+        for position, part in enumerate(data):
+            yield from _partitions(part, f"{source}[{position}]")
+    else:
+        yield source, data
+
+
+def _dataset_pieces(dataset: Any, source: str) -> Iterator[Stored]:
+    # Materialized first: the members may take the CPUs that its tasks need.
+    for bundle in dataset.materialize().iter_internal_ref_bundles():
+        for reference, facts in zip(bundle.block_refs, bundle.metadata, strict=True):
+            yield Stored(f"a block of {source}", reference, facts.num_rows)
+
+
+def _put_loader(loader: Any, source: str) -> Any:
+    try:
+        return ray.put(loader)
+    except TypeError as error:
+        raise ConfigError(f"the loader {source} can't be sent to a member: {error}") from None

@@ -1,0 +1,130 @@
+"""Labels, weights, queries and initial scores, checked against the objective."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from raymesh.errors import ConfigError
+from raymesh.lightgbm._arrays import Array, scramble, stable_hash
+from raymesh.lightgbm._blocks import Block, Roles
+from raymesh.lightgbm._columns import look_up
+from raymesh.lightgbm._crew import Crew
+from raymesh.lightgbm._params import MULTICLASS, RANKING, Params
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def count_classes(
+    crew: Crew, blocks: list[Block], roles: Roles, classes: list[str] | None, params: Params
+) -> int:
+    """The scores a row has. Without num_class, the labels of all shards decide."""
+    objective, label = params.objective, roles.label_name
+    if classes is not None:
+        if objective not in ("binary", "custom", *MULTICLASS):
+            text = [block.source for block in blocks if block.kinds.get(label) == "text"]
+            raise ConfigError(
+                f"the label {label!r} of {next(iter(text), 'the data')} holds text, which needs "
+                f"the objective binary or multiclass, not {objective}"
+            )
+        room = 2 if objective == "binary" else params.number("num_class", len(classes))
+        if not 2 <= len(classes) <= max(room, 2):
+            raise ConfigError(
+                f"the label {label!r} has {len(classes)} classes ({str(classes[:5])[1:-1]}), "
+                f"but {objective} is set up for {max(room, 2):g}"
+            )
+    if objective not in MULTICLASS or "num_class" in params:
+        return params.classes
+    if classes is not None:
+        return len(classes)
+    labels = [_values(block, label, "label") for block in blocks]
+    return 1 + int(max(crew.allgather(max((float(some.max()) for some in labels), default=1))))
+
+
+@dataclass(frozen=True)
+class TargetReader:
+    roles: Roles
+    classes: list[str] | None
+    params: Params
+
+    def read(self, block: Block, *, weighted: bool) -> dict[str, Array]:
+        targets = {"label": self._label(block).astype(np.float32)}
+        if weighted and self.roles.weight is not None:
+            weights = _numbers(block, self.roles.weight, "weight")
+            _require(weights >= 0, weights, block, self.roles.weight, "weights can't be negative")
+            targets["weight"] = weights.astype(np.float32)
+        if self.roles.group is not None:
+            targets["query"] = _query_keys(block, self.roles.group)
+        if self.roles.init_score:
+            columns = [_numbers(block, name, "init_score") for name in self.roles.init_score]
+            targets["offset"] = np.stack(columns, axis=1, dtype=np.float64)
+        return targets
+
+    def _label(self, block: Block) -> Array:
+        name, objective = self.roles.label_name, self.params.objective
+        if self.classes is not None:
+            return self._class_numbers(block, self.classes)
+        labels = _numbers(block, name, "label").astype(np.float64)
+
+        def require(valid: Array, what: str) -> None:
+            _require(valid, labels, block, name, f"the labels of {objective} must be {what}")
+
+        if objective == "binary":
+            require(np.isin(labels, (-1, 0, 1)), "0 or 1")
+        elif objective in (*MULTICLASS, *RANKING):
+            count = self.params.classes
+            if objective in RANKING:
+                count = len(self.params.numbers("label_gain")) or 31
+            require(np.isin(labels, np.arange(count)), f"whole numbers from 0 to {count - 1}")
+        elif objective in ("poisson", "tweedie", "gamma"):
+            require(labels >= 0, "0 or more")
+        elif objective.startswith("cross_entropy"):
+            require((labels >= 0) & (labels <= 1), "from 0 to 1")
+        return labels
+
+    def _class_numbers(self, block: Block, classes: list[str]) -> Array:
+        name = self.roles.label_name
+        values = _values(block, name, "label")
+        words = block.targets[name].words
+        numbers = {word: number for number, word in enumerate(classes)}
+        for word in words or values[:1].tolist():
+            if word not in numbers:
+                raise ConfigError(
+                    f"the label {name!r} of {block.source} holds {word!r}, which isn't a class "
+                    "of the training data"
+                )
+        return look_up(values, np.array([numbers[word] for word in words or ()]))
+
+
+def _values(block: Block, name: str, role: str) -> Array:
+    if name not in block.targets:
+        if name == Roles().label_name:
+            raise ConfigError(f"{block.source} has no label: name its column with label=")
+        raise ConfigError(f"{block.source} has no column {name!r} for the {role}")
+    values = block.targets[name].values
+    if np.isnan(values).any():
+        raise ConfigError(f"the {role} column {name!r} of {block.source} holds a null")
+    return values
+
+
+def _numbers(block: Block, name: str, role: str) -> Array:
+    values = _values(block, name, role)
+    if block.targets[name].words:
+        raise ConfigError(f"the {role} column {name!r} of {block.source} holds text, not numbers")
+    finite = np.abs(values, dtype=np.float64) <= _LARGEST
+    _require(finite, values, block, name, f"the {role} must be finite")
+    return values
+
+
+def _require(valid: Array, values: Array, block: Block, name: str, rule: str) -> None:
+    if not valid.all():
+        raise ConfigError(f"column {name!r} of {block.source} holds {values[~valid][0]:g}: {rule}")
+
+
+def _query_keys(block: Block, name: str) -> Array:
+    """A key for each query id, the same whether a shard stores 7 or 7.0."""
+    values = _values(block, name, "group")
+    if words := block.targets[name].words:
+        return look_up(values, np.array([stable_hash(word) for word in words], np.uint64))
+    if values.dtype.kind == "f":
+        _require(values == np.floor(values), values, block, name, "query ids can't be fractions")
+    return scramble(values.astype(np.int64).view(np.uint64))

@@ -1,0 +1,190 @@
+"""`train`: checks the arguments in the driver, and runs `fit` on an elastic group."""
+
+import asyncio
+import dataclasses
+import importlib
+import os
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from raymesh._driver.loop import driver_loop
+from raymesh._future import Future, launch
+from raymesh._scaling.scale import ScaleLike, as_scale
+from raymesh.errors import ConfigError, MemberError
+from raymesh.lightgbm._blocks import Roles
+from raymesh.lightgbm._fit import Outcome, fit
+from raymesh.lightgbm._job import Job
+from raymesh.lightgbm._model import Model
+from raymesh.lightgbm._native import spell
+from raymesh.lightgbm._params import RANKING, Params, read_params
+from raymesh.lightgbm._progress import OnRound, Progress
+from raymesh.lightgbm._result import TrainResult
+from raymesh.lightgbm._sources import find_pieces
+
+if TYPE_CHECKING:
+    import lightgbm
+
+    from raymesh import Mesh
+
+
+def train(
+    mesh: "Mesh",
+    params: Mapping[str, Any],
+    data: Any,
+    *,
+    scale: ScaleLike,
+    label: str | None = None,
+    num_boost_round: int = 100,
+    features: Sequence[str] | None = None,
+    weight: str | None = None,
+    group: str | None = None,
+    init_score: str | Sequence[str] | None = None,
+    categorical_feature: str | Sequence[str | int] = "auto",
+    valid_sets: Mapping[str, Any] | None = None,
+    feval: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
+    init_model: "lightgbm.Booster | str | os.PathLike[str] | None" = None,
+    on_round: OnRound | None = None,
+    checkpoint_dir: str | os.PathLike[str] | None = None,
+    max_failures: int = 3,
+) -> Future[TrainResult]:
+    """Trains one LightGBM model on an elastic group. docs/lightgbm.md describes the arguments."""
+    scale = as_scale(scale)
+    settings = read_params(params, num_boost_round, scale.max or scale.min)
+    if not isinstance(valid_sets, Mapping | None):
+        raise ConfigError("valid_sets maps names to data, as in {'valid': table}")
+    valid = dict(valid_sets or {})
+    functions = list(feval) if isinstance(feval, Sequence) else [feval] if feval else []
+    if not all(map(callable, [*functions, on_round or print])):
+        raise ConfigError("feval and on_round take functions")
+    job = Job(
+        params=settings.without("categorical_feature"),
+        roles=_read_roles(features, label, weight, group, init_score),
+        categorical=_read_categorical(categorical_feature, settings),
+        feval=functions,
+        earlier=_read_model(init_model),
+        reports_each_round=on_round is not None,
+        unwatched=[name for name, some in valid.items() if some is data],
+    )
+    _check_combination(job, valid)
+
+    def locate() -> Job:
+        return dataclasses.replace(
+            job,
+            data=list(find_pieces(data, job.roles, "data")),
+            valid={
+                name: list(find_pieces(some, job.roles, f"valid_sets[{name!r}]"))
+                for name, some in valid.items()
+            },
+        )
+
+    async def drive() -> TrainResult:
+        located = await asyncio.to_thread(locate)
+        with await asyncio.to_thread(Progress, settings.rounds, on_round) as progress:
+            run = mesh.run(
+                fit,
+                scale=scale,
+                args=(located,),
+                max_failures=max_failures,
+                checkpoint_dir=checkpoint_dir,
+                on_commit=progress.on_commit,
+            )
+            # The import takes seconds, which the members' start hides.
+            asyncio.get_running_loop().run_in_executor(None, importlib.import_module, "lightgbm")
+            try:
+                outcome: Outcome = (await run)[0]
+            except MemberError as error:
+                if isinstance(error.cause, ConfigError):
+                    raise error.cause from None
+                raise
+        return await asyncio.to_thread(_result, outcome)
+
+    return launch(drive(), driver_loop())
+
+
+def _result(outcome: Outcome) -> TrainResult:
+    import lightgbm
+
+    booster = lightgbm.Booster(model_str=outcome.model)
+    booster.best_iteration = outcome.best_iteration
+    return TrainResult(
+        booster,
+        outcome.best_iteration,
+        outcome.evals,
+        outcome.num_rows,
+        outcome.generation,
+        outcome.schema,
+    )
+
+
+def _name(argument: str, value: object) -> str:
+    if not isinstance(value, str | Integral):
+        raise ConfigError(
+            f"{argument} takes the names of columns, not a {type(value).__name__}. With arrays, "
+            "pass (X, {'y': y, 'w': w}) as the data, and label='y', weight='w'"
+        )
+    return str(value)
+
+
+def _read_roles(features: Any, label: Any, weight: Any, group: Any, init_score: Any) -> Roles:
+    if isinstance(features, str):
+        raise ConfigError(f"features takes a list of names, not {features!r}")
+    if not isinstance(init_score, list | tuple):
+        init_score = [] if init_score is None else [init_score]
+    roles = Roles(
+        None if features is None else tuple(_name("features", name) for name in features),
+        None if label is None else _name("label", label),
+        None if weight is None else _name("weight", weight),
+        None if group is None else _name("group", group),
+        tuple(_name("init_score", name) for name in init_score),
+    )
+    if roles.features is not None:
+        if not roles.features or len(set(roles.features)) < len(roles.features):
+            raise ConfigError("features must name at least one column, and each only once")
+        if both := sorted(set(roles.features) & set(roles.targets)):
+            raise ConfigError(
+                f"{both[0]!r} can't be a feature as well as the label, weight, group or init_score"
+            )
+    return roles
+
+
+def _read_categorical(given: Any, params: Params) -> list[str | int]:
+    if isinstance(given, str):
+        if given != "auto":
+            raise ConfigError(f"categorical_feature takes a list or 'auto', not {given!r}")
+        given = params.get("categorical_feature", [])
+    if isinstance(given, str | Integral):  # as LightGBM spells it: "0,2" or "name:a,b"
+        if spell(given).startswith("name:"):
+            return list(spell(given).removeprefix("name:").split(","))
+        return [int(position) for position in params.numbers("categorical_feature")]
+    return [int(item) if isinstance(item, Integral) else str(item) for item in given]
+
+
+def _read_model(model: Any) -> Model | None:
+    if model is None:
+        return None
+    if hasattr(model, "model_to_string"):
+        text = model.model_to_string(num_iteration=-1)
+    elif isinstance(model, str | os.PathLike):
+        try:
+            text = Path(model).read_text(encoding="utf-8", errors="replace")
+        except OSError as error:
+            raise ConfigError(f"can't read init_model: {error.strerror}: {model!s:.200}") from None
+    else:
+        raise ConfigError(f"init_model takes a Booster or a path, not a {type(model).__name__}")
+    if not text.startswith("tree\n") or "\nend of trees\n" not in text:
+        raise ConfigError(f"init_model {model} isn't a whole LightGBM model")
+    return Model.parse(text)
+
+
+def _check_combination(job: Job, valid: Mapping[str, Any]) -> None:
+    params = job.params
+    if job.roles.group is None and (params.objective in RANKING or params.flag("bagging_by_query")):
+        raise ConfigError("ranking needs group=, the column with each row's query id")
+    if params.number("early_stopping_round", 0) > 0 and len(valid) == len(job.unwatched):
+        raise ConfigError("early stopping needs valid_sets with data that isn't trained on")
+    if params["boosting"] == "rf" and (job.earlier or job.roles.init_score):
+        raise ConfigError("rf averages its trees, so it can't start from init_model or init_score")
+    if job.earlier is not None and job.earlier.is_forest:
+        raise ConfigError("init_model is a random forest, whose average more trees can't add to")

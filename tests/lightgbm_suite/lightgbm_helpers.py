@@ -1,0 +1,157 @@
+"""Generated data, and training on members that are already running."""
+
+import asyncio
+import copy
+import itertools
+from unittest import mock
+
+import lightgbm
+import numpy as np
+import pandas as pd
+
+import raymesh
+from raymesh.lightgbm import _fit, _scores
+
+
+def table(rows=1200, seed=0):
+    """Features with nulls, infinities and categories, and `signal`, which labels derive from."""
+    rng = np.random.default_rng(seed)
+    x = rng.normal(size=(rows, 5))
+    city = rng.integers(0, 12, rows)
+    signal = x[:, 0] + x[:, 1] * x[:, 2] + (city % 3 - 1) + 0.3 * rng.normal(size=rows)
+    x[rng.random(x.shape) < 0.05] = np.nan
+    x[rng.random(rows) < 0.02, 1] = np.inf
+    frame = pd.DataFrame(x, columns=list("abcde"))
+    frame["city"] = pd.Series([f"city {number}" for number in city]).mask(rng.random(rows) < 0.03)
+    frame["rare"] = (signal > 1.8).astype(np.int8)
+    return frame, signal
+
+
+def labelled(objective, rows=1200, seed=0):
+    frame, signal = table(rows, seed)
+    rng = np.random.default_rng(seed)
+    if objective in ("binary", "cross_entropy", "cross_entropy_lambda"):
+        return frame.assign(y=(signal > 0.4).astype(int))
+    if objective in ("multiclass", "multiclassova"):
+        return frame.assign(y=np.digitize(signal, [-1, 0.5]))
+    if objective in ("lambdarank", "rank_xendcg"):
+        queries = np.sort((40 * rng.random(rows) ** 2).astype(int))
+        return frame.assign(y=np.digitize(signal, [-0.5, 0.5, 2]), query=queries)
+    if objective in ("poisson", "tweedie"):
+        return frame.assign(y=rng.poisson(np.exp(np.minimum(signal, 3) - 1)))
+    return frame.assign(
+        y=np.exp(signal / 2) if objective in ("gamma", "mape") else 10 * signal + 50
+    )
+
+
+def split(frame, *edges):
+    bounds = [0, *edges, len(frame)]
+    return [frame.iloc[start:stop] for start, stop in itertools.pairwise(bounds)]
+
+
+def loaders(parts):
+    return [lambda part=part: part for part in parts]
+
+
+def with_categories(frame):
+    """The features as stock LightGBM takes them."""
+    frame = frame.drop(columns=["y", "w", "query"], errors="ignore")
+    return frame.astype({"city": "category"})
+
+
+def stock_dataset(frame, **options):
+    group = frame.groupby("query", sort=False).size() if "query" in frame else None
+    return lightgbm.Dataset(
+        with_categories(frame), frame["y"], weight=frame.get("w"), group=group, **options
+    )
+
+
+def stock_train(params, frame, rounds, **options):
+    params = {"verbosity": -1, "num_threads": 1, **params}
+    return lightgbm.train(params, stock_dataset(frame), rounds, **options)
+
+
+class Idle:
+    pass
+
+
+class Interrupted(BaseException):
+    pass
+
+
+class ScriptedContext:
+    """The member's real context, but with commits that stay here and end on cue."""
+
+    def __init__(self, stored, stop_at):
+        self.real, self.stored, self.stop_at = raymesh.context(), stored, stop_at
+        self.commits = []
+
+    def __getattr__(self, name):
+        return getattr(self.real, name)
+
+    def restore(self):
+        return copy.deepcopy(self.stored)
+
+    def commit(self, state, metrics=None):
+        self.stored = copy.deepcopy(state)
+        self.commits.append(metrics)
+        if len(self.commits) == self.stop_at:
+            raise Interrupted
+
+
+def one_generation(_, fit, job, stored, stop_at, forget):
+    me = ScriptedContext(stored, stop_at)
+    if me.rank in forget:
+        _scores._kept.clear()
+    with (
+        mock.patch.object(raymesh, "context", lambda: me),
+        mock.patch.multiple(_fit, _BYTES_A_SECOND=np.inf, _SNAPSHOT_INTERVAL=0),
+    ):
+        try:
+            return fit(job), me.stored, me.commits
+        except Interrupted:
+            return None, me.stored, me.commits
+
+
+class WarmMesh:
+    """Stands in for `mesh.run`, so that a training costs no new processes.
+
+    The members, their messages and their LightGBM network are real. `script` lists the generations
+    before the last as (members, rounds). `stored` is the last commit.
+    """
+
+    def __init__(self, mesh, groups):
+        self.mesh, self.groups = mesh, groups
+        self.stored = None
+
+    def train(self, params, data, scale=2, *, script=(), resume=False, lose=None, **options):
+        self.script, self.lose = script, lose
+        self.stored = self.stored if resume else None
+        if script:
+            options.setdefault("on_round", lambda *_: None)  # so that every round is committed
+        options.setdefault("num_boost_round", 15)
+        if not isinstance(data, tuple):
+            options.setdefault("label", "y")
+        return raymesh.lightgbm.train(self, params, data, scale=scale, **options).result()
+
+    def run(self, fit, *, scale, args, on_commit, **_):
+        return asyncio.to_thread(self._run, fit, *args, scale.min, on_commit)
+
+    def _run(self, fit, job, last_size, on_commit):
+        for number, (size, stop_at) in enumerate([*self.script, (last_size, None)]):
+            if size not in self.groups:
+                scale = raymesh.Scale(size, cpus=0.01)
+                self.groups[size] = self.mesh.spawn(Idle, scale=scale).result()
+            forget = self.lose if number and self.lose is not None else range(size)
+            call = self.groups[size].call(one_generation, fit, job, self.stored, stop_at, forget)
+            try:
+                outcome, self.stored, commits = call.result()[0]
+            except raymesh.RaymeshError:
+                # A rank that didn't fail may be left waiting for one that did.
+                if size > 1:
+                    self.groups.pop(size).close()
+                raise
+            for metrics in commits:
+                on_commit(metrics)
+            assert (outcome is None) == (stop_at is not None)
+        return [outcome]
