@@ -1,0 +1,60 @@
+"""Joining a running Ray cluster from a command that must never start one."""
+
+import contextlib
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterator
+from typing import TextIO
+
+import click
+
+from raymesh._status import plain
+
+address_option = click.option(
+    "--address",
+    metavar="HOST:PORT",
+    help="The Ray cluster. Default: RAY_ADDRESS, else the one started on this machine.",
+)
+
+
+@contextlib.contextmanager
+def connected(address: str | None) -> Iterator[TextIO]:
+    """Gives the stream for results. Ray's news of the cluster, which it prints, goes to stderr."""
+    results = sys.stdout
+    with contextlib.redirect_stdout(sys.stderr), _joined(address):
+        yield results
+
+
+@contextlib.contextmanager
+def _joined(address: str | None) -> Iterator[None]:
+    import ray
+
+    if ray.is_initialized():
+        yield
+        return
+    address = address or os.environ.get("RAY_ADDRESS") or "auto"
+    if address != "auto":
+        _knock(address)
+    try:
+        ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
+    except ConnectionError as error:
+        raise click.ClickException(
+            f"no Ray cluster answers at {address!r}; name one with --address ({error})"
+        ) from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+def _knock(address: str) -> None:
+    """Fails within seconds where `ray.init` would retry for minutes."""
+    host, _, port = address.rpartition(":")
+    if "/" in host or not host or not port.isdecimal() or int(port) > 65535:
+        raise click.ClickException(f"give the address of Ray's head as HOST:PORT, not {address!r}")
+    try:
+        socket.create_connection((host.strip("[]"), int(port)), timeout=5).close()
+    except OSError as error:
+        raise click.ClickException(f"no Ray cluster answers at {plain(address)}: {error}") from None

@@ -1,0 +1,108 @@
+"""`raymesh status`, and `raymesh doctor` on a cluster that falls short."""
+
+import json
+import signal
+import socket
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pytest
+import ray
+from click.testing import CliRunner
+
+import raymesh
+from raymesh._cli.doctor import doctor
+from raymesh._cli.status import status
+
+COMMAND = Path(sys.executable).with_name("raymesh")
+
+
+def invoke(command, *arguments):
+    return CliRunner().invoke(command, arguments, catch_exceptions=False)
+
+
+@pytest.mark.parametrize("command", [status, doctor])
+def test_an_address_without_a_cluster_is_refused_at_once(command):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        result = invoke(command, "--address", f"127.0.0.1:{deaf.getsockname()[1]}")
+    assert (result.exit_code, "no Ray cluster answers" in result.output) == (1, True)
+    assert "as HOST:PORT" in invoke(command, "--address", "local").output
+    assert not ray.is_initialized()
+
+
+class Talker:
+    async def talk(self):
+        me = raymesh.context()
+        if me.rank == 0:
+            await me.send(np.zeros(1 << 20, np.uint8), to=1)
+        else:
+            await me.recv(source=0)
+
+
+class TestOnACluster:
+    @pytest.fixture(scope="class")
+    @staticmethod
+    def mesh():
+        unmasked = {"RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES": "1"}
+        with (
+            raymesh.testing.Cluster(num_cpus=2, num_gpus=1, env=unmasked) as cluster,
+            raymesh.start(cluster.address, name="[red]lab") as mesh,
+        ):
+            group = mesh.spawn(Talker, scale=(2, 3), name="[b]talkers").result()
+            group.call(Talker.talk).result()
+            yield mesh
+
+    def test_status_shows_a_live_mesh(self, mesh):
+        text = invoke(status).stdout
+        assert "Mesh [red]lab" in text
+        assert text.count("[b]talkers") >= 3
+        assert "2 to 3" in text
+
+    def test_a_wrong_name_lists_the_meshes_and_creates_none(self, mesh):
+        result = invoke(status, "--name", "lab")
+        assert (result.exit_code, "[red]lab" in result.output) == (1, True)
+        meshes = json.loads(invoke(status, "--json").stdout)["meshes"]
+        assert [found["name"] for found in meshes] == ["[red]lab"]
+
+    def test_watching_from_another_process_prints_readings_until_ctrl_c(self, mesh):
+        address = ray.get_runtime_context().gcs_address
+        command = [
+            COMMAND,
+            "status",
+            "--address",
+            address,
+            "--name",
+            mesh.name,
+            "--json",
+            "--watch",
+        ]
+        # A shell's background jobs pass an ignored SIGINT on to their children.
+        as_in_a_terminal = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+        with subprocess.Popen(
+            command, stdout=subprocess.PIPE, preexec_fn=as_in_a_terminal
+        ) as watcher:
+            try:
+                readings = [json.loads(watcher.stdout.readline()) for _ in range(2)]
+            finally:
+                watcher.send_signal(signal.SIGINT)
+        assert watcher.returncode == 0
+        assert [reading["version"] for reading in readings] == [1, 1]
+        (shown,) = readings[1]["meshes"]
+        assert [member["rank"] for member in shown["groups"][0]["members"]] == [0, 1]
+        assert max(route["bytes_moved"] for route in shown["routes"]) >= 1 << 20
+        assert shown["decisions"][0]["reason"]
+
+    def test_doctor_fails_a_wrong_binding_and_skips_what_is_missing(self, mesh):
+        result = invoke(doctor)
+        assert result.exit_code == 1
+        lines = [" ".join(line.split()) for line in result.stdout.splitlines()]
+        assert lines[1].startswith("failed one-gpu: rank 0 on node")
+        assert "Unset RAY_EXPERIMENTAL_NOSET_CUDA_VISIBLE_DEVICES" in lines[1]
+        assert "skipped distinct-gpus: needs 2 GPUs, found 1" in lines
+        assert "skipped gpu-spread: needs 2 GPU nodes, found 1" in lines
+        assert "skipped transport-tcp: needs 2 nodes, found 1" in lines
+        assert lines[-1] == "2 passed, 6 skipped, 1 failed"
