@@ -1,0 +1,170 @@
+"""Injects seeded faults into running workloads, and checks what comes of each. Needs root.
+
+    python benchmarks/fault_campaign [--faults 100] [--seed 0] [--workloads A,B] [--kinds A,B]
+
+The seed fixes the order of the faults, their targets, lengths and delays, though not the exact
+instruction that they meet. Exits with 1 after any hang, wrong byte, lost commit, unexpected error,
+needless restart or leftover.
+"""
+
+import argparse
+import contextlib
+import itertools
+import logging
+import random
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections import defaultdict
+from pathlib import Path
+
+import psutil
+import ray
+from faults import FAULTS
+from stage import Stage, Violation
+from workloads import SCALE, WORKLOADS
+
+from raymesh.testing import Cluster
+
+
+def plan(count, seed, workloads, kinds):
+    """Each workload's faults. Every pairing comes up once before any does twice."""
+    rng = random.Random(seed)
+    pairs = [(w, kind) for w in workloads for kind in kinds if w in FAULTS[kind].workloads]
+    chosen = []
+    while pairs and len(chosen) < count:
+        chosen += rng.sample(pairs, len(pairs))
+    return {w: [kind for each, kind in chosen[:count] if each == w] for w in workloads}
+
+
+def strike(stage, kind, rng):
+    """One fault. Returns the longest time without progress that followed it."""
+    fault = FAULTS[kind]
+
+    def whole_group():
+        stage.mend()
+        members = stage.members()
+        return len(members) == SCALE.max and members
+
+    while True:
+        stage.until("the group to grow", whole_group)
+        stage.progress()
+        time.sleep(rng.uniform(0, 0.3))
+        if not (before := whole_group()):
+            continue
+        mark, began = stage.mark(), time.time()
+        with contextlib.suppress(psutil.NoSuchProcess):  # the target's fit has just ended
+            lost = fault.inject(stage, rng, rng.choice(before)) or set()
+            break
+    stage.progress()
+
+    # Inside mesh.run a loss is no error, and a survivor may be replaced for being stuck.
+    in_a_run = stage.workload in ("training", "lightgbm")
+    check_events(stage, mark, None if in_a_run and fault.spares else fault.errors)
+    if fault.spares and stage.workload != "lightgbm" and not (lost and in_a_run):
+        missing = {m.pid for m in before} - lost - {m.pid for m in stage.members()}
+        if missing:
+            raise Violation(f"members {sorted(missing)} were replaced for no reason")
+    moments = [began, *(event["time"] for event in stage.since(mark, "progress"))]
+    return max(later - earlier for earlier, later in itertools.pairwise(moments))
+
+
+def check_events(stage, mark, allowed):
+    for event in stage.since(mark, "wrong"):
+        raise Violation(f"wrong data: {event['message']}")
+    for event in stage.since(mark, "error"):
+        text = f"{event['type']}: {event['message']}"
+        if not (allowed and re.search(allowed, text)):
+            raise Violation(f"unexpected {text}")
+    commits = stage.since(0, "committed")
+    for event in stage.since(mark, "restored"):
+        promised = max((c["step"] for c in commits if c["time"] < event["asked"]), default=0)
+        if event["step"] < promised:
+            raise Violation(f"lost commits: step {event['step']} restored after {promised}")
+
+
+def episode(stage, workload, kinds, report):
+    """Works through `kinds` on one driver, up to the first violation."""
+    kind = "start"
+    try:
+        stage.begin(workload)
+        while kinds:
+            kind = kinds.pop(0)
+            rng = random.Random(f"{stage.seed} {workload} {len(kinds)}")
+            report.passed(workload, kind, strike(stage, kind, rng))
+        kind, mark = "close", stage.mark()
+        stage.end((stage.folder / "stop").touch)
+        check_events(stage, mark, None)
+        check_events(stage, 0, ".")  # also the time between the faults
+    except Violation as violation:
+        report.failed(workload, kind, violation, stage)
+    finally:
+        stage.kill_driver()
+
+
+class Report:
+    def __init__(self):
+        self.pauses, self.violations = defaultdict(list), []
+
+    def passed(self, workload, kind, pause):
+        self.pauses[kind].append(pause)
+        print(f"ok      {workload:9} {kind:24} paused {pause:4.1f} s", flush=True)
+
+    def failed(self, workload, kind, violation, stage):
+        self.violations.append(violation)
+        kept = Path(tempfile.mkdtemp(prefix="raymesh-violation-"))
+        for name in ("events", "driver.log"):
+            shutil.copy(stage.folder / name, kept)
+        (kept / "status").write_text(str(stage.status()))
+        print(f"FAILED  {workload:9} {kind:24} {violation}\n        see {kept}", flush=True)
+
+    def summary(self):
+        print("\n| Fault | Survived | Pause, median | Longest |\n|---|---|---|---|")
+        for kind, pauses in sorted(self.pauses.items()):
+            median = statistics.median(pauses)
+            print(f"| {kind} | {len(pauses)} | {median:.1f} s | {max(pauses):.1f} s |")
+        survived = sum(map(len, self.pauses.values()))
+        print(f"\n{survived} faults survived, {len(self.violations)} violations")
+
+
+@contextlib.contextmanager
+def fresh_stage(seed):
+    with tempfile.TemporaryDirectory() as folder, Cluster(hosts=True, num_cpus=0) as cluster:
+        ray.init(cluster.address, logging_level=logging.ERROR, log_to_driver=False)
+        disk = Path(folder, "disk")
+        disk.mkdir()
+        subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", disk], check=True)
+        try:
+            yield Stage(cluster, Path(folder), seed)
+        finally:
+            subprocess.run(["umount", "--lazy", disk], check=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--faults", type=int, default=100)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workloads", default=",".join(WORKLOADS), help="default: %(default)s")
+    parser.add_argument("--kinds", default=",".join(FAULTS), help="default: %(default)s")
+    options = parser.parse_args()
+    workloads, kinds = options.workloads.split(","), options.kinds.split(",")
+    if unknown := (set(workloads) - WORKLOADS.keys()) | (set(kinds) - FAULTS.keys()):
+        parser.error(f"no such workload or fault: {sorted(unknown)}")
+
+    remaining, report = plan(options.faults, options.seed, workloads, kinds), Report()
+    while any(remaining.values()):
+        known = len(report.violations)
+        with fresh_stage(options.seed) as stage:
+            for workload, faults in remaining.items():
+                if faults and len(report.violations) == known:  # else the cluster is in doubt
+                    episode(stage, workload, faults, report)
+    report.summary()
+    sys.exit(bool(report.violations))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,218 @@
+"""The faults. Each injects itself, waits for the outcome that it should have, and undoes itself.
+
+A fault gets the stage, a seeded generator, and a member to aim at (or at whose node to aim).
+"""
+
+import contextlib
+import errno
+import shutil
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import psutil
+import workloads
+from stage import HANG, Violation, is_running
+
+import raymesh
+
+FAULTS = {}
+LOSS = "MemberLostError"
+SHORT, LONG = 3, 15  # seconds, on either side of the default node_timeout
+
+
+@dataclass(frozen=True)
+class Fault:
+    inject: Callable
+    errors: str | None
+    """A pattern for "Type: message" of the errors that the workload may see."""
+    spares: str | None
+    """Whose processes must outlive it: "all", or those of the "others" than it returns."""
+    workloads: tuple[str, ...]
+
+
+def fault(errors=None, spares=None, only=tuple(workloads.WORKLOADS)):
+    def register(inject):
+        FAULTS[inject.__name__.replace("_", "-")] = Fault(inject, errors, spares, only)
+        return inject
+
+    return register
+
+
+def replaced(stage, pids):
+    def done():
+        members = stage.members()
+        return members and not pids & {member.pid for member in members}
+
+    stage.until("the lost members to be replaced", done)
+    stage.progress()
+    return pids
+
+
+def neighbours(stage, member):
+    return {other.pid for other in stage.members() if other.node_id == member.node_id}
+
+
+def agent_of(stage, member):
+    (node,) = (node for node in stage.status().nodes if node.node_id == member.node_id)
+    return node.agent_pid
+
+
+@contextlib.contextmanager
+def frozen(pid):
+    process = psutil.Process(pid)
+    process.suspend()
+    try:
+        yield
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.resume()
+
+
+@contextlib.contextmanager
+def filled(folder):
+    assert shutil.disk_usage(folder).free < 256 << 20, "only for the campaign's small file systems"
+    try:
+        with open(folder / "filler", "wb", buffering=0) as filler:
+            try:
+                while True:
+                    filler.write(bytes(1 << 20))
+            except OSError as error:
+                if error.errno != errno.ENOSPC:
+                    raise
+        yield
+    finally:
+        (folder / "filler").unlink(missing_ok=True)
+
+
+@fault(LOSS, spares="others")
+def kill_member(stage, rng, member):
+    psutil.Process(member.pid).kill()
+    return replaced(stage, {member.pid})
+
+
+@fault(LOSS, spares="others")
+def freeze_member(stage, rng, member):
+    with frozen(member.pid):
+        if rng.random() < 0.5:
+            return replaced(stage, {member.pid})
+        time.sleep(SHORT)
+    return set()
+
+
+@fault(spares="all")
+def kill_agent(stage, rng, member):
+    old = stage.until("an agent", lambda: agent_of(stage, member))
+    psutil.Process(old).kill()
+    stage.until("a new agent", lambda: agent_of(stage, member) not in (None, old))
+
+
+@fault(spares="all")
+def freeze_agent(stage, rng, member):
+    with frozen(stage.until("an agent", lambda: agent_of(stage, member))):
+        time.sleep(rng.choice([SHORT, LONG]))
+
+
+@fault(LOSS, spares="others")
+def kill_node(stage, rng, member):
+    pids = neighbours(stage, member)
+    stage.cluster.kill_node(stage.nodes.pop(member.node_id))
+    return replaced(stage, pids)
+
+
+def outage(stage, rng, member, begin, end):
+    """Either a blip that costs nothing, or the node comes back after it has been replaced."""
+    node, pids = stage.nodes[member.node_id], neighbours(stage, member)
+    begin(node)
+    try:
+        if rng.random() < 0.75:
+            return replaced(stage, pids)
+        time.sleep(SHORT)
+        return set()
+    finally:
+        end(node)
+
+
+@fault(LOSS, spares="others")
+def freeze_node(stage, rng, member):
+    return outage(stage, rng, member, stage.cluster.freeze_node, stage.cluster.thaw_node)
+
+
+@fault(LOSS, spares="others")
+def cut_link(stage, rng, member):
+    return outage(stage, rng, member, stage.cluster.cut_node, stage.cluster.reconnect_node)
+
+
+@fault("coordinator")
+def kill_coordinator(stage, rng, member):
+    mark = stage.mark()
+    psutil.Process(stage.status().coordinator_pid).kill()
+    stage.until("the driver to hear of it", lambda: stage.since(mark, "restarted"))
+
+
+@fault(spares="all")
+def freeze_coordinator(stage, rng, member):
+    with frozen(stage.status().coordinator_pid):
+        time.sleep(rng.choice([SHORT, LONG]))
+
+
+@fault()
+def kill_driver(stage, rng, member):
+    stage.kill_driver()
+    stage.expect_nothing_left()
+    stage.start_driver()
+
+
+@fault()
+def kill_one_of_two_drivers(stage, rng, member):
+    theirs = [psutil.Process(other.pid) for other in stage.members()]
+    with raymesh.start(name=workloads.MESH) as mesh:
+        ours = mesh.spawn(object, scale=raymesh.Scale(1, cpus=0), name="bystander").result(HANG)
+        stage.kill_driver()
+        stage.until("its members to die", lambda: not any(map(is_running, theirs)))
+        stage.until("its lease to be freed", lambda: len(stage.status().leases) == 1)
+        if ours.call(lambda _: raymesh.context().generation).result(HANG) != [ours.generation]:
+            raise Violation("the other driver's group has changed")
+    stage.expect_nothing_left()
+    stage.start_driver()
+
+
+@fault()
+def interrupt_driver(stage, rng, member):
+    stage.end(lambda: stage.driver.send_signal(signal.SIGINT))
+    stage.start_driver()
+
+
+@fault(spares="all")
+def freeze_driver(stage, rng, member):
+    with frozen(stage.driver.pid):
+        time.sleep(rng.choice([SHORT, 45]))
+
+
+@fault(LOSS, spares="others")
+def fill_shm(stage, rng, member):
+    """Also kills a member, because its replacement needs shared memory that is new."""
+
+    def resize(node, size):
+        enter = ["nsenter", "--mount", "--target", str(stage.raylet(node).pid)]
+        subprocess.run([*enter, "mount", "-o", f"remount,size={size}", "/dev/shm"], check=True)
+
+    with contextlib.ExitStack() as undo:
+        for node in stage.nodes.values():
+            shm = stage.shm(node)
+            resize(node, shutil.disk_usage(shm).used + (64 << 20))
+            undo.callback(resize, node, "50%")
+            undo.enter_context(filled(shm))
+        stage.progress()
+        lost = kill_member(stage, rng, member)
+        stage.until("the group to grow", lambda: len(stage.members()) == workloads.SCALE.max)
+        stage.progress()
+    return lost
+
+
+@fault(spares="all", only=("training", "lightgbm"))
+def fill_disk(stage, rng, member):
+    with filled(stage.disk):
+        time.sleep(2 * SHORT)

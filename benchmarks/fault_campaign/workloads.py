@@ -1,0 +1,235 @@
+"""The driver that the campaign disturbs: `python workloads.py WORKLOAD ADDRESS FOLDER SEED`.
+
+It checks what it receives and appends what it sees to FOLDER/events. It works until FOLDER/stop
+appears, starting a new mesh after any error, and stays connected until its stdin closes.
+"""
+
+import asyncio
+import itertools
+import json
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import psutil
+import ray
+
+import raymesh
+
+MESH = "campaign"
+# On two nodes of two CPUs, one pair shares memory and the others cross the network.
+SCALE = raymesh.Scale(2, 3, resize_interval=1)
+SIZES = (100, 200_000, 12_000_000)
+ROUNDS = 300
+
+
+class Journal:
+    def __init__(self, folder, seed):
+        self.folder, self.seed = folder, seed
+
+    def note(self, kind, **fields):
+        with open(self.folder / "events", "ab", buffering=0) as events:
+            events.write(json.dumps({"kind": kind, "time": time.time(), **fields}).encode() + b"\n")
+
+    def expect(self, condition, complaint):
+        if not condition:
+            self.note("wrong", message=complaint)
+
+    def error(self, error):
+        self.note("error", type=type(error).__name__, message=str(error)[-2000:])
+
+    def stopped(self):
+        return (self.folder / "stop").exists()
+
+    def payload(self, size, *identity):
+        rng = np.random.default_rng([self.seed, size, *identity])
+        return rng.bit_generator.random_raw(size // 8)
+
+
+class Peer:
+    def __init__(self, journal):
+        self.journal = journal
+        self.weights = [np.zeros(size // 8, np.uint64) for size in SIZES]
+
+    async def exchange(self, turn):
+        """Everything starts before anything is awaited, so nobody waits on one who gave up."""
+        me, payload = raymesh.context(), self.journal.payload
+        parts = [(peer, size) for peer in range(me.size) if peer != me.rank for size in SIZES]
+        arriving = [me.recv(peer, tag=turn) for peer, _ in parts]
+        leaving = [me.send(payload(size, turn, me.rank), peer, tag=turn) for peer, size in parts]
+        results = await asyncio.gather(*arriving, *leaving, return_exceptions=True)
+        failed = set()
+        for (peer, size), result in zip(parts, results, strict=False):
+            if isinstance(result, BaseException):
+                failed.add(peer)
+            else:
+                right = peer not in failed and np.array_equal(result, payload(size, turn, peer))
+                self.journal.expect(right, f"turn {turn}: wrong {size} bytes from rank {peer}")
+        return [result for result in results if isinstance(result, BaseException)]
+
+    async def publish(self, turn):
+        value = [self.journal.payload(size, turn) for size in SIZES]
+        for array in value:
+            array[0] = turn
+        return await raymesh.context().publish("weights", value)
+
+    async def fetch(self, turn, version):
+        into = self.weights if turn % 2 else None
+        got = await raymesh.context().fetch("weights", into=into, min_version=version)
+        value = into or got.value
+        stamp = int(value[0][0])
+        whole = all(
+            array[0] == stamp and np.array_equal(array[1:], self.journal.payload(size, stamp)[1:])
+            for size, array in zip(SIZES, value, strict=True)
+        )
+        self.journal.expect(whole, f"version {got.version} is not what turn {stamp} published")
+        self.journal.expect(got.version >= version, f"asked for {version}, got {got.version}")
+
+
+def outcomes(futures, journal):
+    """Waits for every member, so that one that hangs stops the progress. None for a failure."""
+    results = []
+    for future in futures:
+        try:
+            results.append(future.result())
+        except raymesh.MemberError as error:
+            journal.error(error.cause if isinstance(error.cause, raymesh.RaymeshError) else error)
+            results.append(error)
+        except raymesh.MemberLostError as error:
+            journal.error(error)
+            results.append(error)
+    return results
+
+
+def turns(mesh, journal):
+    group = mesh.spawn(Peer, scale=SCALE, args=(journal,), name="work").result()
+    for turn in itertools.count():
+        if journal.stopped():
+            return
+        yield turn, group
+        time.sleep(0.05)
+        group = group.refresh().result()
+
+
+def sends(mesh, journal):
+    for turn, group in turns(mesh, journal):
+        results = outcomes([member.call(Peer.exchange, turn) for member in group], journal)
+        for error in itertools.chain(*(result for result in results if isinstance(result, list))):
+            journal.error(error)
+        if all(result == [] for result in results):
+            journal.note("progress")
+
+
+def fetches(mesh, journal):
+    """The members take turns to publish, while all of them fetch the version before."""
+    newest, readable = 0, False
+    for turn, group in turns(mesh, journal):
+        calls = [group[turn % len(group)].call(Peer.publish, turn)]
+        calls += [member.call(Peer.fetch, turn, newest) for member in group if readable]
+        version, *read = outcomes(calls, journal)
+        if readable := isinstance(version, int):
+            journal.expect(version > newest, f"version {version} follows {newest}")
+            newest = version
+        if read and not any(read):
+            journal.note("progress")
+
+
+def train(journal):
+    """Sums seeded integers over the ranks, so that each step has exactly one right state."""
+    import torch
+    import torch.distributed as dist
+
+    def state_at(step):
+        return (journal.payload(80_000, step) >> 8).astype(np.int64)
+
+    me = raymesh.context()
+    me.init_process_group()
+    asked = time.time()
+    step, state = me.restore() or (0, state_at(0))
+    journal.note("restored", step=step, asked=asked)
+    while True:
+        journal.expect(np.array_equal(state, state_at(step)), f"wrong state at step {step}")
+        share = torch.zeros(len(state) + 1, dtype=torch.int64)
+        mine = slice(me.rank, len(state), me.size)
+        share[mine] = torch.from_numpy(state_at(step + 1) - state_at(step))[mine]
+        share[-1] = journal.stopped()
+        dist.all_reduce(share)
+        if share[-1]:
+            return
+        step, state = step + 1, state + share[:-1].numpy()
+        me.commit((step, state), {"step": step})
+        if me.rank == 0:
+            journal.note("committed", step=step)
+        time.sleep(0.1)
+
+
+def training(mesh, journal):
+    steps = [0]
+
+    def on_commit(metrics):
+        journal.expect(metrics["step"] > steps[-1], f"{metrics} was committed after {steps[-1]}")
+        steps.append(metrics["step"])
+        journal.note("progress")
+
+    saved = journal.folder / "disk" / "training"
+    options = {"scale": SCALE, "name": "work", "checkpoint_dir": saved, "on_commit": on_commit}
+    mesh.run(train, args=(journal,), **options).result()
+
+
+def lightgbm(mesh, journal):
+    """Fit after fit, each of which must give the model of the undisturbed first."""
+    rng = np.random.default_rng(journal.seed)
+    table = rng.normal(size=(20_000, 10))
+    data = table, (table[:, 0] * table[:, 1] + rng.normal(size=len(table)) > 0).astype(int)
+    params = {"objective": "binary", "num_leaves": 7, "feature_fraction": 0.8, "verbosity": -1}
+    reference, saved = journal.folder / "reference.npy", journal.folder / "disk" / "lightgbm"
+
+    def fit(**options):
+        job = raymesh.lightgbm.train(mesh, params, data, num_boost_round=ROUNDS, **options)
+        booster = job.result().booster
+        journal.expect(booster.num_trees() == ROUNDS, f"{booster.num_trees()} trees")
+        return booster.predict(table)
+
+    if not reference.exists():
+        np.save(reference, fit(scale=2))
+    while True:
+        got = fit(scale=SCALE, checkpoint_dir=saved, on_round=lambda *_: journal.note("progress"))
+        gap = np.abs(got - np.load(reference)).max()
+        journal.expect(gap <= 1e-6, f"predictions are off by {gap}")
+        if journal.stopped():
+            return
+        shutil.rmtree(saved.rename(saved.with_name(f"done-{time.time_ns()}")))
+
+
+WORKLOADS = {work.__name__: work for work in (sends, fetches, training, lightgbm)}
+
+
+def listening():
+    return {c.laddr.port for c in psutil.Process().net_connections() if c.status == "LISTEN"}
+
+
+def main(workload, address, folder, seed):
+    journal = Journal(Path(folder), int(seed))
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    ray.init(address)
+    ports = listening()
+    while True:
+        try:
+            with raymesh.start(name=MESH) as mesh:
+                WORKLOADS[workload](mesh, journal)
+            break
+        except KeyboardInterrupt:
+            break
+        except Exception as error:
+            journal.error(error)
+            journal.note("restarted")
+            time.sleep(1)
+    journal.note("closed", ports=sorted(listening() - ports))
+    sys.stdin.read()
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
