@@ -1,0 +1,49 @@
+"""Every example and the README's program, run as a user would run them."""
+
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+TEST_SOURCES = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
+# An example that a test names is that test's to run.
+UNCLAIMED = sorted(
+    path.name for path in ROOT.glob("examples/*.py") if path.name not in TEST_SOURCES
+)
+
+
+def output_of(script, folder):
+    done = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("name", UNCLAIMED)
+def test_an_example_runs_and_shows_a_result(name, tmp_path):
+    assert output_of(ROOT / "examples" / name, tmp_path).strip()
+
+
+def test_the_readmes_program_runs(tmp_path):
+    program = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
+    assert program, "the README has no Python block"
+    assert "raymesh.start" in program[1]
+    if not any(program[1] in (ROOT / "examples" / name).read_text() for name in UNCLAIMED):
+        (tmp_path / "program.py").write_text(program[1])
+        output_of("program.py", tmp_path)
+
+
+def test_rollouts_improve_with_the_published_weights(tmp_path):
+    output = output_of(ROOT / "examples/weight_sync.py", tmp_path)
+    last_scores = re.findall(r"rollout \d, version 8: (\d+)%", output)
+    assert len(last_scores) == 2, output
+    assert min(map(int, last_scores)) > 80, output  # an untrained policy gets 3%
+
+
+def test_elastic_training_ends_with_the_weights_of_an_undisturbed_run(tmp_path):
+    output = output_of(ROOT / "examples/elastic_training.py", tmp_path)
+    assert re.findall(r"ran on (\d) members", output)[-3:] == ["3", "2", "3"], output
+    assert float(re.search(r"final loss: (\S+)", output)[1]) < 0.5, output  # it starts at 1.4
+    assert float(re.search(r"undisturbed weights: (\S+)", output)[1]) < 1e-9, output
