@@ -220,7 +220,7 @@ class Cluster:
             now = record.heard_at = self._state.now()
             record.probing = False
             if record.state != "alive" or record.agent_pid is None:
-                record.state, record.agent_pid = "alive", beat.pid
+                record.state, record.agent_pid, record.needed_at = "alive", beat.pid, now
                 self._changed.fire()
                 self._state.stale.set()
             for member in members:

@@ -123,7 +123,7 @@ class Group:
         finished, failed = itertools.count(1), itertools.count()
 
         async def fail(error: RaymeshError) -> None:
-            error = await first_cause(error, self._seats, patience)
+            error = self._crew.failure or await first_cause(error, self._seats, patience)
             error = self._crew.session.failure or error
             outcome._fail(error)
             # The others may be waiting for the one that failed.

@@ -112,9 +112,10 @@ class Seat:
     def lose(
         self, reason: str, *, planned: bool = False, failure: RaymeshError | None = None
     ) -> None:
+        self.planned_loss |= planned  # The explanation can come after the death.
         if self._reason is not None:
             return
-        self._reason, self.planned_loss = reason, planned
+        self._reason = reason
         if self._member is not None:
             self._member._callee.failure = failure
         declare_lost(self.address.id, reason)

@@ -1,0 +1,73 @@
+import os
+import pickle
+import shutil
+from pathlib import Path
+
+import pytest
+
+from raymesh import ConfigError
+from raymesh._driver.checkpoints import FORMAT, Checkpoints
+from raymesh._log import Log
+
+STORED = Path(__file__).parent / "stored"
+
+
+def load(directory):
+    checkpoints = Checkpoints(directory, Log())
+    try:
+        return checkpoints.load()
+    finally:
+        checkpoints.close()
+
+
+def save(directory, *states):
+    checkpoints = Checkpoints(directory, Log())
+    checkpoints.load()
+    for state in states:
+        checkpoints.save(state)
+    checkpoints.close()
+    return sorted(directory.glob("*.ckpt"))
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT + 1))
+def test_a_stored_checkpoint_of_each_format_opens_whole(version, tmp_path):
+    state = pickle.loads(load(shutil.copytree(STORED / f"checkpoint-v{version}", tmp_path / "c")))
+    assert state["step"] == 2
+    assert (state["weights"].tolist(), state["position"].tolist()) == ([0, 2, 4, 6], [2, 7])
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [lambda data: b"", lambda data: data[:-1], lambda data: data[:-1] + b"?", lambda data: b"[]\n"],
+)
+def test_a_damaged_newest_falls_back_and_is_never_the_only_one_kept(tmp_path, damage, caplog):
+    older, newest = save(tmp_path, b"one", b"two", b"three")
+    newest.write_bytes(damage(newest.read_bytes()))
+    assert load(tmp_path) == b"two"
+    assert newest.name in caplog.text
+    assert older in save(tmp_path, b"four")
+    assert load(tmp_path) == b"four"
+
+
+def test_what_cant_be_resumed_is_an_error_and_not_a_fresh_start(tmp_path):
+    assert load(tmp_path) is None
+    (only,) = save(tmp_path, b"state")
+    only.write_bytes(b'{"format": 99}\n')
+    with pytest.raises(ConfigError, match="newer raymesh"):
+        load(tmp_path)
+    only.write_bytes(b"junk")
+    with pytest.raises(ConfigError, match="every checkpoint"):
+        load(tmp_path)
+    for unusable in (only, "s3://bucket/run"):
+        with pytest.raises(ConfigError, match="checkpoint_dir"):
+            load(unusable)
+
+
+def test_a_full_disk_warns_and_keeps_the_last_checkpoint(tmp_path, monkeypatch, caplog):
+    def full(_):
+        raise OSError(28, "No space left on device")
+
+    before = save(tmp_path, b"one")
+    monkeypatch.setattr(os, "fsync", full)
+    assert save(tmp_path, b"two") == before
+    assert "No space left" in caplog.text and load(tmp_path) == b"one"

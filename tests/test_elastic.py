@@ -1,0 +1,229 @@
+import os
+import signal
+import threading
+import time
+
+import psutil
+import pytest
+import ray
+from waiting import WAIT, until
+
+import raymesh
+from raymesh import ConfigError, MemberError, MemberLostError, Scale
+
+
+class Keeper:
+    def __init__(self):
+        self.token = os.urandom(8)
+
+
+def tokens(group):
+    return group.call(lambda keeper: keeper.token).result(WAIT)
+
+
+def refreshed_to(size, group):
+    while len(group := group.refresh().result(WAIT)) != size:
+        time.sleep(0.05)
+    return group
+
+
+def counting(steps, pause=0.0):
+    me = raymesh.context()
+    done = me.restore() or []
+    while len(done) < steps:
+        time.sleep(pause)
+        done.append((len(done), me.size))
+        me.commit(done, {"step": len(done), "size": me.size, "pid": os.getpid()})
+    return done
+
+
+@pytest.fixture(autouse=True)
+def nothing_left(mesh):
+    yield
+    until(lambda: not mesh.status().result(WAIT).leases)
+    until(lambda: {g["state"] for g in ray.util.placement_group_table().values()} <= {"REMOVED"})
+
+
+def test_refresh_replaces_the_lost_and_the_stuck(mesh):
+    def leave_mail(_):
+        me = raymesh.context()
+        me.send("old", to=2).result()
+
+    with mesh.spawn(Keeper, scale=Scale(3, stuck_timeout=1)).result(WAIT) as group:
+        assert group.refresh().result(WAIT) is group
+        before, survivor = tokens(group), group[2]
+        group[2].call(leave_mail).result(WAIT)
+        stuck = group[1].call(lambda _: time.sleep(3600))
+        waiting = survivor.call(lambda _: raymesh.context().recv(0).result())
+        os.kill(group[0].pid, signal.SIGKILL)
+        with pytest.raises(MemberLostError) as caught:
+            waiting.result(WAIT)
+        assert (caught.value.group, caught.value.rank) == (group.name, 0)
+
+        successor = group.refresh().result(WAIT)
+        after = tokens(successor)
+        assert successor.generation > group.generation
+        assert after[0] == before[2] and not set(after[1:]) & set(before)
+        assert survivor == successor[0]
+        with pytest.raises(MemberLostError, match="stuck"):
+            stuck.result(WAIT)
+        with pytest.raises(raymesh.RaymeshError, match="replaced"):
+            tokens(group)
+
+        def mail_to_self(_):
+            me = raymesh.context()
+            me.send("new", to=me.rank).result()
+            return me.recv(me.rank).result()
+
+        assert survivor.call(mail_to_self).result(WAIT) == "new"
+
+
+def test_a_group_grows_into_what_another_actor_frees(mesh):
+    @ray.remote(num_cpus=2)
+    class Stranger:
+        pass
+
+    stranger = Stranger.remote()
+    ray.get(stranger.__ray_ready__.remote())
+    with mesh.spawn(Keeper, scale=Scale(1, 3, resize_interval=0.2)).result(WAIT) as group:
+        before = tokens(group)
+        assert len(before) == 2
+        assert "PENDING" in {g["state"] for g in ray.util.placement_group_table().values()}
+        ray.kill(stranger)
+        assert tokens(refreshed_to(3, group))[:2] == before
+
+
+def test_priority_takes_extras_at_a_safe_point_or_by_force_but_never_a_minimum(mesh):
+    modest = Scale(2, 4, resize_interval=0.2, grace=3600)
+    with mesh.spawn(Keeper, scale=modest).result(WAIT) as low:
+        before = tokens(low)
+        assert len(before) == 4
+        spawning = mesh.spawn(Keeper, scale=Scale(2, priority=1, grace=0.5))
+        until(lambda: any(d.action == "shrink" for d in mesh.status().result(WAIT).decisions))
+        assert tokens(low) == before and not spawning.done()
+        low = refreshed_to(2, low)
+        assert tokens(low) == before[:2]
+        with spawning.result(WAIT), pytest.raises(raymesh.CapacityError, match="others hold"):
+            mesh.spawn(Keeper, scale=Scale(1, priority=9, timeout=1)).result(WAIT)
+    with mesh.spawn(Keeper, scale=Scale(1, 2, cpus=2, grace=0.5)).result(WAIT) as careless:
+        mesh.spawn(Keeper, scale=Scale(1, cpus=2, priority=1)).result(WAIT).close()
+        with pytest.raises(MemberLostError, match="took its resources"):
+            tokens(careless)
+
+
+def test_two_minimums_dont_deadlock_on_halves(mesh):
+    first, second = (mesh.spawn(Keeper, scale=Scale(2, cpus=1.5)) for _ in range(2))
+    with first.result(WAIT):
+        assert not second.done()
+    with second.result(WAIT) as group:
+        assert len(group) == 2
+
+
+def test_capacity_that_isnt_adopted_is_given_back(mesh):
+    blocker = mesh.spawn(Keeper, scale=Scale(1, cpus=2)).result(WAIT)
+    scale = Scale(1, 2, cpus=2, resize_interval=0.1, grace=0.5)
+    with mesh.spawn(Keeper, scale=scale, name="lazy").result(WAIT) as lazy:
+        blocker.close()
+        until(lambda: any(d.action == "give back" for d in mesh.status().result(WAIT).decisions))
+        until(lambda: ray.available_resources().get("CPU") == 2)
+        assert len(tokens(lazy)) == 1
+        assert len(refreshed_to(2, lazy)) == 2
+
+
+def test_a_planned_resize_loses_no_step_and_no_process(mesh):
+    blocker = mesh.spawn(Keeper, scale=Scale(1, cpus=2)).result(WAIT)
+    commits = []
+
+    def train():
+        me = raymesh.context()
+        steps = me.restore() or 0
+        while True:
+            steps += 1
+            me.commit(steps, (steps, me.size, os.getpid()))
+            assert me.restore() == steps
+            if me.size == 2:
+                return steps
+
+    def on_commit(metrics):
+        commits.append(metrics)
+        blocker.close()
+
+    scale = Scale(1, 2, cpus=2, resize_interval=0.2)
+    results = mesh.run(train, scale=scale, max_failures=0, on_commit=on_commit).result(WAIT)
+    assert results == [len(commits)] * 2
+    assert [step for step, _, _ in commits] == list(range(1, len(commits) + 1))
+    assert [commits[0][1], commits[-1][1]] == [1, 2]
+    assert len({pid for _, _, pid in commits}) == 1
+
+
+def test_a_collectives_error_after_a_loss_counts_as_that_loss(mesh):
+    def train():
+        import torch
+        import torch.distributed as dist
+
+        me = raymesh.context()
+        me.init_process_group()
+        assert (os.environ["RANK"], os.environ["WORLD_SIZE"]) == (str(me.rank), "3")
+        sums, pids = me.restore() or ([], [None] * 3)
+        if not sums:
+            dist.all_gather_object(pids, os.getpid())
+        while len(sums) < 6:
+            if (me.generation, me.rank, len(sums)) == (0, 0, 3):
+                os.kill(os.getpid(), signal.SIGKILL)
+            total = torch.tensor(len(sums))
+            dist.all_reduce(total)
+            sums.append(total.item())
+            me.commit((sums, pids))
+        return sums, os.getpid() in pids
+
+    results = mesh.run(train, scale=Scale(3, stuck_timeout=30), max_failures=1).result(WAIT)
+    assert results == [([0, 3, 6, 9, 12, 15], survived) for survived in (True, True, False)]
+
+
+def test_failures_since_the_last_commit_are_limited(mesh):
+    with pytest.raises(MemberLostError) as caught:
+        mesh.run(lambda: os._exit(1), scale=1, max_failures=1).result(WAIT)
+    assert "max_failures is 1" in caught.value.__notes__[0]
+
+
+def test_an_exception_ends_the_run_and_frees_the_other_ranks(mesh):
+    pids = []
+
+    def train():
+        me = raymesh.context()
+        me.commit(None, os.getpid())
+        if me.rank == 1:
+            raise ZeroDivisionError("bad batch")
+        time.sleep(3600)
+
+    with pytest.raises(MemberError, match="bad batch") as caught:
+        mesh.run(train, scale=2, on_commit=pids.append).result(WAIT)
+    assert caught.value.rank == 1
+    until(lambda: not psutil.pid_exists(pids[0]))
+
+
+def test_ranks_that_commit_unevenly_get_an_error(mesh):
+    def train():
+        if raymesh.context().rank == 0:
+            raymesh.context().commit(1)
+
+    with pytest.raises(ConfigError, match=r"ranks \[0\].*Every rank must commit"):
+        mesh.run(train, scale=2).result(WAIT)
+
+
+def test_a_checkpoint_dir_resumes_and_has_one_writer(mesh, tmp_path):
+    third = threading.Event()
+
+    def stop_at_three(metrics):
+        if metrics["step"] == 3:
+            with pytest.raises(ConfigError, match="another run"):
+                mesh.run(counting, scale=1, args=(5,), checkpoint_dir=tmp_path)
+            third.set()
+            raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        options = {"args": (5,), "checkpoint_dir": tmp_path}
+        mesh.run(counting, scale=1, on_commit=stop_at_three, **options).result(WAIT)
+    assert third.is_set()
+    done = mesh.run(counting, scale=2, **options).result(WAIT)[0]
+    assert done == [(0, 1), (1, 1), (2, 1), (3, 2), (4, 2)]

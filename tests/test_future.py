@@ -1,0 +1,85 @@
+import asyncio
+import concurrent.futures
+import gc
+import pickle
+import threading
+import time
+
+import pytest
+
+import raymesh
+from raymesh._driver.loop import driver_loop
+from raymesh._future import Future, launch, report_long_waits
+from raymesh._log import Log
+
+
+def forever():
+    stopped = threading.Event()
+
+    async def work():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            stopped.set()
+
+    future = launch(work(), driver_loop())
+    launch(asyncio.sleep(0), driver_loop()).result()
+    return future, stopped
+
+
+def test_a_timeout_of_result_leaves_the_operation_running():
+    future, stopped = forever()
+    with pytest.raises(TimeoutError):
+        future.result(timeout=0.01)
+    assert not future.done() and not stopped.is_set()
+    assert future.cancel() and stopped.wait(60)
+    with pytest.raises(concurrent.futures.CancelledError):
+        future.result()
+
+
+@pytest.mark.parametrize("timeout", [0, 0.01])
+async def test_cancelling_the_await_cancels_the_operation(timeout):
+    future, stopped = forever()
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(future, timeout)
+    assert future.cancelled() and stopped.wait(60)
+
+
+async def test_result_and_await_both_work_under_a_running_loop():
+    futures = [launch(asyncio.sleep(0.01, n), driver_loop()) for n in range(3)]
+    seen = []
+    futures[0].add_done_callback(seen.append)
+    assert futures[0].result() == 0
+    assert await asyncio.gather(*futures) == [0, 1, 2]
+    assert seen == [futures[0]]
+
+
+def test_only_a_failure_that_nobody_retrieves_is_logged(caplog):
+    seen, unseen = Future(), Future()
+    seen._fail(KeyError("seen"))
+    unseen._fail(KeyError("overlooked"))
+    with pytest.raises(KeyError):
+        seen.result()
+    del seen, unseen
+    gc.collect()
+    assert "overlooked" in caplog.text and "'seen'" not in caplog.text
+
+
+def test_a_long_wait_says_who_waits_for_whom(caplog):
+    future = Future("a message from rank 3", Log(group="readers", rank=1))
+    for later in (29, 31, 40):
+        report_long_waits(time.monotonic() + later)
+    future.cancel()
+    (line,) = [message for message in caplog.messages if "from rank 3" in message]
+    assert "group='readers' rank=1" in line
+
+
+def test_errors_survive_pickling():
+    errors = [
+        raymesh.MemberError("it raised", "g", 2, "trace"),
+        raymesh.MemberLostError("x", "g", 2),
+    ]
+    for error in errors:
+        copy = pickle.loads(pickle.dumps(error))
+        assert (type(copy), str(copy), copy.group, copy.rank) == (type(error), str(error), "g", 2)
+    assert issubclass(raymesh.ConfigError, ValueError)

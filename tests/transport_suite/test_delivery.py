@@ -1,0 +1,314 @@
+"""What holds above the back ends: flow control, cancellation, generations and fallback."""
+
+import asyncio
+import os
+import tracemalloc
+from pathlib import Path
+
+import numpy
+import pytest
+import torch
+from waiting import WAIT, until
+
+from raymesh import ConfigError, TransportError
+from raymesh._future import launch
+from raymesh.transport import (
+    Ability,
+    Channel,
+    Transport,
+    _endpoint,
+    _inbox,
+    _puller,
+    _registry,
+    _shm,
+    register,
+)
+from raymesh.transport._harness import Remote, start_endpoint, stop_endpoint
+
+MIB = 1024 * 1024
+
+
+class Ends:
+    def __init__(self):
+        self.a, self.b = start_endpoint(), start_endpoint()
+
+    def send(self, value, **options):
+        return self.a.send(value, self.b.local.address, **options)
+
+    def recv(self, **options):
+        return self.b.recv(self.a.local.address, **options)
+
+    def route(self):
+        return self.a.route(self.b.local.address).result(WAIT)
+
+    def pass_on(self, value, **options):
+        received = self.recv(**options)
+        self.send(value).result(WAIT)
+        return received.result(WAIT)
+
+
+@pytest.fixture
+def ends(monkeypatch):
+    monkeypatch.setattr(_registry, "_backends", dict(_registry._backends))
+    monkeypatch.setattr(_endpoint, "TICK", 0.5)
+    ends = Ends()
+    yield ends
+    stop_endpoint(ends.a)
+    stop_endpoint(ends.b)
+
+
+def block(fill, size=MIB):
+    return numpy.full(size, fill, numpy.uint8)
+
+
+def scripted(act):
+    """Registers the preferred back end: TCP that first awaits `act(sending, call number)`."""
+
+    class Scripted(Channel):
+        def __init__(self, wire):
+            self.wire, self.calls = wire, 0
+
+        async def send(self, buffers):
+            self.calls += 1
+            await act(True, self.calls)
+            await self.wire.write(buffers)
+
+        async def recv(self, buffers):
+            self.calls += 1
+            await act(False, self.calls)
+            await self.wire.read_into(buffers)
+
+    @register
+    class Backend(Transport):
+        name = "scripted"
+
+        @classmethod
+        def probe(cls, host):
+            return Ability(speed=1000)
+
+        async def connect(self, wire, *, device, sending):
+            return Scripted(wire)
+
+    return Backend
+
+
+def test_the_value_may_change_once_send_completes(ends):
+    for size in (10, 40 * MIB):
+        value = block(1, size)
+        ends.send(value).result(WAIT)
+        value[:] = 2
+        assert ends.recv().result(WAIT).max() == 1
+
+
+def test_a_full_inbox_slows_the_sender_but_blocks_no_other_tag(ends, monkeypatch):
+    monkeypatch.setattr(_inbox, "CAPACITY", 3 * MIB)
+    ends.send(block(0, 5 * MIB)).result(WAIT)  # An empty inbox takes any size.
+    held_up = [ends.send(block(fill)) for fill in range(1, 5)]
+    wanted = ends.recv(tag="urgent")
+    ends.send(block(9), tag="urgent").result(WAIT)
+    assert wanted.result(WAIT)[0] == 9
+    assert not any(send.done() for send in held_up)
+    assert [ends.recv().result(WAIT)[0] for _ in range(5)] == [0, 1, 2, 3, 4]
+    assert [send.result(WAIT) for send in held_up] == [None] * 4
+
+
+def test_small_messages_are_bounded_too_and_stay_in_order(ends, monkeypatch):
+    monkeypatch.setattr(_inbox, "CAPACITY", MIB)
+    sends = [ends.send((number, block(0, 32 * 1024))) for number in range(400)]
+    ends.route()  # Its answer follows every offer.
+    assert not sends[-1].done()
+    assert [ends.recv().result(WAIT)[0] for _ in sends] == list(range(400))
+
+
+def test_a_cancelled_recv_or_send_consumes_nothing(ends, monkeypatch):
+    assert ends.recv().cancel()
+    monkeypatch.setattr(_inbox, "CAPACITY", 1)
+    ends.send(block(1)).result(WAIT)
+    assert ends.send(block(2)).cancel()
+    ends.send(block(3))
+    assert [ends.recv().result(WAIT)[0] for _ in range(2)] == [1, 3]
+
+
+@pytest.mark.parametrize("filling", [False, True])
+async def test_a_result_that_a_cancelled_task_never_saw_is_put_back(ends, filling):
+    into = block(0) if filling else None
+    receiving = ends.recv(into=into)
+    task = asyncio.ensure_future(receiving)
+    ends.send(block(1))
+    until(receiving.done)  # Without yielding, so the task can't take the result.
+    task.cancel()
+    await asyncio.wait([task])
+    if filling:
+        into[:] = 7
+    ends.send(block(2))
+    assert [(await ends.recv()).max() for _ in range(2)] == [1, 2]
+
+
+def test_a_recv_cancelled_in_mid_transfer_leaves_the_message_whole(ends):
+    stalled = []
+
+    async def stall_once(sending, call):
+        if sending and call == 2 and not stalled:
+            stalled.append(True)
+            await asyncio.Event().wait()
+
+    scripted(stall_once)
+    value = numpy.arange(5 * MIB)
+    receiving = ends.recv(into=numpy.zeros_like(value))
+    sending = ends.send(value)
+    until(lambda: stalled)
+    assert receiving.cancel()
+    assert numpy.array_equal(ends.recv().result(WAIT), value)
+    sending.result(WAIT)
+    assert ends.route().transport == "scripted"
+
+
+@pytest.mark.parametrize("fault", ["start", "sender", "receiver", "stall"])
+def test_a_failing_back_end_is_dropped_and_messages_arrive_once(ends, fault, caplog, monkeypatch):
+    async def act(sending, call):
+        if call == 2 and fault == "stall" and sending:
+            await asyncio.Event().wait()
+        if call == 2 and fault == ("sender" if sending else "receiver"):
+            raise OSError("cable unplugged")
+
+    backend = scripted(act)
+    if fault == "start":
+        backend.__init__ = lambda *_: 1 / 0
+    if fault == "stall":
+        monkeypatch.setattr(_puller, "STALL_TICKS", 2)
+    values = [numpy.arange(5 * MIB), "small", numpy.arange(MIB)]
+    receives = [ends.recv(into=numpy.zeros_like(values[0])), ends.recv(), ends.recv()]
+    sends = [ends.send(value) for value in values]
+    for value, receive, send in zip(values, receives, sends, strict=True):
+        assert numpy.array_equal(receive.result(WAIT), value)
+        send.result(WAIT)
+    assert ends.pass_on("next") == "next"
+    reason = {"start": "ZeroDivision", "stall": "stalled"}.get(fault, "cable unplugged")
+    for route in (ends.route(), ends.b.route(ends.a.local.address).result(WAIT)):
+        assert route.transport == "shm" and reason in route.rejected["scripted"]
+    assert "transport dropped" in caplog.text
+
+
+def test_a_forced_transport_raises_instead(ends):
+    async def fail(sending, call):
+        raise OSError("cable unplugged")
+
+    scripted(fail)
+    receiving = ends.recv()
+    with pytest.raises(TransportError, match=r"scripted failed.*cable unplugged"):
+        ends.send(block(1), transport="scripted").result(WAIT)
+    ends.send(block(2), transport="tcp").result(WAIT)
+    assert receiving.result(WAIT)[0] == 2
+
+
+def test_without_shared_memory_the_route_falls_back_to_tcp(ends, monkeypatch, caplog):
+    def full(*_):
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(os, "posix_fallocate", full)
+    assert ends.pass_on(block(5)).min() == 5
+    assert ends.route().transport == "tcp"
+    assert "No space left" in caplog.text
+
+
+def test_shared_memory_is_private_and_has_no_name_to_outlive_a_kill(ends):
+    before = set(_shm.MEETING_PLACE.glob("raymesh-*"))
+    child = Remote()
+    ends.a.send(block(1), child.address, transport="shm").result(WAIT)
+    opened = list(Path(f"/proc/{child.process.pid}/fd").iterdir())
+    (ring,) = [path for path in opened if "memfd:raymesh" in os.readlink(path)]
+    assert (ring.stat().st_mode & 0o777, ring.stat().st_nlink) == (0o600, 0)
+    child.kill()
+    assert set(_shm.MEETING_PLACE.glob("raymesh-*")) <= before
+
+
+def test_messages_to_a_rank_never_cross_generations(ends):
+    def enter(endpoint, generation):
+        async def step():
+            endpoint.enter_generation(generation)
+
+        launch(step(), endpoint.loop).result(WAIT)
+
+    ends.send("old", generation=0).result(WAIT)
+    ends.send("to the member").result(WAIT)
+    ends.send("early", tag=1, generation=1).result(WAIT)
+    outdated = ends.recv(tag=1, generation=0)
+    ends.route()
+    enter(ends.b, 1)
+    with pytest.raises(TransportError, match="generation 1"):
+        outdated.result(WAIT)
+    assert ends.recv(generation=1).result(WAIT) == "to the member"
+    assert ends.recv(tag=1, generation=1).result(WAIT) == "early"
+
+
+def test_into_needs_bounded_memory_even_when_strided(ends):
+    value, into = numpy.ones((4096, 8192))[:, ::2], numpy.zeros((4096, 8192))[:, 1::2]
+    tracemalloc.start()
+    ends.pass_on(value, into=into)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert into.all() and peak <= 64 * MIB < value.nbytes
+
+
+def test_into_matches_modules_ties_and_other_key_orders(ends):
+    def model(tied):
+        layers = torch.nn.Sequential(*(torch.nn.Linear(200, 200) for _ in range(2)))
+        layers[0].weight.note = "an attribute"
+        if tied:
+            layers[1].weight = layers[0].weight
+        return layers
+
+    sent = model(tied=True)
+    for target in (model(True), model(False)):
+        ends.pass_on(
+            sent.state_dict(),
+            into=dict(reversed(list(target.named_parameters(remove_duplicate=False)))),
+        )
+        torch.testing.assert_close(target.state_dict(), sent.state_dict())
+    target = model(True)
+    loss = target(torch.ones(200, requires_grad=True)).sum()
+    assert ends.pass_on(sent, into=target)[0].weight.note == "an attribute"
+    torch.testing.assert_close(target.state_dict(), sent.state_dict())
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()
+
+
+@pytest.mark.parametrize(
+    ("into", "complaint"),
+    [
+        ({"v": torch.zeros(3)}, r"message has a tensor at value\['w'\]"),
+        ({"w": torch.zeros(3), "x": torch.zeros(3)}, r"`into` has a tensor at value\['x'\]"),
+        ({"w": torch.zeros(3, dtype=torch.int32)}, "float32 tensor .3. and `into` a int32"),
+        ({"w": numpy.zeros(3, "f4")}, "array"),
+        ({"w": torch.zeros(1).expand(3)}, "expanded"),
+    ],
+)
+def test_a_mismatch_names_its_place(ends, into, complaint):
+    ends.send({"w": torch.ones(3)}).result(WAIT)
+    with pytest.raises(ConfigError, match=complaint):
+        ends.recv(into=into).result(WAIT)
+    assert ends.recv().result(WAIT)["w"].sum() == 3
+
+
+class Tagged(torch.Tensor):
+    pass
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::DeprecationWarning")
+def test_unusual_values_arrive_equal(ends):
+    quantized = torch.quantize_per_tensor(torch.arange(4.0), 0.5, 0, torch.qint8)
+    value = [torch.arange(9.0).as_subclass(Tagged), quantized, torch.empty(3, device="meta")]
+    value += [os.urandom(6 * MIB), numpy.ma.masked_less(numpy.arange(4), 2), None]
+    got = ends.pass_on(value)
+    assert [type(each) for each in got] == [type(each) for each in value]
+    assert torch.equal(got[0], value[0]) and torch.equal(got[1], quantized) and got[2].is_meta
+    assert got[3] == value[3] and got[4].tolist() == [None, None, 2, 3]
+    with pytest.raises(ConfigError, match="can't be pickled"):
+        ends.send(lambda: 0)
+
+
+def test_a_result_is_the_receivers_own_while_any_view_of_it_lives(ends):
+    view = ends.pass_on(torch.ones(MIB))[5:]
+    for fill in range(2, 5):
+        assert ends.pass_on(torch.full((MIB,), float(fill))).min() == fill
+    assert view.max() == 1

@@ -1,0 +1,12 @@
+import time
+
+WAIT = 90
+"""Only turns a hang into a failure. No test depends on how long something takes."""
+
+
+def until(condition):
+    deadline = time.monotonic() + WAIT
+    while not (value := condition()):
+        assert time.monotonic() < deadline, "the condition never held"
+        time.sleep(0.05)
+    return value
