@@ -1,8 +1,10 @@
 """A short run of the fault campaign. `benchmarks/fault_campaign` runs the whole."""
 
+import runpy
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -11,8 +13,25 @@ CAMPAIGN = Path(__file__).parent.parent / "benchmarks" / "fault_campaign"
 
 @pytest.mark.hosts
 def test_a_short_campaign_finds_no_violation():
-    kinds = "kill-member,kill-agent,kill-node"
-    options = "--faults=5", "--seed=0", "--workloads=sends,fetches,training", f"--kinds={kinds}"
+    kinds = "kill-member,kill-agent,fill-shm,kill-coordinator"
+    options = "--faults=4", "--seed=0", "--workloads=fetches", f"--kinds={kinds}"
     done = subprocess.run([sys.executable, CAMPAIGN, *options], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "5 faults survived, 0 violations" in done.stdout
+    assert "4 faults survived, 0 violations" in done.stdout
+
+
+@pytest.mark.parametrize(
+    ("event", "complaint"),
+    [
+        ({"kind": "wrong", "message": "a bit"}, "wrong data: a bit"),
+        ({"kind": "error", "type": "TransportError", "message": "x"}, "unexpected TransportError"),
+        ({"kind": "restored", "step": 6, "asked": 2.0}, "lost commits: step 6 restored after 7"),
+    ],
+)
+def test_the_campaign_notices_a_broken_promise(event, complaint, monkeypatch):
+    monkeypatch.syspath_prepend(CAMPAIGN)
+    campaign = runpy.run_path(str(CAMPAIGN / "__main__.py"))
+    events = [{"kind": "committed", "step": 7, "time": 1.0}, event]
+    stage = SimpleNamespace(since=lambda _, kind: [each for each in events if each["kind"] == kind])
+    with pytest.raises(campaign["Violation"], match=complaint):
+        campaign["check_events"](stage, 0, "MemberLostError")

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import psutil
+import ray
 import workloads
 from stage import HANG, Violation, is_running
 
@@ -94,6 +95,19 @@ def kill_member(stage, rng, member):
 
 
 @fault(LOSS, spares="others")
+def kill_member_in_recovery(stage, rng, member):
+    """A second death meets the recovery from the first, in a survivor or in the replacement."""
+    psutil.Process(member.pid).kill()
+    time.sleep(rng.choice([0.01, 0.1, 1, 3]) * rng.random())
+    status = stage.status()
+    others = [m.pid for m in status.members if m.pid != member.pid and m.state != "lost"]
+    victims = rng.sample(others, min(len(others), 1))
+    for pid in victims:
+        psutil.Process(pid).kill()
+    return replaced(stage, {member.pid, *victims})
+
+
+@fault(LOSS, spares="others")
 def freeze_member(stage, rng, member):
     with frozen(member.pid):
         if rng.random() < 0.5:
@@ -163,6 +177,14 @@ def kill_driver(stage, rng, member):
     stage.kill_driver()
     stage.expect_nothing_left()
     stage.start_driver()
+
+
+@fault()
+def kill_starting_driver(stage, rng, member):
+    kill_driver(stage, rng, member)
+    stage.until("its coordinator", lambda: ray.util.list_named_actors(all_namespaces=True))
+    time.sleep(rng.uniform(0, 6))
+    kill_driver(stage, rng, member)
 
 
 @fault()
