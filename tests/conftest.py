@@ -33,6 +33,7 @@ def pytest_configure(config):
         RAY_USAGE_STATS_ENABLED="0",
         RAY_USAGE_STATS_REPORT_URL="http://127.0.0.1:9/",
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Loopback as the node's address.
+        RES_OPTIONS="attempts:0",  # No DNS query is sent; torch makes one for each Gloo peer.
     )
 
 

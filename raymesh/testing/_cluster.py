@@ -36,8 +36,8 @@ class Cluster:
     `raymesh.start`. With `hosts=True`, which needs root, each added node has its own network
     namespace and /dev/shm; the head shares the caller's. Process ids are the same everywhere.
 
-    The head's processes have a temporary home directory. If this process has no Ray token, one is
-    put in its `RAY_AUTH_TOKEN`.
+    Nodes send no DNS query unless their `env` resets `RES_OPTIONS`, and the head's processes have a
+    temporary home directory. If this process has no Ray token, one is put in `RAY_AUTH_TOKEN`.
     """
 
     def __init__(self, *, hosts: bool = False, **head_node_options: Any) -> None:
@@ -68,7 +68,7 @@ class Cluster:
     def add_node(
         self,
         num_cpus: int = 1,
-        num_gpus: int | None = 0,
+        num_gpus: int = 0,
         resources: Mapping[str, float] | None = None,
         labels: Mapping[str, str] | None = None,
         env: Mapping[str, str] | None = None,

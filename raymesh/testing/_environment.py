@@ -10,6 +10,7 @@ _OFFLINE = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9/",  # Ray also reports that reports are off.
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # Else it looks up the route to a public server.
+    "RES_OPTIONS": "attempts:0",  # No DNS query is sent; torch makes one for each Gloo peer.
 }
 
 # Ray asks Google's metadata address for each of these that a TPU node lacks.

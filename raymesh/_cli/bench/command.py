@@ -1,8 +1,9 @@
 """`raymesh bench`."""
 
 import os
+import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from pathlib import Path
 
 import click
@@ -59,7 +60,7 @@ def bench(
         if file and file != "-" and not os.access(Path(file).parent, os.W_OK):
             raise ConfigError(f"can't write {file}: its directory is missing or read-only")
 
-    with _progress() as progress:
+    with _progress() as progress, redirect_stdout(sys.stderr):  # Ray prints warnings to stdout.
         result = run.bench(
             address,
             transports=",".join(transports) if transports else None,

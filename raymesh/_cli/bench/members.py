@@ -102,12 +102,12 @@ class MemberPair:
             if name == AUTO:
                 self._add(AUTO, None, f"{route.transport}: {route.reason}")
             elif problem := group[0].call(BenchMember.offer, name).result():
-                self.unusable[name] = route.rejected.get(name, problem)
-                if self.unusable[name].startswith("slower"):  # Usable in theory, yet it failed.
-                    self.unusable[name] = problem
+                against = route.rejected.get(name, "")  # Shorter, where it is the same cause.
+                self.unusable[name] = against if against and against in problem else problem
             else:
                 group[1].call(BenchMember.accept).result()
-                self._add(name, name, route.rejected.get(name, route.reason))
+                against = route.rejected.get(name)
+                self._add(name, name, f"forced; not chosen: {against}" if against else "forced")
 
     def load(self, payload: Payload) -> list[Path]:
         self._group.call(BenchMember.prepare, payload, self._one_node).result()

@@ -83,8 +83,7 @@ def _cluster(
         else:
             # Room for three copies, or Ray's paths would wait for it to free the last one.
             store = 2**28 + peers * 3 * max(payload.nbytes for payload in payloads)
-            # torch looks up the name of every Gloo peer; this keeps the question from being sent.
-            env = {"RES_OPTIONS": "attempts:0"}
+            env = {"RAY_worker_maximum_startup_concurrency": "16"}  # Or Ray warns of many actors.
             cluster = stack.enter_context(
                 raymesh.testing.Cluster(
                     hosts=hosts, num_cpus=0 if hosts else 1, env=env, object_store_memory=store
