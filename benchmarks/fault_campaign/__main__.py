@@ -9,11 +9,13 @@ needless restart or leftover.
 
 import argparse
 import contextlib
+import functools
 import itertools
 import logging
 import random
 import re
 import shutil
+import signal
 import statistics
 import subprocess
 import sys
@@ -109,10 +111,11 @@ def episode(stage, workload, kinds, report):
 class Report:
     def __init__(self):
         self.pauses, self.violations = defaultdict(list), []
+        self.say = functools.partial(print, file=sys.stdout, flush=True)
 
     def passed(self, workload, kind, pause):
         self.pauses[kind].append(pause)
-        print(f"ok      {workload:9} {kind:24} paused {pause:4.1f} s", flush=True)
+        self.say(f"ok      {workload:9} {kind:24} paused {pause:4.1f} s")
 
     def failed(self, workload, kind, violation, stage):
         self.violations.append(violation)
@@ -120,7 +123,7 @@ class Report:
         for name in ("events", "driver.log"):
             shutil.copy(stage.folder / name, kept)
         (kept / "status").write_text(str(stage.status()))
-        print(f"FAILED  {workload:9} {kind:24} {violation}\n        see {kept}", flush=True)
+        self.say(f"FAILED  {workload:9} {kind:24} {violation}\n        see {kept}")
 
     def summary(self):
         print("\n| Fault | Survived | Pause, median | Longest |\n|---|---|---|---|")
@@ -135,11 +138,14 @@ class Report:
 def fresh_stage(seed):
     with tempfile.TemporaryDirectory() as folder, Cluster(hosts=True, num_cpus=0) as cluster:
         ray.init(cluster.address, logging_level=logging.ERROR, log_to_driver=False)
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # to unmount the disk
         disk = Path(folder, "disk")
         disk.mkdir()
         subprocess.run(["mount", "-t", "tmpfs", "-o", "size=32m", "tmpfs", disk], check=True)
         try:
-            yield Stage(cluster, Path(folder), seed)
+            # Ray prints pages about each node that dies.
+            with open(Path(folder, "driver.log"), "a") as log, contextlib.redirect_stdout(log):
+                yield Stage(cluster, Path(folder), seed)
         finally:
             subprocess.run(["umount", "--lazy", disk], check=True)
 
