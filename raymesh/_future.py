@@ -17,28 +17,33 @@ from raymesh.errors import ConfigError
 T = TypeVar("T")
 
 LONG_WAIT = 30.0
+_PATROL = 1.0
 
 _PENDING, _FINISHED, _FAILED, _CANCELLED = "pending", "finished", "failed", "cancelled"
 _lock = threading.RLock()  # Reentrant, because a finalizer may settle a future at any point.
 _unblockable: set[int] = set()
-_waits: dict["Future[Any]", tuple[float, float]] = {}
+_waits: dict["Future[Any]", tuple[float, float] | None] = {}
+"""The pending futures to report: since when each is known, and how long until its next report."""
+
+Phrase = str | tuple[Any, ...]
+"""Text, or a format string and its arguments, which is cheaper where it is rarely read."""
 
 
 class Future(Coroutine[Any, Any, T]):
     """An operation that has already started: `await` it, or call `result()` from plain code."""
 
-    def __init__(self, waiting_for: str | None = None, log: Log | None = None) -> None:
-        self._state = _PENDING
-        self._outcome: Any = None
-        self._retrieved = False
+    _state = _PENDING
+    _outcome: Any = None
+    _retrieved = False
+    _undo: Callable[[T], object] | None = None
+    """Takes back a result whose await was cancelled before it could deliver it."""
+
+    def __init__(self, waiting_for: Phrase | None = None, log: Log | None = None) -> None:
         self._callbacks: list[Callable[[Future[T]], object]] = []
-        # Takes back a result whose await was cancelled before it could deliver it.
-        self._undo: Callable[[T], object] | None = None
-        self._waiting_for = waiting_for
-        self._log = log
+        self._waiting_for, self._log = waiting_for, log
         if waiting_for is not None:
+            _waits[self] = None
             _start_wait_reporter()
-            _waits[self] = (time.monotonic(), LONG_WAIT)
 
     def result(self, timeout: float | None = None) -> T:
         """Block until the operation ends. A time-out leaves it running; Ctrl-C cancels it."""
@@ -93,8 +98,9 @@ class Future(Coroutine[Any, Any, T]):
         self.cancel()
 
     def __repr__(self) -> str:
-        pending = self._state is _PENDING and self._waiting_for
-        return f"<Future {f'waiting for {self._waiting_for}' if pending else self._state}>"
+        if self._state is _PENDING and self._waiting_for:
+            return f"<Future waiting for {_text(self._waiting_for)}>"
+        return f"<Future {self._state}>"
 
     def __del__(self) -> None:
         if self._state is _FAILED and not self._retrieved:
@@ -103,6 +109,14 @@ class Future(Coroutine[Any, Any, T]):
     @property
     def _failed(self) -> bool:
         return self._state is _FAILED
+
+    def _watch(self, waiting_for: Phrase, log: Log) -> "Future[T]":
+        with _lock:
+            self._waiting_for, self._log = waiting_for, log
+            if self._state is _PENDING:
+                _waits[self] = None
+        _start_wait_reporter()
+        return self
 
     def _finish(self, value: T) -> bool:
         return self._settle(_FINISHED, value)
@@ -161,8 +175,26 @@ class Future(Coroutine[Any, Any, T]):
     def _waiter(self) -> "asyncio.Future[None]":
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[None] = loop.create_future()
-        self.add_done_callback(lambda _: on_loop(loop, wake, waiter))
+
+        def on_done(_: object) -> None:
+            if asyncio._get_running_loop() is not loop:
+                on_loop(loop, wake, waiter)
+            elif not waiter.done():
+                waiter.set_result(None)
+
+        self.add_done_callback(on_done)
         return waiter
+
+
+FINISHED: Future[None] = Future()
+FINISHED._finish(None)
+
+
+def chain(source: Future[T], target: Future[T]) -> None:
+    """End `target` as `source` ends. Ending `target` first cancels `source`."""
+    source._retrieved = True
+    source.add_done_callback(lambda _: target._settle(source._state, source._outcome))
+    target.add_done_callback(lambda _: source.cancel())
 
 
 def wake(waiter: "asyncio.Future[None]") -> None:
@@ -240,13 +272,18 @@ def report_long_waits(now: float) -> None:
     overdue: Counter[tuple[Log | None, str | None]] = Counter()
     longest = 0.0
     with _lock:
-        for future, (since, patience) in _waits.copy().items():
+        for future, seen in _waits.copy().items():
+            since, patience = _waits[future] = seen or (now - _PATROL, LONG_WAIT)
             if now - since >= patience:
                 _waits[future] = (since, 2 * (now - since))
-                overdue[future._log, future._waiting_for] += 1
+                overdue[future._log, _text(future._waiting_for or "")] += 1
                 longest = max(longest, now - since)
     for (log, what), count in overdue.items():
         (log or Log()).warning("still waiting", on=what, waits=count, seconds=round(longest))
+
+
+def _text(phrase: Phrase) -> str:
+    return phrase if isinstance(phrase, str) else str(phrase[0]).format(*phrase[1:])
 
 
 @functools.cache
@@ -254,7 +291,7 @@ def _start_wait_reporter() -> None:
     # A thread, so that waits are also reported while a loop is blocked.
     def patrol() -> None:
         while True:
-            time.sleep(2)
+            time.sleep(_PATROL)
             report_long_waits(time.monotonic())
 
     threading.Thread(target=patrol, name="raymesh-waits", daemon=True).start()

@@ -120,6 +120,7 @@ class Roster:
 
 @dataclass(frozen=True)
 class MemberFacts:
+    mesh: str
     address: Address
     node_id: str
     pid: int

@@ -67,7 +67,7 @@ def test_only_a_failure_that_nobody_retrieves_is_logged(caplog):
 
 def test_a_long_wait_says_who_waits_for_whom(caplog):
     future = Future("a message from rank 3", Log(group="readers", rank=1))
-    for later in (29, 31, 40):
+    for later in (0, 28, 31, 40):
         report_long_waits(time.monotonic() + later)
     future.cancel()
     (line,) = [message for message in caplog.messages if "from rank 3" in message]

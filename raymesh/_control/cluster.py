@@ -120,7 +120,7 @@ class Cluster:
                 node = Node(node_id, entry["Resources"], entry.get("Labels", {}))
                 self.records[node_id] = NodeRecord(node, entry["NodeManagerAddress"], now)
                 self._state.record(entry["NodeManagerAddress"], "join", f"node {node_id[:8]}")
-                self._ours_changed_at = now if self._ours else self._ours_changed_at
+                self._ours_changed_at = now
         if now - self._ours_changed_at >= _RAY_LAG and not self.unhealthy():
             used: Counter[str] = Counter()
             for node_id, record in self.records.items():

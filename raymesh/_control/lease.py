@@ -62,6 +62,8 @@ class Lease:
         """It left capacity unused, so it asks for no more until its next safe point."""
         self.adoption_seconds = max(self.scale.grace, 2.0)
         self.held_back_until = 0.0
+        self.modest_until = 0.0
+        """It had to return a new block, and asking again at once would only get it the same."""
         self._state, self._cluster, self._tasks = state, cluster, tasks
 
     @property

@@ -15,6 +15,7 @@ _START_PATIENCE = 3.0
 """How long a start waits for the next extra that should fit. Ray retries with a back-off."""
 _OWED_PATIENCE, _HOLD_BACK = 10.0, 30.0
 """A lease that Ray doesn't give what should fit steps back, so that it can't block the others."""
+_MODESTY = 2.0
 
 
 class Scaler:
@@ -60,7 +61,8 @@ class Scaler:
         for lease, grant in sorted(zip(leases, grants, strict=True), key=lambda pair: pair[1].owed):
             held = [slot.node_id for block in lease.blocks for slot in block.usable]
             size = lease.scale.min if lease.declined else lease.scale._max
-            if contested and lease.held_back_until < self._state.now():
+            now = self._state.now()
+            if now < lease.modest_until or (contested and now > lease.held_back_until):
                 size = len(held) + grant.owed
             unhealthy = self._cluster.unhealthy()
             lease.ask_for(requests(lease.scale, held, size, nodes, unhealthy, chips_reserved))
@@ -106,6 +108,7 @@ class Scaler:
 
     def _keep_granted(self, lease: Lease, grant: Grant, revoking: bool) -> None:
         """Ray knows no priorities, so a new block stays only if `allocate` agrees."""
+        now = self._state.now()
         fresh = [block for block in lease.blocks if block.usable and not block.kept]
         for block in fresh:
             if len(block.usable) <= grant.owed:
@@ -113,7 +116,7 @@ class Scaler:
                 block.kept = True
             else:
                 lease.release(block)
-        now = self._state.now()
+                lease.modest_until = now + _MODESTY
         if not grant.owed or revoking:
             lease.progress_at = now
         elif now - lease.progress_at > _OWED_PATIENCE:

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from ray import cloudpickle
 
-from raymesh._future import Future, wake
+from raymesh._future import FINISHED, Future, wake
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._local import Address
 
@@ -84,7 +84,7 @@ _current: ContextVar[Call | None] = ContextVar("raymesh call", default=None)
 
 def interruptible(future: Future[T]) -> Future[T]:
     call = _current.get()
-    if call is not None and not call.ended and not future.done():
+    if call is not None and future is not FINISHED and not call.ended:
         call.waits.add(future)
         future.add_done_callback(call.waits.discard)
         if call.error is not None:

@@ -48,6 +48,7 @@ class Context:
         self._weights = Weights(endpoint, coordinator)
         self._process_group = ProcessGroup()
         self._attempt: Attempt | None = None
+        self._joining = roster.generation > 0
         self._enter(roster)
 
     @property
@@ -162,9 +163,11 @@ class Context:
         self._endpoint.enter_generation(roster.generation)
 
     def _resolve(self, peer: int | Member) -> tuple[Address, int | None]:
+        roster = self._roster
+        if type(peer) is int and 0 <= peer < len(roster.addresses):
+            return roster.addresses[peer], roster.generation
         if isinstance(peer, Member):
             return peer._facts.address, None
-        roster = self._roster
         if isinstance(peer, bool) or not hasattr(peer, "__index__"):
             raise ConfigError(f"a peer is a rank or a Member, not {peer!r:.80}")
         if not 0 <= (rank := operator.index(peer)) < len(roster.addresses):
@@ -179,6 +182,11 @@ class Context:
         return self._attempt
 
     def _meet(self, purpose: str, value: Any, *, wants_port: bool) -> Future[list[Any]]:
+        if self._joining:
+            raise ConfigError(
+                f"{purpose} needs every rank, so a member that joins a running group can't do it "
+                "in __init__. Do it in a method, and call that after spawn and after each refresh."
+            )
         ticket = secrets.token_hex(8)
         place = (self.generation, self.rank, self.size)
         arrival = MeetingArrival(self._facts.address.id, ticket, purpose, *place, value, wants_port)

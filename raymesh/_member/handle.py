@@ -1,6 +1,7 @@
 """The caller's side of a member."""
 
 import concurrent.futures
+import functools
 import inspect
 import secrets
 import threading
@@ -9,18 +10,16 @@ from typing import Any, TypeVar, overload
 
 from ray.exceptions import RayActorError, RayTaskError
 
-from raymesh._future import Future
+from raymesh._future import Future, forbid_blocking
 from raymesh._log import Log
 from raymesh._member.calls import Failure
 from raymesh._messages import MemberFacts
 from raymesh.errors import ConfigError, MemberError, RaymeshError
-from raymesh.transport._local import Address
 from raymesh.transport._peer import Losses, lost_error
 
 T = TypeVar("T")
 
 _CALLER = secrets.token_hex(8)
-_lock = threading.RLock()
 _callees: dict[str, "Callee"] = {}
 _losses = Losses()
 
@@ -28,15 +27,16 @@ _losses = Losses()
 class Callee:
     """This process's one line to a member: it numbers the calls and knows the pending ones."""
 
-    def __init__(self, actor: Any, address: Address, cls: type | None) -> None:
+    def __init__(self, actor: Any, facts: MemberFacts, cls: type | None) -> None:
         self.actor = actor
-        self.address = address
+        self.address = facts.address
         self.cls = cls
         self.pending: dict[int, Future[Any]] = {}
         self.failure: RaymeshError | None = None
         """What calls raise instead of a plain loss."""
         self._count = 0
-        self._log = Log(group=address.group)
+        self._submitting = threading.RLock()
+        self._log = Log(mesh=facts.mesh, group=facts.address.group)
 
     def call(
         self,
@@ -53,9 +53,9 @@ class Callee:
         future: Future[Any] = Future(
             f"{name or 'a call'} on {self.address}" if watched else None, self._log
         )
-        with _lock:
+        with self._submitting:
             number = self._count
-            if self.address.id in _losses:
+            if is_lost(self.address.id):
                 future._fail(self.error())
                 return future, number
             try:
@@ -66,7 +66,10 @@ class Callee:
             self._count += 1
             self.pending[number] = future
         future.add_done_callback(lambda _: self._ended(number))
-        answer.future().add_done_callback(lambda done: self._answered(number, done))
+        answered = functools.partial(self._answered, number, threading.get_ident())
+        answer.future().add_done_callback(answered)
+        if is_lost(self.address.id):  # Since the first look.
+            future._fail(self.error())
         return future, number
 
     def interrupt(self, number: int, error: RaymeshError) -> None:
@@ -81,7 +84,9 @@ class Callee:
         if self.pending.pop(number).cancelled():
             self.actor.cancel.remote(_CALLER, number)
 
-    def _answered(self, number: int, answer: "concurrent.futures.Future[Any]") -> None:
+    def _answered(self, number: int, caller: int, answer: "concurrent.futures.Future[Any]") -> None:
+        if threading.get_ident() != caller:
+            forbid_blocking()  # Ray's thread, which delivers every answer, runs the callbacks.
         future, error = self.pending.get(number), answer.exception()
         if isinstance(error, RayActorError):
             declare_lost(self.address.id, "its process ended")
@@ -100,10 +105,8 @@ class Callee:
 
 def declare_lost(member_id: str, reason: str) -> None:
     """Fail this process's calls to a member. Ray would take a minute for a frozen node."""
-    with _lock:
-        _losses.add(member_id, reason)
-        callee = _callees.pop(member_id, None)
-    if callee is not None:
+    _losses.add(member_id, reason)
+    if (callee := _callees.pop(member_id, None)) is not None:
         for future in list(callee.pending.values()):
             future._fail(callee.error())
 
@@ -117,10 +120,9 @@ class Member:
 
     def __init__(self, actor: Any, facts: MemberFacts, cls: type | None = None) -> None:
         self._facts = facts
-        self._callee = Callee(actor, facts.address, cls)
-        with _lock:
-            if facts.address.id not in _losses:
-                self._callee = _callees.setdefault(facts.address.id, self._callee)
+        self._callee = Callee(actor, facts, cls)
+        if not is_lost(facts.address.id):
+            self._callee = _callees.setdefault(facts.address.id, self._callee)
 
     @property
     def rank(self) -> int:

@@ -27,8 +27,8 @@ from raymesh.errors import RaymeshError
 from raymesh.transport import Host, Transport, register
 from raymesh.transport._endpoint import Endpoint
 from raymesh.transport._local import Address, Local
-from raymesh.transport._parcel import splitter
 from raymesh.transport._shm import memory_domain
+from raymesh.transport._splitter import splitter
 
 _REPORT_INTERVAL = 1.0
 
@@ -66,7 +66,9 @@ class MemberHost:
         )
         self._endpoint = Endpoint(local)
         self._calls = Calls(lambda: local.address)
-        self._facts = messages.MemberFacts(local.address, slot.node_id, os.getpid(), binding)
+        self._facts = messages.MemberFacts(
+            self._coordinator.mesh, local.address, slot.node_id, os.getpid(), binding
+        )
         arrival = messages.MemberArrival(lease, slot.id, self._facts, runtime.current_actor)
         self._note(await self._coordinator.ask("join", arrival))
         background(self._run())
@@ -87,7 +89,7 @@ class MemberHost:
 
     async def enter_generation(self, roster: messages.Roster) -> None:
         self._me._enter(roster)
-        self._me._attempt = None
+        self._me._attempt, self._me._joining = None, False
 
     async def call(
         self,
@@ -133,7 +135,8 @@ class MemberHost:
                 while events := await self._coordinator.ask("events", self._address.id):
                     for event in events:
                         self._note(event)
-            # The mesh has given this member up, or is gone. It must not act in its name again.
+            # The mesh has given this member up, or is gone. Ray's kill usually comes first.
+            await anyio.sleep(2)
             os._exit(1)
 
     def _note(self, event: messages.Event) -> None:

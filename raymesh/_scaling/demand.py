@@ -43,8 +43,11 @@ def requests(
         labels = _excluding(labels | {TOPOLOGY: scale.tpu.topology}, NODE_ID, unhealthy)
         known = {node.labels[SLICE_NAME] for node in nodes if SLICE_NAME in node.labels}
         signal = Request(scale._step, tuple(_excluding(labels, SLICE_NAME, known).items()), True)
+        signals = [signal] * (missing // scale._step - len(idle))
+        if len(held) + len(idle) * scale._step < scale.min:
+            return signals[:MAX_PENDING]
         # Every idle slice is asked for, since somebody else's actors may be on any of them.
-        return (idle + [signal] * (missing // scale._step - len(idle)))[:MAX_PENDING]
+        return (idle + signals)[:MAX_PENDING]
     avoided = {*unhealthy, *held} if scale.placement == "strict_spread" else unhealthy
     selector = tuple(_excluding(labels, NODE_ID, avoided).items())
     if not held:  # Extras would compete with the minimum, which has to come in one piece.

@@ -197,4 +197,4 @@ class _Pair(Channel):
 def _runs(buffers: Sequence[Any]) -> Iterator[list[Any]]:
     """Each message costs a round trip, so small buffers travel packed and large ones in place."""
     yield from ([buffer] for buffer in buffers if len(buffer) >= _PACKED_BELOW)
-    yield from batches((buffer for buffer in buffers if len(buffer) < _PACKED_BELOW), _PACK)
+    yield from batches([buffer for buffer in buffers if len(buffer) < _PACKED_BELOW], _PACK)

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from raymesh._future import Future, launch, on_loop
+from raymesh._future import FINISHED, Future, chain, launch, on_loop
 from raymesh.errors import ConfigError, TransportError
 from raymesh.transport import _registry
 from raymesh.transport._gate import Gate
@@ -39,6 +39,7 @@ class Endpoint:
             "offer": inbox.on_offer,
             "withdraw": inbox.on_withdraw,
             "credit": outbox.on_credit,
+            "tray mapped": outbox.on_tray_mapped,
             "pull": outbox.on_pull,
             "done": outbox.on_done,
             "close": outbox.on_close,
@@ -71,23 +72,31 @@ class Endpoint:
                     f"{transport} carries {' and '.join(sorted(carried))} tensors, not {device}. "
                     "Leave out transport= to get one that does."
                 )
-        outcome: Future[None] = Future(f"{to} to take a message (tag {tag!r})", self.local.log)
 
-        def begin() -> None:
-            if not outcome.done():
-                self._outbox.send(self.peer(to), parcel, tag, generation, transport, outcome)
+        def begin() -> Future[None]:
+            return self._outbox.send(self.peer(to), parcel, tag, generation, transport)
 
-        self._begin(begin, outcome)
-        return outcome
+        if asyncio._get_running_loop() is self.loop:
+            outcome = begin()
+            if outcome is FINISHED:
+                return outcome
+            outcome._retrieved = False
+        else:
+            outcome = Future()
+            self._later(lambda: chain(begin(), outcome), outcome)
+        return outcome._watch(("{} to take a message (tag {!r})", to, tag), self.local.log)
 
     def recv(
         self, source: Address, *, tag: Hashable = 0, into: Any = None, generation: int | None = None
     ) -> Future[Any]:
         _check_tag(tag)
         target = None if into is None else self.local.split(into, filling=True)
-        outcome: Future[Any] = Future(f"a message from {source} (tag {tag!r})", self.local.log)
+        outcome: Future[Any] = Future(("a message from {} (tag {!r})", source, tag), self.local.log)
         receipt = Receipt(outcome, target, generation)
-        self._begin(lambda: self._inbox.recv(self.peer(source), tag, receipt), outcome)
+        if asyncio._get_running_loop() is self.loop:
+            self._inbox.recv(self.peer(source), tag, receipt)
+        else:
+            self._later(lambda: self._inbox.recv(self.peer(source), tag, receipt), outcome)
         return outcome
 
     def route(self, to: Address, device: str = "cpu") -> Future[Route]:
@@ -139,10 +148,11 @@ class Endpoint:
         for peer in list(self._peers.values()):
             peer.lose("this endpoint was closed")
 
-    def _begin(self, begin: Callable[[], None], outcome: Future[Any]) -> None:
+    def _later(self, begin: Callable[[], None], outcome: Future[Any]) -> None:
         def guarded() -> None:
             try:
-                begin()
+                if not outcome.done():
+                    begin()
             except Exception as error:
                 outcome._fail(error)
 
@@ -189,5 +199,5 @@ class Endpoint:
 
 
 def _check_tag(tag: object) -> None:
-    if not isinstance(tag, int | str) or (isinstance(tag, str) and len(tag) > 1024):
+    if not (isinstance(tag, int) or (isinstance(tag, str) and len(tag) <= 1024)):
         raise ConfigError(f"a tag is an int or a short string, not {tag!r:.80}")

@@ -25,7 +25,9 @@ class FrameParser:
     def __init__(self) -> None:
         self._rest = b""
 
-    def feed(self, data: bytes | memoryview) -> list[bytes]:
+    def feed(self, data: bytes) -> list[bytes]:
+        if not self._rest and len(data) > 4 and LENGTH.unpack_from(data)[0] == len(data) - 4:
+            return [data[4:]]
         stream = self._rest + data
         bodies, start = [], 0
         while len(stream) - start >= LENGTH.size:

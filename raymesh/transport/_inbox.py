@@ -1,6 +1,9 @@
 """The receiving side: matches letters with receives, and holds a bounded amount in between."""
 
 import asyncio
+import contextlib
+import functools
+import pickle
 from collections import deque
 from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass, field
@@ -10,11 +13,15 @@ from raymesh._future import Future, background, on_loop
 from raymesh.errors import ConfigError, MemberLostError, TransportError
 from raymesh.transport._into import aim
 from raymesh.transport._local import Local
-from raymesh.transport._outbox import LETTER_OVERHEAD, SMALL_CREDIT, small_cost
-from raymesh.transport._parcel import Head, Parcel, allocate, read_manifest
+from raymesh.transport._memory import unpack
+from raymesh.transport._outbox import LETTER_OVERHEAD
+from raymesh.transport._parcel import Head, Parcel, allocate, pick, read_manifest
 from raymesh.transport._peer import Peer
 from raymesh.transport._puller import Puller
-from raymesh.transport._staging import Item, copy, copy_politely, passed
+from raymesh.transport._staging import Item, Staged, copy, copy_politely, passed
+from raymesh.transport._tray import CREDIT
+
+_NOT_SO_SIMPLE = object()
 
 CAPACITY = 256 * 1024 * 1024
 _LINGER_FROM = 32 * 1024 * 1024
@@ -29,7 +36,8 @@ class _Letter:
     tag: Hashable
     generation: int | None
     head: Any
-    data: bytes | None = None
+    data: bytes | memoryview | None = None
+    credit: int = 0
     offer: int | None = None
     forced: str | None = None
     held: Parcel | None = None
@@ -70,18 +78,46 @@ class Inbox:
         self._used = 0
 
     def recv(self, peer: Peer, tag: Hashable, receipt: Receipt) -> None:
-        self._queue(peer, tag).receipts.append(receipt)
-        receipt.outcome._undo = lambda value: on_loop(
-            self._loop, self._put_back, peer, tag, receipt, self._copy_of(value, receipt)
+        queue = self._queue(peer, tag)
+        queue.receipts.append(receipt)
+        # It must not refer to the receipt: a cycle would keep the result's memory from the pool.
+        receipt.outcome._undo = functools.partial(
+            self._put_back, peer, tag, receipt.generation, receipt.into is not None
         )
-        self._match(peer, tag)
+        if queue.letters or peer.lost is not None:
+            self._match(peer, tag)
 
     def on_letter(
-        self, peer: Peer, tag: Hashable, generation: int | None, head: Head, data: bytes
+        self,
+        peer: Peer,
+        tag: Hashable,
+        generation: int | None,
+        head: Head,
+        data: Any,
+        credit: int,
+        cost: int,
     ) -> None:
-        peer.moved["tcp"] += len(data)
-        self._local.received["tcp"] += len(data)
-        self._file(_Letter(peer, tag, generation, head, data))
+        """`data` is the tensors' bytes, or their offset in the peer's tray."""
+        peer.in_their_inbox -= credit
+        transport = "tcp"
+        if type(data) is int and peer.incoming_tray is not None:
+            data, transport = peer.incoming_tray[data : data + read_manifest(head[1]).nbytes], "shm"
+        if data:
+            peer.moved[transport] += len(data)
+            self._local.received[transport] += len(data)
+        queue = self._queue(peer, tag)
+        if queue.receipts and not queue.letters and generation in (None, self._generation):
+            receipt = queue.receipts[0]
+            if (value := _open_at_once(head, data, receipt)) is not _NOT_SO_SIMPLE:
+                queue.receipts.popleft()
+                _give_credit(peer, cost)
+                if not receipt.outcome._finish(value):
+                    self._put_back(peer, tag, generation, receipt.into is not None, value)
+                return
+        letter = _Letter(peer, tag, generation, head, data, cost)
+        self._file(letter)
+        if queue.letters:
+            letter.data = bytes(data)  # Out of the tray, which the sender may reuse.
 
     def on_offer(
         self,
@@ -143,8 +179,9 @@ class Inbox:
         key = (peer.address.id, tag)
         return self._queues.get(key) or self._queues.setdefault(key, _Queue())
 
-    def _file(self, letter: _Letter) -> None:
-        self._queue(letter.peer, letter.tag).letters.append(letter)
+    def _file(self, letter: _Letter, *, first: bool = False) -> None:
+        letters = self._queue(letter.peer, letter.tag).letters
+        letters.insert(0 if first else len(letters), letter)
         if self._is_stale(letter):
             self._remove(letter)
         self._match(letter.peer, letter.tag)
@@ -195,7 +232,8 @@ class Inbox:
             receipt.outcome._fail(error)
             return
         if not receipt.outcome._finish(value):  # Cancelled just now, by another thread.
-            self._put_back(letter.peer, letter.tag, receipt, self._copy_of(value, receipt))
+            filled = receipt.into is not None
+            self._put_back(letter.peer, letter.tag, letter.generation, filled, value)
 
     async def _fill(self, letter: _Letter, receipt: Receipt, into: Parcel) -> None:
         await self._complete_head(letter)
@@ -305,25 +343,42 @@ class Inbox:
         self._release_sender(letter)
         self._needing_room.pop(letter, None)
         self._free_room(letter)
-        if letter.data is not None:
-            peer.taken += small_cost(letter.head, len(letter.data))
-            if peer.taken >= SMALL_CREDIT // 4:
-                peer.post(("credit", peer.taken))
-                peer.taken = 0
+        _give_credit(peer, letter.credit)
 
-    def _copy_of(self, value: Any, receipt: Receipt) -> Parcel:
+    def _put_back(
+        self, peer: Peer, tag: Hashable, generation: int | None, filled: bool, value: Any
+    ) -> None:
+        """Make a value that its receiver never saw the next letter again. Runs on any thread."""
         parcel = self._local.split(value)
-        if receipt.into is None:
-            return parcel
-        own = self._allocate(parcel.head)
-        copy(parcel.carried(), own.carried())
-        return own
+        if filled:
+            theirs, parcel = parcel, self._allocate(parcel.head)
+            copy(theirs.carried(), parcel.carried())
+        letter = _Letter(peer, tag, generation, parcel.head, held=parcel)
+        on_loop(self._loop, functools.partial(self._file, letter, first=True))
 
-    def _put_back(self, peer: Peer, tag: Hashable, receipt: Receipt, parcel: Parcel) -> None:
-        letter = _Letter(peer, tag, receipt.generation, parcel.head, held=parcel)
-        if not self._is_stale(letter):
-            self._queue(peer, tag).letters.appendleft(letter)
-            self._match(peer, tag)
+
+def _open_at_once(head: Head, data: bytes, receipt: Receipt) -> Any:
+    """The two commonest deliveries, at a fraction of the general path's cost."""
+    into = receipt.into
+    if receipt.outcome.done():
+        return _NOT_SO_SIMPLE
+    if into is None:
+        if not head[1]:
+            with contextlib.suppress(Exception):  # The general path reports it.
+                return pickle.loads(head[0])
+    elif head == into.head and not into.manifest.aliases and Staged not in map(type, into.items):
+        unpack(memoryview(data), into.items)
+        into.overwritten = pick(into.leaves, into.manifest.tensors)
+        return into.open()
+    return _NOT_SO_SIMPLE
+
+
+def _give_credit(peer: Peer, cost: int) -> None:
+    """Credit normally rides on a letter going the other way."""
+    peer.taken += cost
+    if peer.taken >= CREDIT // 2:
+        peer.post(("credit", peer.taken))
+        peer.taken = 0
 
 
 def _size(letter: _Letter) -> int:

@@ -7,7 +7,8 @@ from typing import Any
 
 from raymesh.errors import ConfigError
 from raymesh.transport import _leaves, _parcel
-from raymesh.transport._parcel import Head, Parcel, read_manifest
+from raymesh.transport._parcel import Head, Parcel, pick, read_manifest
+from raymesh.transport._staging import Item
 
 _CACHED_SKELETON = 256 * 1024
 
@@ -16,16 +17,18 @@ def aim(head: Head, into: Parcel) -> Parcel:
     """A parcel for the message whose leaves are `into`'s. Raises on a mismatch, writing nothing."""
     if head == into.head and not into.manifest.aliases:
         parcel = Parcel(head, into.leaves, into.items, into.events)
+        parcel.value = into.value
     else:
         small = len(head[0]) + len(into.head[0]) <= _CACHED_SKELETON
         parcel = _rearranged(head, into, (_cached_pairs if small else _pairs)(head, into.head))
-    if tensor_types := _leaves.plain_tensor_types():
-        parcel.overwritten = [leaf for leaf in into.leaves if type(leaf) in tensor_types]
+    parcel.overwritten = pick(into.leaves, into.manifest.tensors)
     return parcel
 
 
 def _rearranged(head: Head, into: Parcel, pairs: list[list[int]]) -> Parcel:
     parcel = Parcel(head, [], [], into.events)
+    echoes: list[tuple[Item, Item]] = []
+    parcel.echoes = echoes
     for index, (spec, targets) in enumerate(zip(parcel.manifest.specs, pairs, strict=True)):
         items = [
             into.items[target]
@@ -36,7 +39,7 @@ def _rearranged(head: Head, into: Parcel, pairs: list[list[int]]) -> Parcel:
         parcel.leaves.append(into.leaves[targets[0]])
         parcel.items.append(items[0])
         filled = parcel.items[parcel.manifest.aliases.get(index, index)]
-        parcel.echoes += [(filled, item) for item in items if item is not filled and spec.nbytes]
+        echoes += [(filled, item) for item in items if item is not filled and spec.nbytes]
     return parcel
 
 

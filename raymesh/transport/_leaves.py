@@ -9,6 +9,8 @@ from raymesh.errors import ConfigError
 from raymesh.transport._memory import ADDRESS_SPACE, POOLED_FROM, Pool
 from raymesh.transport._staging import Item, Staged
 
+_tensor_types: tuple[type, ...] = ()
+
 
 class Spec(NamedTuple):
     nbytes: int
@@ -27,9 +29,13 @@ class Spec(NamedTuple):
 
 
 def plain_tensor_types() -> tuple[type, ...]:
-    # Another thread may be halfway through importing torch, and then no tensor exists yet.
-    parameter = getattr(sys.modules.get("torch.nn.parameter"), "Parameter", None)
-    return () if parameter is None else (sys.modules["torch"].Tensor, parameter)
+    global _tensor_types
+    if not _tensor_types:
+        # Another thread may be halfway through importing torch, and then no tensor exists yet.
+        parameter = getattr(sys.modules.get("torch.nn.parameter"), "Parameter", None)
+        if parameter is not None:
+            _tensor_types = (sys.modules["torch"].Tensor, parameter)
+    return _tensor_types
 
 
 def is_plain_array(value: Any) -> bool:
@@ -38,7 +44,7 @@ def is_plain_array(value: Any) -> bool:
 
 
 def describe(value: Any) -> tuple[Spec, Item, Any]:
-    """A leaf's spec, its bytes, and a key that is the same for leaves that are tied."""
+    """A leaf's spec, its bytes, and its place. Leaves of one place and size are tied."""
     shape = tuple(value.shape)
     nbytes = math.prod(shape) * value.itemsize
     array = is_plain_array(value)
@@ -57,11 +63,9 @@ def describe(value: Any) -> tuple[Spec, Item, Any]:
         dtype = sys.intern(str(value.dtype).removeprefix("torch."))
         spec = Spec(nbytes, kind, dtype, shape, order, value.device.type, value.requires_grad)
         start = value.data_ptr()
-    place: tuple[Any, ...] = (start, start + nbytes)
-    if not dense:
-        place = (start, shape, strides, spec.dtype)
+    place = start if dense else (start, shape, strides, spec.dtype)
     if array or not value.is_cpu or _is_lazy(value):
-        place += ("array",) if array else (value.device, value.is_conj(), value.is_neg())
+        place = (place,) if array else (place, value.device, value.is_conj(), value.is_neg())
     return spec, item_of(value, order), place
 
 

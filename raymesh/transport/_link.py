@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-from raymesh._future import Future
+from raymesh._future import FINISHED, Future
 from raymesh.transport._frames import FrameParser, frame
 
 _READ_SIZE = 120 * 1024  # Under malloc's threshold for mapping fresh pages.
@@ -26,25 +26,39 @@ class Link:
         self._on_message = on_message
         self._on_close = on_close
         self._parser = FrameParser()
-        self._unsent: deque[tuple[bytes, Future[None] | None]] = deque()
+        self._unsent: deque[tuple[bytes, Future[None]]] = deque()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(connection.fileno(), self._read)
 
-    def send(self, message: Any, sent: Future[None] | None = None) -> None:
-        """`sent` finishes once the kernel has the message, so it outlives this process."""
-        self._unsent.append((frame(message), sent))
-        if len(self._unsent) == 1 and not self._flush():
-            self._loop.add_writer(self._socket.fileno(), self._resume)
+    def send(self, message: Any) -> Future[None]:
+        """Finishes once the kernel has the message, so that it outlives this process."""
+        data = frame(message)
+        if not self._unsent:
+            try:
+                count = self._socket.send(data)
+            except OSError:  # Full, or broken, which `_flush` reports.
+                count = 0
+            if count == len(data):
+                return FINISHED
+            data = data[count:]
+            self._loop.add_writer(self._socket.fileno(), self._flush)
+        sent: Future[None] = Future()
+        sent._retrieved = True
+        self._unsent.append((data, sent))
+        return sent
 
-    def close(self) -> list[Future[None]]:
-        """Deliver what has arrived, close, and return the futures of what wasn't sent."""
+    def drain(self) -> None:
+        """Deliver what has arrived, before closing."""
         self._on_close = lambda _reason: None
         while self._read():
             pass
+
+    def close(self) -> list[Future[None]]:
+        """Returns the futures of what wasn't sent."""
         self._loop.remove_reader(self._socket.fileno())
         self._loop.remove_writer(self._socket.fileno())
         self._socket.close()
-        return [sent for _, sent in self._unsent if sent is not None]
+        return [sent for _, sent in self._unsent]
 
     def _read(self) -> bool:
         try:
@@ -61,28 +75,19 @@ class Link:
             self._on_message(pickle.loads(body))
         return bool(data)
 
-    def _resume(self) -> None:
-        if self._flush() and not self._unsent:
-            self._loop.remove_writer(self._socket.fileno())
-
-    def _flush(self) -> bool:
-        """Write until done or broken, which gives `True`, or until the socket is full."""
-        finished = []
-        try:
-            while self._unsent:
-                data, sent = self._unsent[0]
+    def _flush(self) -> None:
+        while self._unsent:
+            data, sent = self._unsent[0]
+            try:
                 count = self._socket.send(data)
-                if count < len(data):
-                    self._unsent[0] = (data[count:], sent)
-                    return False
-                self._unsent.popleft()
-                if sent is not None:
-                    finished.append(sent)
-        except BlockingIOError:
-            return False
-        except OSError as error:
-            self._loop.call_soon(lambda reason: self._on_close(reason), f"sending failed ({error})")
-        finally:
-            for sent in finished:  # Last, because a callback may send again.
-                sent._finish(None)
-        return True
+            except BlockingIOError:
+                return
+            except OSError as error:
+                return self._on_close(f"sending to it failed ({error})")
+            if count < len(data):
+                self._unsent[0] = (data[count:], sent)
+                return
+            self._unsent.popleft()
+            if not self._unsent:
+                self._loop.remove_writer(self._socket.fileno())
+            sent._finish(None)

@@ -12,7 +12,8 @@ from raymesh.transport import _registry
 from raymesh.transport._interface import Host, Transport
 from raymesh.transport._memory import Pool
 from raymesh.transport._negotiate import Abilities, Negotiation, Route, negotiate
-from raymesh.transport._parcel import Parcel, splitter
+from raymesh.transport._parcel import Parcel
+from raymesh.transport._splitter import splitter
 
 
 class Address(NamedTuple):

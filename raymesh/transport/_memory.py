@@ -7,7 +7,7 @@ import sys
 import time
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 ADDRESS_SPACE = memoryview((ctypes.c_ubyte * sys.maxsize).from_address(0)).cast("B")
@@ -25,11 +25,14 @@ def address_of(view: memoryview) -> int:
     return int(numpy.frombuffer(view, "u1").ctypes.data)
 
 
-def batches(buffers: Iterable[Any], limit: int) -> Iterator[list[Any]]:
+def batches(buffers: Sequence[Any], limit: int) -> Iterator[list[Any]]:
     """Group buffers into runs of at most `limit` bytes, by their lengths alone.
 
     A longer buffer is cut at multiples of `limit` from its own start, so never inside an element.
     """
+    if 0 < sum(map(len, buffers)) <= limit:
+        yield list(buffers)
+        return
     batch: list[Any] = []
     room = limit
     for buffer in buffers:

@@ -39,10 +39,6 @@ class Negotiation:
     forced: str | None = None
 
 
-def is_small(devices: Mapping[str, object], nbytes: int) -> bool:
-    return nbytes <= SMALL_MESSAGE and all(device == "cpu" for device in devices)
-
-
 def negotiate(case: Negotiation) -> Route:
     """The fastest transport that both ends can use; its name is empty if there is none."""
     direct = _choose(case, case.device)

@@ -2,30 +2,28 @@
 
 import asyncio
 import itertools
+import os
 from collections.abc import Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from raymesh._future import Future, on_loop
 from raymesh.errors import TransportError
+from raymesh.transport import _tray
 from raymesh.transport._local import Local, Window
 from raymesh.transport._memory import batches
-from raymesh.transport._negotiate import is_small
+from raymesh.transport._negotiate import SMALL_MESSAGE
 from raymesh.transport._parcel import Head, Parcel
 from raymesh.transport._peer import Peer
+from raymesh.transport._shm import reserve
 from raymesh.transport._staging import WINDOW, Item, passed, readable
 from raymesh.transport._wire import Wire
 
-SMALL_CREDIT = 4 * 1024 * 1024
-"""How many bytes of one sender's small messages may wait at a receiver."""
 LETTER_OVERHEAD = 512
 _MAX_HEAD = 1024 * 1024
 
-HEAD, WHOLE, SEGMENT = "head", "whole", "segment"
+HEAD, WHOLE, SEGMENT, TRAY = "head", "whole", "segment", "tray"
 """What a pull can ask for, besides the leaves of one device type."""
-
-
-def small_cost(head: Head, nbytes: int) -> int:
-    return len(head[0]) + len(head[1]) + nbytes + LETTER_OVERHEAD
 
 
 def head_or_sizes(head: Head) -> Head | tuple[int, int]:
@@ -55,27 +53,30 @@ class Outbox:
         self._servers = {}
 
     def send(
-        self,
-        peer: Peer,
-        parcel: Parcel,
-        tag: Hashable,
-        generation: int | None,
-        forced: str | None,
-        outcome: Future[None],
-    ) -> None:
-        cost = small_cost(parcel.head, parcel.manifest.nbytes)
-        size = parcel.manifest.nbytes + len(parcel.head[0])
+        self, peer: Peer, parcel: Parcel, tag: Hashable, generation: int | None, forced: str | None
+    ) -> Future[None]:
+        head, manifest, tray = parcel.head, parcel.manifest, peer.outgoing_tray
+        nbytes = manifest.nbytes
+        cost = len(head[0]) + len(head[1]) + nbytes + LETTER_OVERHEAD
+        data: bytes | int | None = None
         if (
-            forced is None
-            and is_small(parcel.manifest.lanes, size)
-            and cost <= _MAX_HEAD
-            and peer.in_their_inbox + cost <= SMALL_CREDIT
+            manifest.on_host
+            and cost - nbytes <= SMALL_MESSAGE
+            and peer.in_their_inbox + cost <= _tray.CREDIT
         ):
-            data = b"".join(readable(parcel.carried()))
-            peer.post(("letter", tag, generation, parcel.head, data), outcome, cost)
-        else:
+            if nbytes <= SMALL_MESSAGE and forced is None:
+                data = b"".join(readable(parcel.carried())) if nbytes else b""
+            elif tray and tray.mapped and nbytes <= _tray.LARGEST and forced in (None, "shm"):
+                buffers = readable(parcel.carried())
+                data = tray.put(buffers, nbytes, empty=not peer.in_their_inbox)
+        if data is None:
+            outcome: Future[None] = Future()
             number = self.offer(Offer(peer, parcel, outcome, generation))
-            peer.post(("offer", tag, generation, head_or_sizes(parcel.head), number, forced))
+            peer.post(("offer", tag, generation, head_or_sizes(head), number, forced))
+            return outcome
+        peer.in_their_inbox += cost
+        credit, peer.taken = peer.taken, 0
+        return peer.post(("letter", tag, generation, head, data, credit, cost))
 
     def offer(self, offer: Offer) -> int:
         """Let the peer pull the parcel until it says that it is done."""
@@ -102,6 +103,10 @@ class Outbox:
 
     def on_credit(self, peer: Peer, nbytes: int) -> None:
         peer.in_their_inbox -= nbytes
+
+    def on_tray_mapped(self, peer: Peer) -> None:
+        if peer.outgoing_tray is not None:
+            peer.outgoing_tray.mapped = True
 
     def on_done(self, _peer: Peer, number: int, problem: str | None) -> None:
         if offer := self._offers.pop(number, None):
@@ -131,6 +136,9 @@ class Outbox:
             channel = await transport.connect(wire, device=device, sending=True)
             while True:
                 number, lane = await requests.get()
+                if lane == TRAY:
+                    peer.outgoing_tray = _share_tray(channel)
+                    continue
                 if (offer := self._offers.get(number)) is None:
                     return
                 offer.server = task
@@ -157,6 +165,15 @@ class Outbox:
             offer.peer.post(("withdraw", number))
             if offer.server is not None:
                 offer.server.cancel()  # The sender may now change what is being read.
+
+
+def _share_tray(channel: Any) -> _tray.Tray:
+    descriptor = reserve(_tray.SIZE)
+    try:
+        channel.share(descriptor)
+        return _tray.Tray(descriptor)
+    finally:
+        os.close(descriptor)
 
 
 def _lane(parcel: Parcel, lane: str) -> list[Item]:

@@ -1,16 +1,16 @@
-"""Splits a value into a pickled skeleton and the tensors and arrays in it, and joins them again."""
+"""A value as a pickled skeleton plus the tensors and arrays in it, and how it is joined again."""
 
 import functools
 import io
 import pickle
 import sys
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from raymesh.errors import ConfigError
 from raymesh.transport import _leaves
 from raymesh.transport._leaves import Spec
-from raymesh.transport._memory import ADDRESS_SPACE, Pool
+from raymesh.transport._memory import Pool
 from raymesh.transport._staging import Item, Staged, copy, fence
 
 Head = tuple[bytes, bytes]
@@ -28,6 +28,9 @@ class Manifest(NamedTuple):
     lanes: dict[str, list[int]]
     """The same leaves, by device type."""
     nbytes: int
+    on_host: bool
+    tensors: list[int]
+    """The leaves that aren't arrays."""
 
 
 @functools.lru_cache(maxsize=32)
@@ -38,11 +41,19 @@ def read_manifest(pickled: bytes) -> Manifest:
     lanes: dict[str, list[int]] = {}
     for index in carried:
         lanes.setdefault(specs[index].device, []).append(index)
-    return Manifest(specs, aliases, carried, lanes, sum(specs[i].nbytes for i in carried))
+    nbytes = sum(specs[index].nbytes for index in carried)
+    tensors = [index for index, spec in enumerate(specs) if spec.kind != "array"]
+    return Manifest(specs, aliases, carried, lanes, nbytes, lanes.keys() <= {"cpu"}, tensors)
 
 
 class Parcel:
     """A value in parts. `items[i]` gives access to the bytes of `leaves[i]`."""
+
+    echoes: Sequence[tuple[Item, Item]] = ()
+    """Copies still to make, where one carried leaf fills several tensors."""
+    overwritten: Sequence[Any] = ()
+    value: Any = None
+    """The whole value, where it exists already."""
 
     def __init__(self, head: Head, leaves: list[Any], items: list[Item], events: list[Any]):
         self.head = head
@@ -51,13 +62,11 @@ class Parcel:
         self.items = items
         self.events = events
         """Device work that must finish before the items are touched."""
-        self.echoes: list[tuple[Item, Item]] = []
-        """Copies still to make, where one carried leaf fills several tensors."""
-        self.overwritten: list[Any] = []
 
     def carried(self, lane: str | None = None) -> list[Item]:
-        indices = self.manifest.carried if lane is None else self.manifest.lanes[lane]
-        return self.items if len(indices) == len(self.items) else [self.items[i] for i in indices]
+        return pick(
+            self.items, self.manifest.carried if lane is None else self.manifest.lanes[lane]
+        )
 
     def open(self) -> Any:
         """The value, once the carried items are filled."""
@@ -66,6 +75,8 @@ class Parcel:
         if self.overwritten:
             # Writes through pointers are invisible to autograd's check for in-place changes.
             sys.modules["torch"].autograd.graph.increment_version(self.overwritten)
+        if self.value is not None:
+            return self.value
         try:
             if not self.leaves:
                 return pickle.loads(self.head[0])
@@ -74,6 +85,10 @@ class Parcel:
             return joiner.load()
         except Exception as error:
             raise ConfigError(f"the message can't be unpickled here: {error!r}") from error
+
+
+def pick(values: list[Any], indices: list[int]) -> list[Any]:
+    return values if len(indices) == len(values) else [values[index] for index in indices]
 
 
 def allocate(head: Head, device_type: str, pool: Pool) -> Parcel:
@@ -104,87 +119,3 @@ class _Joiner(pickle.Unpickler):
         if name == "leaf" and module == __name__:
             return self.leaves.__getitem__
         return super().find_class(module, name)
-
-
-@functools.cache
-def splitter(base: type[pickle.Pickler] = pickle.Pickler) -> Callable[..., Parcel]:
-    """The function that splits values. Members pass Ray's pickler, which knows their classes."""
-    fall_back = getattr(base, "reducer_override", lambda _self, _value: NotImplemented)
-    known: dict[Any, tuple[Any, ...]] = {}
-
-    class Splitter(base):  # type: ignore[valid-type, misc]
-        def __init__(self, file: io.BytesIO, filling: bool) -> None:
-            super().__init__(file, protocol=5)
-            self.filling = filling
-            self.torch: Any = sys.modules.get("torch")
-            self.tensor_types = _leaves.plain_tensor_types()
-            self.leaves: list[Any] = []
-            self.items: list[Item] = []
-            self.specs: list[tuple[Any, ...]] = []
-            self.aliases: dict[int, int] = {}
-            self.places: dict[Any, int] = {}
-            self.devices: set[Any] = set()
-
-        def reducer_override(self, value: Any) -> Any:
-            kind = type(value)
-            if kind in self.tensor_types:
-                # The common case, written out because it runs for each of thousands of tensors.
-                if (
-                    value.is_cpu
-                    and value.layout is self.torch.strided
-                    and not (value.is_quantized or value.is_nested or value.__dict__)
-                    and value.is_contiguous()
-                    and not (value.is_conj() or value.is_neg())
-                ):
-                    key = (value.dtype, value.shape, value.requires_grad, kind)
-                    spec = known.get(key)
-                    if spec is None:
-                        if len(known) > 10_000:
-                            known.clear()
-                        spec = known[key] = tuple(_leaves.describe(value)[0])
-                    start = value.data_ptr()
-                    end = start + spec[0]
-                    return self.add(value, spec, ADDRESS_SPACE[start:end], (start, end))
-            elif value is leaf:
-                return NotImplemented
-            elif _leaves.is_plain_array(value):
-                return self.add_any(value)
-            elif not (self.tensor_types and isinstance(value, self.torch.Tensor)):
-                return fall_back(self, value)
-            return _leaves.reduce_tensor(value, self.add_any, filling=self.filling)
-
-        def add_any(self, value: Any) -> tuple[Any, ...]:
-            if self.filling:
-                _leaves.check_fillable(value)
-            spec, item, place = _leaves.describe(value)
-            if spec.device != "cpu":
-                self.devices.add(value.device)
-            return self.add(value, tuple(spec), item, place)
-
-        def add(self, value: Any, spec: tuple[Any, ...], item: Item, place: Any) -> tuple[Any, ...]:
-            index = len(self.leaves)
-            primary = self.places.setdefault(place, index)
-            if primary != index and spec[0]:
-                self.aliases[index] = primary
-                if type(item) is memoryview:
-                    item = self.items[primary]
-            self.leaves.append(value)
-            self.items.append(item)
-            self.specs.append(spec)
-            return leaf, (index,)
-
-    def split(value: Any, *, filling: bool = False) -> Parcel:
-        skeleton = io.BytesIO()
-        parts = Splitter(skeleton, filling)
-        try:
-            parts.dump(value)
-        except ConfigError:
-            raise
-        except Exception as error:
-            what = "`into`" if filling else "the value"
-            raise ConfigError(f"{what} can't be pickled: {error}") from error
-        manifest = pickle.dumps((parts.specs, parts.aliases), 5) if parts.specs else b""
-        head = (skeleton.getvalue(), manifest)
-        return Parcel(head, parts.leaves, parts.items, fence(parts.devices))
-
-    return split

@@ -7,11 +7,12 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from raymesh._future import Future, background
+from raymesh._future import Future, background, chain
 from raymesh.errors import MemberLostError, RaymeshError, TransportError
 from raymesh.transport._gate import dial
 from raymesh.transport._link import Link
 from raymesh.transport._local import Address, Local
+from raymesh.transport._tray import Tray
 from raymesh.transport._wire import Wire
 
 Handlers = Mapping[str, Callable[..., Any]]
@@ -43,12 +44,15 @@ class Peer:
         self.in_their_inbox = 0
         """Bytes of small messages that we sent and the peer hasn't reported as taken."""
         self.taken = 0
+        """The same for the peer's messages, taken here and not yet reported."""
+        self.outgoing_tray: Tray | None = None
+        self.incoming_tray: memoryview | None = None
         self.moved: Counter[str] = Counter()
         self._local = local
         self._handlers = handlers
         # If both ends dial at once there are two links. Each writes to one only, keeping order.
         self._links: list[Link] = []
-        self._backlog: list[tuple[Any, Future[None] | None, int]] = []
+        self._backlog: list[tuple[Any, Future[None]]] = []
         self._dialling: asyncio.Task[None] | None = None
         self._questions: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
@@ -57,18 +61,18 @@ class Peer:
         if not self._links and self._dialling is None and self.lost is None:
             self._dialling = background(self._dial_link())
 
-    def post(
-        self, message: tuple[Any, ...], sent: Future[None] | None = None, cost: int = 0
-    ) -> None:
-        self.in_their_inbox += cost
-        if self.lost is not None:
-            if sent is not None:
-                sent._fail(self.error())
-        elif self._links:
-            self._links[0].send(message, sent)
-        else:
-            self._backlog.append((message, sent, cost))
+    def post(self, message: tuple[Any, ...]) -> Future[None]:
+        """Finishes once the message is on its way. Cancelling drops it if the link isn't up yet."""
+        if self._links and self.lost is None:
+            return self._links[0].send(message)
+        sent: Future[None] = Future()
+        sent._retrieved = True
+        if self.lost is None:
+            self._backlog.append((message, sent))
             self.connect()
+        else:
+            sent._fail(self.error())
+        return sent
 
     async def ask(self, *question: Any) -> Any:
         """The result of a handler at the peer."""
@@ -96,20 +100,24 @@ class Peer:
     def adopt(self, wire: Wire) -> None:
         self._links.append(Link(wire._detach(), self._dispatch, self.lose))
         backlog, self._backlog = self._backlog, []
-        for message, sent, cost in backlog:
-            self.in_their_inbox -= cost
-            if sent is None or not sent.done():
-                self.post(message, sent, cost)
+        for message, sent in backlog:
+            if not sent.done():
+                chain(self.post(message), sent)
+            elif message[0] == "letter":
+                self.in_their_inbox -= message[-1]
 
     def lose(self, reason: str) -> None:
         if self.lost is not None:
             return
+        for link in self._links:
+            link.drain()
         self.lost = reason
         if self._dialling is not None:
             self._dialling.cancel()
-        unsent = [sent for _, sent, _ in self._backlog if sent is not None]
+        unsent = [sent for _, sent in self._backlog]
         for link in self._links:
             unsent += link.close()
+        self.outgoing_tray = self.incoming_tray = None
         self._handlers["lost"](self)
         for sent in unsent:
             sent._fail(self.error())
@@ -128,9 +136,11 @@ class Peer:
 
     def _dispatch(self, message: tuple[Any, ...]) -> None:
         kind = message[0]
-        if kind == "question":
+        if handler := self._handlers.get(kind):
+            handler(self, *message[1:])
+        elif kind == "question":
             background(self._answer(*message[1:]))
-        elif kind == "answer":
+        else:
             _, number, result, error = message
             answer = self._questions.get(number)
             if answer is None or answer.done():
@@ -139,8 +149,6 @@ class Peer:
                 answer.set_result(result)
             else:
                 answer.set_exception(error)
-        else:
-            self._handlers[kind](self, *message[1:])
 
     async def _answer(self, number: int, question: tuple[Any, ...]) -> None:
         try:

@@ -9,11 +9,12 @@ from dataclasses import dataclass
 
 from raymesh._future import background
 from raymesh.errors import MemberLostError, TransportError
+from raymesh.transport import _tray
 from raymesh.transport._interface import Channel
 from raymesh.transport._local import Local, Window
 from raymesh.transport._memory import batches
 from raymesh.transport._negotiate import Negotiation, Route
-from raymesh.transport._outbox import HEAD, SEGMENT
+from raymesh.transport._outbox import HEAD, SEGMENT, TRAY
 from raymesh.transport._parcel import Head
 from raymesh.transport._peer import Peer
 from raymesh.transport._shm import ShmChannel
@@ -47,6 +48,7 @@ class Puller:
         self._active: tuple[_Inbound, asyncio.Timeout] | None = None
         self._idle_ticks = 0
         self._checking = False
+        self._has_tray = False
 
     async def route(self, device: str) -> Route:
         """The route, proved by opening its channel."""
@@ -75,8 +77,17 @@ class Puller:
                 await channel.recv(Window(buffers, owner))
                 complete()
                 self._idle_ticks = 0
-            self.count(inbound.name, sum(map(len, items)))
+            nbytes = sum(map(len, items))
+            self.count(inbound.name, nbytes)
             self._local.on_transfer(inbound.name, time.perf_counter() - began)
+            if isinstance(channel, ShmChannel) and nbytes <= _tray.LARGEST and not self._has_tray:
+                # More of this size will follow. Only if `shm` is the route, not just forced once.
+                route = self.routes.get(("cpu", None))
+                if route is not None and route.transport == inbound.name:
+                    self._has_tray = True
+                    self._peer.post(("pull", inbound.id, offer, TRAY))
+                    self._peer.incoming_tray = memoryview(await channel.map_shared())
+                    self._peer.post(("tray mapped",))
 
         await self._with_fallback(device, forced, transfer)
 

@@ -9,6 +9,7 @@ import types
 import warnings
 from collections.abc import Iterator
 from typing import Any, ClassVar
+from unittest import mock
 
 import numpy
 import pytest
@@ -127,11 +128,12 @@ class Conformance:
                 pytest.skip(f"needs {needed} CUDA device(s), found {found}")
         if ability.problem:
             pytest.skip(ability.problem)
-        _registry.register(cls.transport)
-        pair = _Pair(cls.transport, cls.device)
-        yield pair
-        pair.there.kill()
-        stop_endpoint(pair.here)
+        with mock.patch.dict(_registry._backends):
+            _registry.register(cls.transport)
+            pair = _Pair(cls.transport, cls.device)
+            yield pair
+            pair.there.kill()
+            stop_endpoint(pair.here)
 
     def _floats(self, nbytes: int) -> torch.Tensor:
         return torch.rand(nbytes // 4, device=self.device)

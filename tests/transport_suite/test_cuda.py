@@ -1,0 +1,82 @@
+"""Needs a GPU and no Ray. The CUDA back ends' conformance is in test_conformance.py."""
+
+import pytest
+import torch
+from waiting import WAIT
+
+from raymesh._future import launch
+from raymesh.transport import Ability, _registry
+from raymesh.transport._harness import Remote, echo, start_endpoint, stop_endpoint
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+
+SIZE = 20_000_000
+
+
+@pytest.fixture(params=["negotiated", "staged"])
+def ends(request, monkeypatch):
+    if request.param == "staged":
+        for name in ("nixl", "nccl"):
+            missing = classmethod(lambda cls, host: Ability(problem="taken away"))
+            monkeypatch.setattr(_registry.lookup(name), "probe", missing)
+    here = start_endpoint("cuda")
+    there = Remote(device="cuda", gpu=int(torch.cuda.device_count() > 1))
+    if request.param == "staged":
+        assert here.route(there.address, "cuda").result(WAIT).staged
+    there.start(echo, here.local.address, None)
+    yield here, there.address
+    there.kill()
+    stop_endpoint(here)
+
+
+def keep_busy():
+    matrix = torch.rand(4096, 4096, device="cuda")
+    for _ in range(50):
+        matrix = matrix @ matrix
+
+
+def test_transfers_wait_for_the_callers_stream(ends):
+    here, there = ends
+    value, into = (torch.zeros(SIZE, device="cuda") for _ in range(2))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        keep_busy()
+        value.fill_(1)
+        sending = here.send(value, there)
+        keep_busy()
+        into.fill_(2)
+        receiving = here.recv(there, into=into)
+    sending.result(WAIT)
+    receiving.result(WAIT)
+    torch.cuda.synchronize()
+    assert into.eq(1).all()
+
+
+def test_tensors_arrive_on_the_receivers_device(ends):
+    here, there = ends
+    value = {"gpu": torch.rand(SIZE, device="cuda"), "host": torch.rand(SIZE)}
+    here.send(value, there).result(WAIT)
+    torch.testing.assert_close(here.recv(there).result(WAIT), value, rtol=0, atol=0)
+
+
+def test_tensors_arrive_where_into_is(ends):
+    here, there = ends
+    value = [torch.rand(SIZE, device="cuda"), torch.rand(SIZE)]
+    into = [torch.zeros(SIZE), torch.zeros(SIZE, device="cuda")]
+    receiving = here.recv(there, into=into)
+    here.send(value, there).result(WAIT)
+    receiving.result(WAIT)
+    torch.testing.assert_close(into, value, rtol=0, atol=0, check_device=False)
+
+
+def test_a_snapshot_leaves_the_gpu_and_returns_to_it(ends):
+    here, _ = ends
+
+    async def version():
+        return 1
+
+    value = torch.rand(SIZE, device="cuda")
+    snapshot = here.shelf.take("key", here.local.split(value))
+    launch(here.shelf.publish(snapshot, version), here.loop).result(WAIT)
+    got, _ = launch(here.shelf.read_own("key", 1, None), here.loop).result(WAIT)
+    assert got.is_cuda and torch.equal(got, value)
