@@ -38,7 +38,7 @@ def doctor(address: str | None, as_json: bool, timeout: float) -> None:
             checks.append(check)
             if not as_json:
                 _show(check, out)
-    counts = Counter(check.outcome for check in checks)
+    counts: Counter[str] = Counter(check.outcome for check in checks)
     if as_json:
         listed = [dataclasses.asdict(check) for check in checks]
         report = {"version": _FORMAT_VERSION, "ok": not counts["failed"], "checks": listed}
