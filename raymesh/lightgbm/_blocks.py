@@ -1,7 +1,7 @@
 """Tables and arrays, cut into blocks that need nothing but NumPy or SciPy."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -19,7 +19,7 @@ from raymesh.lightgbm._columns import (
 )
 
 _MOST_ROWS = 65_536
-_MOST_CELLS = 1 << 20
+_MOST_CELLS = 1 << 19
 
 
 @dataclass(frozen=True)
@@ -42,11 +42,16 @@ class Roles:
         names = (self.label_name, self.weight, self.group, *self.init_score)
         return [name for name in names if name is not None]
 
-    def wanted(self, available: list[str]) -> list[str]:
+    def choose(self, available: list[str], source: str, index: Sequence[str] = ()) -> list[str]:
+        """The columns to read. Those of a stored index count only if they are named."""
+        named = {*(self.features or ()), *self.targets}
         if self.features is None:
-            return available
-        named = {*self.features, *self.targets}
-        return [name for name in available if name in named]
+            named |= set(available) - set(index)
+        chosen = Counter(name for name in available if name in named)
+        for name, count in chosen.items():
+            if count > 1:
+                raise ConfigError(f"{source} has {count} columns named {name!r}")
+        return list(chosen)
 
 
 @dataclass
@@ -113,15 +118,13 @@ def _columns_of(table: Any, roles: Roles, source: str) -> dict[str, Any] | None:
         columns = [(str(name), column) for name, column in table.items()]
     elif library_of(table) == "pyarrow" and hasattr(table, "column_names"):
         columns = list(zip(table.column_names, table.columns, strict=True))
-        index = index_columns(table.schema) if roles.features is None else []
+        index = index_columns(table.schema)
     else:
         return None
-    wanted = Counter(roles.wanted([name for name, _ in columns]))
-    for name, count in wanted.items():
-        if count > 1:
-            raise ConfigError(f"{source} has {count} columns named {name!r}")
-    unwanted = set(index) - set(roles.targets)
-    return {name: column for name, column in columns if name in wanted and name not in unwanted}
+    by_name = dict(columns)
+    return {
+        name: by_name[name] for name in roles.choose([name for name, _ in columns], source, index)
+    }
 
 
 def _targets_of(y: Any, roles: Roles, source: str) -> dict[str, Any]:

@@ -107,14 +107,30 @@ def _from_arrow(array: Any) -> Column:
     if types.is_boolean(kind) or types.is_decimal(kind):
         array = array.cast(pa.float32() if types.is_boolean(kind) else pa.float64())
     if types.is_integer(array.type) or types.is_floating(array.type):
-        return Column(array.to_numpy(zero_copy_only=False))
+        return Column(_arrow_numbers(array))
     if not types.is_dictionary(kind):
         if not str(kind).removeprefix("large_").startswith(("string", "binary")):
             raise UnusableColumnError(f"values of type {kind}")
         array = array.cast(pa.large_binary() if "binary" in str(kind) else pa.large_string())
         array = array.dictionary_encode()
-    codes = np.nan_to_num(array.indices.to_numpy(zero_copy_only=False), nan=-1)
+    codes = np.nan_to_num(_arrow_numbers(array.indices), nan=-1)
     return _from_codes(codes.astype(np.int64), array.dictionary.to_pylist())
+
+
+def _arrow_numbers(array: Any) -> Array:
+    """`to_numpy`, which would make every member import pandas."""
+    validity, data = array.buffers()
+    name = {"halffloat": "float16", "float": "float32"}.get(str(array.type), str(array.type))
+    span = slice(array.offset, array.offset + len(array))
+    values = np.frombuffer(data, name, span.stop)[span]
+    if not array.null_count:
+        return values
+    bits = np.unpackbits(
+        np.frombuffer(validity, np.uint8)[span.start // 8 :],
+        count=span.start % 8 + len(array),
+        bitorder="little",
+    )
+    return np.where(bits[span.start % 8 :], values, np.nan)
 
 
 def _from_codes(codes: Array, dictionary: Sequence[Any]) -> Column:

@@ -16,6 +16,7 @@ from raymesh.lightgbm._bins import draw_sample
 from raymesh.lightgbm._crew import Crew
 from raymesh.lightgbm._grower import Grower
 from raymesh.lightgbm._job import Job, fingerprint, load
+from raymesh.lightgbm._memory import trim_heap, unmap_large_blocks_when_freed
 from raymesh.lightgbm._model import Model, with_bias
 from raymesh.lightgbm._native import Booster, Dataset, NativeError
 from raymesh.lightgbm._network import is_socket_failure, linked
@@ -51,6 +52,7 @@ class Outcome:
 
 
 def fit(job: Job) -> Outcome | None:
+    unmap_large_blocks_when_freed()
     with ExitStack() as stack:
         return _Generation(job, stack).run()
 
@@ -74,46 +76,48 @@ class _Generation:
         # LightGBM's network is per thread, and is down on these.
         self.threads = stack.enter_context(ThreadPoolExecutor(self.params.threads))
         self.grower = self._set_up()
+        trim_heap()
 
     def _set_up(self) -> Grower:
         crew, params, state, shares = self.crew, self.params, self.state, self.shares
-        dataset = self._bin()
-        self.scorers = [self._scorer(share.columns) for share in shares[1:]]
+        trim_heap()
         objective = Objective(crew, params, shares[0].columns, self.threads)
         if not state.bias:
             has_start = self.job.earlier or self.job.roles.init_score
             averages = params.flag("boost_from_average", True) and not has_start
             state.bias = objective.best_constant() if averages else [0.0] * params.classes
+        bins = self._find_bins()
+        self.scorers = [self._scorer(share.columns) for share in shares[1:]]
         scores = [starting_scores(share, state.bias, self.job.earlier, params) for share in shares]
         if 0 < state.rounds < params.rounds:
             committed = dataclasses.replace(self.template, trees=state.trees)
             catch_up(crew, shares, scores, committed, params)
         with _blaming_the_parameters():
-            return Grower(objective, dataset, shares, scores, state.bias, state.rounds, self.stack)
+            return Grower(objective, bins, shares, scores, state.bias, state.rounds, self.stack)
 
-    def _bin(self) -> Dataset | None:
-        """Brings the network up, and makes room for the training rows if there are any to split."""
+    def _find_bins(self) -> Dataset | None:
+        """Brings the network up. The result has no rows of its own, and others copy its bins."""
         training = self.shares[0]
         sample = draw_sample(self.crew, training, len(self.schema.names), self.params)
+        trim_heap()
         minutes = int(self.params.number("time_out", 120))
         self.stack.enter_context(linked(self.me, training.workers, minutes))
-        dataset, template = None, Model("", [], "", [])
+        bins, template = None, Model("", [], "", [])
         with _blaming_the_parameters():
             if len(training):
-                dataset = Dataset.from_sample(
-                    sample, len(training), training.total, self.params.stock
-                )
-                self.stack.enter_context(dataset)
-            if dataset and self.crew.rank == 0:
-                template = self.threads.submit(self._model_without_trees, dataset).result()
+                bins = Dataset.from_sample(sample, 1, training.total, self.params.stock)
+                self.stack.enter_context(bins)
+            del sample
+            if bins and self.crew.rank == 0:
+                template = self.threads.submit(self._model_without_trees, bins).result()
         self.template = self.crew.broadcast(template)
-        return dataset if self.template.has_usable_features else None
+        return bins if self.template.has_usable_features else None
 
-    def _model_without_trees(self, dataset: Dataset) -> Model:
+    def _model_without_trees(self, bins: Dataset) -> Model:
         """What LightGBM would write alone, once it has checked the parameters as they are."""
         fractions = ("bagging_fraction", "pos_bagging_fraction")
         rows = int(2 / max(1e-4, min(1, *(self.params.number(name, 1) for name in fractions))))
-        with dataset.with_same_bins(rows) as tiny:
+        with bins.with_same_bins(rows) as tiny:
             tiny.push(np.zeros((1, len(self.schema.names))), rows - 1)  # the last row finishes it
             tiny.name_features(model_names(self.schema.names))
             tiny.set("label", np.ones(rows))

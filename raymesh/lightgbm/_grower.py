@@ -17,13 +17,13 @@ _SEEDS = ("feature_fraction_seed", "extra_seed", "bagging_seed", "objective_seed
 class Grower:
     """The first share is the training set. Their raw rows are freed as they are binned.
 
-    Without a `dataset`, for want of rows or of features that vary, it only keeps step.
+    Without `bins`, for want of rows or of features that vary, it only keeps step.
     """
 
     def __init__(
         self,
         objective: Objective,
-        dataset: Dataset | None,
+        bins: Dataset | None,
         shares: list[Share],
         scores: list[Array],
         bias: list[float],
@@ -40,25 +40,23 @@ class Grower:
         self._is_dart = self.params["boosting"] == "dart"
         self._sets_leaves = self.params.objective in QUANTILES
         self._booster: Booster | None = None
-        if dataset is None:
-            return
-        # Made before the training set has scores, for which these would reserve room too.
-        valid = [
-            stack.enter_context(dataset.with_same_bins(len(shares[n]))) for n in self._filled[1:]
-        ]
-        for number, binned in zip(self._filled, [dataset, *valid], strict=True):
-            start = 0
-            while shares[number].matrices:
-                matrix = shares[number].matrices.pop(0)
-                binned.push(matrix, start)
-                start += matrix.shape[0]
-            if not self._sets_leaves:
-                binned.set("init_score", scores[number])
-        self._booster = stack.enter_context(
-            Booster.create(dataset, self._learner(shares[0].workers))
-        )
-        for binned in valid:
-            self._booster.add_valid(binned)
+        if bins is not None:
+            training, *valid = (self._fill(bins, shares, n, stack) for n in self._filled)
+            learner = self._learner(shares[0].workers)
+            self._booster = stack.enter_context(Booster.create(training, learner))
+            for dataset in valid:
+                self._booster.add_valid(dataset)
+
+    def _fill(self, bins: Dataset, shares: list[Share], number: int, stack: ExitStack) -> Dataset:
+        share, start = shares[number], 0
+        dataset = stack.enter_context(bins.with_same_bins(len(share)))
+        while share.matrices:
+            matrix = share.matrices.pop(0)
+            dataset.push(matrix, start)
+            start += matrix.shape[0]
+        if not self._sets_leaves:
+            dataset.set("init_score", self._scores[number])
+        return dataset
 
     def scores(self, number: int) -> Array:
         """A share's starting scores plus every tree so far."""

@@ -19,7 +19,7 @@ from raymesh.lightgbm._params import MULTICLASS, QUANTILES, RANKING, Params
 from raymesh.lightgbm._ranking import Queries
 from raymesh.lightgbm._validation import stock_dataset
 
-_CHUNK = 65_536  # rows whose temporaries stay in the cache
+_CHUNK = 32_768  # rows whose temporaries stay in the cache
 _TINY = 1e-15
 
 
@@ -108,7 +108,9 @@ class Objective:
         return list((map if self.params.threads == 1 else self.pool.map)(quiet, items))
 
     def _weights(self) -> Array:
-        return np.ones(len(self.label)) if self.weight is None else self.weight.astype(np.float64)
+        if self.weight is None:
+            return np.broadcast_to(1.0, self.label.shape)
+        return self.weight.astype(np.float64)
 
     def _total(self, values: Array) -> float:
         return float(self.crew.sum(values.sum(dtype=np.float64)))

@@ -30,14 +30,13 @@ class ParquetFile:
 
     def read(self, roles: Roles, span: slice) -> Iterator[Block]:
         with _opened(self.filesystem, self.path) as file:
-            names = roles.wanted(file.schema_arrow.names)
-            if roles.features is None:
-                index = set(index_columns(file.schema_arrow)) - set(roles.targets)
-                names = [name for name in names if name not in index]
+            schema = file.schema_arrow
+            names = roles.choose(schema.names, self.path, index_columns(schema))
             for batch in _batches(file, names, span):
-                for key in roles.wanted([key for key in self.keys if key not in names]):
-                    batch = batch.append_column(key, _repeated(self.keys[key], len(batch)))
-                yield from cut(batch, roles, self.path)
+                columns = dict(zip(names, batch.select(names).columns, strict=True))
+                for key, value in self.keys.items():
+                    columns.setdefault(key, np.full(len(batch), value))
+                yield from cut(columns, roles, self.path)
 
 
 def find_files(location: str | os.PathLike[str]) -> list[ParquetFile]:
@@ -120,12 +119,6 @@ def _typed(words: set[str]) -> dict[str, Any]:
             if not any("_" in word for word in words):  # Python reads 1_2 as twelve
                 return {word: parse(word) for word in words}
     return {word: word for word in words}
-
-
-def _repeated(value: Any, rows: int) -> Any:
-    import pyarrow as pa
-
-    return pa.repeat(value, rows)
 
 
 @contextmanager

@@ -36,8 +36,8 @@ def count_classes(
         return params.classes
     if classes is not None:
         return len(classes)
-    labels = [_values(block, label, "label") for block in blocks]
-    return 1 + int(max(crew.allgather(max((float(some.max()) for some in labels), default=1))))
+    highest = max((int(_numbers(block, label, "label").max()) for block in blocks), default=0)
+    return 1 + max(1, *crew.allgather(highest))
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,8 @@ class TargetReader:
             count = self.params.classes
             if objective in RANKING:
                 count = len(self.params.numbers("label_gain")) or 31
-            require(np.isin(labels, np.arange(count)), f"whole numbers from 0 to {count - 1}")
+            valid = labels == np.clip(np.floor(labels), 0, count - 1)
+            require(valid, f"whole numbers from 0 to {count - 1}")
         elif objective in ("poisson", "tweedie", "gamma"):
             require(labels >= 0, "0 or more")
         elif objective.startswith("cross_entropy"):

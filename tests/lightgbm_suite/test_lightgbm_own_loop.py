@@ -3,15 +3,19 @@
 import contextlib
 import gc
 import os
+import re
 import signal
 import socket
 import types
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import lightgbm
 import numpy as np
+import pandas as pd
 import pytest
 from lightgbm_helpers import Idle
+from sklearn import datasets
 
 import raymesh
 from raymesh.lightgbm import get_network_params, network
@@ -99,6 +103,21 @@ def test_a_stolen_port_costs_one_generation(shared_mesh):
 
     scale = raymesh.Scale(2, stuck_timeout=1)
     assert shared_mesh.run(loop, scale=scale).result(60) == [(1, 1), (1, 1)]
+
+
+def test_the_manuals_ported_loop_runs(shared_mesh, tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/lightgbm.md").read_text()
+    frame = datasets.load_breast_cancer(as_frame=True).frame.rename(columns={"target": "y"})
+    files = [tmp_path / f"{rank}.parquet" for rank in range(2)]
+    for rank, file in enumerate(files):
+        frame[rank::2].to_parquet(file)
+    names = {"raymesh": raymesh, "lightgbm": lightgbm, "pandas": pd, "mesh": shared_mesh}
+    names["files"] = files
+
+    exec(re.search(r"becomes:\s+```python\n(.*?)```", manual, re.S)[1], names)
+
+    predictions = names["booster"].predict(frame.drop(columns="y"))
+    assert (predictions.round() == frame["y"]).all()
 
 
 def test_the_same_loop_runs_on_one_machine(caplog):

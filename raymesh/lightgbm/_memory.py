@@ -1,0 +1,18 @@
+"""Making glibc give freed memory back. It would keep the raw rows' while the bins need more."""
+
+import ctypes
+
+_libc = ctypes.CDLL(None)
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+
+
+def unmap_large_blocks_when_freed() -> None:
+    """Lasts for the process, so only a member calls it."""
+    if hasattr(_libc, "malloc_trim"):
+        _libc.mallopt(_TRIM_THRESHOLD, 8 << 20)
+        _libc.mallopt(_MMAP_THRESHOLD, 1 << 20)
+
+
+def trim_heap() -> None:
+    if hasattr(_libc, "malloc_trim"):
+        _libc.malloc_trim(0)
