@@ -21,10 +21,24 @@ FIGURES = (
     "`start` returns (s)",
     "every agent is up (s)",
     "`spawn`, one member a node (s)",
+    "bare Ray actors, one a node (s)",
     "coordinator's CPU time for the spawn (s)",
     "coordinator with the group idle (% of a core)",
     "coordinator's memory (MiB)",
 )
+
+
+@ray.remote(num_cpus=1)
+class Bare:
+    async def ping(self):
+        pass
+
+
+def bare_spawn(nodes):
+    began = time.perf_counter()
+    actors = [Bare.remote() for _ in range(nodes)]
+    ray.get([actor.ping.remote() for actor in actors])
+    return time.perf_counter() - began
 
 
 def cpu_seconds(process):
@@ -43,10 +57,13 @@ def measure(nodes):
         coordinator = psutil.Process(mesh.status().result().coordinator_pid)
 
         began, used = time.perf_counter(), cpu_seconds(coordinator)
-        mesh.spawn(object, scale=nodes).result()
+        group = mesh.spawn(object, scale=nodes).result()
         spawned, effort = time.perf_counter() - began, cpu_seconds(coordinator) - used
         load = coordinator.cpu_percent(IDLE_SECONDS)
-        return started, agents, spawned, effort, load, coordinator.memory_info().rss / 2**20
+        memory = coordinator.memory_info().rss / 2**20
+        group.close()
+        time.sleep(1)
+        return started, agents, spawned, bare_spawn(nodes), effort, load, memory
 
 
 def main():
