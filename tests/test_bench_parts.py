@@ -49,7 +49,7 @@ def test_paths_take_turns_until_each_has_had_its_time():
 
     fast, slow = take_turns([path("fast", 0.001), path("slow", 1.0)], seconds=0.19)
     assert (len(fast), len(slow)) == (200, 5)
-    assert order[2:6] == ["fast", "slow", "slow", "fast"]
+    assert order[3:7] == ["fast", "slow", "slow", "fast"]  # After the warm-up.
 
 
 def test_the_plain_socket_carries_every_byte():

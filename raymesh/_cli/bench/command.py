@@ -32,7 +32,7 @@ _FILE = click.Path(dir_okay=False, writable=True, allow_dash=True)
 )
 @click.option("--sizes", metavar="LIST", multiple=True, help=f"Default: {','.join(DEFAULT_SIZES)}.")
 @click.option("--peers", is_flag=True, help="Also run Ray's own paths.")
-@click.option("--seconds", default=0.5, show_default=True, help="How long to time each row.")
+@click.option("--seconds", default=0.25, show_default=True, help="How long to time each row.")
 @click.option(
     "--json",
     "json_file",

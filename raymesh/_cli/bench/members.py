@@ -106,7 +106,7 @@ class MemberPair:
                 self.unusable[name] = against if against and against in problem else problem
             else:
                 group[1].call(BenchMember.accept).result()
-                against = route.rejected.get(name)
+                against = route.rejected.get(name, "")
                 self._add(name, name, f"forced; not chosen: {against}" if against else "forced")
 
     def load(self, payload: Payload) -> list[Path]:

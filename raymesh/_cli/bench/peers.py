@@ -186,5 +186,5 @@ def _usable_store(nodes: tuple[str, str]) -> int:
 
 def _actor(cls: type, node: str, **options: Any) -> Any:
     # Task events feed the dashboard, and cost every call a little.
-    placed = {"num_cpus": 0, "label_selector": {"ray.io/node-id": node}}
-    return ray.remote(enable_task_events=False, **placed | options)(cls)
+    options |= {"enable_task_events": False, "label_selector": {"ray.io/node-id": node}}
+    return ray.remote(num_cpus=0, **options)(cls)

@@ -29,7 +29,7 @@ def bench(
     sizes: Sequence[str | int] | str | None = None,
     peers: bool = False,
     hosts: bool = False,
-    seconds: float = 0.5,
+    seconds: float = 0.25,
     progress: Callable[[str, float], object] | None = None,
 ) -> BenchResult:
     """Measure tensor transfers within a node and, where there are two, between nodes. Blocks.

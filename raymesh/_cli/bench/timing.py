@@ -10,6 +10,7 @@ Kind = Literal["raymesh", "ray", "limit"]
 
 _TURN_SECONDS = 0.05
 _MIN_ROUNDS = 5
+_SLOW_ROUND = 0.1
 
 
 @dataclass(frozen=True)
@@ -42,7 +43,7 @@ def time_rounds(one_round: Callable[[], object], rounds: int) -> list[float]:
 
 def take_turns(runs: Sequence[Callable[[int], list[float]]], seconds: float) -> list[list[float]]:
     """Warm each run up, then collect about `seconds` of its rounds."""
-    warm = [min(run(2)) for run in runs]
+    warm = [_warm_up(run) for run in runs]
     times: list[list[float]] = [[] for _ in runs]
     unfinished = list(range(len(runs)))
     while unfinished:
@@ -57,3 +58,9 @@ def take_turns(runs: Sequence[Callable[[int], list[float]]], seconds: float) -> 
             if len(times[index]) < _MIN_ROUNDS or sum(times[index]) < seconds
         ]
     return times
+
+
+def _warm_up(run: Callable[[int], list[float]]) -> float:
+    """How long a round takes, once its connections and buffers exist."""
+    [first] = run(1)
+    return first if first > _SLOW_ROUND else min(run(2))
