@@ -17,6 +17,7 @@ COORDINATOR_PREFIX = "coordinator:"
 CONCURRENCY = 1_000_000
 """Long polls and pending calls must never use up an actor's slots and block control messages."""
 RENEW_INTERVAL = 2.0
+PROCESS_ENDED = "its process ended"
 
 
 def coordinator_died(mesh: str) -> RaymeshError:

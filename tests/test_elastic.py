@@ -78,6 +78,34 @@ def test_refresh_replaces_the_lost_and_the_stuck(mesh):
         assert survivor.call(mail_to_self).result(WAIT) == "new"
 
 
+def test_refresh_mends_a_broken_link_and_a_joiner_cant_meet_in_init(mesh):
+    class Meeting:
+        def __init__(self):
+            with raymesh.context().rendezvous():
+                pass
+
+        async def swap(self):
+            me = raymesh.context()
+            await me.send(me.rank, to=1 - me.rank)
+            return await me.recv(1 - me.rank)
+
+        async def cut(self):
+            for peer in raymesh.context()._endpoint._peers.values():
+                peer.lose("the cable was cut")
+
+    with mesh.spawn(Meeting, scale=2).result(WAIT) as group:
+        assert group.call(Meeting.swap).result(WAIT) == [1, 0]
+        group[0].call(Meeting.cut).result(WAIT)
+        with pytest.raises(MemberLostError):
+            group.call(Meeting.swap).result(WAIT)
+        mended = group.refresh().result(WAIT)
+        assert list(mended) == list(group)
+        assert mended.call(Meeting.swap).result(WAIT) == [1, 0]
+        os.kill(group[1].pid, signal.SIGKILL)
+        with pytest.raises(ConfigError, match="can't do it in __init__"):
+            mended.refresh().result(WAIT)
+
+
 def test_a_group_grows_into_what_another_actor_frees(mesh):
     @ray.remote(num_cpus=2)
     class Stranger:

@@ -223,7 +223,7 @@ class Coordinator:
     async def _watch_member(self, member: MemberRecord) -> None:
         with contextlib.suppress(RayError):
             await member.actor.hold.remote()
-        self._lose([member], "its process ended")
+        self._lose([member], messages.PROCESS_ENDED)
 
     def _live(self, member_id: str) -> MemberRecord:
         if member_id not in self._state.members:

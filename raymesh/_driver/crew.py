@@ -11,7 +11,7 @@ import anyio
 
 from raymesh import _messages as messages
 from raymesh._accelerators import check_bindings
-from raymesh._driver.group import LOSS_PATIENCE, Group, first_cause
+from raymesh._driver.group import LOSS_PATIENCE, Group, first_cause, roll_call
 from raymesh._driver.seat import Recipe, Seat
 from raymesh._driver.session import Session
 from raymesh._future import background, waiting
@@ -63,6 +63,8 @@ class Crew:
         async with self._refreshing:
             self.pass_safe_point()
             settled = False
+            if self.failure is None and not force:
+                force = not await roll_call(self.seats, LOSS_PATIENCE)
             while True:
                 self._raise_pending_error()
                 assert self.group is not None

@@ -19,14 +19,20 @@ LOSS_PATIENCE = 2.5
 """Ray tells of a killed member or node within this time."""
 
 
+async def roll_call(seats: Sequence[Seat], patience: float) -> bool:
+    """Bring out a death that Ray hasn't told of yet. Returns whether all is well."""
+    if any(seat.lost for seat in seats):
+        return False
+    pings = [asyncio.ensure_future(seat.ask("ping")) for seat in seats]
+    await asyncio.wait(pings, timeout=patience, return_when=asyncio.FIRST_EXCEPTION)
+    # A member that is too busy to answer isn't lost.
+    answers = [ping.cancel() or (not ping.exception() and ping.result()) for ping in pings]
+    return all(answers)
+
+
 async def first_cause(error: RaymeshError, seats: Sequence[Seat], patience: float) -> RaymeshError:
     """A member's loss if there is one, since its peers' errors often arrive before the news."""
-    if not any(seat.lost for seat in seats):
-        pings = [asyncio.ensure_future(seat.ask("ping")) for seat in seats]
-        await asyncio.wait(pings, timeout=patience, return_when=asyncio.FIRST_EXCEPTION)
-        for ping in pings:
-            if not ping.cancel():
-                ping.exception()
+    await roll_call(seats, patience)
     lost = [seat for seat in seats if seat.lost]
     if isinstance(error, MemberLostError):
         lost.sort(key=lambda seat: seat.address.rank != error.rank)

@@ -18,6 +18,7 @@ from raymesh._driver.group import Group
 from raymesh._driver.run import Run
 from raymesh._driver.seat import Recipe
 from raymesh._driver.session import Session
+from raymesh._driver.shipment import Shipment
 from raymesh._future import Future, background, launch, on_loop, refuse_to_block
 from raymesh._messages import Settings
 from raymesh._scaling.scale import ScaleLike, as_scale
@@ -131,7 +132,7 @@ class Mesh:
             )
         title = getattr(fn, "__name__", "run")
         recipe = self._recipe(object, (), None, scale, name, title, runtime_env)
-        job = self._put(fn, args, kwargs)
+        job = Shipment(fn, args, kwargs)
         log = self._session.log.bind(group=recipe.group)
         checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, log)
         run = Run(lambda: Crew(self._session, recipe), job, max_failures, checkpoints, on_commit)
@@ -184,24 +185,16 @@ class Mesh:
         title: str,
         runtime_env: Mapping[str, Any] | None,
     ) -> Recipe:
-        _check_name("group", name)
-        name = name or f"{title}-{self._session.id[:3]}{next(self._numbers)}"
-        size = as_scale(scale)
-        return Recipe(
-            name, size, cls, self._put(cls, args, kwargs), runtime_env, registered_by_user()
-        )
-
-    def _put(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> Any:
         if self._session.failure is not None:
             raise self._session.failure
         if not self._session.connected:
             raise ConfigError("Ray was shut down before this mesh was closed")
-        if not isinstance(args, tuple | list):
-            raise ConfigError(f"args must be a tuple, not a {type(args).__name__}")
-        try:
-            return ray.put((target, tuple(args), dict(kwargs or {})))
-        except Exception as error:
-            raise ConfigError(f"{target!r} or its arguments can't be sent: {error}") from error
+        _check_name("group", name)
+        name = name or f"{title}-{self._session.id[:3]}{next(self._numbers)}"
+        size = as_scale(scale)
+        return Recipe(
+            name, size, cls, Shipment(cls, args, kwargs), runtime_env, registered_by_user()
+        )
 
 
 def _disconnect_if_unused() -> None:

@@ -10,6 +10,7 @@ from ray import cloudpickle
 from raymesh._driver.checkpoints import Checkpoints
 from raymesh._driver.crew import Crew
 from raymesh._driver.group import Group, first_cause
+from raymesh._driver.shipment import Shipment
 from raymesh._future import Future, on_loop, waiting
 from raymesh._member.attempt import Commit, Verdict
 from raymesh._member.host import enter_attempt
@@ -22,7 +23,7 @@ class Run:
     def __init__(
         self,
         new_crew: Callable[[], Crew],
-        job: Any,
+        job: Shipment,
         max_failures: int,
         checkpoints: Checkpoints | None,
         on_commit: Callable[[Any], object] | None,
@@ -78,10 +79,12 @@ class Run:
 
     async def _attempt(self, group: Group) -> Any:
         await asyncio.gather(*(seat.ask("begin_attempt") for seat in group._seats))
-        last = self._state and await asyncio.to_thread(lambda: ray.put(Commit(self._state)))
+        last = await asyncio.to_thread(self._last_commit)
         # A collective can time out on a frozen node before the heartbeats give that node up.
         patience = self._crew.session.settings.node_timeout + 3
-        call = group._call(enter_attempt, (self._job, last), {}, patience, watched=False)
+        call = group._call(
+            enter_attempt, (await self._job.reference(), last), {}, patience, watched=False
+        )
         call.add_done_callback(lambda _: on_loop(self._crew.session.loop, self._news.set))
         try:
             resizing = await self._serve_commits(group, call)
@@ -129,6 +132,9 @@ class Run:
                 with waiting(f"ranks {late} to commit or return", self._crew.log):
                     await self._news.wait()
         return [answer.result() for answer in answers]
+
+    def _last_commit(self) -> Any:
+        return None if self._state is None else ray.put(Commit(self._state))
 
     def _store(self, commit: Commit) -> None:
         assert commit.state is not None and commit.metrics is not None

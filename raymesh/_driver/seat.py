@@ -14,9 +14,11 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raymesh import _messages as messages
 from raymesh._driver.session import Session
+from raymesh._driver.shipment import Shipment
 from raymesh._future import Future, background, launch
 from raymesh._member.handle import Member, declare_lost, is_lost
 from raymesh._member.host import MemberHost
+from raymesh._messages import PROCESS_ENDED
 from raymesh._scaling.scale import Scale
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError
 from raymesh.transport import Transport
@@ -33,8 +35,7 @@ class Recipe:
     group: str
     scale: Scale
     cls: type
-    constructor: Any
-    """A reference to the class and its arguments."""
+    constructor: Shipment
     runtime_env: Mapping[str, Any] | None
     backends: list[type[Transport]]
 
@@ -72,7 +73,7 @@ class Seat:
         return self._reason is not None or is_lost(self.address.id)
 
     def error(self) -> MemberLostError:
-        return lost_error(self.address, self._reason or "its process ended")
+        return lost_error(self.address, self._reason or PROCESS_ENDED)
 
     async def open(self, lease: str) -> None:
         self.facts: messages.MemberFacts = await self.ask(
@@ -82,7 +83,9 @@ class Seat:
 
     async def construct(self, roster: messages.Roster) -> None:
         self.address = next(each for each in roster.addresses if each.id == self.address.id)
-        if failure := await self.ask("construct", roster, self._recipe.constructor):
+        if failure := await self.ask(
+            "construct", roster, await self._recipe.constructor.reference()
+        ):
             raise failure.restore()
         self.ready = True
 
@@ -112,8 +115,10 @@ class Seat:
     def lose(
         self, reason: str, *, planned: bool = False, failure: RaymeshError | None = None
     ) -> None:
-        self.planned_loss |= planned  # The explanation can come after the death.
+        self.planned_loss |= planned
         if self._reason is not None:
+            if self._reason == PROCESS_ENDED:  # The explanation can come after the death.
+                self._reason = reason
             return
         self._reason = reason
         if self._member is not None:
@@ -140,7 +145,7 @@ class Seat:
                 problem = ConfigError(f"a member of {self.address.group!r} can't start: {error}")
                 for request in list(self._requests):
                     request._fail(problem)
-        self.lose("its process ended")
+        self.lose(PROCESS_ENDED)
 
     async def _await(self, reference: Any) -> Any:
         try:
@@ -151,7 +156,7 @@ class Seat:
         except RayError as error:
             if _is_setup_error(error):
                 await asyncio.shield(self.ended)  # Which explains it.
-            self.lose("its process ended")
+            self.lose(PROCESS_ENDED)
             raise self.error() from None
 
 

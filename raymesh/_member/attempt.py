@@ -4,7 +4,6 @@ import asyncio
 from dataclasses import dataclass
 from typing import Any
 
-import ray
 from ray import cloudpickle
 
 from raymesh._future import Future, on_loop, refuse_to_block
@@ -53,7 +52,7 @@ class Attempt:
         self._last_commit, self.running = last_commit, True
         ending = "raised"
         try:
-            function, args, kwargs = ray.get(job)
+            function, args, kwargs = _get(job)
             result = function(*args, **kwargs)
             ending = "returned"
             return result
@@ -83,4 +82,9 @@ class Attempt:
         refuse_to_block("restore() blocks, so it can't be called from async code")
         if self._last_commit is None:
             return None
-        return cloudpickle.loads(ray.get(self._last_commit).state)
+        return cloudpickle.loads(_get(self._last_commit).state)
+
+
+def _get(reference: Any) -> Any:
+    # `ray.get` would warn of blocking an async actor, although this isn't its loop's thread.
+    return reference.future().result()

@@ -13,7 +13,7 @@ from ray.exceptions import RayActorError, RayTaskError
 from raymesh._future import Future, forbid_blocking
 from raymesh._log import Log
 from raymesh._member.calls import Failure
-from raymesh._messages import MemberFacts
+from raymesh._messages import PROCESS_ENDED, MemberFacts
 from raymesh.errors import ConfigError, MemberError, RaymeshError
 from raymesh.transport._peer import Losses, lost_error
 
@@ -59,7 +59,8 @@ class Callee:
                 future._fail(self.error())
                 return future, number
             try:
-                answer = self.actor.call.remote(_CALLER, number, target, args, kwargs)
+                # As one list: Ray serializes each argument apart, and lists without pickling.
+                answer = self.actor.call.remote([_CALLER, number, target, list(args), kwargs])
             except Exception as error:
                 future.cancel()
                 raise ConfigError(f"{name}() or its arguments can't be sent: {error}") from error
@@ -89,7 +90,7 @@ class Callee:
             forbid_blocking()  # Ray's thread, which delivers every answer, runs the callbacks.
         future, error = self.pending.get(number), answer.exception()
         if isinstance(error, RayActorError):
-            declare_lost(self.address.id, "its process ended")
+            declare_lost(self.address.id, PROCESS_ENDED)
         elif future is None:
             pass
         elif error is not None:

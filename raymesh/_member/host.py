@@ -6,7 +6,7 @@ import functools
 import inspect
 import os
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import anyio
@@ -91,14 +91,8 @@ class MemberHost:
         self._me._enter(roster)
         self._me._attempt, self._me._joining = None, False
 
-    async def call(
-        self,
-        caller: str,
-        number: int,
-        fn: Callable[..., Any] | str,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-    ) -> Any:
+    async def call(self, request: list[Any]) -> Any:
+        caller, number, fn, args, kwargs = request
         function = getattr(type(self._instance), fn) if isinstance(fn, str) else fn
         bound = functools.partial(function, self._instance, *args, **kwargs)
         return await self._calls.run(caller, number, bound, inspect.iscoroutinefunction(function))
@@ -121,8 +115,10 @@ class MemberHost:
         attempt = self._me._attempt
         return "raised" if attempt is None else await attempt.report(verdict)
 
-    async def ping(self) -> None:
-        pass
+    async def ping(self) -> bool:
+        """Whether its links within the group are whole. Only a new generation mends one."""
+        me = context.current
+        return me is None or not any(map(self._endpoint.has_lost, me._roster.addresses))
 
     async def hold(self) -> None:
         """Never returns, so that its failure tells of this member's death."""

@@ -118,6 +118,10 @@ class Endpoint:
             peer.connect()  # Also for a recv: the socket is the first to tell of a death.
         return peer
 
+    def has_lost(self, address: Address) -> bool:
+        peer = self._peers.get(address.id)
+        return address.id in self._dead or (peer is not None and peer.lost is not None)
+
     def declare_dead(self, member_id: str, reason: str) -> None:
         """Fail what waits on a member, and refuse it if it comes back."""
         self._dead.add(member_id, reason)

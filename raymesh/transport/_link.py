@@ -1,8 +1,10 @@
 """The socket that carries a pair's headers and small messages."""
 
 import asyncio
+import os
 import pickle
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Any
@@ -13,16 +15,44 @@ from raymesh.transport._frames import FrameParser, frame
 _READ_SIZE = 120 * 1024  # Under malloc's threshold for mapping fresh pages.
 
 
+class Vigil:
+    """Keeps the loop polling for a moment after a send, since an answer usually follows.
+
+    Waking a sleeping process for it costs as much as the message, and Linux tends to wake it on
+    the sender's core, where the two then take turns.
+    """
+
+    SECONDS = 0.0003
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._until: float | None = None
+
+    def extend(self) -> None:
+        if self._until is None:
+            self._loop.call_soon(self._poll)
+        self._until = time.monotonic() + self.SECONDS
+
+    def _poll(self) -> None:
+        if self._until is not None and time.monotonic() < self._until:
+            os.sched_yield()  # The peer may be waiting for this very core.
+            self._loop.call_soon(self._poll)
+        else:
+            self._until = None
+
+
 class Link:
     """Driven by loop callbacks, not by a task, to keep a task switch off each message."""
 
     def __init__(
         self,
         connection: socket.socket,
+        vigil: Vigil,
         on_message: Callable[[Any], None],
         on_close: Callable[[str], None],
     ) -> None:
         self._socket = connection
+        self._vigil = vigil
         self._on_message = on_message
         self._on_close = on_close
         self._parser = FrameParser()
@@ -39,6 +69,7 @@ class Link:
             except OSError:  # Full, or broken, which `_flush` reports.
                 count = 0
             if count == len(data):
+                self._vigil.extend()
                 return FINISHED
             data = data[count:]
             self._loop.add_writer(self._socket.fileno(), self._flush)

@@ -10,6 +10,7 @@ from raymesh._future import background
 from raymesh._log import Log
 from raymesh.transport import _registry
 from raymesh.transport._interface import Host, Transport
+from raymesh.transport._link import Vigil
 from raymesh.transport._memory import Pool
 from raymesh.transport._negotiate import Abilities, Negotiation, Route, negotiate
 from raymesh.transport._parcel import Parcel
@@ -51,6 +52,7 @@ class Local:
     negotiator: Callable[[Negotiation], Awaitable[Route]] = _negotiate_here
     on_transfer: Callable[[str, float], None] = lambda _transport, _seconds: None
     pool: Pool = field(default_factory=Pool)
+    vigil: Vigil = field(default_factory=Vigil)
     received: Counter[str] = field(default_factory=Counter)
     """Bytes, by transport."""
     _transports: dict[str, "asyncio.Task[Transport]"] = field(default_factory=dict)

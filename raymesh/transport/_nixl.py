@@ -1,17 +1,23 @@
-"""The `nixl` back end: the receiver reads from the sender's registered arena into its own."""
+"""The `nixl` back end: the receiver reads from the sender's registered arena into its own.
+
+Registering pins memory on RDMA hardware and GPUs, which is slow and unsafe to keep for tensors that
+may be freed. Elsewhere it pins nothing, so there large host buffers are read in place.
+"""
 
 import asyncio
 import contextlib
 import importlib
 import os
 import secrets
+import socket
 import time
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
+from raymesh._future import background
 from raymesh.transport._interface import Ability, Channel, Host, Transport
 from raymesh.transport._memory import Pool, address_of, batches, pack, unpack
 from raymesh.transport._system import default_environment, interface_of, is_installed
@@ -19,6 +25,8 @@ from raymesh.transport._wire import Wire
 
 _SLOT = 2 * 1024 * 1024
 _SLOTS = 8
+_IN_PLACE_FROM = 128 * 1024
+_USER_SPACE = (4096, 2**47 - 8192)
 _BELL = [b"\x01"]
 
 
@@ -62,7 +70,16 @@ class Nixl(Transport):
             self.backends = [self.agent.createBackend("UCX", {})]
         # Arenas stay registered and are reused, since peers keep the keys that they have loaded.
         self.spare: dict[str, list[_Arena]] = {"cpu": [], "cuda": []}
-        self.abandoned: list[_Arena] = []
+        self.everything: bytes | None = None
+        """The metadata for all of this process's host memory."""
+        if not has_rdma():
+            with contextlib.suppress(Exception):
+                self.everything = self.register(self.api.DRAM_SEG, *_USER_SPACE, 0)
+
+    def register(self, kind: Any, address: int, size: int, device_index: int) -> bytes:
+        region = self.api.nixlRegDList(kind, [(address, size, device_index, "")])
+        self.agent.registerMem(region, self.backends)
+        return bytes(self.agent.getLocalPartialMD(region, True, self.backends))
 
     async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
         spare = self.spare[device]
@@ -92,9 +109,11 @@ class _Arena:
                 self.memory = torch.empty(_SLOT * _SLOTS, dtype=torch.uint8, device=device)
             self.address, self.index = self.memory.data_ptr(), self.memory.device.index
         self.kind = nixl.api.DRAM_SEG if device == "cpu" else nixl.api.VRAM_SEG
-        region = nixl.api.nixlRegDList(self.kind, [(self.address, _SLOT * _SLOTS, self.index, "")])
-        nixl.agent.registerMem(region, nixl.backends)
-        self.metadata = nixl.agent.getLocalPartialMD(region, True, nixl.backends)
+        self.in_place = device == "cpu" and nixl.everything is not None
+        covering = nixl.everything if self.in_place else None
+        self.metadata = covering or nixl.register(
+            self.kind, self.address, _SLOT * _SLOTS, self.index
+        )
 
     def copy(self, slot: int, buffers: Sequence[Any], *, outgoing: bool) -> None:
         flat = self.memory[slot * _SLOT : (slot + 1) * _SLOT]
@@ -107,8 +126,15 @@ class _Arena:
             self.stream.synchronize()
 
 
+class _Read(NamedTuple):
+    request: Any
+    slot: int | None
+    """`None` for a read in place."""
+    buffers: Sequence[Any]
+
+
 class _NixlChannel(Channel):
-    """One byte on the wire says that a slot is full, and one in reply that it is free."""
+    """One byte on the wire says that a slot is full, and one in reply that a read has ended."""
 
     def __init__(self, nixl: Nixl, wire: Wire, arena: _Arena) -> None:
         self._nixl = nixl
@@ -116,65 +142,105 @@ class _NixlChannel(Channel):
         self._arena = arena
         self._turn = 0
         self._free = _SLOTS
-        self._full = 0
-        self._reads: deque[tuple[int, int, list[Any]]] = deque()
+        self._reads: deque[_Read] = deque()
+        self._lent: tuple[Sequence[Any], socket.socket] | None = None
 
     async def meet(self, sending: bool) -> None:
-        await self._wire.send((self._arena.metadata, self._arena.address, self._arena.index))
-        metadata, self._their_address, self._their_index = await self._wire.recv()
+        arena = self._arena
+        await self._wire.send((arena.metadata, arena.address, arena.index, arena.in_place))
+        metadata, self._their_address, self._their_index, in_place = await self._wire.recv()
+        self._in_place = in_place and arena.in_place
         if not sending:
             self._their_name = await asyncio.to_thread(self._nixl.agent.loadRemoteMD, metadata)
 
     async def send(self, buffers: Sequence[Any]) -> None:
-        for batch in batches(buffers, _SLOT):
-            if not self._free:
-                self._free = len(await self._wire._read_some(_SLOTS))
+        large, small = self._sort(buffers)
+        if large:
+            self._lent = (buffers, self._wire._socket.dup())
+            await self._wire.send(list(map(address_of, large)))
+            self._free -= 1
+        for batch in batches(small, _SLOT):
+            while self._free <= 0:
+                self._free += len(await self._wire._read_some(_SLOTS))
             self._arena.copy(self._next_slot(), batch, outgoing=True)
             self._free -= 1
             await self._wire.write(_BELL)
+        if self._lent is not None:
+            while self._free < _SLOTS:
+                self._free += len(await self._wire._read_some(_SLOTS))
+            self._lent[1].close()
+            self._lent = None
 
     async def recv(self, buffers: Sequence[Any]) -> None:
-        for batch in batches(buffers, _SLOT):
+        large, small = self._sort(buffers)
+        if large:
+            places = zip(
+                map(address_of, large), await self._wire.recv(), map(len, large), strict=True
+            )
+            self._start_read(list(places), None, buffers)
+        for batch in batches(small, _SLOT):
             if len(self._reads) >= _SLOTS // 2:
                 await self._finish_read()
-            if not self._full:
-                self._full = len(await self._wire._read_some(_SLOTS))
-            self._full -= 1
-            self._start_read(self._next_slot(), batch)
+            await self._wire._read(1)
+            slot = self._next_slot()
+            ours, theirs = (
+                base + slot * _SLOT for base in (self._arena.address, self._their_address)
+            )
+            self._start_read([(ours, theirs, sum(map(len, batch)))], slot, batch)
         while self._reads:
             await self._finish_read()
 
     def close(self) -> None:
-        # A read that is under way may still land, so its arena can be neither reused nor freed.
-        home = self._nixl.abandoned if self._reads else self._nixl.spare[self._arena.device]
-        home.append(self._arena)
+        background(self._outlast_reads())
 
-    def _start_read(self, slot: int, batch: list[Any]) -> None:
+    async def _outlast_reads(self) -> None:
+        """NIXL can't cancel a read, so its memory has to stay until it has ended, at both ends."""
+        agent, busy = self._nixl.agent, self._nixl.api.NIXL_IN_PROG
+        for read in self._reads:
+            with contextlib.suppress(Exception):  # A failed read raises.
+                while agent.getXferStatus(read.request) == busy:
+                    await asyncio.sleep(0.1)
+            with contextlib.suppress(Exception):
+                agent.releaseXferReq(read.request)
+        if self._lent is not None:
+            with self._lent[1] as connection, contextlib.suppress(OSError):
+                while await asyncio.get_running_loop().sock_recv(connection, _SLOTS):
+                    pass
+            await asyncio.sleep(5)  # For the reads that the receiver had posted before it left.
+        self._nixl.spare[self._arena.device].append(self._arena)
+
+    def _sort(self, buffers: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        limit = _IN_PLACE_FROM if self._in_place else float("inf")
+        return [b for b in buffers if len(b) >= limit], [b for b in buffers if len(b) < limit]
+
+    def _start_read(
+        self, places: list[tuple[int, int, int]], slot: int | None, buffers: Sequence[Any]
+    ) -> None:
         api, agent, arena = self._nixl.api, self._nixl.agent, self._arena
-        offset, size = slot * _SLOT, sum(map(len, batch))
-        ours = api.nixlXferDList(arena.kind, [(arena.address + offset, size, arena.index)])
+        ours = api.nixlXferDList(arena.kind, [(at, size, arena.index) for at, _, size in places])
         theirs = api.nixlXferDList(
-            arena.kind, [(self._their_address + offset, size, self._their_index)]
+            arena.kind, [(at, size, self._their_index) for _, at, size in places]
         )
         request = agent.createXferReq(
             api.NIXL_READ, ours, theirs, self._their_name, b"", self._nixl.backends
         )
-        self._reads.append((request, slot, batch))
+        self._reads.append(_Read(request, slot, buffers))
         agent.postXferReq(request, b"")
 
     async def _finish_read(self) -> None:
         api, agent = self._nixl.api, self._nixl.agent
-        request, slot, batch = self._reads[0]
+        read = self._reads[0]
         began = time.monotonic()
-        while (status := agent.getXferStatus(request)) == api.NIXL_IN_PROG:
+        while (status := agent.getXferStatus(read.request)) == api.NIXL_IN_PROG:
             # NIXL has nothing to wait on. Poll, and stop spinning if the peer has gone quiet.
             os.sched_yield()
             await asyncio.sleep(0 if time.monotonic() - began < 0.05 else 0.005)
         if status != api.NIXL_SUCCESS:
             raise ConnectionError(f"a NIXL read ended with {status}")
-        agent.releaseXferReq(request)
+        agent.releaseXferReq(read.request)
         self._reads.popleft()
-        self._arena.copy(slot, batch, outgoing=False)
+        if read.slot is not None:
+            self._arena.copy(read.slot, read.buffers, outgoing=False)
         await self._wire.write(_BELL)
 
     def _next_slot(self) -> int:

@@ -98,7 +98,7 @@ class Peer:
         return wire
 
     def adopt(self, wire: Wire) -> None:
-        self._links.append(Link(wire._detach(), self._dispatch, self.lose))
+        self._links.append(Link(wire._detach(), self._local.vigil, self._dispatch, self.lose))
         backlog, self._backlog = self._backlog, []
         for message, sent in backlog:
             if not sent.done():

@@ -20,7 +20,7 @@ from raymesh.transport._parcel import Head, Parcel, allocate, read_manifest
 from raymesh.transport._peer import Peer
 from raymesh.transport._puller import Puller
 from raymesh.transport._shm import reserve
-from raymesh.transport._staging import Item, copy, copy_politely, passed
+from raymesh.transport._staging import Item, copy_politely, copy_with_threads, passed
 
 _SPARE_SECONDS = 30.0
 
@@ -74,7 +74,7 @@ class Shelf:
         snapshot = self._blank(key, parcel.head)
         for event in parcel.events:
             event.synchronize()
-        copy(parcel.carried(), snapshot.parcel.carried())
+        copy_with_threads(parcel.carried(), snapshot.parcel.carried())
         return snapshot
 
     async def publish(self, snapshot: Snapshot, announce: Callable[[], Awaitable[int]]) -> int:

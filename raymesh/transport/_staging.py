@@ -4,7 +4,9 @@ import asyncio
 import contextlib
 import functools
 import math
+import os
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from raymesh.transport._memory import batches
@@ -99,6 +101,20 @@ def copy_by_window(sources: Sequence[Item], targets: Sequence[Item]) -> Iterator
 def copy(sources: Sequence[Item], targets: Sequence[Item]) -> None:
     for _ in copy_by_window(sources, targets):
         pass
+
+
+def copy_with_threads(sources: Sequence[Item], targets: Sequence[Item]) -> None:
+    """For a caller that is blocked meanwhile: one core can't use all of the memory's bandwidth."""
+    if sum(map(len, sources)) <= WINDOW or Staged in map(type, [*sources, *targets]):
+        return copy(sources, targets)
+    import numpy
+
+    def copy_window(ours: list[memoryview], theirs: list[memoryview]) -> None:
+        for source, target in zip(ours, theirs, strict=True):
+            numpy.asarray(target)[:] = source  # NumPy releases the GIL.
+
+    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as threads:
+        list(threads.map(copy_window, batches(sources, WINDOW), batches(targets, WINDOW)))
 
 
 async def copy_politely(sources: Sequence[Item], targets: Sequence[Item]) -> None:

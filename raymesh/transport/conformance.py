@@ -4,6 +4,7 @@ class TestMine(Conformance):
     transport = Mine
 """
 
+import contextlib
 import functools
 import types
 import warnings
@@ -235,4 +236,7 @@ class Conformance:
         for waiting in (silent, sends[-1]):
             with pytest.raises(MemberLostError):
                 waiting.result(PATIENCE)
+        for send in sends:
+            with contextlib.suppress(MemberLostError):
+                send.result(PATIENCE)
         _assert_same(pair.round_trip(value), value)

@@ -18,6 +18,21 @@ class TestNixl(Conformance):
     transport = lookup("nixl")
 
 
+class NixlAsOnRdma(lookup("nixl")):
+    """Every byte goes through the arenas, as it does where registering pins memory."""
+
+    name = "nixl-arenas"
+
+    def register(self, kind, address, size, device_index):
+        if size > 2**40:
+            raise MemoryError
+        return super().register(kind, address, size, device_index)
+
+
+class TestNixlArenas(Conformance):
+    transport = NixlAsOnRdma
+
+
 class TestNixlCuda(Conformance):
     transport = lookup("nixl")
     device = "cuda"

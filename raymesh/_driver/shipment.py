@@ -1,0 +1,37 @@
+"""User code and its arguments, on their way to members through Ray's object store."""
+
+import asyncio
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import ray
+
+from raymesh.errors import ConfigError
+
+_FRESH_SECONDS = 1.0
+
+
+class Shipment:
+    def __init__(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
+        if not isinstance(args, tuple | list):
+            raise ConfigError(f"args must be a tuple, not a {type(args).__name__}")
+        try:
+            self._reference = ray.put((target, tuple(args), dict(kwargs or {})))
+        except Exception as error:
+            raise ConfigError(f"{target!r} or its arguments can't be sent: {error}") from error
+        self._handed_out_at: float | None = None
+        self._renewing = asyncio.Lock()
+
+    async def reference(self) -> Any:
+        """A reference that no other node has a copy of yet.
+
+        Ray fetches from any node that has one, and waits 10 s for one that has vanished.
+        """
+        async with self._renewing:
+            if self._handed_out_at is None:
+                self._handed_out_at = time.monotonic()
+            elif time.monotonic() - self._handed_out_at > _FRESH_SECONDS:
+                self._reference = await asyncio.to_thread(lambda: ray.put(ray.get(self._reference)))
+                self._handed_out_at = time.monotonic()
+            return self._reference
