@@ -25,4 +25,3 @@ with raymesh.start() as mesh:
     print("before:", workers.call(Worker.checksum).result())
     workers.call(Worker.sync).result()
     print("after: ", workers.call(Worker.checksum).result())
-    print(workers[0].call(lambda worker: raymesh.context().route(to=1)).result())
