@@ -1,4 +1,5 @@
 import asyncio
+import importlib
 import os
 import pickle
 import threading
@@ -144,6 +145,15 @@ def test_values_that_cant_travel_block_no_later_call(group):
     with pytest.raises(MemberError, match="lock"):
         group.call(lambda _: threading.Lock()).result(WAIT)
     assert group.call(Worker.take_log).result(WAIT) == [[], []]
+
+
+def test_a_module_that_the_node_lacks_is_named_with_the_fix(mesh, group, tmp_path, monkeypatch):
+    (tmp_path / "only_here.py").write_text("class Mine: pass")
+    monkeypatch.syspath_prepend(tmp_path)
+    mine = importlib.import_module("only_here").Mine
+    for future in (mesh.spawn(mine, scale=1), mesh.run(mine, scale=1), group.call(mine)):
+        with pytest.raises(MemberError, match=r"'only_here' on its node.*working_dir"):
+            future.result(WAIT)
 
 
 def test_a_drivers_own_class_arrives_as_itself(group):

@@ -16,6 +16,7 @@ from raymesh import _messages as messages
 from raymesh._driver.session import Session
 from raymesh._driver.shipment import Shipment
 from raymesh._future import Future, background, launch
+from raymesh._member.calls import import_advice
 from raymesh._member.handle import Member, declare_lost, is_lost
 from raymesh._member.host import MemberHost
 from raymesh._messages import PROCESS_ENDED
@@ -152,6 +153,7 @@ class Seat:
             return await reference
         except RayTaskError as error:
             message = f"a member of group {self.address.group!r} couldn't be set up"
+            message += import_advice(error)
             raise MemberError(message, *self.address[3:], str(error), error.cause) from None
         except RayError as error:
             if _is_setup_error(error):

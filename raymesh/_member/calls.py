@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import inspect
 import queue
+import re
 import threading
 import traceback
 from collections import defaultdict
@@ -30,6 +31,17 @@ class _MemberTransportError(MemberError, TransportError):
     pass
 
 
+def import_advice(error: object) -> str:
+    """Ray wraps a failure to unpickle in several layers, so this goes by the text."""
+    missing = re.search(r"No module named '[^']+'", str(error))
+    if missing is None:
+        return ""
+    return (
+        f" ({missing[0]} on its node: install it there, or ship your code with "
+        "raymesh.start(runtime_env={'working_dir': '.'}))"
+    )
+
+
 @dataclass(frozen=True)
 class Failure:
     """Stands in for the result of a call that raised."""
@@ -49,7 +61,12 @@ class Failure:
             frames = frames.tb_next
         trace = "".join(traceback.format_exception(type(error), error, frames))
         summary = "".join(traceback.format_exception_only(error)).strip()
-        wrapped = kind(f"{address} raised {summary}", address.group, address.rank, trace)
+        wrapped = kind(
+            f"{address} raised {summary}{import_advice(summary)}",
+            address.group,
+            address.rank,
+            trace,
+        )
         try:
             return Failure(wrapped, cloudpickle.dumps(error))
         except Exception:

@@ -12,7 +12,7 @@ from ray.exceptions import RayActorError, RayTaskError
 
 from raymesh._future import Future, forbid_blocking
 from raymesh._log import Log
-from raymesh._member.calls import Failure
+from raymesh._member.calls import Failure, import_advice
 from raymesh._messages import PROCESS_ENDED, MemberFacts
 from raymesh.errors import ConfigError, MemberError, RaymeshError
 from raymesh.transport._peer import Losses, lost_error
@@ -97,7 +97,9 @@ class Callee:
             self.actor.cancel.remote(_CALLER, number)  # It may never have reached its turn.
             cause = error.cause if isinstance(error, RayTaskError) else error
             message = f"a call's arguments or result didn't get through on {self.address}"
-            future._fail(MemberError(message, *self.address[3:], str(error), cause))
+            future._fail(
+                MemberError(message + import_advice(error), *self.address[3:], str(error), cause)
+            )
         elif isinstance(result := answer.result(), Failure):
             future._fail(result.restore())
         else:

@@ -4,6 +4,7 @@ import fnmatch
 import glob
 import itertools
 import os
+from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -32,10 +33,10 @@ class ParquetFile:
         with _opened(self.filesystem, self.path) as file:
             schema = file.schema_arrow
             names = roles.choose(schema.names, self.path, index_columns(schema))
-            for batch in _batches(file, names, span):
-                columns = dict(zip(names, batch.select(names).columns, strict=True))
+            for columns in _batches(file, names, span):
+                rows = max(map(len, columns.values()))
                 for key, value in self.keys.items():
-                    columns.setdefault(key, np.full(len(batch), value))
+                    columns.setdefault(key, np.full(rows, value))
                 yield from cut(columns, roles, self.path)
 
 
@@ -138,14 +139,28 @@ def _opened(filesystem: Any, path: str) -> Iterator[Any]:
         pa.default_memory_pool().release_unused()
 
 
-def _batches(file: Any, names: list[str], span: slice) -> Iterator[Any]:
-    sizes = [file.metadata.row_group(group).num_rows for group in range(file.num_row_groups)]
-    for group, position in enumerate(np.cumsum([0, *sizes])[:-1].tolist()):
-        if position + sizes[group] <= span.start:
-            continue
-        for batch in file.iter_batches(block_rows(len(names)), [group], names, use_threads=False):
-            if position >= span.stop:
-                return
-            if position + len(batch) > span.start:
-                yield batch[max(span.start - position, 0) : span.stop - position]
-            position += len(batch)
+def _batches(file: Any, names: list[str], span: slice) -> Iterator[dict[str, Any]]:
+    """A column at a time within a row group, since each open column holds megabytes of pages."""
+    import pyarrow as pa
+
+    names = names or file.schema_arrow.names[:1]  # the rows count even if no column does
+    step, start = block_rows(len(names)), 0
+    for group in range(file.num_row_groups):
+        rows = file.metadata.row_group(group).num_rows
+        part = slice(max(span.start - start, 0), min(span.stop - start, rows))
+        start += rows
+        if part.start < part.stop:
+            columns = {name: deque(_slices(file, group, name, part, step)) for name in names}
+            while columns[names[0]]:
+                yield {name: slices.popleft() for name, slices in columns.items()}
+                pa.default_memory_pool().release_unused()
+
+
+def _slices(file: Any, group: int, name: str, part: slice, step: int) -> Iterator[Any]:
+    position = 0
+    for batch in file.iter_batches(step, [group], [name], use_threads=False):
+        if position + len(batch) > part.start:
+            yield batch.column(name)[max(part.start - position, 0) : part.stop - position]
+        position += len(batch)
+        if position >= part.stop:
+            return

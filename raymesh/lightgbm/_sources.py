@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+import raymesh
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._blocks import Block, Roles, cut
 from raymesh.lightgbm._parquet import ParquetFile, find_files
@@ -14,14 +16,25 @@ from raymesh.lightgbm._parquet import ParquetFile, find_files
 
 @dataclass(frozen=True)
 class Stored:
-    """A block, a table or a loader in Ray's object store. Only a loader's rows are unknown."""
+    """A block, a table or a loader in Ray's object store. Only a loader's rows are unknown.
+
+    `home` is the node that is known to have it.
+    """
 
     source: str
     reference: Any
     rows: int | None
+    home: str | None = None
+
+    def _fetch(self) -> Any:
+        if self.home in (None, _this_node()) or raymesh.context().generation == 0:
+            return ray.get(self.reference)
+        # A lost node may have had a copy. Ray would try that one too, and wait 10 s for it.
+        at_home = NodeAffinitySchedulingStrategy(self.home, soft=True)
+        return ray.get(_copy.options(scheduling_strategy=at_home).remote(self.reference))
 
     def read(self, roles: Roles, span: slice) -> Iterator[Block]:
-        value = ray.get(self.reference)
+        value = self._fetch()
         if self.rows is None:
             yield from read_whole(value, roles, self.source)
         elif isinstance(value, Block):
@@ -41,11 +54,10 @@ def find_pieces(data: Any, roles: Roles, source: str) -> Iterator[Piece]:
         elif hasattr(part, "iter_internal_ref_bundles"):
             yield from _dataset_pieces(part, name)
         elif callable(part):
-            yield Stored(name, _put_loader(part, name), None)
+            yield Stored(name, _put_loader(part, name), None, _this_node())
         else:
-            yield from (
-                Stored(name, ray.put(block), len(block)) for block in cut(part, roles, name)
-            )
+            for block in cut(part, roles, name):
+                yield Stored(name, ray.put(block), len(block), _this_node())
 
 
 def read_whole(data: Any, roles: Roles, source: str) -> Iterator[Block]:
@@ -93,3 +105,12 @@ def _put_loader(loader: Any, source: str) -> Any:
         return ray.put(loader)
     except TypeError as error:
         raise ConfigError(f"the loader {source} can't be sent to a member: {error}") from None
+
+
+def _this_node() -> str:
+    return str(ray.get_runtime_context().get_node_id())
+
+
+@ray.remote(num_cpus=0)
+def _copy(value: Any) -> Any:
+    return value

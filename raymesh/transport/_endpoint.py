@@ -8,7 +8,8 @@ from raymesh._future import FINISHED, Future, chain, launch, on_loop
 from raymesh.errors import ConfigError, TransportError
 from raymesh.transport import _registry
 from raymesh.transport._gate import Gate
-from raymesh.transport._inbox import Inbox, Receipt
+from raymesh.transport._inbox import Inbox
+from raymesh.transport._letter import Receipt
 from raymesh.transport._local import Address, Local
 from raymesh.transport._negotiate import Route
 from raymesh.transport._outbox import Outbox

@@ -1,62 +1,39 @@
 """The receiving side: matches letters with receives, and holds a bounded amount in between."""
 
 import asyncio
-import contextlib
 import functools
-import pickle
 from collections import deque
 from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from raymesh._future import Future, background, on_loop
+from raymesh._future import background, on_loop
 from raymesh.errors import ConfigError, MemberLostError, TransportError
 from raymesh.transport._into import aim
+from raymesh.transport._letter import (
+    NOT_SO_SIMPLE,
+    Letter,
+    Receipt,
+    give_credit,
+    open_at_once,
+    size_of,
+    sources_of,
+)
 from raymesh.transport._local import Local
-from raymesh.transport._memory import unpack
 from raymesh.transport._outbox import LETTER_OVERHEAD
-from raymesh.transport._parcel import Head, Parcel, allocate, pick, read_manifest
+from raymesh.transport._parcel import Head, Parcel, allocate, read_manifest
 from raymesh.transport._peer import Peer
 from raymesh.transport._puller import Puller
-from raymesh.transport._staging import Item, Staged, copy, copy_politely, passed
-from raymesh.transport._tray import CREDIT
-
-_NOT_SO_SIMPLE = object()
+from raymesh.transport._staging import copy, copy_politely, passed
 
 CAPACITY = 256 * 1024 * 1024
 _LINGER_FROM = 32 * 1024 * 1024
 _LINGER_BYTES_PER_SECOND = 2e9
 
 
-@dataclass(eq=False, slots=True)
-class _Letter:
-    """A message that is in `data`, in `held`, or still at its sender as `offer`."""
-
-    peer: Peer
-    tag: Hashable
-    generation: int | None
-    head: Any
-    data: bytes | memoryview | None = None
-    credit: int = 0
-    offer: int | None = None
-    forced: str | None = None
-    held: Parcel | None = None
-    room: int = 0
-    """What it takes of the inbox's capacity."""
-    task: "asyncio.Task[None] | None" = None
-    """Only one thing at a time happens to a letter."""
-
-
-@dataclass(eq=False, slots=True)
-class Receipt:
-    outcome: Future[Any]
-    into: Parcel | None
-    generation: int | None
-
-
 @dataclass(slots=True)
 class _Queue:
-    letters: deque[_Letter] = field(default_factory=deque)
+    letters: deque[Letter] = field(default_factory=deque)
     receipts: deque[Receipt] = field(default_factory=deque)
 
 
@@ -73,8 +50,8 @@ class Inbox:
         self._loop = asyncio.get_running_loop()
         self._generation = 0
         self._queues: dict[tuple[str, Hashable], _Queue] = {}
-        self._offered: dict[tuple[Peer, int], _Letter] = {}
-        self._needing_room: dict[_Letter, None] = {}
+        self._offered: dict[tuple[Peer, int], Letter] = {}
+        self._needing_room: dict[Letter, None] = {}
         self._used = 0
 
     def recv(self, peer: Peer, tag: Hashable, receipt: Receipt) -> None:
@@ -108,13 +85,13 @@ class Inbox:
         queue = self._queue(peer, tag)
         if queue.receipts and not queue.letters and generation in (None, self._generation):
             receipt = queue.receipts[0]
-            if (value := _open_at_once(head, data, receipt)) is not _NOT_SO_SIMPLE:
+            if (value := open_at_once(head, data, receipt)) is not NOT_SO_SIMPLE:
                 queue.receipts.popleft()
-                _give_credit(peer, cost)
+                give_credit(peer, cost)
                 if not receipt.outcome._finish(value):
                     self._put_back(peer, tag, generation, receipt.into is not None, value)
                 return
-        letter = _Letter(peer, tag, generation, head, data, cost)
+        letter = Letter(peer, tag, generation, head, data, cost)
         self._file(letter)
         if queue.letters:
             letter.data = bytes(data)  # Out of the tray, which the sender may reuse.
@@ -128,14 +105,14 @@ class Inbox:
         number: int,
         forced: str | None,
     ) -> None:
-        letter = _Letter(peer, tag, generation, head, offer=number, forced=forced)
+        letter = Letter(peer, tag, generation, head, offer=number, forced=forced)
         self._offered[peer, number] = letter
         self._file(letter)
         if letter.offer is None or letter.task is not None:
             return
         # A recv that comes in a moment saves a large message its stay in memory. It won't come if
         # this member is itself waiting for the peer to take something.
-        size = _size(letter)
+        size = size_of(letter)
         if size > _LINGER_FROM and not self._is_sending_to(peer):
             self._loop.call_later(size / _LINGER_BYTES_PER_SECOND, self._ask_for_room, letter)
         else:
@@ -179,14 +156,14 @@ class Inbox:
         key = (peer.address.id, tag)
         return self._queues.get(key) or self._queues.setdefault(key, _Queue())
 
-    def _file(self, letter: _Letter, *, first: bool = False) -> None:
+    def _file(self, letter: Letter, *, first: bool = False) -> None:
         letters = self._queue(letter.peer, letter.tag).letters
         letters.insert(0 if first else len(letters), letter)
         if self._is_stale(letter):
             self._remove(letter)
         self._match(letter.peer, letter.tag)
 
-    def _is_stale(self, letter: _Letter) -> bool:
+    def _is_stale(self, letter: Letter) -> bool:
         return letter.generation is not None and letter.generation < self._generation
 
     def _match(self, peer: Peer, tag: Hashable) -> None:
@@ -211,7 +188,7 @@ class Inbox:
             else:
                 self._deliver_now(letter, receipt)
 
-    def _deliver_now(self, letter: _Letter, receipt: Receipt) -> None:
+    def _deliver_now(self, letter: Letter, receipt: Receipt) -> None:
         try:
             if receipt.into is not None:
                 parcel = aim(letter.head, receipt.into)
@@ -221,10 +198,10 @@ class Inbox:
             receipt.outcome._fail(error)
             return
         if letter.data:
-            copy(_sources(letter), parcel.carried())
+            copy(sources_of(letter), parcel.carried())
         self._deliver(letter, receipt, parcel)
 
-    def _deliver(self, letter: _Letter, receipt: Receipt, parcel: Parcel) -> None:
+    def _deliver(self, letter: Letter, receipt: Receipt, parcel: Parcel) -> None:
         self._remove(letter)
         try:
             value = parcel.open()
@@ -235,7 +212,7 @@ class Inbox:
             filled = receipt.into is not None
             self._put_back(letter.peer, letter.tag, letter.generation, filled, value)
 
-    async def _fill(self, letter: _Letter, receipt: Receipt, into: Parcel) -> None:
+    async def _fill(self, letter: Letter, receipt: Receipt, into: Parcel) -> None:
         await self._complete_head(letter)
         try:
             parcel = aim(letter.head, into)
@@ -244,13 +221,13 @@ class Inbox:
             return
         if letter.offer is None:
             await passed(parcel.events)
-            await copy_politely(_sources(letter), parcel.carried())
+            await copy_politely(sources_of(letter), parcel.carried())
         else:
             await self._pull(letter, letter.offer, parcel)
         letter.task = None
         self._deliver(letter, receipt, parcel)
 
-    async def _hold(self, letter: _Letter) -> None:
+    async def _hold(self, letter: Letter) -> None:
         assert letter.offer is not None
         await self._complete_head(letter)
         parcel = self._allocate(letter.head)
@@ -258,12 +235,12 @@ class Inbox:
         letter.held = parcel
         self._release_sender(letter)
 
-    async def _complete_head(self, letter: _Letter) -> None:
+    async def _complete_head(self, letter: Letter) -> None:
         if letter.offer is not None and isinstance(letter.head[0], int):
             puller = self._puller(letter.peer)
             letter.head = await puller.pull_head(letter.offer, letter.head, letter.forced)
 
-    async def _pull(self, letter: _Letter, offer: int, parcel: Parcel) -> None:
+    async def _pull(self, letter: Letter, offer: int, parcel: Parcel) -> None:
         await passed(parcel.events)
         puller = self._puller(letter.peer)
         for lane in parcel.manifest.lanes:
@@ -273,7 +250,7 @@ class Inbox:
         return allocate(head, self._local.host.device_type, self._local.pool)
 
     def _start(
-        self, letter: _Letter, work: Coroutine[Any, Any, None], receipt: Receipt | None = None
+        self, letter: Letter, work: Coroutine[Any, Any, None], receipt: Receipt | None = None
     ) -> None:
         def stop(_: object) -> None:
             if letter.task is task:
@@ -294,7 +271,7 @@ class Inbox:
         if receipt is not None:
             receipt.outcome.add_done_callback(stop)
 
-    def _give_up(self, letter: _Letter, error: BaseException) -> None:
+    def _give_up(self, letter: Letter, error: BaseException) -> None:
         problem = str(error)
         if not isinstance(error, TransportError):
             problem = f"{self._local.address} can't take a message: {error!r}"
@@ -304,9 +281,11 @@ class Inbox:
         self._remove(letter)
         # A sender that forced a transport can send again without it, so its receiver waits on.
         if awaited and letter.forced is None:
-            any(each.outcome._fail(TransportError(problem)) for each in list(queue.receipts))
+            for receipt in list(queue.receipts):
+                if receipt.outcome._fail(TransportError(problem)):
+                    break
 
-    def _ask_for_room(self, letter: _Letter) -> None:
+    def _ask_for_room(self, letter: Letter) -> None:
         if letter.offer is not None and letter.task is None:
             self._needing_room[letter] = None
             self._admit()
@@ -314,25 +293,25 @@ class Inbox:
     def _admit(self) -> None:
         while self._needing_room:
             letter = next(iter(self._needing_room))
-            room = 0 if letter.room else _size(letter) + 4 * LETTER_OVERHEAD
+            room = 0 if letter.room else size_of(letter) + 4 * LETTER_OVERHEAD
             if self._used and self._used + room > CAPACITY:
                 return
             letter.room += room
             self._used += room
             self._start(letter, self._hold(letter))
 
-    def _free_room(self, letter: _Letter) -> None:
+    def _free_room(self, letter: Letter) -> None:
         self._used -= letter.room
         letter.room = 0
         self._admit()
 
-    def _release_sender(self, letter: _Letter, problem: str | None = None) -> None:
+    def _release_sender(self, letter: Letter, problem: str | None = None) -> None:
         if letter.offer is not None:
             letter.peer.post(("done", letter.offer, problem))
             del self._offered[letter.peer, letter.offer]
             letter.offer = None
 
-    def _remove(self, letter: _Letter) -> None:
+    def _remove(self, letter: Letter) -> None:
         peer = letter.peer
         letters = self._queue(peer, letter.tag).letters
         if letter not in letters:
@@ -343,7 +322,7 @@ class Inbox:
         self._release_sender(letter)
         self._needing_room.pop(letter, None)
         self._free_room(letter)
-        _give_credit(peer, letter.credit)
+        give_credit(peer, letter.credit)
 
     def _put_back(
         self, peer: Peer, tag: Hashable, generation: int | None, filled: bool, value: Any
@@ -353,48 +332,5 @@ class Inbox:
         if filled:
             theirs, parcel = parcel, self._allocate(parcel.head)
             copy(theirs.carried(), parcel.carried())
-        letter = _Letter(peer, tag, generation, parcel.head, held=parcel)
+        letter = Letter(peer, tag, generation, parcel.head, held=parcel)
         on_loop(self._loop, functools.partial(self._file, letter, first=True))
-
-
-def _open_at_once(head: Head, data: bytes, receipt: Receipt) -> Any:
-    """The two commonest deliveries, at a fraction of the general path's cost."""
-    into = receipt.into
-    if receipt.outcome.done():
-        return _NOT_SO_SIMPLE
-    if into is None:
-        if not head[1]:
-            with contextlib.suppress(Exception):  # The general path reports it.
-                return pickle.loads(head[0])
-    elif head == into.head and not into.manifest.aliases and Staged not in map(type, into.items):
-        unpack(memoryview(data), into.items)
-        into.overwritten = pick(into.leaves, into.manifest.tensors)
-        return into.open()
-    return _NOT_SO_SIMPLE
-
-
-def _give_credit(peer: Peer, cost: int) -> None:
-    """Credit normally rides on a letter going the other way."""
-    peer.taken += cost
-    if peer.taken >= CREDIT // 2:
-        peer.post(("credit", peer.taken))
-        peer.taken = 0
-
-
-def _size(letter: _Letter) -> int:
-    if isinstance(letter.head[0], int):
-        return int(sum(letter.head))
-    return len(letter.head[0]) + read_manifest(letter.head[1]).nbytes
-
-
-def _sources(letter: _Letter) -> list[Item]:
-    if letter.held is not None:
-        return letter.held.carried()
-    manifest = read_manifest(letter.head[1])
-    data, start = memoryview(letter.data or b""), 0
-    sources: list[Item] = []
-    for index in manifest.carried:
-        end = start + manifest.specs[index].nbytes
-        sources.append(data[start:end])
-        start = end
-    return sources

@@ -21,6 +21,7 @@ def aim(head: Head, into: Parcel) -> Parcel:
     else:
         small = len(head[0]) + len(into.head[0]) <= _CACHED_SKELETON
         parcel = _rearranged(head, into, (_cached_pairs if small else _pairs)(head, into.head))
+    parcel.storages = into.storages
     parcel.overwritten = pick(into.leaves, into.manifest.tensors)
     return parcel
 

@@ -52,6 +52,7 @@ class Parcel:
     echoes: Sequence[tuple[Item, Item]] = ()
     """Copies still to make, where one carried leaf fills several tensors."""
     overwritten: Sequence[Any] = ()
+    storages: Sequence[Any] = ()
     value: Any = None
     """The whole value, where it exists already."""
 

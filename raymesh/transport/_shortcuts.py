@@ -12,7 +12,7 @@ from typing import Any
 
 from raymesh.transport._leaves import plain_tensor_types
 from raymesh.transport._memory import ADDRESS_SPACE
-from raymesh.transport._parcel import Head, Parcel
+from raymesh.transport._parcel import Head, Parcel, pick
 from raymesh.transport._staging import Item
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
@@ -52,6 +52,9 @@ class Shortcuts:
             parcel = self._recall(value, filling, *found)
         if filling:
             parcel.value = value
+            # A tensor can be given other memory while it waits, and the old must not be freed.
+            tensors = pick(parcel.leaves, parcel.manifest.tensors)
+            parcel.storages = [tensor.untyped_storage() for tensor in tensors]
         return parcel
 
     def _recall(

@@ -16,6 +16,7 @@ def test_a_joining_and_a_frozen_host_change_nothing(tmp_path):
     frame.to_parquet(tmp_path, partition_cols=["target"])
     params = {"objective": "binary", "feature_fraction": 0.5}
     options = {"label": "target", "num_boost_round": 70}
+    options["valid_sets"] = {"from the driver": [frame[:300], lambda: frame[300:]]}
     nodes, sizes, frozen = [], [], []
 
     def on_round(done, _):
@@ -41,5 +42,6 @@ def test_a_joining_and_a_frozen_host_change_nothing(tmp_path):
     assert len({node.address for node in nodes}) == 3
     assert (sizes[0], max(sizes), sizes[-1], len(sizes)) == (2, 3, 2, 70)
     assert result.restarts == 2
+    assert result.evals == expected.evals
     np.testing.assert_array_equal(result.predict(frame), expected.predict(frame))
     assert metrics.roc_auc_score(frame["target"], result.predict(frame)) > 0.99

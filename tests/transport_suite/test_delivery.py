@@ -312,3 +312,40 @@ def test_a_result_is_the_receivers_own_while_any_view_of_it_lives(ends):
     for fill in range(2, 5):
         assert ends.pass_on(torch.full((MIB,), float(fill))).min() == fill
     assert view.max() == 1
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_pushed_messages_of_any_size_survive_the_trays_wrapping(ends, seed):
+    chance = numpy.random.default_rng(seed)
+    ends.pass_on(block(0))
+    ends.route()
+    sizes = chance.integers(1, 2 * MIB, 150).tolist()
+    receives = [ends.recv() for _ in sizes[:100]]
+    for number, size in enumerate(sizes):
+        ends.send(block(number, size)).result(WAIT)
+    receives += [ends.recv() for _ in sizes[100:]]
+    for number, (size, receive) in enumerate(zip(sizes, receives, strict=True)):
+        assert numpy.array_equal(receive.result(WAIT), block(number, size))
+    assert ends.a.peer(ends.b.local.address, dial=False).outgoing_tray.mapped
+
+
+def test_a_remembered_structure_follows_every_change_to_its_tensors(ends):
+    state = {"a": torch.rand(4, 4), "b": torch.rand(4, 4)}
+    changes = [
+        lambda: state["a"].add_(1),
+        lambda: state.update(a=torch.rand(4, 4)),
+        lambda: state["a"].t_(),
+        lambda: state.update(a=state["b"].detach()),
+        lambda: state.update(a=state["b"]),
+        lambda: state.update(a=torch.rand(4, 4).view(torch.int32)),
+        lambda: state["a"].resize_(2, 8),
+        lambda: state.update(c=state.pop("a")),
+        lambda: state["b"].requires_grad_(),
+    ]
+    for change in changes:
+        change()
+        for _ in range(2):
+            got = ends.pass_on(state)
+            torch.testing.assert_close(got, state, rtol=0, atol=0)
+            for fact in (torch.Tensor.data_ptr, id, lambda tensor: tensor.requires_grad):
+                assert len(set(map(fact, got.values()))) == len(set(map(fact, state.values())))
