@@ -17,6 +17,8 @@ COORDINATOR_PREFIX = "coordinator:"
 CONCURRENCY = 1_000_000
 """Long polls and pending calls must never use up an actor's slots and block control messages."""
 RENEW_INTERVAL = 2.0
+EXPLANATION_SECONDS = 0.5
+"""Ray can tell of a death before the coordinator's reason for it arrives. This long is waited."""
 PROCESS_ENDED = "its process ended"
 
 

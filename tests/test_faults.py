@@ -80,8 +80,8 @@ def test_a_run_outlives_a_killed_node_and_grows_onto_a_new_one(cluster, mesh):
 
 def test_agents_come_and_go_and_a_frozen_node_is_lost_for_good(cluster, mesh):
     node = cluster.add_node()
-    until(lambda: (each := node_status(mesh, node)) and each.agent_pid)
-    until(lambda: node_status(mesh, node).state == "idle")
+    until(lambda: "leave" in [decision.action for decision in status(mesh).decisions])
+    assert node_status(mesh, node).state == "idle"
     group = mesh.spawn(object, scale=Scale(2, placement="strict_spread")).result(WAIT)
     there, here = sorted(group, key=lambda member: member.node_id != node.node_id)
 

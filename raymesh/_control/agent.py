@@ -50,9 +50,7 @@ class Agent:
     async def kill(self, pid: int) -> None:
         """End a stopped member, which can't act on Ray's request to exit."""
         with contextlib.suppress(psutil.Error, KeyError):
-            process = self._watched[pid]
-            await asyncio.sleep(0.2)  # So that its callers hear the reason, not just of a death.
-            process.kill()
+            self._watched[pid].kill()
 
     async def reserve_port(self) -> int:
         for _ in _PORTS:

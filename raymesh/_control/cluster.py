@@ -37,6 +37,7 @@ class NodeRecord:
     state: str = "idle"
     agent: Any = None
     agent_pid: int | None = None
+    summoned_at: float = 0.0
     heard_at: float | None = None
     """`None` until a node's first agent is up, which on a busy node takes long."""
     probing: bool = False
@@ -141,7 +142,7 @@ class Cluster:
                 record.needed_at = now
             needed = now - record.needed_at < settings.agent_idle_timeout or record.needed_at == now
             if needed and record.state == "idle":
-                record.state = "alive"
+                record.state, record.summoned_at = "alive", now
                 self._tasks.start_soon(self._keep_agent, record)
             elif not needed and record.state == "alive" and record.agent_pid is not None:
                 self._state.record(record.address, "leave", "it has had no member for a while")
@@ -170,10 +171,14 @@ class Cluster:
         raise TransportError(f"node {node_id} was lost during a rendezvous")
 
     async def agents_started(self, patience: float) -> None:
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(patience):
-                while any(r.state == "alive" and not r.agent_pid for r in self.records.values()):
-                    await self._changed.wait()
+        """A node that has just died is still listed, and its agent will never start."""
+        while any(
+            each.state == "alive"
+            and not each.agent_pid
+            and self._state.now() - each.summoned_at < patience
+            for each in self.records.values()
+        ):
+            await self._changed.wait(0.2)
 
     def status(self) -> tuple[NodeStatus, ...]:
         return tuple(

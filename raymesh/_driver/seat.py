@@ -19,7 +19,7 @@ from raymesh._future import Future, background, launch
 from raymesh._member.calls import import_advice
 from raymesh._member.handle import Member, declare_lost, is_lost
 from raymesh._member.host import MemberHost
-from raymesh._messages import PROCESS_ENDED
+from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED
 from raymesh._scaling.scale import Scale
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError
 from raymesh.transport import Transport
@@ -50,6 +50,7 @@ class Seat:
         self.ready = False
         self.planned_loss = False
         self._reason: str | None = None
+        self._explained = asyncio.Event()
         self._session = session
         self._recipe = recipe
         self._on_change = on_change
@@ -122,6 +123,7 @@ class Seat:
                 self._reason = reason
             return
         self._reason = reason
+        self._explained.set()
         if self._member is not None:
             self._member._callee.failure = failure
         declare_lost(self.address.id, reason)
@@ -146,6 +148,11 @@ class Seat:
                 problem = ConfigError(f"a member of {self.address.group!r} can't start: {error}")
                 for request in list(self._requests):
                     request._fail(problem)
+        await self._note_death()
+
+    async def _note_death(self) -> None:
+        with anyio.move_on_after(EXPLANATION_SECONDS):
+            await self._explained.wait()
         self.lose(PROCESS_ENDED)
 
     async def _await(self, reference: Any) -> Any:
@@ -158,7 +165,7 @@ class Seat:
         except RayError as error:
             if _is_setup_error(error):
                 await asyncio.shield(self.ended)  # Which explains it.
-            self.lose(PROCESS_ENDED)
+            await self._note_death()
             raise self.error() from None
 
 

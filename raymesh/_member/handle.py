@@ -13,7 +13,7 @@ from ray.exceptions import RayActorError, RayTaskError
 from raymesh._future import Future, forbid_blocking
 from raymesh._log import Log
 from raymesh._member.calls import Failure, import_advice
-from raymesh._messages import PROCESS_ENDED, MemberFacts
+from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED, MemberFacts
 from raymesh.errors import ConfigError, MemberError, RaymeshError
 from raymesh.transport._peer import Losses, lost_error
 
@@ -35,6 +35,7 @@ class Callee:
         self.failure: RaymeshError | None = None
         """What calls raise instead of a plain loss."""
         self._count = 0
+        self._verdict: threading.Timer | None = None
         self._submitting = threading.RLock()
         self._log = Log(mesh=facts.mesh, group=facts.address.group)
 
@@ -90,7 +91,7 @@ class Callee:
             forbid_blocking()  # Ray's thread, which delivers every answer, runs the callbacks.
         future, error = self.pending.get(number), answer.exception()
         if isinstance(error, RayActorError):
-            declare_lost(self.address.id, PROCESS_ENDED)
+            self._declare_lost_soon()
         elif future is None:
             pass
         elif error is not None:
@@ -104,6 +105,13 @@ class Callee:
             future._fail(result.restore())
         else:
             future._finish(result)
+
+    def _declare_lost_soon(self) -> None:
+        if self._verdict is None and not is_lost(self.address.id):
+            verdict = functools.partial(declare_lost, self.address.id, PROCESS_ENDED)
+            self._verdict = threading.Timer(EXPLANATION_SECONDS, verdict)
+            self._verdict.daemon = True
+            self._verdict.start()
 
 
 def declare_lost(member_id: str, reason: str) -> None:

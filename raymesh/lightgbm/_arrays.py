@@ -28,7 +28,7 @@ def scramble(bits: Array) -> Array:
     bits = bits ^ (bits >> np.uint64(32))
     bits *= np.uint64(0x9E3779B97F4A7C15)
     bits ^= bits >> np.uint64(29)
-    return bits
+    return np.asarray(bits)
 
 
 def uniform(keys: Array, seed: int) -> Array:
@@ -42,12 +42,10 @@ def hash_rows(matrix: Matrix, first_column: int = 0) -> Array:
     rows, width = matrix.shape
     columns = np.arange(first_column + 1, first_column + width + 1, dtype=np.uint64)
     keys = scramble(scramble(columns)) | np.uint64(1)
-    hashes: Array
     if is_sparse(matrix):
         running = np.zeros(matrix.nnz + 1, np.uint64)
         np.cumsum(_hash_values(matrix.data) * keys[matrix.indices], out=running[1:])
-        hashes = np.diff(running[matrix.indptr])
-        return hashes
+        return np.asarray(np.diff(running[matrix.indptr]))
     hashes = np.empty(rows, np.uint64)
     for span in spans(rows, 1 + 32_768 // width):
         hashes[span] = _hash_values(matrix[span]) @ keys

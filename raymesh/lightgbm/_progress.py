@@ -1,5 +1,7 @@
-"""Telling the user about each round: `on_round`, and a bar on a terminal."""
+"""Telling the user about each round: `on_round`, and a bar on a terminal or in a notebook."""
 
+import importlib
+import time
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -21,12 +23,17 @@ class Progress:
             progress.TimeRemainingColumn(elapsed_when_finished=True),
             progress.TextColumn("{task.description}", markup=False),
             console=terminal,
-            disable=not (terminal.is_terminal or terminal.is_jupyter),
+            disable=terminal.is_jupyter or not terminal.is_terminal,
             refresh_per_second=4,
             redirect_stdout=False,
             redirect_stderr=False,
         )
         self.task = self.bar.add_task("", total=rounds)
+        self.cell: Any = None
+        self.drawn_at = 0.0
+        if terminal.is_jupyter:  # where rich's own display needs ipywidgets
+            self.cell = importlib.import_module("IPython.display").DisplayHandle()
+            self.cell.display(self.bar.make_tasks_table(self.bar.tasks))
 
     def __enter__(self) -> Self:
         self.bar.start()
@@ -35,6 +42,12 @@ class Progress:
     def __exit__(self, *_: object) -> None:
         if not self.bar.disable:
             self.bar.stop()
+        self._draw_cell()
+
+    def _draw_cell(self) -> None:
+        if self.cell is not None:
+            self.cell.update(self.bar.make_tasks_table(self.bar.tasks))
+            self.drawn_at = time.monotonic()
 
     def on_commit(self, metrics: Mapping[str, Any]) -> None:
         report: Report = metrics["report"]
@@ -52,3 +65,5 @@ class Progress:
             if values
         )
         self.bar.update(self.task, completed=report.stop, description=next(newest, ""))
+        if time.monotonic() - self.drawn_at > 0.25:
+            self._draw_cell()

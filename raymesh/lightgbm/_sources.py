@@ -28,10 +28,10 @@ class Stored:
 
     def _fetch(self) -> Any:
         if self.home in (None, _this_node()) or raymesh.context().generation == 0:
-            return ray.get(self.reference)
+            return self.reference.future().result()  # `ray.get` would warn of blocking an actor
         # A lost node may have had a copy. Ray would try that one too, and wait 10 s for it.
         at_home = NodeAffinitySchedulingStrategy(self.home, soft=True)
-        return ray.get(_copy.options(scheduling_strategy=at_home).remote(self.reference))
+        return _copy.options(scheduling_strategy=at_home).remote(self.reference).future().result()
 
     def read(self, roles: Roles, span: slice) -> Iterator[Block]:
         value = self._fetch()

@@ -79,9 +79,11 @@ def train(
             },
         )
 
+    progress = Progress(settings.rounds, on_round)  # on this thread, so in the caller's cell
+
     async def drive() -> TrainResult:
         located = await asyncio.to_thread(locate)
-        with await asyncio.to_thread(Progress, settings.rounds, on_round) as progress:
+        with progress:
             run = mesh.run(
                 fit,
                 scale=scale,

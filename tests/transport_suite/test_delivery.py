@@ -101,9 +101,9 @@ def test_the_value_may_change_once_send_completes(ends):
 
 
 def test_a_full_inbox_slows_the_sender_but_blocks_no_other_tag(ends, monkeypatch):
-    monkeypatch.setattr(_inbox, "CAPACITY", 3 * MIB)
+    monkeypatch.setattr(_inbox, "CAPACITY", 4 * MIB)
     ends.send(block(0, 5 * MIB)).result(WAIT)  # An empty inbox takes any size.
-    held_up = [ends.send(block(fill)) for fill in range(1, 5)]
+    held_up = [ends.send(block(fill, 3 * MIB)) for fill in range(1, 5)]
     wanted = ends.recv(tag="urgent")
     ends.send(block(9), tag="urgent").result(WAIT)
     assert wanted.result(WAIT)[0] == 9
@@ -123,8 +123,8 @@ def test_small_messages_are_bounded_too_and_stay_in_order(ends, monkeypatch):
 def test_a_cancelled_recv_or_send_consumes_nothing(ends, monkeypatch):
     assert ends.recv().cancel()
     monkeypatch.setattr(_inbox, "CAPACITY", 1)
-    ends.send(block(1)).result(WAIT)
-    assert ends.send(block(2)).cancel()
+    ends.send(block(1, 3 * MIB)).result(WAIT)
+    assert ends.send(block(2, 3 * MIB)).cancel()  # It is waiting for room.
     ends.send(block(3))
     assert [ends.recv().result(WAIT)[0] for _ in range(2)] == [1, 3]
 
