@@ -37,6 +37,14 @@ def pytest_configure(config):
     )
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """The tests of a file or a suite share a cluster, so they stay in one process."""
+    if config.pluginmanager.hasplugin("xdist"):
+        for item in items:
+            item.add_marker(pytest.mark.xdist_group(item.path.relative_to(TESTS).parts[0]))
+
+
 def pytest_collection_finish(session):
     """Members can't import test modules, so their functions and classes travel by value."""
     may_use_ray = any(TESTS / "transport_suite" not in item.path.parents for item in session.items)

@@ -136,8 +136,11 @@ def test_the_coordinators_death_fails_every_wait_with_its_name(mesh):
 
 
 def other_driver(cluster, body):
-    program = f"import raymesh, time\nmesh = raymesh.start({cluster.address!r}, name='shared')\n"
-    command = [sys.executable, "-c", program + textwrap.dedent(body)]
+    opening = f"""
+    import raymesh, signal, time
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job ignores it.
+    mesh = raymesh.start({cluster.address!r}, name="shared")"""
+    command = [sys.executable, "-c", textwrap.dedent(opening + body)]
     driver = subprocess.Popen(command, stdout=subprocess.PIPE, text=True)
     return driver, int(next(line for line in driver.stdout if line.strip().isdigit()))
 
