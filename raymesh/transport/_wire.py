@@ -41,7 +41,7 @@ class Wire:
         rest = list(buffers)
         while rest:
             try:
-                _advance(rest, self._socket.sendmsg(rest[:_IOV_MAX]))
+                advance(rest, self._socket.sendmsg(rest[:_IOV_MAX]))
             except BlockingIOError:
                 await self._writable()
 
@@ -56,7 +56,7 @@ class Wire:
                 continue
             if not count:
                 raise ConnectionResetError("the other end closed the connection")
-            _advance(rest, count)
+            advance(rest, count)
 
     async def _read(self, count: int) -> bytearray:
         data = bytearray(count)
@@ -118,7 +118,8 @@ class Wire:
                 waiter.set_exception(ConnectionAbortedError("the connection was closed"))
 
 
-def _advance(buffers: list[Any], count: int) -> None:
+def advance(buffers: list[Any], count: int) -> None:
+    """Remove the first `count` bytes."""
     for index, buffer in enumerate(buffers):
         if count < len(buffer):
             buffers[: index + 1] = [memoryview(buffer)[count:]]
