@@ -4,6 +4,7 @@ import numpy as np
 
 from raymesh.lightgbm._arrays import Array, Matrix, is_sparse, stable_hash, uniform, waves
 from raymesh.lightgbm._crew import Crew
+from raymesh.lightgbm._memory import trim_heap
 from raymesh.lightgbm._native import Sample
 from raymesh.lightgbm._params import Params
 from raymesh.lightgbm._shares import Share
@@ -28,6 +29,7 @@ def draw_sample(crew: Crew, share: Share, width: int, params: Params) -> Sample:
             parts.append(matrix[chosen[first:last] - span.start, run])
     parts = [part for source in crew.exchange(outgoing) for part in source]
     del outgoing
+    trim_heap()
     counts = np.zeros(width, np.int64)
     rows = sum(part.shape[0] for part in parts)
     values, counts[runs[crew.rank]] = _non_zeros(parts)

@@ -12,6 +12,7 @@ import numpy as np
 
 import raymesh
 from raymesh.errors import ConfigError
+from raymesh.lightgbm._arrays import writable
 from raymesh.lightgbm._bins import draw_sample
 from raymesh.lightgbm._crew import Crew
 from raymesh.lightgbm._grower import Grower
@@ -91,6 +92,7 @@ class _Generation:
         scores = [starting_scores(share, state.bias, self.job.earlier, params) for share in shares]
         if 0 < state.rounds < params.rounds:
             committed = dataclasses.replace(self.template, trees=state.trees)
+            scores = list(map(writable, scores))
             catch_up(crew, shares, scores, committed, params)
         with _blaming_the_parameters():
             return Grower(objective, bins, shares, scores, state.bias, state.rounds, self.stack)

@@ -4,7 +4,7 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from raymesh.lightgbm._arrays import Array, stable_hash
+from raymesh.lightgbm._arrays import Array, stable_hash, writable
 from raymesh.lightgbm._model import EMPTY_TREE, Model, leaf_values, with_leaf_values
 from raymesh.lightgbm._native import Booster, Dataset
 from raymesh.lightgbm._objectives import Objective, bags_itself
@@ -46,6 +46,7 @@ class Grower:
             self._booster = stack.enter_context(Booster.create(training, learner))
             for dataset in valid:
                 self._booster.add_valid(dataset)
+        self._scores = list(map(writable, scores))
 
     def _fill(self, bins: Dataset, shares: list[Share], number: int, stack: ExitStack) -> Dataset:
         share, start = shares[number], 0

@@ -48,7 +48,10 @@ def remember(crew: Crew, rounds: int, shares: Sequence[Share], scores: list[Arra
 def starting_scores(
     share: Share, bias: list[float], earlier: Model | None, params: Params
 ) -> Array:
-    scores = np.repeat(np.array(bias)[:, None], len(share), axis=1)
+    """A read-only view if all rows start alike, which takes no memory beside the raw rows."""
+    scores = np.broadcast_to(np.array(bias)[:, None], (len(bias), len(share)))
+    if "offset" in share.columns or earlier is not None:
+        scores = scores.copy()
     if "offset" in share.columns:
         scores += share.columns.pop("offset").T
     if earlier is not None:
