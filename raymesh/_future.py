@@ -102,6 +102,9 @@ class Future(Coroutine[Any, Any, T]):
             return f"<Future waiting for {_text(self._waiting_for)}>"
         return f"<Future {self._state}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise TypeError("a Future can't be sent: await it, or call its result()")
+
     def __del__(self) -> None:
         if self._state is _FAILED and not self._retrieved:
             (self._log or Log()).warning("a failure was never retrieved", error=str(self._outcome))

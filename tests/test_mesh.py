@@ -144,7 +144,16 @@ def test_values_that_cant_travel_block_no_later_call(group):
         group.call(Worker.note, Unloadable()).result(WAIT)
     with pytest.raises(MemberError, match="lock"):
         group.call(lambda _: threading.Lock()).result(WAIT)
+    with pytest.raises(ConfigError, match=r"can't be sent: a Group stays in its driver"):
+        group.call(Worker.note, group)
+    with pytest.raises(MemberError, match="await it"):
+        group.call(lambda _: [raymesh.context().send(None, 0, tag="unread")]).result(WAIT)
     assert group.call(Worker.take_log).result(WAIT) == [[], []]
+
+
+def test_a_route_for_an_unknown_device_is_refused(group):
+    with pytest.raises(ConfigError, match="'gpu' isn't a torch device"):
+        group[0].call(lambda _: raymesh.context().route(1, "gpu")).result(WAIT)
 
 
 def test_a_module_that_the_node_lacks_is_named_with_the_fix(mesh, group, tmp_path, monkeypatch):
@@ -170,6 +179,7 @@ def test_a_drivers_own_class_arrives_as_itself(group):
     [
         ({"to": 2}, "ranks 0 to 1"),
         ({"to": "1"}, "rank or a Member"),
+        ({"to": numpy.ones(2)}, "rank or a Member"),
         ({"to": 1, "tag": []}, "tag"),
         ({"to": 1, "transport": "pigeon"}, "no transport 'pigeon'"),
         ({"to": 1, "transport": "nccl"}, "not cpu"),
@@ -189,8 +199,12 @@ def test_members_of_other_groups_can_be_called_and_sent_to(mesh, group):
     with mesh.spawn(object, scale=1, name="guest").result(WAIT) as guests:
         assert guests.call(visit, group[1]).result(WAIT) == [("first", 1, 2)]
         guest = guests[0]
-        until(lambda: any(r.source == "guest[0]" for r in mesh.status().result(WAIT).routes))
-        (route,) = [r for r in mesh.status().result(WAIT).routes if r.source == "guest[0]"]
+
+        def used_routes():  # A report may fall between a route's opening and its first bytes.
+            routes = mesh.status().result(WAIT).routes
+            return [each for each in routes if each.source == "guest[0]" and each.bytes_moved]
+
+        (route,) = until(used_routes)
         assert (route.target, route.transport, route.bytes_moved) == ("pair[1]", "shm", 800_000)
 
     def collect(_):

@@ -129,7 +129,9 @@ class Run:
             if len(late) == len(answers):
                 await self._news.wait()
             else:
-                with waiting(f"ranks {late} to commit or return", self._crew.log):
+                with waiting(
+                    f"ranks {late} to commit or return, as the others have", self._crew.log
+                ):
                     await self._news.wait()
         return [answer.result() for answer in answers]
 

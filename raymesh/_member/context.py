@@ -1,10 +1,10 @@
 """`raymesh.context()`: what a member knows about itself, and its ways to reach the others."""
 
 import concurrent.futures
-import operator
 import secrets
 from collections.abc import Callable
 from datetime import timedelta
+from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
 from raymesh._accelerators import torch_device
@@ -117,7 +117,14 @@ class Context:
 
     def route(self, to: int | Member, device: "str | torch.device" = "cpu") -> Future[Route]:
         """How large tensors on `device` would travel to `to`, and why."""
-        return self._endpoint.route(self._resolve(to)[0], str(device).split(":")[0])
+        if device != "cpu":
+            import torch
+
+            try:
+                device = torch.device(device).type
+            except (RuntimeError, TypeError):
+                raise ConfigError(f"{device!r} isn't a torch device, such as 'cuda'") from None
+        return self._endpoint.route(self._resolve(to)[0], str(device))
 
     def rendezvous(self) -> "_Rendezvous":
         """A context manager that gives a free `(address, port)` for each rank, in rank order."""
@@ -168,9 +175,9 @@ class Context:
             return roster.addresses[peer], roster.generation
         if isinstance(peer, Member):
             return peer._facts.address, None
-        if isinstance(peer, bool) or not hasattr(peer, "__index__"):
+        if isinstance(peer, bool) or not isinstance(peer, Integral):
             raise ConfigError(f"a peer is a rank or a Member, not {peer!r:.80}")
-        if not 0 <= (rank := operator.index(peer)) < len(roster.addresses):
+        if not 0 <= (rank := int(peer)) < len(roster.addresses):
             raise ConfigError(
                 f"group {self.group!r} has ranks 0 to {len(roster.addresses) - 1}, not {rank}"
             )

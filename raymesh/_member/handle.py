@@ -64,7 +64,8 @@ class Callee:
                 answer = self.actor.call.remote([_CALLER, number, target, list(args), kwargs])
             except Exception as error:
                 future.cancel()
-                raise ConfigError(f"{name}() or its arguments can't be sent: {error}") from error
+                why = error.__cause__ or error  # Ray's own message buries it.
+                raise ConfigError(f"{name}() or its arguments can't be sent: {why}") from error
             self._count += 1
             self.pending[number] = future
         future.add_done_callback(lambda _: self._ended(number))

@@ -33,11 +33,21 @@ class ParquetFile:
         with _opened(self.filesystem, self.path) as file:
             schema = file.schema_arrow
             names = roles.choose(schema.names, self.path, index_columns(schema))
+            categories = _numbered_categories(schema)
             for columns in _batches(file, names, span):
+                for name in categories & columns.keys():
+                    columns[name] = columns[name].dictionary_encode()
                 rows = max(map(len, columns.values()))
                 for key, value in self.keys.items():
                     columns.setdefault(key, np.full(rows, value))
                 yield from cut(columns, roles, self.path)
+
+
+def _numbered_categories(schema: Any) -> set[str]:
+    """pandas' categories of numbers, which Arrow reads back as plain numbers."""
+    stored = (schema.pandas_metadata or {}).get("columns", [])
+    named = {each.get("field_name") for each in stored if each.get("pandas_type") == "categorical"}
+    return named & {field.name for field in schema if not str(field.type).startswith("dictionary")}
 
 
 def find_files(location: str | os.PathLike[str]) -> list[ParquetFile]:

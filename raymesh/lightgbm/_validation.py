@@ -2,19 +2,21 @@
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any
 
 import numpy as np
 
+from raymesh._log import Log
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._arrays import Array
-from raymesh.lightgbm._native import Booster, Dataset, Sample
+from raymesh.lightgbm._native import Booster, Dataset, NativeError, Sample, spell
 from raymesh.lightgbm._params import RANKING, Params
 
 Evals = dict[str, dict[str, list[float]]]
 
 _HIGHER_IS_BETTER = ("auc", "ndcg@", "map@", "average_precision", "r2")
+_NO_METRIC = ("", "none", "null", "na", "custom")
 _METRIC_PARAMS = (
     *("metric", "num_class", "sigmoid", "alpha", "fair_c", "tweedie_variance_power", "reg_sqrt"),
     *("label_gain", "eval_at", "multi_error_top_k", "auc_mu_weights", "num_threads"),
@@ -50,8 +52,20 @@ class Scorer:
         )
         for field, values in _fields(rows).items():
             self.dataset.set(field, values)
+        self._warn_of_unknown_metrics()
         self.functions = functions
         self.stock = stock_dataset(rows) if functions else None
+
+    def _warn_of_unknown_metrics(self) -> None:
+        """LightGBM drops them without a word."""
+        for name in spell(self.params.get("metric", "")).split(","):
+            if name.lower() not in _NO_METRIC:
+                with (
+                    suppress(NativeError),  # `measure` reports it
+                    Booster.create(self.dataset, self.params | {"metric": name}) as booster,
+                ):
+                    if not list(booster.metrics()):
+                        Log().warning("LightGBM has no such metric", ignored=name)
 
     def measure(self, scores: Array) -> list[tuple[str, float, bool]]:
         """Each metric's name, its value, and whether higher is better."""
@@ -105,6 +119,7 @@ class EarlyStopping:
         self.patience = int(params.number("early_stopping_round", 0))
         self.min_delta = params.number("early_stopping_min_delta", 0)
         self.first_only = params.flag("first_metric_only")
+        self.metric = params.get("metric")
         self.ignored = ignored
         self.best: dict[tuple[str, str], tuple[int, float]] = {}
         self.seen = 0
@@ -120,7 +135,9 @@ class EarlyStopping:
             if name not in self.ignored
         }
         if rounds and not watched:
-            raise ConfigError("early stopping needs a metric, but metric and feval give none")
+            raise ConfigError(
+                f"early stopping needs a metric, but metric={self.metric!r} and feval give none"
+            )
         while self.seen < rounds:
             self.seen += 1
             for key, values in watched.items():

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable, Hashable, Iterator
+from numbers import Integral
 from typing import Any
 
 from raymesh._future import FINISHED, Future, chain, launch, on_loop
@@ -204,5 +205,7 @@ class Endpoint:
 
 
 def _check_tag(tag: object) -> None:
-    if not (isinstance(tag, int) or (isinstance(tag, str) and len(tag) <= 1024)):
+    if type(tag) is int:
+        return
+    if not (isinstance(tag, Integral) or (isinstance(tag, str) and len(tag) <= 1024)):
         raise ConfigError(f"a tag is an int or a short string, not {tag!r:.80}")

@@ -20,7 +20,8 @@ Handlers = Mapping[str, Callable[..., Any]]
 
 def lost_error(address: Address, reason: str) -> MemberLostError:
     return MemberLostError(
-        f"{address} at {address.host} is lost: {reason}. group.refresh() replaces lost members.",
+        f"{address} at {address.host} is lost: {reason}. "
+        "mesh.run replaces lost members itself, and a spawned group does at refresh().",
         address.group,
         address.rank,
     )

@@ -7,6 +7,7 @@ the moment of connecting; reaching that socket is the proof that the ends share 
 
 import asyncio
 import contextlib
+import ctypes
 import mmap
 import os
 import secrets
@@ -24,6 +25,8 @@ _PREFIX = "raymesh-"
 _SLOT = 512 * 1024
 _SLOTS = 8
 _BELL = [b"\x01"]
+_libc = ctypes.CDLL(None, use_errno=True)  # Conda's Pythons are built without os.memfd_create.
+_CLOSE_ON_EXEC = 1
 
 
 def memory_domain() -> str | None:
@@ -38,7 +41,9 @@ def memory_domain() -> str | None:
 
 def reserve(size: int) -> int:
     """A descriptor of `size` shared bytes, reserved now so that touching them can't SIGBUS."""
-    descriptor = os.memfd_create("raymesh")
+    descriptor: int = _libc.memfd_create(b"raymesh", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
         os.fchmod(descriptor, 0o600)
         os.posix_fallocate(descriptor, 0, size)
@@ -62,7 +67,7 @@ class Shm(Transport):
     @classmethod
     def probe(cls, host: Host) -> Ability:
         domain = memory_domain()
-        if domain is None or not hasattr(os, "memfd_create"):
+        if domain is None or not hasattr(_libc, "memfd_create"):
             return Ability(problem="shared memory needs Linux and /dev/shm")
         return Ability(speed=100, domain=domain, note="both ends share memory")
 

@@ -1,11 +1,14 @@
 """What `train` refuses at the call, before it needs a mesh."""
 
+from contextlib import ExitStack
+
 import numpy as np
 import pytest
 
 from raymesh import ConfigError
 from raymesh.lightgbm import train
 from raymesh.lightgbm._params import read_params
+from raymesh.lightgbm._validation import Scorer
 
 DATA = np.eye(3), np.arange(3)
 
@@ -55,3 +58,12 @@ def test_aliases_become_main_names(caplog):
     assert not {"eta", "leafs", "max_depth"} & params.keys()
     assert "aliases of one parameter disagree" in caplog.text
     assert "no such parameters ignored=['leafs']" in caplog.text
+
+
+def test_a_misspelt_metric_is_named(caplog):
+    params = read_params({"objective": "binary", "metric": ["auc", "acu", "None"]}, 1, 1)
+    with ExitStack() as stack:
+        Scorer({"label": np.array([0.0, 1.0])}, params, [], stack)
+    assert [record.getMessage() for record in caplog.records] == [
+        "raymesh: LightGBM has no such metric ignored='acu'"
+    ]

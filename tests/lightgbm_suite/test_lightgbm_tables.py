@@ -143,9 +143,17 @@ def test_categories_of_numbers_predict_alike_in_stock_lightgbm(warm):
     result = warm.train({"learning_rate": 0.5}, parts, 2, categorical_feature=["code"])
 
     assert result.booster.pandas_categorical == [[10115, 80331, 2**40], [False, True]]
-    assert result.booster.params["categorical_feature"] == [0, 1, 2]
+    assert "[categorical_feature: 0,1,2]" in result.booster.model_to_string()
     np.testing.assert_allclose(result.booster.predict(frame), y, atol=0.01)
     np.testing.assert_array_equal(result.predict(frame.astype(int)), result.booster.predict(frame))
+
+
+def test_categories_of_numbers_stay_categories_in_parquet(warm, tmp_path):
+    frame = FRAME.assign(city=pd.Categorical(10 * FRAME["city"].factorize()[0]))
+    expected = warm.train(BINARY, frame, 2).predict(frame)
+    result = warm.train(BINARY, write(tmp_path, split(frame, 200)), 2)
+    for table in (frame, tmp_path, pd.read_parquet(tmp_path)):
+        np.testing.assert_array_equal(result.predict(table), expected)
 
 
 def test_names_that_lightgbm_refuses(warm):

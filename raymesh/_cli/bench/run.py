@@ -43,7 +43,8 @@ def bench(
     """
     payloads = [parse_payload(size) for size in _items(sizes, DEFAULT_SIZES, "sizes")]
     known = [AUTO, *raymesh.transport.available()]
-    names = _items(transports, known, "transports")
+    for_host_tensors = [name for name in known if name != "nccl"]
+    names = _items(transports, for_host_tensors, "transports")
     if unknown := [name for name in names if name not in known]:
         raise ConfigError(f"there is no transport {unknown[0]!r}; choose from {', '.join(known)}")
     if not 0 < seconds < math.inf:
