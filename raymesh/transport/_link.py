@@ -22,23 +22,29 @@ class Vigil:
     the sender's core, where the two then take turns.
     """
 
-    SECONDS = 0.0003
+    SECONDS = 0.0005
 
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
-        self._until: float | None = None
+        self._until = 0.0
+        self._read: Callable[[], bool] | None = None
 
-    def extend(self) -> None:
-        if self._until is None:
+    def extend(self, read: Callable[[], bool]) -> None:
+        """`read` looks for the answer, a turn of the loop sooner than the selector would."""
+        if self._read is None:
             self._loop.call_soon(self._poll)
-        self._until = time.monotonic() + self.SECONDS
+        self._read, self._until = read, time.monotonic() + self.SECONDS
 
     def _poll(self) -> None:
-        if self._until is not None and time.monotonic() < self._until:
-            os.sched_yield()  # The peer may be waiting for this very core.
-            self._loop.call_soon(self._poll)
-        else:
-            self._until = None
+        if self._read is None or time.monotonic() > self._until:
+            self._read = None
+            return
+        try:
+            if not self._read():
+                os.sched_yield()  # The peer may be waiting for this very core.
+                self._read()
+        finally:
+            self._loop.call_soon(self._poll)  # After whatever the answer has woken.
 
 
 class Link:
@@ -69,7 +75,7 @@ class Link:
             except OSError:  # Full, or broken, which `_flush` reports.
                 count = 0
             if count == len(data):
-                self._vigil.extend()
+                self._vigil.extend(self._read)
                 return FINISHED
             data = data[count:]
             self._loop.add_writer(self._socket.fileno(), self._flush)
