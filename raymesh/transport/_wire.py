@@ -10,6 +10,7 @@ from raymesh._future import wake
 from raymesh.transport._frames import LENGTH, check_length, frame
 
 _IOV_MAX = 1024
+_WAKE_AT = 1024 * 1024
 
 
 class Wire:
@@ -26,6 +27,7 @@ class Wire:
         self._reader: asyncio.Future[None] | None = None
         self._writer: asyncio.Future[None] | None = None
         self._watching = False
+        self._wake_at = 1
 
     async def send(self, message: Any) -> None:
         """Send a picklable object of at most 4 MiB."""
@@ -52,7 +54,7 @@ class Wire:
             try:
                 count = self._socket.recvmsg_into(rest[:_IOV_MAX])[0]
             except BlockingIOError:
-                await self._readable()
+                await self._readable(sum(map(len, rest[:_IOV_MAX])))
                 continue
             if not count:
                 raise ConnectionResetError("the other end closed the connection")
@@ -74,7 +76,12 @@ class Wire:
                 raise ConnectionResetError("the other end closed the connection")
             return data
 
-    def _readable(self) -> "asyncio.Future[None]":
+    def _readable(self, wanted: int = 1) -> "asyncio.Future[None]":
+        # Waking for every packet of a long read would cost both ends more than the copy.
+        wake_at = _WAKE_AT if wanted >= 2 * _WAKE_AT else 1
+        if wake_at != self._wake_at:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_at)
+            self._wake_at = wake_at
         self._reader = self._loop.create_future()
         if not self._watching:
             self._watching = True
