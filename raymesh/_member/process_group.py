@@ -3,7 +3,7 @@
 import contextlib
 import gc
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +15,18 @@ if TYPE_CHECKING:
     from raymesh._member.context import Context
 
 _BACKENDS = {"cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
+
+
+@contextlib.contextmanager
+def _collector_paused() -> Iterator[None]:
+    """Collecting takes a quarter of torch's import, and every rank waits for a joiner's."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 class ProcessGroup:
@@ -29,7 +41,8 @@ class ProcessGroup:
         timeout: float | timedelta | None,
         exchange: Callable[[Any], list[Any]],
     ) -> None:
-        import torch.distributed as dist
+        with _collector_paused():
+            import torch.distributed as dist
 
         self.stop()
         if dist.is_initialized():
