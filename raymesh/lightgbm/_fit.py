@@ -89,6 +89,8 @@ class _Generation:
             state.bias = objective.best_constant() if averages else [0.0] * params.classes
         bins = self._find_bins()
         self.scorers = [self._scorer(share.columns) for share in shares[1:]]
+        if self.scorers and self.scorers[0] and not self.me.generation:
+            self.threads.submit(self.scorers[0].warn_of_unknown_metrics).result()
         scores = [starting_scores(share, state.bias, self.job.earlier, params) for share in shares]
         if 0 < state.rounds < params.rounds:
             committed = dataclasses.replace(self.template, trees=state.trees)

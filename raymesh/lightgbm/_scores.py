@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raymesh.lightgbm._arrays import Array, spans, waves
+from raymesh.lightgbm._arrays import Array, spans, waves, writable
 from raymesh.lightgbm._crew import Crew
 from raymesh.lightgbm._model import Model, leaf_values
 from raymesh.lightgbm._native import Booster
@@ -50,11 +50,11 @@ def starting_scores(
 ) -> Array:
     """A read-only view if all rows start alike, which takes no memory beside the raw rows."""
     scores = np.broadcast_to(np.array(bias)[:, None], (len(bias), len(share)))
-    if "offset" in share.columns or earlier is not None:
-        scores = scores.copy()
     if "offset" in share.columns:
+        scores = writable(scores)
         scores += share.columns.pop("offset").T
     if earlier is not None:
+        scores = writable(scores)
         with Booster.load(earlier.text()) as booster:
             for span, matrix in share.blocks():
                 scores[:, span] += booster.predict(matrix, params.only("num_threads")).T

@@ -52,11 +52,10 @@ class Scorer:
         )
         for field, values in _fields(rows).items():
             self.dataset.set(field, values)
-        self._warn_of_unknown_metrics()
         self.functions = functions
         self.stock = stock_dataset(rows) if functions else None
 
-    def _warn_of_unknown_metrics(self) -> None:
+    def warn_of_unknown_metrics(self) -> None:
         """LightGBM drops them without a word."""
         for name in spell(self.params.get("metric", "")).split(","):
             if name.lower() not in _NO_METRIC:

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from raymesh.transport._interface import Ability, Channel, Host, Transport
 from raymesh.transport._memory import batches, pack, unpack
+from raymesh.transport._system import libc
 from raymesh.transport._wire import Wire
 
 MEETING_PLACE = Path("/dev/shm")
@@ -25,7 +26,6 @@ _PREFIX = "raymesh-"
 _SLOT = 512 * 1024
 _SLOTS = 8
 _BELL = [b"\x01"]
-_libc = ctypes.CDLL(None, use_errno=True)  # Conda's Pythons are built without os.memfd_create.
 _CLOSE_ON_EXEC = 1
 
 
@@ -41,7 +41,8 @@ def memory_domain() -> str | None:
 
 def reserve(size: int) -> int:
     """A descriptor of `size` shared bytes, reserved now so that touching them can't SIGBUS."""
-    descriptor: int = _libc.memfd_create(b"raymesh", _CLOSE_ON_EXEC)
+    # Conda's Pythons are built without os.memfd_create.
+    descriptor: int = libc.memfd_create(b"raymesh", _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
     try:
@@ -67,7 +68,7 @@ class Shm(Transport):
     @classmethod
     def probe(cls, host: Host) -> Ability:
         domain = memory_domain()
-        if domain is None or not hasattr(_libc, "memfd_create"):
+        if domain is None or not hasattr(libc, "memfd_create"):
             return Ability(problem="shared memory needs Linux and /dev/shm")
         return Ability(speed=100, domain=domain, note="both ends share memory")
 

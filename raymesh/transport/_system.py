@@ -1,11 +1,13 @@
-"""Facts and settings of this process that other libraries need."""
+"""This process's C library, and the facts and settings that other libraries need."""
 
 import contextlib
+import ctypes
 import importlib.util
 import os
 import threading
 from collections.abc import Iterator
 
+libc = ctypes.CDLL(None, use_errno=True)
 _environment_lock = threading.Lock()
 
 

@@ -13,13 +13,13 @@ from collections.abc import Sequence
 
 from raymesh.transport._interface import Ability, Channel, Host, Transport
 from raymesh.transport._memory import address_of
+from raymesh.transport._system import libc
 from raymesh.transport._wire import Wire, advance
 
 _LENT_FROM = 4 * 1024 * 1024  # Below this, the extra round trip costs more than the copy.
 _LENT_MEAN = 64 * 1024
 _PIPE_SIZE = 1024 * 1024
 _NOD = [b"\x01"]
-_libc = ctypes.CDLL(None)
 
 
 class Tcp(Transport):
@@ -82,4 +82,4 @@ def _vmsplice(pipe: int, buffers: list[memoryview]) -> int:
     """How many bytes' pages the empty pipe has taken, or -1."""
     words = [word for buffer in buffers for word in (address_of(buffer), len(buffer))]
     vectors = (ctypes.c_size_t * len(words))(*words)
-    return int(_libc.vmsplice(pipe, vectors, ctypes.c_size_t(len(buffers)), os.SPLICE_F_NONBLOCK))
+    return int(libc.vmsplice(pipe, vectors, ctypes.c_size_t(len(buffers)), os.SPLICE_F_NONBLOCK))

@@ -63,7 +63,7 @@ def test_aliases_become_main_names(caplog):
 def test_a_misspelt_metric_is_named(caplog):
     params = read_params({"objective": "binary", "metric": ["auc", "acu", "None"]}, 1, 1)
     with ExitStack() as stack:
-        Scorer({"label": np.array([0.0, 1.0])}, params, [], stack)
+        Scorer({"label": np.array([0.0, 1.0])}, params, [], stack).warn_of_unknown_metrics()
     assert [record.getMessage() for record in caplog.records] == [
         "raymesh: LightGBM has no such metric ignored='acu'"
     ]

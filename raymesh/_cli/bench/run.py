@@ -17,6 +17,7 @@ from raymesh._cli.bench.result import BenchResult, Row, Scope
 from raymesh._cli.bench.timing import Path, PeerFailed, take_turns
 from raymesh._cli.connection import connected
 from raymesh.errors import ConfigError, TransportError
+from raymesh.transport._registry import lookup
 
 _CPUS = 0.01  # Two members fit on a node with one CPU.
 _NIXL_HINT = "nixl isn't installed on the members: pip install 'raymesh[nixl]'"
@@ -43,7 +44,7 @@ def bench(
     """
     payloads = [parse_payload(size) for size in _items(sizes, DEFAULT_SIZES, "sizes")]
     known = [AUTO, *raymesh.transport.available()]
-    for_host_tensors = [name for name in known if name != "nccl"]
+    for_host_tensors = [name for name in known if name == AUTO or "cpu" in lookup(name).devices]
     names = _items(transports, for_host_tensors, "transports")
     if unknown := [name for name in names if name not in known]:
         raise ConfigError(f"there is no transport {unknown[0]!r}; choose from {', '.join(known)}")
