@@ -87,10 +87,10 @@ class Weather:
 
 
 def main():
-    with Cluster(num_cpus=0) as cluster:
-        nodes = [cluster.add_node(num_cpus=1) for _ in range(3)]
+    with Cluster(num_cpus=1) as cluster:
+        nodes = [cluster.add_node(num_cpus=1) for _ in range(2)]
         with raymesh.start(cluster.address) as mesh:
-            expected, _ = mesh.run(train, scale=2, args=({},)).result()[0]
+            expected, _ = mesh.run(train, scale=1, args=({},)).result()[0]
             weights, loss = mesh.run(
                 train,
                 scale=raymesh.Scale(2, 3, resize_interval=1),

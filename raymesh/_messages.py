@@ -106,6 +106,8 @@ class Offer:
     lease: str
     slots: tuple[Slot, ...]
     waiting_for: str | None
+    standby: tuple[Slot, ...] = ()
+    """Reserved for the next resize. Members start in them meanwhile, and aren't admitted yet."""
 
 
 @dataclass(frozen=True)

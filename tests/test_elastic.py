@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 import threading
@@ -182,6 +183,55 @@ def test_a_planned_resize_loses_no_step_and_no_process(mesh):
     assert [step for step, _, _ in commits] == list(range(1, len(commits) + 1))
     assert [commits[0][1], commits[-1][1]] == [1, 2]
     assert len({pid for _, _, pid in commits}) == 1
+
+
+def test_a_joiner_starts_before_its_resize_is_due_and_gives_way_without_a_safe_point(mesh):
+    blocker = mesh.spawn(Keeper, scale=Scale(1, cpus=2)).result(WAIT)
+    scale = Scale(1, 2, cpus=2, resize_interval=3600, grace=3600)
+    with mesh.spawn(Keeper, scale=scale).result(WAIT) as group:
+        blocker.close()
+        (joiner,) = until(
+            lambda: [m for m in mesh.status().result(WAIT).members if m.state == "joining"]
+        )
+        assert group.refresh().result(WAIT) is group
+        with mesh.spawn(Keeper, scale=Scale(1, cpus=2)).result(WAIT):
+            until(lambda: not psutil.pid_exists(joiner.pid))
+            assert group.refresh().result(WAIT) is group
+
+
+def test_a_run_goes_on_while_a_joiner_imports_its_modules(mesh, tmp_path):
+    blocker = mesh.spawn(Keeper, scale=Scale(1, cpus=2)).result(WAIT)
+    gate, importing = tmp_path / "gate", tmp_path / "importing"
+    steps_meanwhile = []
+
+    def slow_import(driver):
+        while gate.exists() and os.getpid() != driver:
+            importing.touch()
+            time.sleep(0.05)
+
+    class Module:
+        def __reduce__(self):
+            return slow_import, (os.getpid(),)
+
+    def train(_module=Module()):  # noqa: B008
+        me = raymesh.context()
+        while me.size == 1:
+            me.commit(None)
+            time.sleep(0.01)
+        return gc.isenabled() and gc.get_threshold()[0] > 0
+
+    def on_commit(_):
+        if not importing.exists():
+            gate.touch()
+            blocker.close()
+        else:
+            steps_meanwhile.append(gate.exists())
+            if len(steps_meanwhile) == 50:
+                gate.unlink()
+
+    scale = Scale(1, 2, cpus=2, resize_interval=0)
+    assert mesh.run(train, scale=scale, on_commit=on_commit).result(WAIT) == [True, True]
+    assert all(steps_meanwhile[:50])
 
 
 def test_a_collectives_error_after_a_loss_counts_as_that_loss(mesh):

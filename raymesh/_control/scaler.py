@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from raymesh._control.cluster import Cluster
 from raymesh._control.lease import Block, Lease
 from raymesh._control.state import MemberRecord, State
-from raymesh._messages import Offer, Slot
+from raymesh._messages import Offer
 from raymesh._scaling.allocate import Claim, Grant, allocate
 from raymesh._scaling.demand import requests
 from raymesh._scaling.nodes import Node, shortage
@@ -32,7 +32,7 @@ class Scaler:
             if lease.blocks and lease.expired:
                 self._state.record(lease.group, "expire", "its driver stopped renewing the lease")
                 lease.release_all()
-                self._publish(lease, [], "its driver")
+                self._publish(lease, Offer(lease.id, (), "its driver"))
             lease.survey()
             self._give_back_unused(lease)
         leases = [lease for lease in leases if not lease.expired]
@@ -166,9 +166,11 @@ class Scaler:
             len(slots) >= scale.min
             or (more_is_coming and now - lease.progress_at < _START_PATIENCE)
         )
+        candidates = slots + [slot for slot in usable if slot not in slots]
         if decision.action != "none" and not starting:
             self._state.record(lease.group, decision.action, decision.reason)
-            slots = (slots + [slot for slot in usable if slot not in slots])[: decision.size]
+            slots = candidates[: decision.size]
+        standby = candidates[len(slots) : scale._max] if running else []
         for block in blocks:
             if block.offered_at is None and any(slot in slots for slot in block.usable):
                 block.offered_at = now
@@ -177,12 +179,11 @@ class Scaler:
             waiting_for = shortage(scale, nodes) or (
                 f"it needs {scale.min} x {scale._bundle}, and others hold what is missing"
             )
-        self._publish(lease, slots, waiting_for)
+        self._publish(lease, Offer(lease.id, tuple(slots), waiting_for, tuple(standby)))
 
-    def _publish(self, lease: Lease, slots: list[Slot], waiting_for: str | None) -> None:
-        offer = Offer(lease.id, tuple(slots), waiting_for)
-        if waiting_for and waiting_for != lease.offer.waiting_for:
-            self._state.record(lease.group, "wait", waiting_for)
+    def _publish(self, lease: Lease, offer: Offer) -> None:
+        if offer.waiting_for and offer.waiting_for != lease.offer.waiting_for:
+            self._state.record(lease.group, "wait", offer.waiting_for)
         if offer != lease.offer:
             lease.offer = offer
             self._state.post(lease.driver, offer)

@@ -120,7 +120,8 @@ class Crew:
         self._changed.set()
         if self.failure is not None or self.session.failure is not None:
             return
-        offered = {slot.id for slot in self._offer.slots}
+        slots = self._offer.slots + self._offer.standby
+        offered = {slot.id for slot in slots}
         unwanted = [seat for seat in self._joiners if seat.slot.id not in offered]
         self._joiners = [seat for seat in self._joiners if not seat.lost and seat not in unwanted]
         for seat in unwanted:
@@ -128,7 +129,7 @@ class Crew:
         if self._join_error is not None or (self.seats and self.group is None):
             return
         taken = {seat.slot.id for seat in self.seats + self._joiners if not seat.lost}
-        for slot in self._offer.slots:
+        for slot in slots:
             if slot.id not in taken:
                 try:
                     seat = Seat(self.session, self._recipe, slot, self._reconcile_soon)

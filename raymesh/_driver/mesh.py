@@ -20,6 +20,7 @@ from raymesh._driver.seat import Recipe
 from raymesh._driver.session import Session
 from raymesh._driver.shipment import Shipment
 from raymesh._future import Future, background, launch, on_loop, refuse_to_block
+from raymesh._member.attempt import Runner
 from raymesh._messages import Settings
 from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh._status import Status
@@ -99,6 +100,7 @@ class Mesh:
         """Start a group, each member holding one `cls(*args, **kwargs)`."""
         if not inspect.isclass(cls):
             raise ConfigError(f"spawn takes a plain class, without @ray.remote, not {cls!r}")
+        self._check_open()
         recipe = self._recipe(cls, args, kwargs, scale, name, cls.__name__, runtime_env)
         crew = Crew(self._session, recipe)
         return self._session.launch(
@@ -131,8 +133,9 @@ class Mesh:
                 f"max_failures must be a whole number from 0 up, not {max_failures!r}"
             )
         title = getattr(fn, "__name__", "run")
-        recipe = self._recipe(object, (), None, scale, name, title, runtime_env)
+        self._check_open()
         job = Shipment(fn, args, kwargs)
+        recipe = self._recipe(Runner, (fn,), None, scale, name, title, runtime_env)
         log = self._session.log.bind(group=recipe.group)
         checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, log)
         run = Run(lambda: Crew(self._session, recipe), job, max_failures, checkpoints, on_commit)
@@ -175,6 +178,12 @@ class Mesh:
         state = "closed" if self._session.failure else f"{len(self._session.tenants)} groups"
         return f"<Mesh {self.name!r}: {state}>"
 
+    def _check_open(self) -> None:
+        if self._session.failure is not None:
+            raise self._session.failure
+        if not self._session.connected:
+            raise ConfigError("Ray was shut down before this mesh was closed")
+
     def _recipe(
         self,
         cls: type,
@@ -185,10 +194,6 @@ class Mesh:
         title: str,
         runtime_env: Mapping[str, Any] | None,
     ) -> Recipe:
-        if self._session.failure is not None:
-            raise self._session.failure
-        if not self._session.connected:
-            raise ConfigError("Ray was shut down before this mesh was closed")
         _check_name("group", name)
         name = name or f"{title}-{self._session.id[:3]}{next(self._numbers)}"
         size = as_scale(scale)

@@ -27,6 +27,16 @@ class Verdict:
     """A reference to rank 0's `Commit`."""
 
 
+class Runner:
+    """The instance of a run's member.
+
+    Unpickling the function imports its modules. A joiner does that here, while nobody waits for it.
+    """
+
+    def __init__(self, _function: object) -> None:
+        pass
+
+
 class _Resize(BaseException):
     """Unwinds the function at a safe point, past its `except Exception` clauses."""
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import gc
 import inspect
 import os
 from collections import Counter
@@ -31,6 +32,7 @@ from raymesh.transport._shm import memory_domain
 from raymesh.transport._splitter import splitter
 
 _REPORT_INTERVAL = 1.0
+_GC_THRESHOLD = gc.get_threshold()[0]
 
 
 class MemberHost:
@@ -51,6 +53,8 @@ class MemberHost:
     ) -> messages.MemberFacts:
         """Start listening and join the mesh. No user code has run yet."""
         forbid_blocking()
+        # No collections until Ray has unpickled the class: they are a quarter of torch's import.
+        gc.set_threshold(0)
         for backend in backends:
             register(backend)
         runtime = ray.get_runtime_context()
@@ -77,6 +81,7 @@ class MemberHost:
     async def construct(
         self, roster: messages.Roster, recipe: tuple[type, Sequence[Any], Mapping[str, Any]]
     ) -> Failure | None:
+        gc.set_threshold(gc.get_threshold()[0] or _GC_THRESHOLD)  # Its module may have set one.
         self._me = context.Context(self._facts, roster, self._endpoint, self._coordinator)
         context.current = self._me
         cls, args, kwargs = recipe
