@@ -16,6 +16,7 @@ import time
 from collections.abc import Sequence
 from pathlib import Path
 
+from raymesh.transport._copier import Copier
 from raymesh.transport._interface import Ability, Channel, Host, Transport
 from raymesh.transport._memory import batches, pack, unpack
 from raymesh.transport._system import libc
@@ -96,6 +97,7 @@ class ShmChannel(Channel):
     def __init__(self, bells: Wire) -> None:
         self._bells = bells
         self._slots: list[memoryview] = []
+        self._copier = Copier()
         self._turn = 0
         self._free = _SLOTS
         self._full = 0
@@ -116,7 +118,10 @@ class ShmChannel(Channel):
         for batch in batches(buffers, _SLOT):
             if not self._full:
                 self._full = len(await self._bells._read_some(_SLOTS))
-            unpack(self._next_slot(), batch)
+            if len(batch) == 1:
+                self._copier.copy(batch[0], self._next_slot()[: len(batch[0])])
+            else:
+                unpack(self._next_slot(), batch)
             self._full -= 1
             await self._bells.write(_BELL)
 

@@ -9,9 +9,11 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from raymesh.transport._copier import Copier
 from raymesh.transport._memory import batches
 
 WINDOW = 16 * 1024 * 1024
+_copier = Copier()
 
 
 class Staged:
@@ -92,7 +94,7 @@ def copy_by_window(sources: Sequence[Item], targets: Sequence[Item]) -> Iterator
     for ours, theirs in zip(batches(sources, WINDOW), batches(targets, WINDOW), strict=True):
         for source, target in zip(readable(ours), theirs, strict=True):
             if type(target) is memoryview:
-                target[:] = source
+                _copier.copy(target, source)
             else:
                 target.exchange(source, writing=True)
         yield
@@ -107,14 +109,8 @@ def copy_with_threads(sources: Sequence[Item], targets: Sequence[Item]) -> None:
     """For a caller that is blocked meanwhile: one core can't use all of the memory's bandwidth."""
     if sum(map(len, sources)) <= WINDOW or Staged in map(type, [*sources, *targets]):
         return copy(sources, targets)
-    import numpy
-
-    def copy_window(ours: list[memoryview], theirs: list[memoryview]) -> None:
-        for source, target in zip(ours, theirs, strict=True):
-            numpy.asarray(target)[:] = source  # NumPy releases the GIL.
-
     with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as threads:
-        list(threads.map(copy_window, batches(sources, WINDOW), batches(targets, WINDOW)))
+        list(threads.map(copy, batches(sources, WINDOW), batches(targets, WINDOW)))
 
 
 async def copy_politely(sources: Sequence[Item], targets: Sequence[Item]) -> None:
