@@ -76,13 +76,16 @@ def rounds(folder, runs):
     report("a round, against dask", each["raymesh"] / each["lightgbm.dask"], "x", at_most=1.05)
 
 
-def flat(folder, _):
+def flat(folder, runs):
     """Later trees are cheaper or dearer for every side, so dask shows what flat is."""
-    results = take_turns(["raymesh", "lightgbm.dask"], sides.write_dense(folder, LARGE), 1000, 1)
+    results = take_turns(["raymesh", "lightgbm.dask"], sides.write_dense(folder, LARGE), 1000, runs)
     ratios = []
     print("\n| Rounds | raymesh | lightgbm.dask |\n|---|---|---|")
     for first, last in ((10, 100), (100, 400), (400, 700), (700, 1000)):
-        ours, theirs = (per_round(run, first, last) for (run,) in results.values())
+        ours, theirs = (
+            statistics.median(per_round(run, first, last) for run in side)
+            for side in results.values()
+        )
         ratios.append(ours / theirs)
         print(f"| {first} to {last} | {ours * 1e3:.1f} ms | {theirs * 1e3:.1f} ms |")
     report("rounds 700 to 1,000, against dask", ratios[-1], "x", at_most=1.05)
