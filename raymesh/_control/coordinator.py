@@ -28,7 +28,8 @@ from raymesh.transport._negotiate import Negotiation, Route, negotiate
 from raymesh.transport._peer import Losses, lost_error
 
 _TICK, _BUSY_TICK = 0.5, 0.1
-_FIRST_DRIVER_PATIENCE = 60.0
+_FIRST_DRIVER_PATIENCE = 10.0
+"""A shared coordinator outlives a creator that dies before attaching. A slow one makes another."""
 
 
 @dataclass
@@ -38,8 +39,9 @@ class _Driver:
 
 
 class Coordinator:
-    def __init__(self, settings: messages.Settings) -> None:
+    def __init__(self, settings: messages.Settings, shared: bool) -> None:
         self._state = State(settings)
+        self._shared = shared
         self._secret = secrets.token_bytes(32)
         self._drivers: dict[str, _Driver] = {}
         self._leases: dict[str, Lease] = {}
@@ -205,7 +207,7 @@ class Coordinator:
             busy = scaler.step(list(self._leases.values()))
             self._cluster.check_health()
             self._running.set()
-            if not self._drivers and self._state.now() > _FIRST_DRIVER_PATIENCE:
+            if self._shared and not self._drivers and self._state.now() > _FIRST_DRIVER_PATIENCE:
                 break
             with anyio.move_on_after(_BUSY_TICK if busy else _TICK):
                 await self._state.stale.wait()

@@ -101,7 +101,7 @@ class Session:
                 resources={HEAD: 0.0001},
                 max_concurrency=messages.CONCURRENCY,
                 scheduling_strategy="DEFAULT",
-            ).remote(self.settings)
+            ).remote(self.settings, shared)
             self.coordinator = messages.CoordinatorLink(name, actor)
             self._presence = actor.hold.remote()
             answer = actor.attach.remote(
