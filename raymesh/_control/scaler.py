@@ -151,7 +151,8 @@ class Scaler:
         usable = [slot for block in blocks for slot in block.usable]
         before = {slot.id for slot in lease.offer.slots}
         occupied = {member.arrival.slot for member in lease.live_members() if member.admitted}
-        slots = [slot for slot in usable if slot.id in before or slot.id in occupied]
+        staying = before | occupied
+        slots = [slot for slot in usable if slot.id in staying]
         if len(slots) < len(before) and not (grant.revoked or lease.declined):
             lease.size_before_loss = max(lease.size_before_loss, len(before))
         running = None
@@ -166,7 +167,7 @@ class Scaler:
             len(slots) >= scale.min
             or (more_is_coming and now - lease.progress_at < _START_PATIENCE)
         )
-        candidates = slots + [slot for slot in usable if slot not in slots]
+        candidates = slots + [slot for slot in usable if slot.id not in staying]
         if decision.action != "none" and not starting:
             self._state.record(lease.group, decision.action, decision.reason)
             slots = candidates[: decision.size]
