@@ -1,18 +1,17 @@
 """Making glibc give freed memory back. It would keep the raw rows' while the bins need more."""
 
-import ctypes
+from raymesh.transport._system import libc
 
-_libc = ctypes.CDLL(None)
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 
 
 def unmap_large_blocks_when_freed() -> None:
     """Lasts for the process, so only a member calls it."""
-    if hasattr(_libc, "malloc_trim"):
-        _libc.mallopt(_TRIM_THRESHOLD, 8 << 20)
-        _libc.mallopt(_MMAP_THRESHOLD, 1 << 20)
+    if hasattr(libc, "malloc_trim"):
+        libc.mallopt(_TRIM_THRESHOLD, 8 << 20)
+        libc.mallopt(_MMAP_THRESHOLD, 1 << 20)
 
 
 def trim_heap() -> None:
-    if hasattr(_libc, "malloc_trim"):
-        _libc.malloc_trim(0)
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)

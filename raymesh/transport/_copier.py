@@ -1,7 +1,7 @@
 """Copies large buffers in whichever of two ways is faster on this machine.
 
 `memcpy` tunes itself by the cache sizes that the processor reports, which in a virtual machine are
-the whole host's. A plain vector loop can then be a quarter faster. Elsewhere it is the slower one.
+the whole host's. A plain vector loop can then be a quarter faster. Elsewhere it may be slower.
 """
 
 import itertools
