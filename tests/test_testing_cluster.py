@@ -93,19 +93,20 @@ def use_hosts_until_killed():
     socket.create_connection((node.address, port), timeout=10).close()
 
     cluster.freeze_node(node)
+    print(cluster._network.bridge)
     print(ray.get(on(cluster.head, lambda: os.environ["RAY_TMPDIR"])), flush=True)
     time.sleep(60)
 
 
 @pytest.mark.hosts
 def test_hosts_are_apart_and_end_with_their_killed_creator():
-    links = set(socket.if_nameindex())
     with subprocess.Popen([sys.executable, __file__], stdout=subprocess.PIPE, text=True) as creator:
         try:
-            directory = creator.stdout.readline().strip()
+            bridge, directory = (creator.stdout.readline().strip() for _ in range(2))
             assert directory
             processes = psutil.Process(creator.pid).children(recursive=True)
-            added_links = set(socket.if_nameindex()) - links
+            # By name, because a test in another process may be adding links too.
+            added_links = {link for link in socket.if_nameindex() if link[1].startswith(bridge)}
         finally:
             creator.kill()
 
