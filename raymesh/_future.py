@@ -5,12 +5,14 @@ import concurrent.futures
 import contextlib
 import contextvars
 import functools
+import os
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any, TypeVar
 
+from raymesh import _fork
 from raymesh._log import Log
 from raymesh.errors import ConfigError
 
@@ -21,7 +23,7 @@ _PATROL = 1.0
 
 _PENDING, _FINISHED, _FAILED, _CANCELLED = "pending", "finished", "failed", "cancelled"
 _lock = threading.RLock()  # Reentrant, because a finalizer may settle a future at any point.
-_unblockable: set[int] = set()
+_thread = threading.local()
 _waits: dict["Future[Any]", tuple[float, float] | None] = {}
 """The pending futures to report: since when each is known, and how long until its next report."""
 
@@ -41,6 +43,7 @@ class Future(Coroutine[Any, Any, T]):
     def __init__(self, waiting_for: Phrase | None = None, log: Log | None = None) -> None:
         self._callbacks: list[Callable[[Future[T]], object]] = []
         self._waiting_for, self._log = waiting_for, log
+        self._depth = _fork.depth
         if waiting_for is not None:
             _waits[self] = None
             _start_wait_reporter()
@@ -48,6 +51,7 @@ class Future(Coroutine[Any, Any, T]):
     def result(self, timeout: float | None = None) -> T:
         """Block until the operation ends. A time-out leaves it running; Ctrl-C cancels it."""
         if self._state is _PENDING:
+            _fork.refuse_in_child(self._depth)
             refuse_to_block("result() would block the event loop that it waits on: await instead")
             self._block(timeout)
         if self._state is _CANCELLED:
@@ -56,7 +60,8 @@ class Future(Coroutine[Any, Any, T]):
 
     def cancel(self) -> bool:
         """Cancel the operation, unless it has ended. Returns whether it is now cancelled."""
-        self._settle(_CANCELLED, None)
+        if self._depth == _fork.depth:  # A child's clean-up must leave its parent's calls alone.
+            self._settle(_CANCELLED, None)
         return self._state is _CANCELLED
 
     def cancelled(self) -> bool:
@@ -137,12 +142,12 @@ class Future(Coroutine[Any, Any, T]):
         for callback in callbacks:
             try:
                 callback(self)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 (self._log or Log()).warning("a done callback raised", error=repr(error))
         return True
 
     def _unwrap(self) -> T:
-        self._retrieved = True
+        self._retrieved, self._undo = True, None
         if self._state is _CANCELLED:
             raise asyncio.CancelledError
         if self._state is _FAILED:
@@ -176,6 +181,7 @@ class Future(Coroutine[Any, Any, T]):
                     raise TimeoutError(f"{self!r} didn't end in {timeout:g} s, and goes on")
 
     def _waiter(self) -> "asyncio.Future[None]":
+        _fork.refuse_in_child(self._depth)
         loop = asyncio.get_running_loop()
         waiter: asyncio.Future[None] = loop.create_future()
 
@@ -250,13 +256,47 @@ def background(coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
     return task
 
 
+async def outlast(work: Coroutine[Any, Any, None], patience: float = 5.0) -> None:
+    """For clean-up on the way out of a task, which further cancellations must not cut short."""
+    task, deadline = background(work), time.monotonic() + patience
+    while not task.done() and (left := deadline - time.monotonic()) > 0:
+        with contextlib.suppress(asyncio.CancelledError):
+            await asyncio.wait([task], timeout=left)
+    task.cancel()
+
+
+def in_thread(function: Callable[[], T], future: Future[T] | None = None) -> Future[T]:
+    """For the user's code, which may never return: nothing waits for its thread, not even exit."""
+    outcome: Future[T] = Future() if future is None else future
+
+    def run() -> None:
+        try:
+            end = functools.partial(outcome._finish, function())
+        except BaseException as error:
+            end = functools.partial(outcome._fail, error)
+        forbid_blocking()  # For the callbacks.
+        end()
+
+    threading.Thread(target=run, name="raymesh-user-code", daemon=True).start()
+    return outcome
+
+
+def run_forever(loop: asyncio.AbstractEventLoop) -> None:
+    """asyncio lets `sys.exit` in any task end the loop. Here it only ends that task."""
+    forbid_blocking()
+    asyncio.set_event_loop(loop)
+    while True:
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            return loop.run_forever()
+
+
 def forbid_blocking() -> None:
     """Mark this thread as one that runs a raymesh event loop."""
-    _unblockable.add(threading.get_ident())
+    _thread.unblockable = _fork.depth
 
 
 def refuse_to_block(message: str) -> None:
-    if threading.get_ident() in _unblockable:
+    if getattr(_thread, "unblockable", None) == _fork.depth:
         raise ConfigError(message)
 
 
@@ -298,3 +338,13 @@ def _start_wait_reporter() -> None:
             report_long_waits(time.monotonic())
 
     threading.Thread(target=patrol, name="raymesh-waits", daemon=True).start()
+
+
+def _after_fork() -> None:
+    global _lock
+    _lock = threading.RLock()  # Another thread may have held it.
+    _waits.clear()
+    _start_wait_reporter.cache_clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)

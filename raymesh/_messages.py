@@ -1,25 +1,64 @@
 """What the actors say to each other, and how an answer is awaited."""
 
-from collections.abc import Mapping
+import asyncio
+import concurrent.futures
+import itertools
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from ray.exceptions import RayError, RayTaskError
+from ray.core.generated import common_pb2
+from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from raymesh._accelerators import Binding
+from raymesh._fork import keep_sockets_from_children
+from raymesh._future import in_thread
 from raymesh._scaling.scale import Scale
 from raymesh._status import RouteStatus
-from raymesh.errors import RaymeshError
+from raymesh.errors import RaymeshError, TransportError
+from raymesh.transport._gate import is_listening
 from raymesh.transport._local import Address
 
 NAMESPACE = "raymesh"
 COORDINATOR_PREFIX = "coordinator:"
 CONCURRENCY = 1_000_000
 """Long polls and pending calls must never use up an actor's slots and block control messages."""
+RETRIES = 3
+"""How often a call is repeated whose connection broke. Ray's own retries print at each close."""
 RENEW_INTERVAL = 2.0
 EXPLANATION_SECONDS = 0.5
 """Ray can tell of a death before the coordinator's reason for it arrives. This long is waited."""
 PROCESS_ENDED = "its process ended"
+
+
+def keep_ray_from_children(owned: Any = None) -> None:
+    """Ray learns of a process's death only when its connections close.
+
+    The raylet watches its own. Whoever waits for a reference that is `owned` here has another.
+    """
+    messages: Any = common_pb2
+    port = owned and messages.Address.FromString(owned.owner_address()).port
+    keep_sockets_from_children(peer_path=r".*/(raylet|plasma_store)(\.\d+)?", own_port=port)
+
+
+def is_alive(member: Address) -> bool:
+    """Blocks. Ray says the same of a vanished node as of one broken connection, so this looks."""
+    time.sleep(0.05)  # A dying process may close Ray's sockets a moment before its own.
+    return bool(member.port) and is_listening(member.host, member.port)
+
+
+async def until_dead(actor: Any, address: Callable[[], Address]) -> None:
+    """Raises Ray's error for a member's death."""
+    quick_failures = 0
+    while True:
+        began = time.monotonic()
+        try:
+            await actor.hold.remote()
+        except ActorUnavailableError:
+            quick_failures = quick_failures + 1 if time.monotonic() - began < 5 else 0
+            if quick_failures > RETRIES or not await in_thread(lambda: is_alive(address())):
+                raise
 
 
 def coordinator_died(mesh: str) -> RaymeshError:
@@ -35,19 +74,40 @@ class CoordinatorLink:
     actor: Any
 
     async def ask(self, method: str, *message: Any) -> Any:
-        try:
-            return await getattr(self.actor, method).remote(*message)
-        except RayError as error:
-            raise self.explain(error) from None
+        """The coordinator's methods bear being called twice."""
+        for attempt in itertools.count():
+            try:
+                return await self.submit(method, *message)
+            except RayError as error:
+                if attempt == RETRIES or not isinstance(error, ActorUnavailableError):
+                    raise self.explain(error) from None
+            await asyncio.sleep(0.1 * attempt)
 
-    def explain(self, error: BaseException) -> RaymeshError:
+    async def events(self, recipient: str) -> AsyncIterator[list["Event"]]:
+        """Ends when the recipient no longer belongs to the mesh."""
+        count = 0
+        while events := await self.ask("events", recipient, count):
+            count += len(events)
+            yield events
+
+    def explain(self, error: BaseException, *, repeated: bool = True) -> RaymeshError:
+        if isinstance(error, ActorUnavailableError) and not repeated:
+            return TransportError(f"the connection to the coordinator of mesh {self.mesh!r} broke")
         if not isinstance(error, RayTaskError):
             return coordinator_died(self.mesh)
         if isinstance(error.cause, RaymeshError):
             return error.cause
         return RaymeshError(f"the coordinator failed: {error}")
 
-    def tell(self, method: str, *message: Any) -> Any:
+    def tell(self, method: str, *message: Any, attempt: int = 0) -> None:
+        def check(answer: "concurrent.futures.Future[Any]") -> None:
+            if attempt < RETRIES and isinstance(answer.exception(), ActorUnavailableError):
+                self.tell(method, *message, attempt=attempt + 1)
+
+        self.submit(method, *message).future().add_done_callback(check)
+
+    def submit(self, method: str, *message: Any) -> Any:
+        """One attempt."""
         return getattr(self.actor, method).remote(*message)
 
 
@@ -108,6 +168,14 @@ class Offer:
     waiting_for: str | None
     standby: tuple[Slot, ...] = ()
     """Reserved for the next resize. Members start in them meanwhile, and aren't admitted yet."""
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """The coordinator has ended a lease that it can't serve."""
+
+    lease: str
+    error: RaymeshError
 
 
 @dataclass(frozen=True)
@@ -202,4 +270,4 @@ class Heartbeat:
     """The watched processes that a signal has stopped."""
 
 
-Event = Offer | Loss | Superseded
+Event = Offer | Refusal | Loss | Superseded

@@ -1,13 +1,18 @@
+import contextlib
+import multiprocessing
 import os
-import pickle
 import shutil
+import time
 from pathlib import Path
 
 import pytest
+import torch
+from waiting import until
 
 from raymesh import ConfigError
 from raymesh._driver.checkpoints import FORMAT, Checkpoints
 from raymesh._log import Log
+from raymesh.transport._packing import load_state
 
 STORED = Path(__file__).parent / "stored"
 
@@ -18,6 +23,11 @@ def load(directory):
         return checkpoints.load()
     finally:
         checkpoints.close()
+
+
+def is_free(directory):
+    with contextlib.suppress(ConfigError):
+        return load(directory) is None
 
 
 def save(directory, *states):
@@ -31,9 +41,30 @@ def save(directory, *states):
 
 @pytest.mark.parametrize("version", range(1, FORMAT + 1))
 def test_a_stored_checkpoint_of_each_format_opens_whole(version, tmp_path):
-    state = pickle.loads(load(shutil.copytree(STORED / f"checkpoint-v{version}", tmp_path / "c")))
+    state = load_state(load(shutil.copytree(STORED / f"checkpoint-v{version}", tmp_path / "c")))
     assert state["step"] == 2
     assert (state["weights"].tolist(), state["position"].tolist()) == ([0, 2, 4, 6], [2, 7])
+
+
+def test_the_stored_second_format_has_every_kind_of_tensor(tmp_path):
+    state = load_state(load(shutil.copytree(STORED / "checkpoint-v2", tmp_path / "c")))
+    assert (state["fp8"].dtype, state["fp8"].float().tolist()) == (torch.float8_e4m3fn, [1, 2])
+    assert state["tied"].data_ptr() == state["weights"].data_ptr()
+    assert state["sparse"].to_dense().tolist() == [[1, 0], [0, 1]]
+    assert isinstance(state["parameter"], torch.nn.Parameter) and state["parameter"].shard == 3
+
+
+def test_a_forked_child_doesnt_keep_the_directory_locked(tmp_path):
+    checkpoints = Checkpoints(tmp_path, Log())
+    child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(3600,))
+    child.start()
+    try:
+        checkpoints._lock.close()  # As the writer's death would.
+        until(lambda: is_free(tmp_path))
+        assert child.is_alive()
+    finally:
+        child.kill()
+        child.join()
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,11 @@
+import concurrent.futures
+import ctypes
+import dataclasses
 import gc
 import os
 import signal
+import socket
+import sys
 import threading
 import time
 
@@ -11,6 +16,7 @@ from waiting import WAIT, until
 
 import raymesh
 from raymesh import ConfigError, MemberError, MemberLostError, Scale
+from raymesh._messages import LeaseRequest
 
 
 class Keeper:
@@ -79,7 +85,7 @@ def test_refresh_replaces_the_lost_and_the_stuck(mesh):
         assert survivor.call(mail_to_self).result(WAIT) == "new"
 
 
-def test_refresh_mends_a_broken_link_and_a_joiner_cant_meet_in_init(mesh):
+def test_a_broken_link_mends_without_a_refresh_and_a_joiner_cant_meet_in_init(mesh):
     class Meeting:
         def __init__(self):
             with raymesh.context().rendezvous():
@@ -92,19 +98,17 @@ def test_refresh_mends_a_broken_link_and_a_joiner_cant_meet_in_init(mesh):
 
         async def cut(self):
             for peer in raymesh.context()._endpoint._peers.values():
-                peer.lose("the cable was cut")
+                for link in peer._links:
+                    link._socket.shutdown(socket.SHUT_RDWR)
 
     with mesh.spawn(Meeting, scale=2).result(WAIT) as group:
         assert group.call(Meeting.swap).result(WAIT) == [1, 0]
         group[0].call(Meeting.cut).result(WAIT)
-        with pytest.raises(MemberLostError):
-            group.call(Meeting.swap).result(WAIT)
-        mended = group.refresh().result(WAIT)
-        assert list(mended) == list(group)
-        assert mended.call(Meeting.swap).result(WAIT) == [1, 0]
+        assert group.call(Meeting.swap).result(WAIT) == [1, 0]
+        assert group.refresh().result(WAIT) is group
         os.kill(group[1].pid, signal.SIGKILL)
         with pytest.raises(ConfigError, match="can't do it in __init__"):
-            mended.refresh().result(WAIT)
+            group.refresh().result(WAIT)
 
 
 def test_a_group_grows_into_what_another_actor_frees(mesh):
@@ -305,3 +309,176 @@ def test_a_checkpoint_dir_resumes_and_has_one_writer(mesh, tmp_path):
     assert third.is_set()
     done = mesh.run(counting, scale=2, **options).result(WAIT)[0]
     assert done == [(0, 1), (1, 1), (2, 1), (3, 2), (4, 2)]
+
+
+def test_refresh_spares_a_busy_member_unless_it_may_be_waiting_on_the_others(mesh, tmp_path):
+    def meet(_):
+        with raymesh.context().rendezvous():
+            pass
+
+    def work(_, outsider):
+        me = raymesh.context()
+        (tmp_path / "working").touch()
+        while not (tmp_path / "finish").exists():
+            time.sleep(0.02)
+        with pytest.raises(MemberLostError):  # Rank 0 is somebody else by now.
+            me.send("astray", to=0).result()
+        me.send("trajectory", to=outsider).result()
+        return me.rank
+
+    scale = Scale(2, stuck_timeout=type(Scale(2).stuck_timeout)(0.5))  # The default, only shorter.
+    spawning = mesh.spawn(object, scale=1)
+    with mesh.spawn(Keeper, scale=scale).result(WAIT) as group, spawning.result(WAIT) as learners:
+        busy = group[1]
+        working = busy.call(work, learners[0])
+        until((tmp_path / "working").exists)
+        os.kill(group[0].pid, signal.SIGKILL)
+        group = group.refresh().result(WAIT)
+        assert group[0] == busy and not working.done()
+        (tmp_path / "finish").touch()
+        assert working.result(WAIT) == 0
+        assert learners.call(lambda _: raymesh.context().recv(busy)).result(WAIT) == ["trajectory"]
+
+        group.call(meet).result(WAIT)
+        (tmp_path / "working").unlink()
+        stuck = busy.call(lambda _: ((tmp_path / "working").touch(), ctypes.PyDLL(None).sleep(999)))
+        until((tmp_path / "working").exists)
+        os.kill(group[1].pid, signal.SIGKILL)
+        assert busy not in list(group.refresh().result(WAIT))
+        with pytest.raises(MemberLostError, match="stuck"):
+            stuck.result(WAIT)
+
+
+def test_an_explicit_stuck_timeout_is_told_from_the_default():
+    assert dataclasses.replace(Scale(2), cpus=2)._spares_the_busy
+    assert not Scale(2, stuck_timeout=5.0)._spares_the_busy
+
+
+def test_a_survivor_with_another_rank_loads_its_new_rows(mesh, tmp_path):
+    def train():
+        import torch
+        import torch.distributed.checkpoint as dcp
+        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.tensor import init_device_mesh
+
+        me = raymesh.context()
+        assert not torch.distributed.is_initialized() and "RANK" not in os.environ
+        me.init_process_group()
+        model = torch.nn.Linear(1, 4, bias=False)
+        model.weight.data[:, 0] = torch.arange(4.0) * (me.generation == 0)
+        devices = init_device_mesh("cpu", (me.size,))
+        fully_shard(model, mesh=devices)
+
+        def own_rows_on_a_thread():  # torch's caches are per thread.
+            return (model.weight.detach() + 0).device_mesh.get_coordinate()[0]
+
+        pool = vars(me).setdefault("pool", concurrent.futures.ThreadPoolExecutor(1))
+        assert pool.submit(own_rows_on_a_thread).result() == me.rank
+        if me.generation == 0:
+            dcp.save(model.state_dict(), checkpoint_id=tmp_path)
+            torch.distributed.barrier()
+            if me.rank == 0:
+                with pytest.raises(ConfigError, match="only the piece"):
+                    me.commit(model.state_dict())
+                os._exit(1)
+            me.commit(0)
+        dcp.load(model.state_dict(), checkpoint_id=tmp_path)
+        return model.weight.detach()
+
+    shards = mesh.run(train, scale=2).result(WAIT)
+    assert [shard.to_local().flatten().tolist() for shard in shards] == [[0, 1], [2, 3]]
+
+
+def test_nothing_waits_for_a_rank_that_has_returned(mesh):
+    def train():
+        me = raymesh.context()
+        if me.rank == 0:
+            return me.send("last words", to=1).result()
+        heard = me.recv(0).result()
+        with pytest.raises(ConfigError, match=r"rank 0 .* has returned"):
+            me.recv(0).result()
+        with pytest.raises(ConfigError, match=r"rank 0 .* has returned"), me.rendezvous():
+            pass
+        return heard
+
+    assert mesh.run(train, scale=2).result(WAIT) == [None, "last words"]
+
+
+def test_an_exit_in_on_commit_ends_only_its_run(mesh):
+    with pytest.raises(SystemExit):
+        mesh.run(counting, scale=1, args=(1,), on_commit=sys.exit).result(WAIT)
+
+
+def test_arguments_are_never_unpickled_in_the_driver(mesh):
+    class OnlyInMembers:
+        def __reduce__(self):
+            return lambda driver: 1 / (os.getpid() - driver), (os.getpid(),)
+
+    def train(_argument):
+        if raymesh.context().generation == 0:
+            time.sleep(1.1)  # The job is shipped anew after a second.
+            os._exit(1)
+        return "done"
+
+    assert mesh.run(train, scale=1, args=(OnlyInMembers(),)).result(WAIT) == ["done"]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"labels": {"gpu": "A100,H100"}},
+        {"labels": {"no spaces": "a"}},
+        {"resources": {"bundle": 1}},
+        {"resources": {1: 1}},
+        {"cpus": 1e300},
+        {"min": 10**9},
+    ],
+)
+def test_a_scale_that_ray_refuses_ends_only_its_own_group(mesh, options):
+    with pytest.raises(ConfigError):
+        mesh.spawn(object, scale=Scale(**{"min": 1, **options})).result(WAIT)
+    assert mesh.status().result(WAIT).leases == ()
+
+
+def test_the_coordinator_loads_nothing_of_a_scale_and_takes_any_maximum(mesh):
+    class Labels(dict):
+        def __reduce__(self):
+            return os._exit, (1,)
+
+    scale = Scale(1, sys.maxsize, cpus=4, labels=Labels({"zone": "!a"}), priority=10**30)
+    with mesh.spawn(object, scale=scale).result(WAIT) as group:
+        assert len(group) == 1
+
+
+def test_spawns_cancelled_at_any_moment_leave_no_lease(mesh):
+    for number in range(40):
+        spawning = mesh.spawn(Keeper, scale=Scale(1, 2), name=f"cancelled-{number}")
+        time.sleep(number**2 / 20_000)
+        if not spawning.cancel():
+            spawning.result().close()
+    link = mesh._session.coordinator
+    request = LeaseRequest("overtaken", mesh._session.id, "overtaken", Scale(1))
+    for method, message in (("cancel_lease", request.lease), ("request_lease", request)):
+        ray.get(link.submit(method, message))
+    assert "overtaken" not in [lease.group for lease in mesh.status().result(WAIT).leases]
+
+
+def test_a_run_goes_on_after_a_connection_of_its_process_group_broke(mesh):
+    def train():
+        import torch
+
+        def connections():
+            return {each.fd for each in psutil.Process().net_connections("tcp") if each.raddr}
+
+        me = raymesh.context()
+        me.init_process_group(timeout=WAIT)
+        before = connections()
+        pair = torch.distributed.new_group([0, 1])
+        if (me.generation, me.rank) == (0, 0):
+            for descriptor in connections() - before:
+                with socket.socket(fileno=os.dup(descriptor)) as own:
+                    own.shutdown(socket.SHUT_RDWR)
+        torch.distributed.all_reduce(total := torch.ones(1), group=pair)
+        return me.generation, total.item()
+
+    assert mesh.run(train, scale=2).result(WAIT) == [(1, 2)] * 2

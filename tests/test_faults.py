@@ -7,10 +7,9 @@ import sys
 import textwrap
 import time
 
-import psutil
 import pytest
 import ray
-from waiting import WAIT, until
+from waiting import WAIT, is_gone, until
 
 import raymesh
 from raymesh import MemberLostError, RaymeshError, Scale
@@ -37,13 +36,6 @@ def status(mesh):
 
 def node_status(mesh, node):
     return next((each for each in status(mesh).nodes if each.node_id == node.node_id), None)
-
-
-def is_gone(pid):
-    try:
-        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 def wait_for_rank(_, rank):

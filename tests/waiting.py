@@ -1,5 +1,7 @@
 import time
 
+import psutil
+
 WAIT = 90
 """Only turns a hang into a failure. No test depends on how long something takes."""
 
@@ -10,3 +12,10 @@ def until(condition):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
     return value
+
+
+def is_gone(pid):
+    try:
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import random
+import signal
 import socket
 import time
 from collections import deque
@@ -27,6 +28,8 @@ class Agent:
         self._ports = deque(random.sample(_PORTS, len(_PORTS)))
         self._held: dict[int, socket.socket] = {}
         self._watched: dict[int, psutil.Process] = {}
+        self._leaders: set[int] = set()
+        """The watched processes that have a process group of their own."""
         self._swept_at = -_SWEEP_INTERVAL
 
     def __repr__(self) -> str:
@@ -34,18 +37,38 @@ class Agent:
 
     async def heartbeat(self, delay: float, pids: list[int]) -> Heartbeat:
         """Answers after `delay`. The call is nearly always pending, so a death shows at once."""
+        self._watch(pids)
         await asyncio.sleep(delay)
+        self._end_orphans()
         if time.monotonic() - self._swept_at >= _SWEEP_INTERVAL:
             self._swept_at = time.monotonic()
             sweep()
-        known, self._watched = self._watched, {}
         stopped = set()
-        for pid in pids:
+        for pid, process in self._watched.items():
             with contextlib.suppress(psutil.Error):
-                process = self._watched[pid] = known.get(pid) or psutil.Process(pid)
                 if process.status() == psutil.STATUS_STOPPED:
                     stopped.add(pid)
         return Heartbeat(os.getpid(), frozenset(stopped))
+
+    def _watch(self, pids: list[int]) -> None:
+        known, self._watched = self._watched, {}
+        self._leaders &= set(pids)
+        for pid in pids:
+            with contextlib.suppress(psutil.Error, OSError):
+                self._watched[pid] = known.get(pid) or psutil.Process(pid)
+                if pid not in known and os.getpgid(pid) == pid:
+                    self._leaders.add(pid)
+
+    def _end_orphans(self) -> None:
+        """Ray ends a dead worker's process group, but can't see the death while a child that was
+        forked by native code holds the worker's sockets."""
+        for pid in list(self._leaders):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
+                    continue
+            self._leaders.remove(pid)
+            with contextlib.suppress(OSError):
+                os.killpg(pid, signal.SIGKILL)
 
     async def kill(self, pid: int) -> None:
         """End a stopped member, which can't act on Ray's request to exit."""

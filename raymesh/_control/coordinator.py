@@ -25,7 +25,7 @@ from raymesh._future import background
 from raymesh._status import Status
 from raymesh.errors import ConfigError, RaymeshError, TransportError
 from raymesh.transport._negotiate import Negotiation, Route, negotiate
-from raymesh.transport._peer import Losses, lost_error
+from raymesh.transport._peer import Losses, lost_error, returned_error
 
 _TICK, _BUSY_TICK = 0.5, 0.1
 _FIRST_DRIVER_PATIENCE = 10.0
@@ -46,6 +46,7 @@ class Coordinator:
         self._drivers: dict[str, _Driver] = {}
         self._leases: dict[str, Lease] = {}
         self._losses = Losses()
+        self._ended_leases = Losses()
         self._versions = Versions(self._state)
         self._running = asyncio.Event()
         self._closing = False
@@ -62,9 +63,10 @@ class Coordinator:
         await self._running.wait()
         if self._closing:
             return None
-        driver = self._drivers[arrival.driver] = _Driver(arrival.description)
-        self._state.mailboxes[arrival.driver] = Mailbox()
-        self._tasks.start_soon(self._watch_driver, driver, arrival.presence)
+        if arrival.driver not in self._drivers:
+            driver = self._drivers[arrival.driver] = _Driver(arrival.description)
+            self._state.mailboxes[arrival.driver] = Mailbox()
+            self._tasks.start_soon(self._watch_driver, driver, arrival.presence)
         return self._secret
 
     async def hold(self) -> None:
@@ -75,12 +77,15 @@ class Coordinator:
         self._remove_driver(driver, "its mesh was closed")
         return self._closing
 
-    async def events(self, recipient: str) -> list[messages.Event] | None:
-        return await self._state.collect(recipient)
+    async def events(self, recipient: str, taken: int) -> list[messages.Event] | None:
+        return await self._state.collect(recipient, taken)
 
     async def request_lease(self, request: messages.LeaseRequest) -> None:
         if request.driver not in self._drivers:
             raise RaymeshError("this driver has left the mesh, or was given up as dead")
+        # Ray may repeat a call, or start it after the one that cancels it.
+        if request.lease in self._leases or request.lease in self._ended_leases:
+            return
         if any(lease.group == request.group for lease in self._leases.values()):
             raise ConfigError(f"this mesh already has a group named {request.group!r}")
         requester = self._drivers[request.driver].description
@@ -92,9 +97,11 @@ class Coordinator:
     async def renew(self, renewal: messages.Renewal) -> None:
         if driver := self._drivers.get(renewal.driver):
             driver.dead = False
-        for lease, safe_points in renewal.safe_points.items():
-            if lease in self._leases:
-                self._leases[lease].renew(safe_points)
+        for lease in [each for each in self._leases.values() if each.driver == renewal.driver]:
+            if lease.id in renewal.safe_points:
+                lease.renew(renewal.safe_points[lease.id])
+            elif lease.expired:  # The call that cancelled it got lost.
+                self._remove_lease(lease.id, "its driver no longer wants it")
 
     async def cancel_lease(self, lease: str) -> None:
         self._remove_lease(lease, "its group was closed")
@@ -150,10 +157,11 @@ class Coordinator:
         if arrival.lease not in self._leases:
             raise RaymeshError("the member's group was closed while it started")
         member_id = arrival.facts.address.id
-        member = MemberRecord(arrival, arrival.facts.address)
-        self._state.members[member_id] = self._leases[arrival.lease].members[member_id] = member
-        self._state.mailboxes[member_id] = Mailbox()
-        self._tasks.start_soon(self._watch_member, member)
+        if member_id not in self._state.members:
+            member = MemberRecord(arrival, arrival.facts.address)
+            self._state.members[member_id] = self._leases[arrival.lease].members[member_id] = member
+            self._state.mailboxes[member_id] = Mailbox()
+            self._tasks.start_soon(self._watch_member, member)
         return messages.Loss(dict(self._losses))
 
     async def negotiate(self, case: Negotiation) -> Route:
@@ -169,7 +177,19 @@ class Coordinator:
         for other in lease.members.values():
             if other.lost and arrival.generation == lease.generation:
                 raise lost_error(other.address, other.lost)
+            if other.returned_in == arrival.generation:
+                raise returned_error(other.address, f"reach {arrival.purpose}")
+        member.has_met = True
         return await self._meetings.meet(arrival, member)
+
+    async def member_returned(self, member_id: str, generation: int) -> None:
+        if member := self._state.members.get(member_id):
+            member.returned_in = generation
+            error = returned_error(member.address, "reach this rendezvous")
+            self._meetings.call_off(member.arrival.lease, error, before=generation + 1)
+
+    async def has_met(self, member_id: str) -> bool:
+        return member_id in self._state.members and self._state.members[member_id].has_met
 
     async def leave_meeting(self, ticket: str) -> None:
         self._meetings.withdraw(ticket)
@@ -205,6 +225,8 @@ class Coordinator:
                 if driver.dead and not any(lease.live_members() for lease in leases):
                     self._remove_driver(key, "its driver died")
             busy = scaler.step(list(self._leases.values()))
+            for lease in [lease for lease in self._leases.values() if lease.problem]:
+                self._refuse(lease)
             self._cluster.check_health()
             self._running.set()
             if self._shared and not self._drivers and self._state.now() > _FIRST_DRIVER_PATIENCE:
@@ -224,7 +246,7 @@ class Coordinator:
 
     async def _watch_member(self, member: MemberRecord) -> None:
         with contextlib.suppress(RayError):
-            await member.actor.hold.remote()
+            await messages.until_dead(member.actor, lambda: member.address)
         self._lose([member], messages.PROCESS_ENDED)
 
     def _live(self, member_id: str) -> MemberRecord:
@@ -256,7 +278,14 @@ class Coordinator:
         self._versions.forget_lost()
         self._cluster.expect_change()
 
+    def _refuse(self, lease: Lease) -> None:
+        reason = f"its Scale can't be served: {lease.problem}"
+        error = ConfigError(f"group {lease.group!r} is closed, since {reason}")
+        self._state.post(lease.driver, messages.Refusal(lease.id, error))
+        self._remove_lease(lease.id, reason)
+
     def _remove_lease(self, key: str, reason: str) -> None:
+        self._ended_leases.add(key, reason)
         if lease := self._leases.get(key):
             self._lose(lease.live_members(), reason, planned=True)
             self._versions.moved_on(key)

@@ -2,6 +2,7 @@
 
 import contextlib
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -64,12 +65,23 @@ class Lease:
         self.held_back_until = 0.0
         self.modest_until = 0.0
         """It had to return a new block, and asking again at once would only get it the same."""
+        self.problem: str | None = None
+        """Why it can't be served."""
         self._state, self._cluster, self._tasks = state, cluster, tasks
 
     @property
     def expired(self) -> bool:
         """Members die with their driver, so live ones show that it is only paused."""
         return self._state.now() - self.renewed_at > LEASE_SECONDS and not self.live_members()
+
+    @contextlib.contextmanager
+    def isolated(self) -> Iterator[None]:
+        """What goes wrong for this lease ends it, and not the coordinator."""
+        try:
+            yield
+        except Exception as error:
+            self.problem = self.problem or f"{type(error).__name__}: {error}"
+            self._state.stale.set()
 
     def live_members(self, block: Block | None = None) -> list[MemberRecord]:
         name = block and block.placement_group.id.hex()
@@ -149,7 +161,7 @@ class Lease:
                 self.release(block)
 
     async def _await_placement(self, block: Block) -> None:
-        with block.watch, contextlib.suppress(RayError):
+        with block.watch, self.isolated(), contextlib.suppress(RayError):
             await block.placement_group.ready()
             nodes = ray.util.placement_group_table(block.placement_group)["bundles_to_node_id"]
             if any(node_id not in self._cluster.records for node_id in nodes.values()):

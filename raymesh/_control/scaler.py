@@ -33,9 +33,10 @@ class Scaler:
                 self._state.record(lease.group, "expire", "its driver stopped renewing the lease")
                 lease.release_all()
                 self._publish(lease, Offer(lease.id, (), "its driver"))
-            lease.survey()
-            self._give_back_unused(lease)
-        leases = [lease for lease in leases if not lease.expired]
+            with lease.isolated():
+                lease.survey()
+                self._give_back_unused(lease)
+        leases = [lease for lease in leases if not (lease.expired or lease.problem)]
         self._note_reserved(leases)
         if not leases:
             return False
@@ -65,8 +66,9 @@ class Scaler:
             if now < lease.modest_until or (contested and now > lease.held_back_until):
                 size = len(held) + grant.owed
             unhealthy = self._cluster.unhealthy()
-            lease.ask_for(requests(lease.scale, held, size, nodes, unhealthy, chips_reserved))
-            self._offer(lease, grant, nodes)
+            with lease.isolated():
+                lease.ask_for(requests(lease.scale, held, size, nodes, unhealthy, chips_reserved))
+                self._offer(lease, grant, nodes)
         return contested
 
     def _note_reserved(self, leases: Sequence[Lease]) -> None:

@@ -60,6 +60,9 @@ class MemberRecord:
     ready_at: float | None = None
     stopped_at: float | None = None
     lost: str | None = None
+    has_met: bool = False
+    returned_in: int | None = None
+    """The generation in which its part of a run has ended."""
     routes: dict[str, RouteStatus] = field(default_factory=dict)
 
     @property
@@ -74,6 +77,8 @@ class MemberRecord:
 @dataclass
 class Mailbox:
     events: list[Event] = field(default_factory=list)
+    taken: int = 0
+    """How many earlier events the recipient has confirmed."""
     arrived: Signal = field(default_factory=Signal)
 
 
@@ -100,12 +105,16 @@ class State:
             mailbox.events.append(event)
             mailbox.arrived.fire()
 
-    async def collect(self, recipient: str) -> list[Event] | None:
-        """Wait for mail. `None` says that the recipient no longer belongs to the mesh."""
+    async def collect(self, recipient: str, taken: int) -> list[Event] | None:
+        """Wait for mail. `None` says that the recipient no longer belongs to the mesh.
+
+        Events stay until the next call counts them as taken, since an answer can be lost.
+        """
         while mailbox := self.mailboxes.get(recipient):
+            del mailbox.events[: max(taken - mailbox.taken, 0)]
+            mailbox.taken = max(taken, mailbox.taken)
             if mailbox.events:
-                events, mailbox.events = mailbox.events, []
-                return events
+                return list(mailbox.events)
             await mailbox.arrived.wait()
         return None
 

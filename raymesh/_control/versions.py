@@ -86,7 +86,7 @@ class Versions:
         near = [each for each in holders if entry.holders[each] == search.host]
         if near:
             return Source(near[0].address, entry.version, replicate=False)
-        if search.host in entry.replicating:
+        if entry.replicating.get(search.host, search) != search:
             return None
         if not holders:
             raise _gone(search.key, entry)

@@ -1,7 +1,8 @@
 """A run's commits on disk.
 
-Format 1: each commit is a file `commit-<number>.ckpt`. Its first line is a JSON object with
-`format`, `size` and `crc32`, and the rest is the pickled state that those two describe.
+Each commit is a file `commit-<number>.ckpt`. Its first line is a JSON object with `format`, `size`
+and `crc32`, and the rest is the pickled state that those two describe. Format 1 has torch's own
+pickling in it, and format 2 the tensors' bare bytes: see `transport/_packing.py`.
 """
 
 import contextlib
@@ -13,10 +14,11 @@ import threading
 import zlib
 from pathlib import Path
 
+from raymesh._fork import keep_from_children
 from raymesh._log import Log
 from raymesh.errors import ConfigError
 
-FORMAT = 1
+FORMAT = 2
 _KEPT = 2
 
 
@@ -43,6 +45,7 @@ class Checkpoints:
             raise ConfigError(
                 f"checkpoint_dir {self._directory} can't be used: {problem}"
             ) from None
+        keep_from_children(self._lock)
         self._number = max(self._files(), default=0)
         self._damaged: set[Path] = set()
 
@@ -69,6 +72,9 @@ class Checkpoints:
     def close(self) -> None:
         """Let the next writer in, once a write under way has ended."""
         with self._writing:
+            if not self._lock.closed:
+                with contextlib.suppress(OSError):  # A child of a native fork may have it too.
+                    fcntl.flock(self._lock, fcntl.LOCK_UN)
             self._lock.close()
 
     def _write(self, state: bytes) -> None:

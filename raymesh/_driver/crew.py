@@ -44,7 +44,8 @@ class Crew:
     async def start(self) -> Group:
         self.session.tenants[self._lease] = self
         try:
-            request = messages.LeaseRequest(self._lease, self.session.id, self.name, self.scale)
+            scale = self.scale._plain()
+            request = messages.LeaseRequest(self._lease, self.session.id, self.name, scale)
             await self.session.coordinator.ask("request_lease", request)
             await self._until(self._all_open)
             self.seats, self._joiners = self._in_rank_order(self._joiners), []
@@ -58,13 +59,16 @@ class Crew:
             raise
         return self._become(self.seats, roster)
 
-    async def refresh(self, after: RaymeshError | None = None, *, force: bool = False) -> Group:
-        """The next generation. `after` is a failure that may have left members stuck."""
+    async def refresh(self, after: RaymeshError | None = None, *, restart: bool = False) -> Group:
+        """The next generation. `after` is a failure that may have left members stuck.
+
+        A `restart` always makes one, and needs every member's plain thread.
+        """
         async with self._refreshing:
             self.pass_safe_point()
-            settled = False
-            if self.failure is None and not force:
-                force = not await roll_call(self.seats, LOSS_PATIENCE)
+            settled, force = False, restart
+            if self.failure is None and not restart:
+                await roll_call(self.seats, LOSS_PATIENCE)
             while True:
                 self._raise_pending_error()
                 assert self.group is not None
@@ -72,7 +76,7 @@ class Crew:
                     return self.group
                 cause = after or next((seat.error() for seat in self.seats if seat.lost), None)
                 if cause is not None and not settled:
-                    await self._settle(cause)
+                    await self._settle(cause, sparing=self.scale._spares_the_busy and not restart)
                     settled = True
                 await self._until(self._is_viable)
                 # Shielded, since members that have moved on can't move back.
@@ -224,8 +228,21 @@ class Crew:
         size = len(self._next_seats())
         return size >= self.scale.min and size % self.scale._step == 0
 
-    async def _settle(self, cause: RaymeshError) -> None:
+    async def _settle(self, cause: RaymeshError, *, sparing: bool) -> None:
+        async def is_spared(seat: Seat) -> bool:
+            answer = asyncio.ensure_future(seat.ask("spare", cause))
+            await asyncio.wait([answer], timeout=limit)
+            # One that holds its GIL can't say, but the coordinator saw its meetings.
+            if not answer.done() and await self.session.coordinator.ask("has_met", seat.address.id):
+                answer.cancel()
+                return False
+            with waiting(f"{seat.address}, which holds its GIL", self.log):
+                return bool(await answer)
+
         async def settle(seat: Seat) -> None:
+            with contextlib.suppress(MemberLostError):
+                if sparing and await is_spared(seat):
+                    return
             with contextlib.suppress(MemberLostError), anyio.move_on_after(limit) as scope:
                 await seat.ask("settle", cause)
             if scope.cancelled_caught:

@@ -27,7 +27,7 @@ def read_status(name: str) -> Status:
         others = ", ".join(map(repr, mesh_names())) or "none"
         raise ConfigError(f"there is no mesh named {name!r}; this cluster has: {others}") from None
     try:
-        status: Status = ray.get(link.tell("status"), timeout=_PATIENCE)
+        status: Status = ray.get(link.submit("status"), timeout=_PATIENCE)
     except GetTimeoutError:
         raise RaymeshError(
             f"the coordinator of mesh {name!r} didn't answer in {_PATIENCE:g} s"

@@ -19,15 +19,15 @@ LOSS_PATIENCE = 2.5
 """Ray tells of a killed member or node within this time."""
 
 
-async def roll_call(seats: Sequence[Seat], patience: float) -> bool:
-    """Bring out a death that Ray hasn't told of yet. Returns whether all is well."""
+async def roll_call(seats: Sequence[Seat], patience: float) -> None:
+    """Bring out a death that Ray hasn't told of yet. A member too busy to answer isn't lost."""
     if any(seat.lost for seat in seats):
-        return False
+        return
     pings = [asyncio.ensure_future(seat.ask("ping")) for seat in seats]
     await asyncio.wait(pings, timeout=patience, return_when=asyncio.FIRST_EXCEPTION)
-    # A member that is too busy to answer isn't lost.
-    answers = [ping.cancel() or (not ping.exception() and ping.result()) for ping in pings]
-    return all(answers)
+    for ping in pings:
+        if not ping.cancel():
+            ping.exception()
 
 
 async def first_cause(error: RaymeshError, seats: Sequence[Seat], patience: float) -> RaymeshError:
@@ -78,8 +78,9 @@ class Group:
 
     def close(self) -> None:
         """Stop the members of every generation, and free their resources."""
-        refuse_to_block("close() blocks, so it can't be called from a done callback")
-        launch(self._crew.close(), self._crew.session.loop).result()
+        if not self._crew.session.is_inherited:
+            refuse_to_block("close() blocks, so it can't be called from a done callback")
+            launch(self._crew.close(), self._crew.session.loop).result()
 
     def __enter__(self) -> "Group":
         return self
@@ -124,7 +125,8 @@ class Group:
         if refusal := self._refusal():
             outcome._fail(refusal)
             return outcome
-        calls = [member._callee.call(fn, args, kwargs, watched) for member in self._members]
+        request = self._members[0]._callee.request(fn, args, kwargs)
+        calls = [member._callee.call(request, watched) for member in self._members]
         futures = [future for future, _ in calls]
         finished, failed = itertools.count(1), itertools.count()
 

@@ -1,9 +1,10 @@
 """The one background loop of a driver."""
 
 import asyncio
+import os
 import threading
 
-from raymesh._future import forbid_blocking
+from raymesh._future import run_forever
 
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None
@@ -14,6 +15,13 @@ def driver_loop() -> asyncio.AbstractEventLoop:
     with _lock:
         if _loop is None:
             _loop = asyncio.new_event_loop()
-            _loop.call_soon(forbid_blocking)
-            threading.Thread(target=_loop.run_forever, name="raymesh-driver", daemon=True).start()
+            threading.Thread(None, run_forever, "raymesh-driver", (_loop,), daemon=True).start()
         return _loop
+
+
+def _after_fork() -> None:
+    global _lock, _loop
+    _lock, _loop = threading.Lock(), None
+
+
+os.register_at_fork(after_in_child=_after_fork)

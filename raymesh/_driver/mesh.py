@@ -12,6 +12,7 @@ from typing import Any
 
 import ray
 
+from raymesh import _fork
 from raymesh._driver.checkpoints import Checkpoints
 from raymesh._driver.crew import Crew
 from raymesh._driver.group import Group
@@ -21,6 +22,7 @@ from raymesh._driver.session import Session
 from raymesh._driver.shipment import Shipment
 from raymesh._future import Future, background, launch, on_loop, refuse_to_block
 from raymesh._member.attempt import Runner
+from raymesh._member.calls import refuse_generator
 from raymesh._messages import Settings
 from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh._status import Status
@@ -30,6 +32,8 @@ from raymesh.transport._registry import registered_by_user
 _lock = threading.RLock()
 _open: list["Mesh"] = []
 _we_connected = False
+_ray_depth: int | None = None
+"""In a forked child that has inherited a connection to Ray, the depth of its owner."""
 
 
 def start(
@@ -45,14 +49,18 @@ def start(
     Uses the running Ray, else `address` or `RAY_ADDRESS`, else starts a local one.
     """
     global _we_connected
-    _check_name("mesh", name)
+    if _ray_depth is not None:
+        _fork.refuse_in_child(_ray_depth)
+    name = _plain_name("mesh", name)
     for option, value in (
         ("node_timeout", node_timeout),
         ("agent_idle_timeout", agent_idle_timeout),
     ):
         if not isinstance(value, int | float) or not value > 0:
             raise ConfigError(f"{option} must be a positive number of seconds, not {value!r}")
-    settings = Settings(name or f"mesh-{secrets.token_hex(3)}", node_timeout, agent_idle_timeout)
+    settings = Settings(
+        name or f"mesh-{secrets.token_hex(3)}", float(node_timeout), float(agent_idle_timeout)
+    )
     with _lock:
         address = address or os.environ.get("RAY_ADDRESS") or "local"
         running = ray.is_initialized()
@@ -128,6 +136,8 @@ class Mesh:
             not callable(on_commit) or inspect.iscoroutinefunction(on_commit)
         ):
             raise ConfigError(f"on_commit must be a plain function, not {on_commit!r}")
+        refuse_generator(fn)
+        refuse_generator(on_commit)
         if not isinstance(max_failures, int) or max_failures < 0:
             raise ConfigError(
                 f"max_failures must be a whole number from 0 up, not {max_failures!r}"
@@ -150,6 +160,8 @@ class Mesh:
 
     def close(self) -> None:
         """Stop what this driver started: its groups, and Ray too if `start` connected to it."""
+        if self._session.is_inherited:
+            return
         refuse_to_block("close() blocks, so it can't be called from a done callback")
         with _lock:
             if self not in _open:
@@ -179,6 +191,7 @@ class Mesh:
         return f"<Mesh {self.name!r}: {state}>"
 
     def _check_open(self) -> None:
+        _fork.refuse_in_child(self._session.depth)
         if self._session.failure is not None:
             raise self._session.failure
         if not self._session.connected:
@@ -194,8 +207,7 @@ class Mesh:
         title: str,
         runtime_env: Mapping[str, Any] | None,
     ) -> Recipe:
-        _check_name("group", name)
-        name = name or f"{title}-{self._session.id[:3]}{next(self._numbers)}"
+        name = _plain_name("group", name) or f"{title}-{self._session.id[:3]}{next(self._numbers)}"
         size = as_scale(scale)
         return Recipe(
             name, size, cls, Shipment(cls, args, kwargs), runtime_env, registered_by_user()
@@ -209,6 +221,23 @@ def _disconnect_if_unused() -> None:
         ray.shutdown()
 
 
-def _check_name(kind: str, name: object) -> None:
-    if name is not None and not (isinstance(name, str) and name):
+def _plain_name(kind: str, name: object) -> str | None:
+    if name is None:
+        return None
+    # Ray takes only valid Unicode.
+    if not (isinstance(name, str) and name and name.encode(errors="replace").decode() == name):
         raise ConfigError(f"a {kind}'s name must be a non-empty string, not {name!r}")
+    return str.__str__(name)
+
+
+def _after_fork() -> None:
+    global _lock, _ray_depth
+    _lock = threading.RLock()
+    if ray.is_initialized() and _ray_depth is None:
+        _ray_depth = _fork.depth - 1
+        # Ray's clean-up at exit would wait for threads that the child doesn't have, or crash.
+        atexit.unregister(ray.shutdown)
+        atexit.register(_fork.skip_native_clean_up)
+
+
+os.register_at_fork(after_in_child=_after_fork)

@@ -1,17 +1,18 @@
 """`mesh.run`: enters a function on a group again after each resize or loss."""
 
 import asyncio
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import ray
-from ray import cloudpickle
 
 from raymesh._driver.checkpoints import Checkpoints
 from raymesh._driver.crew import Crew
 from raymesh._driver.group import Group, first_cause
 from raymesh._driver.shipment import Shipment
-from raymesh._future import Future, on_loop, waiting
+from raymesh._future import Future, in_thread, on_loop, waiting
+from raymesh._member import payloads
 from raymesh._member.attempt import Commit, Verdict
 from raymesh._member.host import enter_attempt
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
@@ -65,7 +66,7 @@ class Run:
                 if not losses or not all(seat.planned_loss for seat in losses):
                     self._count(error)
             # Always a new generation, so that no message of this attempt reaches the next.
-            group = await self._crew.refresh(failure, force=True)
+            group = await self._crew.refresh(failure, restart=True)
 
     def _count(self, error: RaymeshError) -> None:
         self._failures += 1
@@ -111,7 +112,7 @@ class Run:
                     f"ranks {committing} of {group.name!r} called commit() while the others "
                     "returned. Every rank must commit at the same steps."
                 )
-            await asyncio.to_thread(self._store, reports[0])
+            await in_thread(functools.partial(self._store, reports[0]))
             self._crew.pass_safe_point()
             verdict = Verdict(self._crew.wants_change(), references[0])
 
@@ -139,9 +140,9 @@ class Run:
         return None if self._state is None else ray.put(Commit(self._state))
 
     def _store(self, commit: Commit) -> None:
-        assert commit.state is not None and commit.metrics is not None
+        assert commit.state is not None
         self._state, self._failures = commit.state, 0
         if self._checkpoints is not None:
             self._checkpoints.save(commit.state)
         if self._on_commit is not None:
-            self._on_commit(cloudpickle.loads(commit.metrics))
+            self._on_commit(payloads.unpack(commit.metrics, foreign_pieces=True))

@@ -15,10 +15,10 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from raymesh import _messages as messages
 from raymesh._driver.session import Session
 from raymesh._driver.shipment import Shipment
-from raymesh._future import Future, background, launch
-from raymesh._member.calls import import_advice
+from raymesh._future import Future, background, in_thread, launch
+from raymesh._member.failure import advice
 from raymesh._member.handle import Member, declare_lost, is_lost
-from raymesh._member.host import MemberHost
+from raymesh._member.host import CONTROL, MemberHost
 from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED
 from raymesh._scaling.scale import Scale
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError
@@ -26,7 +26,8 @@ from raymesh.transport import Transport
 from raymesh.transport._local import Address
 from raymesh.transport._peer import lost_error
 
-_MemberHost: Any = ray.remote(MemberHost)
+_OPTIONS: Any = {"concurrency_groups": {CONTROL: messages.CONCURRENCY}}
+_MemberHost: Any = ray.remote(**_OPTIONS)(MemberHost)
 
 
 @dataclass(frozen=True)
@@ -68,7 +69,7 @@ class Seat:
             max_concurrency=messages.CONCURRENCY,
             scheduling_strategy=PlacementGroupSchedulingStrategy(slot.placement_group, slot.bundle),
         ).remote(session.coordinator, self.address)
-        self.ended = background(self._watch(self._actor.hold.remote()))
+        self.ended = background(self._watch())
 
     @property
     def lost(self) -> bool:
@@ -88,7 +89,7 @@ class Seat:
         if failure := await self.ask(
             "construct", roster, await self._recipe.constructor.reference()
         ):
-            raise failure.restore()
+            raise await in_thread(failure.restore)
         self.ready = True
 
     def member(self, address: Address) -> Member:
@@ -126,7 +127,7 @@ class Seat:
         self._explained.set()
         if self._member is not None:
             self._member._callee.failure = failure
-        declare_lost(self.address.id, reason)
+        declare_lost(self.address.id, reason, planned=planned)
         background(self._dismiss(messages.Loss({self.address.id: reason}, planned)))
         for request in list(self._requests):
             request._fail(self.error())
@@ -140,9 +141,9 @@ class Seat:
         if self._session.connected:
             ray.kill(self._actor)
 
-    async def _watch(self, life: Any) -> None:
+    async def _watch(self) -> None:
         try:
-            await life
+            await messages.until_dead(self._actor, lambda: self.address)
         except RayError as error:
             if _is_setup_error(error):
                 problem = ConfigError(f"a member of {self.address.group!r} can't start: {error}")
@@ -160,7 +161,7 @@ class Seat:
             return await reference
         except RayTaskError as error:
             message = f"a member of group {self.address.group!r} couldn't be set up"
-            message += import_advice(error)
+            message += advice(error)
             raise MemberError(message, *self.address[3:], str(error), error.cause) from None
         except RayError as error:
             if _is_setup_error(error):

@@ -13,11 +13,12 @@ import anyio
 import ray
 from ray.exceptions import RayActorError, RayError
 
+from raymesh import _fork
 from raymesh import _messages as messages
 from raymesh._control.cluster import HEAD
 from raymesh._control.coordinator import Coordinator
 from raymesh._driver.loop import driver_loop
-from raymesh._future import Future, launch, waiting
+from raymesh._future import Future, background, launch, waiting
 from raymesh._log import Log
 from raymesh._member.handle import declare_lost
 from raymesh.errors import RaymeshError
@@ -47,14 +48,21 @@ class Session:
         self.tenants: dict[str, Tenant] = {}
         self.failure: RaymeshError | None = None
         self._waiting: set[Future[Any]] = set()
+        self.depth = _fork.depth
         self._connection = _connection()
         self._attach(shared)
+        messages.keep_ray_from_children(self._presence)
         self._life = launch(self._live(), self.loop)
 
     @property
     def connected(self) -> bool:
         """Calling Ray after its shutdown would start a new one."""
         return _connection() == self._connection
+
+    @property
+    def is_inherited(self) -> bool:
+        """Whether this process is a fork of the driver, and so must leave the mesh alone."""
+        return self.depth != _fork.depth
 
     def launch(
         self,
@@ -63,6 +71,9 @@ class Session:
         undo: Callable[[T], object] | None = None,
     ) -> Future[T]:
         """Start an operation that fails when the mesh ends."""
+        if self.is_inherited:
+            work.close()
+            _fork.refuse_in_child(self.depth)
         future: Future[T] = Future(waiting_for, self.log)
         future._undo = undo
         self._waiting.add(future)
@@ -127,7 +138,7 @@ class Session:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._keep_renewing)
             try:
-                while events := await self.coordinator.ask("events", self.id):
+                async for events in self.coordinator.events(self.id):
                     self._note(events)
                 failure = RaymeshError("the coordinator has given this driver up as dead")
             except RaymeshError as error:
@@ -145,11 +156,13 @@ class Session:
         for event in events:
             if isinstance(event, messages.Offer) and event.lease in self.tenants:
                 self.tenants[event.lease].on_offer(event)
+            elif isinstance(event, messages.Refusal) and event.lease in self.tenants:
+                background(self.tenants[event.lease].close(event.error))
             elif isinstance(event, messages.Loss):
                 for tenant in self.tenants.values():
                     tenant.on_loss(event)
                 for member_id, reason in event.reasons.items():
-                    declare_lost(member_id, reason)
+                    declare_lost(member_id, reason, planned=event.planned)
 
     async def _end(self, failure: RaymeshError) -> None:
         self.failure = self.failure or failure

@@ -7,6 +7,7 @@ from typing import Any
 
 import ray
 
+from raymesh._member import payloads
 from raymesh.errors import ConfigError
 
 _FRESH_SECONDS = 1.0
@@ -17,7 +18,7 @@ class Shipment:
         if not isinstance(args, tuple | list):
             raise ConfigError(f"args must be a tuple, not a {type(args).__name__}")
         try:
-            self._reference = ray.put((target, tuple(args), dict(kwargs or {})))
+            self._reference = ray.put(payloads.pack((target, tuple(args), dict(kwargs or {}))))
         except Exception as error:
             raise ConfigError(f"{target!r} or its arguments can't be sent: {error}") from error
         self._handed_out_at: float | None = None
@@ -26,7 +27,8 @@ class Shipment:
     async def reference(self) -> Any:
         """A reference that no other node has a copy of yet.
 
-        Ray fetches from any node that has one, and waits 10 s for one that has vanished.
+        Ray fetches from any node that has one, and waits 10 s for one that has vanished. The value
+        stays packed, so renewing it runs no code of the user's.
         """
         async with self._renewing:
             if self._handed_out_at is None:

@@ -1,23 +1,30 @@
 """A member's part in one entry into the function of `mesh.run`."""
 
 import asyncio
+import inspect
+import re
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from ray import cloudpickle
+from ray.cloudpickle import CloudPickler
 
 from raymesh._future import Future, on_loop, refuse_to_block
 from raymesh._log import Log
+from raymesh._member import payloads
 from raymesh._member.calls import interruptible
-from raymesh.errors import ConfigError
+from raymesh.errors import ConfigError, TransportError
+from raymesh.transport import _packing
+
+_BROKEN_GLOO = re.compile(r"gloo/transport/.*(Connection (closed|reset)|Broken pipe)")
 
 
 @dataclass(frozen=True)
 class Commit:
-    """State and metrics are pickled, and come from rank 0 only."""
+    """State and metrics come from rank 0 only. The state is pickled, and the metrics packed."""
 
     state: bytes | None = None
-    metrics: bytes | None = None
+    metrics: Any = None
 
 
 @dataclass(frozen=True)
@@ -44,7 +51,10 @@ class _Resize(BaseException):
 class Attempt:
     """The driver asks for one report after another, and each request answers the last."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, log: Log) -> None:
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, log: Log, on_return: Callable[[], None]
+    ) -> None:
+        self._on_return = on_return
         self.running = False
         self._loop = loop
         self._log = log
@@ -62,12 +72,18 @@ class Attempt:
         self._last_commit, self.running = last_commit, True
         ending = "raised"
         try:
-            function, args, kwargs = _get(job)
+            function, args, kwargs = payloads.unpack(_get(job))
             result = function(*args, **kwargs)
             ending = "returned"
+            if not inspect.iscoroutine(result):
+                on_loop(self._loop, self._on_return)
             return result
         except _Resize:
             ending = "resizing"
+        except RuntimeError as error:
+            if _BROKEN_GLOO.search(str(error)):
+                raise TransportError(f"a connection of the process group broke: {error}") from error
+            raise
         finally:
             self.running, self._last_commit = False, None
             on_loop(self._loop, self._reports.put_nowait, ending)
@@ -77,10 +93,14 @@ class Attempt:
         report = Commit()
         if rank == 0:
             try:
-                report = Commit(cloudpickle.dumps(state), cloudpickle.dumps(metrics))
+                report = Commit(_packing.dump_state(state, CloudPickler), payloads.pack(metrics))
+            except ConfigError:
+                raise
             except Exception as error:
                 raise ConfigError(f"the state or the metrics can't be pickled: {error}") from error
-        self._verdict = interruptible(Future("the other ranks and the driver to commit", self._log))
+        self._verdict = interruptible(
+            True, Future, "the other ranks and the driver to commit", self._log
+        )
         if not self._verdict.done():
             on_loop(self._loop, self._reports.put_nowait, report)
         verdict = self._verdict.result()
@@ -92,7 +112,7 @@ class Attempt:
         refuse_to_block("restore() blocks, so it can't be called from async code")
         if self._last_commit is None:
             return None
-        return cloudpickle.loads(_get(self._last_commit).state)
+        return _packing.load_state(_get(self._last_commit).state)
 
 
 def _get(reference: Any) -> Any:

@@ -1,82 +1,34 @@
 """Runs calls in each caller's order: async ones on the loop, plain ones on a single thread."""
 
 import asyncio
-import contextlib
 import inspect
+import os
 import queue
-import re
 import threading
-import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
-from ray import cloudpickle
-
-from raymesh._future import FINISHED, Future, wake
-from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError, TransportError
+from raymesh import _fork
+from raymesh._future import FINISHED, Future, on_loop, wake
+from raymesh._member import payloads
+from raymesh._member.failure import Failure
+from raymesh.errors import ConfigError, RaymeshError
 from raymesh.transport._local import Address
 
 T = TypeVar("T")
 
 
-# A raymesh error that escapes user code can be caught in the driver under either name.
-class _MemberConfigError(MemberError, ConfigError):
-    pass
-
-
-class _MemberTransportError(MemberError, TransportError):
-    pass
-
-
-def import_advice(error: object) -> str:
-    """Ray wraps a failure to unpickle in several layers, so this goes by the text."""
-    missing = re.search(r"No module named '[^']+'", str(error))
-    if missing is None:
-        return ""
-    return (
-        f" ({missing[0]} on its node: install it there, or ship your code with "
-        "raymesh.start(runtime_env={'working_dir': '.'}))"
-    )
-
-
-@dataclass(frozen=True)
-class Failure:
-    """Stands in for the result of a call that raised."""
-
-    error: RaymeshError
-    pickled_cause: bytes | None = None
-
-    @staticmethod
-    def of(error: BaseException, address: Address) -> "Failure":
-        if isinstance(error, MemberLostError):
-            return Failure(MemberLostError(str(error), error.group, error.rank))
-        kind = MemberError
-        if isinstance(error, ConfigError | TransportError):
-            kind = _MemberConfigError if isinstance(error, ConfigError) else _MemberTransportError
-        frames = error.__traceback__
-        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == __file__:
-            frames = frames.tb_next
-        trace = "".join(traceback.format_exception(type(error), error, frames))
-        summary = "".join(traceback.format_exception_only(error)).strip()
-        wrapped = kind(
-            f"{address} raised {summary}{import_advice(summary)}",
-            address.group,
-            address.rank,
-            trace,
+def refuse_generator(function: Any) -> None:
+    """Takes a function, or what one has returned."""
+    tests = (inspect.isgeneratorfunction, inspect.isasyncgenfunction)
+    if any(test(function) for test in (*tests, inspect.isgenerator, inspect.isasyncgen)):
+        raise ConfigError(
+            f"{getattr(function, '__name__', 'the function')}() is a generator, and a call has one "
+            "result. Return a list, call once for each item, or pass the items on with me.send()."
         )
-        try:
-            return Failure(wrapped, cloudpickle.dumps(error))
-        except Exception:
-            return Failure(wrapped)
-
-    def restore(self) -> RaymeshError:
-        if self.pickled_cause is not None and isinstance(self.error, MemberError):
-            with contextlib.suppress(Exception):  # Its class may not exist here.
-                self.error.cause = cloudpickle.loads(self.pickled_cause)
-        return self.error
 
 
 @dataclass(eq=False)
@@ -87,26 +39,54 @@ class Call:
     ended: bool = False
     cancelled: bool = False
     error: RaymeshError | None = None
-    waits: set[Future[Any]] = field(default_factory=set)
+    group_error: RaymeshError | None = None
+    """Like `error`, but only for what needs the other ranks."""
+    waits: dict[Future[Any], bool] = field(default_factory=dict)
+    """With whether each needs the other ranks."""
+    blocked_on: Future[Any] | None = None
 
-    def interrupt(self, error: RaymeshError) -> None:
-        """Fail what this call waits for in the mesh, now and from now on."""
-        self.error = self.error or error
-        for wait in self.waits.copy():
-            wait._fail(self.error)
+    def interrupt(self, error: RaymeshError, *, group_only: bool = False) -> None:
+        """Fail what this call waits for in the mesh, now and from now on. Runs on any thread."""
+        self.group_error = self.group_error or error
+        if not group_only:
+            self.error = self.error or error
+        for wait, in_group in self.waits.copy().items():
+            if in_group or not group_only:
+                wait._fail(error)
+
+    def cancel(self) -> None:
+        self.cancelled = True
+        if self.task is not None and (meeting := self.blocked_on) is not None:
+            meeting.cancel()  # It blocks the loop, which the task's cancellation has to wait for.
 
 
 _current: ContextVar[Call | None] = ContextVar("raymesh call", default=None)
 
 
-def interruptible(future: Future[T]) -> Future[T]:
+def interruptible(in_group: bool, start: Callable[..., Future[T]], *args: Any) -> Future[T]:
+    """Start an operation that fails when the running call is interrupted."""
     call = _current.get()
-    if call is not None and future is not FINISHED and not call.ended:
-        call.waits.add(future)
-        future.add_done_callback(call.waits.discard)
-        if call.error is not None:
-            future._fail(call.error)
+    if call is None or call.ended:
+        return start(*args)
+    # Not even started, since it might meet the calls of a later generation.
+    future: Future[T] = Future() if in_group and call.group_error else start(*args)
+    if future is not FINISHED:
+        call.waits[future] = in_group
+        future.add_done_callback(call.waits.pop)
+        if error := call.group_error if in_group else call.error:
+            future._fail(error)
     return future
+
+
+def block_on(meeting: Future[T]) -> T:
+    """Also on the member's loop, since other threads end a meeting or interrupt it."""
+    call = _current.get() or Call()
+    call.blocked_on = meeting
+    if call.cancelled:
+        call.cancel()
+    meeting._block(None)
+    call.blocked_on = None
+    return meeting.result()
 
 
 @dataclass
@@ -131,10 +111,15 @@ class _Caller:
 class Calls:
     def __init__(self, address: Callable[[], Address]) -> None:
         self._address = address
+        self._depth = _fork.depth
         self._loop = asyncio.get_running_loop()
         self._callers: defaultdict[str, _Caller] = defaultdict(_Caller)
         self._jobs: queue.SimpleQueue[tuple[Call, Callable[[], Any], asyncio.Future[Any]]]
         self._jobs = queue.SimpleQueue()
+        self._unfinished_jobs = 0
+        self._endings: dict[tuple[str, int], Callable[[Call], None]] = {}
+        """Cancellations and interruptions that the loop has yet to see."""
+        self.in_plain_call = False
         threading.Thread(target=self._work, name="raymesh-member", daemon=True).start()
 
     async def run(
@@ -144,6 +129,8 @@ class Calls:
         if number < caller.turn or number in caller.skipped:
             return None
         call = caller.calls[number] = Call(plain=not is_async)
+        if ending := self._endings.get((caller_id, number)):
+            ending(call)
         try:
             if number > caller.turn:
                 caller.waiting[number] = self._loop.create_future()
@@ -155,16 +142,20 @@ class Calls:
                 return None
             if not is_async:
                 caller.last_plain = call
-                result = await self.on_thread(function, call)
+                result = await self.on_thread(
+                    lambda: _packed(function(), unless_awaitable=True), call
+                )
                 if not inspect.isawaitable(result):
                     return result
                 function = lambda: result  # noqa: E731
             call.task = asyncio.current_task()
             _current.set(call)
-            return await function()
+            return _packed(await function())
         except BaseException as error:
+            _end_if_forked(self._depth, error)
             return None if call.cancelled else Failure.of(error, self._address())
         finally:
+            _end_if_forked(self._depth)
             call.ended = True
             del caller.calls[number]
 
@@ -173,33 +164,44 @@ class Calls:
     ) -> "asyncio.Future[Any]":
         """Resolves to the function's result or `Failure`."""
         result = self._loop.create_future()
+        self._unfinished_jobs += 1
         self._jobs.put((call or Call(), function, result))
         return result
 
+    @property
+    def is_thread_free(self) -> bool:
+        return not self._unfinished_jobs
+
     def cancel(self, caller_id: str, number: int) -> None:
         """Also stands in for a call that will never arrive, which would block the later ones."""
+        self._end(caller_id, number, Call.cancel)
+
+    def interrupt(self, caller_id: str, number: int, error: RaymeshError) -> None:
+        self._end(caller_id, number, lambda call: call.interrupt(error))
+
+    def interrupt_plain(self, error: RaymeshError, *, group_only: bool = False) -> None:
+        for caller in list(self._callers.values()):
+            for call in list(caller.calls.values()):
+                if call.plain:
+                    call.interrupt(error, group_only=group_only)
+
+    def _end(self, caller_id: str, number: int, ending: Callable[[Call], None]) -> None:
+        """Runs beside the loop, which the call may be blocking, or be about to."""
+        self._endings[caller_id, number] = ending
+        if (caller := self._callers.get(caller_id)) and (call := caller.calls.get(number)):
+            ending(call)
+        on_loop(self._loop, self._end_on_loop, caller_id, number)
+
+    def _end_on_loop(self, caller_id: str, number: int) -> None:
+        self._endings.pop((caller_id, number), None)
         caller = self._callers[caller_id]
         if call := caller.calls.get(number):
-            call.cancelled = True
-            if call.task is not None:
+            if call.cancelled and call.task is not None:
                 call.task.cancel()
         elif number == caller.turn:
             caller.advance()
         elif number > caller.turn:
             caller.skipped.add(number)
-
-    def interrupt(self, caller_id: str, number: int, error: RaymeshError) -> None:
-        caller = self._callers[caller_id]
-        if call := caller.calls.get(number):
-            call.interrupt(error)
-        else:
-            self.cancel(caller_id, number)
-
-    def interrupt_plain(self, error: RaymeshError) -> None:
-        for caller in self._callers.values():
-            for call in list(caller.calls.values()):
-                if call.plain:
-                    call.interrupt(error)
 
     def _work(self) -> None:
         while True:
@@ -209,10 +211,36 @@ class Calls:
         _current.set(call)
         call.started = True
         try:
-            outcome = None if call.cancelled else function()
+            try:
+                self.in_plain_call = True
+                outcome = None if call.cancelled else function()
+            finally:
+                self.in_plain_call = False
         except BaseException as error:
+            _end_if_forked(self._depth, error)
             outcome = Failure.of(error, self._address())
-        self._loop.call_soon_threadsafe(result.set_result, outcome)
+        _end_if_forked(self._depth)
+        self._loop.call_soon_threadsafe(self._finish_job, result, outcome)
+
+    def _finish_job(self, result: "asyncio.Future[Any]", outcome: Any) -> None:
+        self._unfinished_jobs -= 1
+        if not result.done():
+            result.set_result(outcome)
+
+
+def _packed(result: Any, *, unless_awaitable: bool = False) -> Any:
+    if unless_awaitable and inspect.isawaitable(result):
+        return result
+    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+        refuse_generator(result)
+    return payloads.pack(result)
+
+
+def _end_if_forked(depth: int, error: BaseException | None = None) -> None:
+    """A child of `os.fork` that leaves the method must not go on as a second member."""
+    if depth != _fork.depth:
+        code = error.code if isinstance(error, SystemExit) else error
+        os._exit(code if isinstance(code, int) else code is not None)
 
 
 async def _until_started(earlier: Call, call: Call) -> None:

@@ -7,10 +7,11 @@ from datetime import timedelta
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
 
+from raymesh import _fork
 from raymesh._accelerators import torch_device
 from raymesh._future import Future
 from raymesh._member.attempt import Attempt
-from raymesh._member.calls import interruptible
+from raymesh._member.calls import block_on, interruptible
 from raymesh._member.handle import Member
 from raymesh._member.process_group import ProcessGroup
 from raymesh._member.weights import Published, Weights
@@ -46,10 +47,12 @@ class Context:
         self._endpoint = endpoint
         self._coordinator = coordinator
         self._weights = Weights(endpoint, coordinator)
-        self._process_group = ProcessGroup()
         self._attempt: Attempt | None = None
         self._joining = roster.generation > 0
+        self._depth = _fork.depth
+        self._has_met = False
         self._enter(roster)
+        self._process_group = ProcessGroup(self)
 
     @property
     def rank(self) -> int:
@@ -97,23 +100,29 @@ class Context:
         """Send any picklable value. It may be changed again once this has completed."""
         address, generation = self._resolve(to)
         return interruptible(
-            self._endpoint.send(value, address, tag=tag, transport=transport, generation=generation)
+            address.group == self.group,
+            lambda: self._endpoint.send(
+                value, address, tag=tag, transport=transport, generation=generation
+            ),
         )
 
     def recv(self, source: int | Member, *, tag: int | str = 0, into: Any = None) -> Future[Any]:
         """Receive the next value with this source and tag, filling the tensors of `into`."""
         address, generation = self._resolve(source)
         return interruptible(
-            self._endpoint.recv(address, tag=tag, into=into, generation=generation)
+            address.group == self.group,
+            lambda: self._endpoint.recv(address, tag=tag, into=into, generation=generation),
         )
 
     def publish(self, key: str, value: Any) -> Future[int]:
         """Copy `value` before returning, and make the copy the key's newest version."""
+        _fork.refuse_in_child(self._depth)
         return self._weights.publish(key, value)
 
     def fetch(self, key: str, *, into: Any = None, min_version: int = 1) -> Future[Published]:
         """Wait for `min_version` of the key, then get its newest version."""
-        return interruptible(self._weights.fetch(key, into, min_version))
+        _fork.refuse_in_child(self._depth)
+        return interruptible(False, self._weights.fetch, key, into, min_version)
 
     def route(self, to: int | Member, device: "str | torch.device" = "cpu") -> Future[Route]:
         """How large tensors on `device` would travel to `to`, and why."""
@@ -134,12 +143,12 @@ class Context:
         self, backend: str | None = None, timeout: float | timedelta | None = None
     ) -> None:
         """Set up `torch.distributed` for this generation. Every rank must call it."""
+        _fork.refuse_in_child(self._depth)
         self._process_group.start(
-            self,
             self._facts.binding.device_type,
             backend,
             timeout,
-            lambda value: _wait(self._meet("init_process_group", value, wants_port=False)),
+            lambda value: block_on(self._meet("init_process_group", value, wants_port=False)),
         )
 
     def commit(self, state: Any, metrics: Any = None) -> None:
@@ -158,9 +167,13 @@ class Context:
 
     def _broken(self) -> Future[None]:
         """Fails when another rank's failure ends this call. Cancel it once it isn't needed."""
-        future: Future[None] = Future()
+        future: Future[None] = interruptible(True, Future)
         future._retrieved = True
-        return interruptible(future)
+        return future
+
+    def _may_wait_on_others(self) -> bool:
+        """Whether it has connections to other ranks on which raymesh can't end a wait."""
+        return self._has_met or self._process_group.exists
 
     def _enter(self, roster: Roster) -> None:
         local = self._endpoint.local
@@ -184,16 +197,22 @@ class Context:
         return roster.addresses[rank], roster.generation
 
     def _running(self, operation: str) -> Attempt:
+        _fork.refuse_in_child(self._depth)
         if self._attempt is None or not self._attempt.running:
             raise ConfigError(f"{operation}() works only in the function given to mesh.run")
         return self._attempt
 
     def _meet(self, purpose: str, value: Any, *, wants_port: bool) -> Future[list[Any]]:
+        _fork.refuse_in_child(self._depth)
         if self._joining:
             raise ConfigError(
                 f"{purpose} needs every rank, so a member that joins a running group can't do it "
                 "in __init__. Do it in a method, and call that after spawn and after each refresh."
             )
+        self._has_met |= wants_port
+        return interruptible(True, self._arrive, purpose, value, wants_port)
+
+    def _arrive(self, purpose: str, value: Any, wants_port: bool) -> Future[list[Any]]:
         ticket = secrets.token_hex(8)
         place = (self.generation, self.rank, self.size)
         arrival = MeetingArrival(self._facts.address.id, ticket, purpose, *place, value, wants_port)
@@ -205,14 +224,16 @@ class Context:
             if (error := answer.exception()) is None:
                 future._finish(answer.result())
             else:
-                future._fail(self._coordinator.explain(error))
+                future._fail(self._coordinator.explain(error, repeated=False))
 
-        pending = self._coordinator.tell("meet", arrival).future()
+        def leave(_: object) -> None:
+            if not pending.done() or pending.exception():
+                self._coordinator.tell("leave_meeting", ticket)
+
+        pending = self._coordinator.submit("meet", arrival).future()
         pending.add_done_callback(answered)
-        future.add_done_callback(
-            lambda _: pending.done() or self._coordinator.tell("leave_meeting", ticket)
-        )
-        return interruptible(future)
+        future.add_done_callback(leave)
+        return future
 
 
 class _Rendezvous:
@@ -220,7 +241,7 @@ class _Rendezvous:
         self._meet = meet
 
     def __enter__(self) -> list[tuple[str, int]]:
-        return _wait(self._meet())
+        return block_on(self._meet())
 
     def __exit__(self, *_error: object) -> None:
         pass
@@ -230,9 +251,3 @@ class _Rendezvous:
 
     async def __aexit__(self, *_error: object) -> None:
         pass
-
-
-def _wait(meeting: Future[list[Any]]) -> list[Any]:
-    # Ray's own thread ends a meeting, so this can't deadlock even on the member's loop.
-    meeting._block(None)
-    return meeting.result()

@@ -6,15 +6,18 @@ import inspect
 import secrets
 import threading
 from collections.abc import Awaitable, Callable
-from typing import Any, TypeVar, overload
+from typing import Any, NamedTuple, TypeVar, overload
 
-from ray.exceptions import RayActorError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
 
-from raymesh._future import Future, forbid_blocking
+from raymesh import _fork
+from raymesh._future import Future, forbid_blocking, in_thread
 from raymesh._log import Log
-from raymesh._member.calls import Failure, import_advice
-from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED, MemberFacts
-from raymesh.errors import ConfigError, MemberError, RaymeshError
+from raymesh._member import payloads
+from raymesh._member.calls import refuse_generator
+from raymesh._member.failure import Failure, advice
+from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED, MemberFacts, is_alive
+from raymesh.errors import ConfigError, MemberError, RaymeshError, TransportError
 from raymesh.transport._peer import Losses, lost_error
 
 T = TypeVar("T")
@@ -22,6 +25,13 @@ T = TypeVar("T")
 _CALLER = secrets.token_hex(8)
 _callees: dict[str, "Callee"] = {}
 _losses = Losses()
+
+
+class Request(NamedTuple):
+    """A call, packed once for however many members."""
+
+    name: str
+    payload: Any
 
 
 class Callee:
@@ -34,23 +44,31 @@ class Callee:
         self.pending: dict[int, Future[Any]] = {}
         self.failure: RaymeshError | None = None
         """What calls raise instead of a plain loss."""
+        self.arrived: set[int] = set()
+        """The pending calls whose answers are being unpickled."""
         self._count = 0
+        self._depth = _fork.depth
         self._verdict: threading.Timer | None = None
         self._submitting = threading.RLock()
         self._log = Log(mesh=facts.mesh, group=facts.address.group)
 
-    def call(
-        self,
-        fn: Callable[..., Any],
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        watched: bool = True,
-    ) -> tuple[Future[Any], int]:
+    def request(
+        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Request:
+        _fork.refuse_in_child(self._depth)
         if not callable(fn):
             raise ConfigError(f"call takes a method such as Worker.step or a function, not {fn!r}")
+        refuse_generator(fn)
         name = getattr(fn, "__name__", "")
         # A method goes by name. One from a script would otherwise be pickled anew for each call.
         target = name if inspect.getattr_static(self.cls, name, None) is fn else fn
+        try:
+            return Request(name, payloads.pack((target, args, kwargs)))
+        except Exception as error:
+            raise ConfigError(f"{name}() or its arguments can't be sent: {error}") from error
+
+    def call(self, request: Request, watched: bool = True) -> tuple[Future[Any], int]:
+        name = request.name
         future: Future[Any] = Future(
             f"{name or 'a call'} on {self.address}" if watched else None, self._log
         )
@@ -61,7 +79,7 @@ class Callee:
                 return future, number
             try:
                 # As one list: Ray serializes each argument apart, and lists without pickling.
-                answer = self.actor.call.remote([_CALLER, number, target, list(args), kwargs])
+                answer = self.actor.call.remote([_CALLER, number, request.payload])
             except Exception as error:
                 future.cancel()
                 why = error.__cause__ or error  # Ray's own message buries it.
@@ -84,6 +102,7 @@ class Callee:
         return self.failure or lost_error(self.address, _losses.get(self.address.id, ""))
 
     def _ended(self, number: int) -> None:
+        self.arrived.discard(number)
         if self.pending.pop(number).cancelled():
             self.actor.cancel.remote(_CALLER, number)
 
@@ -91,7 +110,9 @@ class Callee:
         if threading.get_ident() != caller:
             forbid_blocking()  # Ray's thread, which delivers every answer, runs the callbacks.
         future, error = self.pending.get(number), answer.exception()
-        if isinstance(error, RayActorError):
+        if isinstance(error, ActorUnavailableError):
+            in_thread(functools.partial(self._check_connection, number))
+        elif isinstance(error, RayActorError):
             self._declare_lost_soon()
         elif future is None:
             pass
@@ -99,13 +120,31 @@ class Callee:
             self.actor.cancel.remote(_CALLER, number)  # It may never have reached its turn.
             cause = error.cause if isinstance(error, RayTaskError) else error
             message = f"a call's arguments or result didn't get through on {self.address}"
-            future._fail(
-                MemberError(message + import_advice(error), *self.address[3:], str(error), cause)
-            )
-        elif isinstance(result := answer.result(), Failure):
-            future._fail(result.restore())
+            future._fail(MemberError(message + advice(error), *self.address[3:], str(error), cause))
+        elif isinstance(result := answer.result(), Failure) or payloads.may_run_code(result):
+            # Unpickling may block, and this thread delivers every answer of every member.
+            self.arrived.add(number)
+            in_thread(functools.partial(self._open, result), future)
         else:
-            future._finish(result)
+            future._finish(payloads.unpack(result))
+
+    def _open(self, result: Any) -> Any:
+        if isinstance(result, Failure):
+            raise result.restore()
+        try:
+            return payloads.unpack(result, foreign_pieces=True)
+        except (Exception, SystemExit) as error:
+            message = f"the result of a call on {self.address} can't be unpickled here: {error!r}"
+            raise MemberError(message, *self.address[3:], cause=error) from error
+
+    def _check_connection(self, number: int) -> None:
+        if not is_alive(self.address):
+            self._declare_lost_soon()
+        elif (future := self.pending.get(number)) is not None:
+            self.actor.cancel.remote(_CALLER, number)
+            forbid_blocking()
+            problem = f"Ray's connection to {self.address} broke during a call, which may have run"
+            future._fail(TransportError(problem))
 
     def _declare_lost_soon(self) -> None:
         if self._verdict is None and not is_lost(self.address.id):
@@ -115,12 +154,13 @@ class Callee:
             self._verdict.start()
 
 
-def declare_lost(member_id: str, reason: str) -> None:
+def declare_lost(member_id: str, reason: str, *, planned: bool = False) -> None:
     """Fail this process's calls to a member. Ray would take a minute for a frozen node."""
     _losses.add(member_id, reason)
     if (callee := _callees.pop(member_id, None)) is not None:
-        for future in list(callee.pending.values()):
-            future._fail(callee.error())
+        for number, future in list(callee.pending.items()):
+            if planned or number not in callee.arrived:
+                future._fail(callee.error())
 
 
 def is_lost(member_id: str) -> bool:
@@ -157,7 +197,7 @@ class Member:
 
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Call `fn(instance, *args, **kwargs)` on this member."""
-        return self._callee.call(fn, args, kwargs)[0]
+        return self._callee.call(self._callee.request(fn, args, kwargs))[0]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Member) and other._facts.address.id == self._facts.address.id

@@ -6,8 +6,9 @@ import functools
 import gc
 import inspect
 import os
+import threading
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import anyio
@@ -17,11 +18,12 @@ from ray.util import metrics
 
 from raymesh import _messages as messages
 from raymesh._accelerators import read_binding
-from raymesh._future import background, forbid_blocking
+from raymesh._future import background, forbid_blocking, run_forever
 from raymesh._log import Log
-from raymesh._member import context
+from raymesh._member import context, main_thread, payloads
 from raymesh._member.attempt import Attempt, Commit, Verdict
-from raymesh._member.calls import Calls, Failure
+from raymesh._member.calls import Calls
+from raymesh._member.failure import Failure
 from raymesh._member.handle import declare_lost
 from raymesh._status import RouteStatus
 from raymesh.errors import RaymeshError
@@ -35,7 +37,15 @@ _REPORT_INTERVAL = 1.0
 _GC_THRESHOLD = gc.get_threshold()[0]
 
 
+CONTROL = "control"
+"""The methods that Ray runs on a thread of their own, whatever blocks the member's loop."""
+
+
 class MemberHost:
+    def __new__(cls, *_arguments: object) -> "MemberHost":
+        main_thread.listen()  # Ray runs no other part of an async actor on the main thread.
+        return super().__new__(cls)
+
     def __init__(self, coordinator: messages.CoordinatorLink, address: Address) -> None:
         self._coordinator = coordinator
         self._address = address._replace(host=ray.util.get_node_ip_address())
@@ -53,7 +63,9 @@ class MemberHost:
     ) -> messages.MemberFacts:
         """Start listening and join the mesh. No user code has run yet."""
         forbid_blocking()
-        # No collections until Ray has unpickled the class: they are a quarter of torch's import.
+        messages.keep_ray_from_children()
+        _outlive_exits()
+        # No collections until the class is unpickled: they are a quarter of torch's import.
         gc.set_threshold(0)
         for backend in backends:
             register(backend)
@@ -78,14 +90,10 @@ class MemberHost:
         background(self._run())
         return self._facts
 
-    async def construct(
-        self, roster: messages.Roster, recipe: tuple[type, Sequence[Any], Mapping[str, Any]]
-    ) -> Failure | None:
-        gc.set_threshold(gc.get_threshold()[0] or _GC_THRESHOLD)  # Its module may have set one.
+    async def construct(self, roster: messages.Roster, recipe: Any) -> Failure | None:
         self._me = context.Context(self._facts, roster, self._endpoint, self._coordinator)
         context.current = self._me
-        cls, args, kwargs = recipe
-        instance = await self._calls.on_thread(lambda: [cls(*args, **kwargs)])
+        instance = await self._calls.on_thread(lambda: [self._make_instance(recipe)])
         if isinstance(instance, Failure):
             return instance
         (self._instance,) = instance
@@ -95,18 +103,35 @@ class MemberHost:
     async def enter_generation(self, roster: messages.Roster) -> None:
         self._me._enter(roster)
         self._me._attempt, self._me._joining = None, False
+        free = self._calls.is_thread_free
+        entered = self._calls.on_thread(self._me._process_group.enter_generation)
+        if free and isinstance(failure := await entered, Failure):
+            raise failure.error
 
     async def call(self, request: list[Any]) -> Any:
-        caller, number, fn, args, kwargs = request
+        caller, number, payload = request
+        try:
+            fn, args, kwargs = payloads.unpack(payload)
+        except (Exception, SystemExit) as error:
+            self._calls.cancel(caller, number)
+            return Failure.of(error, self._endpoint.local.address)
         function = getattr(type(self._instance), fn) if isinstance(fn, str) else fn
         bound = functools.partial(function, self._instance, *args, **kwargs)
         return await self._calls.run(caller, number, bound, inspect.iscoroutinefunction(function))
 
+    @ray.method(concurrency_group=CONTROL)
     async def cancel(self, caller: str, number: int) -> None:
         self._calls.cancel(caller, number)
 
+    @ray.method(concurrency_group=CONTROL)
     async def interrupt(self, caller: str, number: int, error: RaymeshError) -> None:
         self._calls.interrupt(caller, number, error)
+
+    @ray.method(concurrency_group=CONTROL)
+    async def spare(self, error: RaymeshError) -> bool:
+        """After a failure: whether its calls may go on, since none can be stuck on the others."""
+        self._calls.interrupt_plain(error, group_only=True)
+        return not self._me._may_wait_on_others()
 
     async def settle(self, error: RaymeshError) -> None:
         """After a failure: returns once the plain thread is free, which shows it isn't stuck."""
@@ -114,26 +139,39 @@ class MemberHost:
         await self._calls.on_thread(self._me._process_group.stop)
 
     async def begin_attempt(self) -> None:
-        self._me._attempt = Attempt(self._endpoint.loop, self._endpoint.local.log)
+        generation = self._me.generation
+
+        def on_return() -> None:
+            self._endpoint.announce_return(generation)
+            self._coordinator.tell("member_returned", self._address.id, generation)
+
+        self._me._attempt = Attempt(self._endpoint.loop, self._endpoint.local.log, on_return)
 
     async def report(self, verdict: Verdict | None) -> Commit | str:
         attempt = self._me._attempt
         return "raised" if attempt is None else await attempt.report(verdict)
 
-    async def ping(self) -> bool:
-        """Whether its links within the group are whole. Only a new generation mends one."""
-        me = context.current
-        return me is None or not any(map(self._endpoint.has_lost, me._roster.addresses))
+    @ray.method(concurrency_group=CONTROL)
+    async def ping(self) -> None:
+        pass
 
     async def hold(self) -> None:
         """Never returns, so that its failure tells of this member's death."""
         await asyncio.Event().wait()
 
+    def _make_instance(self, recipe: Any) -> Any:
+        asyncio.set_event_loop(self._endpoint.loop)
+        with main_thread.signals_allowed(lambda: self._calls.in_plain_call):
+            cls, args, kwargs = payloads.unpack(recipe)
+            gc.set_threshold(gc.get_threshold()[0] or _GC_THRESHOLD)  # Its module may have set one.
+            main_thread.choose_event_loop(cls)
+            return cls(*args, **kwargs)
+
     async def _run(self) -> None:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._report_traffic)
             with contextlib.suppress(RaymeshError):
-                while events := await self._coordinator.ask("events", self._address.id):
+                async for events in self._coordinator.events(self._address.id):
                     for event in events:
                         self._note(event)
             # The mesh has given this member up, or is gone. Ray's kill usually comes first.
@@ -146,7 +184,7 @@ class MemberHost:
         elif isinstance(event, messages.Loss):
             for member_id, reason in event.reasons.items():
                 self._endpoint.declare_dead(member_id, reason)
-                declare_lost(member_id, reason)
+                declare_lost(member_id, reason, planned=event.planned)
 
     async def _report_traffic(self) -> None:
         local = self._endpoint.local
@@ -180,6 +218,17 @@ class MemberHost:
             if routes != reported:
                 reported = routes
                 self._coordinator.tell("report_traffic", messages.Traffic(self._address.id, routes))
+
+
+def _outlive_exits() -> None:
+    """`sys.exit` in any task ends the thread on which Ray runs the loop. Another takes over."""
+    loop, rays_thread = asyncio.get_running_loop(), threading.current_thread()
+
+    def take_over() -> None:
+        rays_thread.join()
+        run_forever(loop)
+
+    threading.Thread(target=take_over, name="raymesh-loop", daemon=True).start()
 
 
 def enter_attempt(_instance: object, job: Any, last_commit: Any) -> Any:

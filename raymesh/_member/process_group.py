@@ -3,10 +3,13 @@
 import contextlib
 import gc
 import os
+import sys
+import threading
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any
 
+from raymesh._member import torch_state
 from raymesh.errors import ConfigError
 from raymesh.transport._collective import host_store
 from raymesh.transport._system import interface_of
@@ -15,6 +18,7 @@ if TYPE_CHECKING:
     from raymesh._member.context import Context
 
 _BACKENDS = {"cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
+_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 
 
 @contextlib.contextmanager
@@ -30,17 +34,55 @@ def _collector_paused() -> Iterator[None]:
 
 
 class ProcessGroup:
-    def __init__(self) -> None:
-        self.active = False
+    def __init__(self, me: "Context") -> None:
+        self._me = me
+        self._active = False
+        self._starting = False
+        self._generation, self._place = me.generation, (me.rank, me.size)
+        self._exported = False
+        self._lock = threading.RLock()  # An async method may start one beside the plain thread.
+
+    @property
+    def exists(self) -> bool:
+        """Also one that the user made."""
+        is_initialized = getattr(sys.modules.get("torch.distributed"), "is_initialized", bool)
+        return self._starting or bool(is_initialized())
+
+    def enter_generation(self) -> None:
+        """Leave torch as a new process would find it. Does nothing if that has been done."""
+        me = self._me
+        with self._lock:
+            if me.generation == self._generation:
+                return
+            self._generation = me.generation
+            self.stop()
+            if self._exported:
+                self._exported = False
+                for name in _VARIABLES:
+                    os.environ.pop(name, None)
+            if self._place != (me.rank, me.size):
+                self._place = (me.rank, me.size)
+                torch_state.forget_place(me.rank, disconnect=not self.exists)
 
     def start(
         self,
-        me: "Context",
         device_type: str,
         backend: str | None,
         timeout: float | timedelta | None,
         exchange: Callable[[Any], list[Any]],
     ) -> None:
+        with self._lock:
+            self.enter_generation()
+            self._starting = True
+            try:
+                self._start(backend or _BACKENDS.get(device_type, "gloo"), timeout, exchange)
+            finally:
+                self._starting = False
+
+    def _start(
+        self, backend: str, timeout: float | timedelta | None, exchange: Callable[[Any], list[Any]]
+    ) -> None:
+        me = self._me
         with _collector_paused():
             import torch.distributed as dist
 
@@ -59,28 +101,31 @@ class ProcessGroup:
         if interface := interface_of(me.address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        ranks = {"RANK": me.rank, "WORLD_SIZE": me.size, "LOCAL_RANK": me.local_rank}
-        os.environ.update({name: str(value) for name, value in ranks.items()})
+        values = map(str, (me.rank, me.size, me.local_rank))
+        os.environ.update(zip(_VARIABLES, values, strict=True))
+        self._exported = True
         # A failed start leaves torch's count raised, and the next group's keys would then differ
         # from a newcomer's.
         dist.distributed_c10d._world.group_count = 0
         dist.init_process_group(
-            backend or _BACKENDS.get(device_type, "gloo"),
+            backend,
             store=store or dist.TCPStore(address, port, timeout=patience),
             rank=me.rank,
             world_size=me.size,
             timeout=timeout,
         )
-        self.active = True
+        self._active = True
 
     def stop(self) -> None:
         """Close the group's sockets, which frees the ranks that still wait on this one."""
-        if not self.active:
-            return
-        import torch.distributed as dist
+        with self._lock:
+            if not self._active:
+                return
+            import torch.distributed as dist
 
-        self.active = False
-        if dist.is_initialized():
-            with contextlib.suppress(RuntimeError):  # Its peers may be dead.
-                dist.destroy_process_group()
-        gc.collect()  # DDP holds the group in reference cycles.
+            self._active = False
+            if dist.is_initialized():
+                with contextlib.suppress(RuntimeError):  # Its peers may be dead.
+                    dist.destroy_process_group()
+            torch_state.forget_groups()
+            gc.collect()  # DDP holds the group in reference cycles.

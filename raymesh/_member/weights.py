@@ -47,6 +47,8 @@ class Weights:
         target = None if into is None else local.split(into, filling=True)
         search = Search(self._id, "", key, max(int(min_version), 1), self._host, frozenset())
         future: Future[Published] = Future(f"version {search.min_version} of {key!r}", local.log)
+        if target is not None:
+            target.pin(future)
         return launch(self._fetch(search, target), self._endpoint.loop, future)
 
     async def _fetch(self, search: Search, into: Parcel | None) -> Published:

@@ -14,6 +14,7 @@ NODE_ID = "ray.io/node-id"
 SLICE_NAME = "ray.io/tpu-slice-name"
 TOPOLOGY = "ray.io/tpu-topology"
 _POD_TYPE = "ray.io/tpu-pod-type"
+_MOST_ON_A_NODE = 100_000  # A `max` that means "no limit" would overflow the sums.
 _UNIT = 10_000  # Ray's resolution. Whole numbers let one CPU fit ten of 0.1.
 
 
@@ -101,7 +102,7 @@ class Table:
 
     def room(self, scale: Scale, free: Any) -> Any:
         """How many members each node has room for."""
-        limit = 1 if scale.placement == "strict_spread" else scale._max
+        limit = 1 if scale.placement == "strict_spread" else min(scale._max, _MOST_ON_A_NODE)
         room = self.matching(scale.labels or {}) * limit
         for name, amount in scale._bundle.items():
             numpy.minimum(room, free[:, self._column[name]] // round(amount * _UNIT), out=room)

@@ -39,6 +39,15 @@ class TpuSlice:
         return self._chips if self._chips <= single_host_limit else 4
 
 
+class _Default(float):
+    """Tells a default from the same number given explicitly."""
+
+
+_STUCK_TIMEOUT = _Default(5.0)
+_MOST_MEMBERS = 100_000
+_LARGEST_AMOUNT = 1e14  # Ray counts ten-thousandths in 64 bits.
+
+
 @dataclass(frozen=True)
 class Scale:
     """Between `min` and `max` members, each holding `cpus`, `gpus` and `resources`.
@@ -59,7 +68,7 @@ class Scale:
     grace: float = 60.0
     timeout: float = 300.0
     tpu: TpuSlice | None = None
-    stuck_timeout: float = 5.0
+    stuck_timeout: float = _STUCK_TIMEOUT
 
     def __post_init__(self) -> None:
         if self.max is None:
@@ -70,6 +79,8 @@ class Scale:
                 raise ConfigError(f"Scale's {name} must be a whole number, not {value!r}")
         if not 1 <= self.min <= self._max:
             raise ConfigError(f"Scale needs 1 <= min <= max, not min={self.min}, max={self.max}")
+        if self.min > _MOST_MEMBERS:
+            raise ConfigError(f"Ray can't reserve {self.min} members at once: lower Scale's min")
         for name in ("resize_interval", "grace", "timeout", "stuck_timeout"):
             _check_number(name, getattr(self, name))
         if self.placement not in ("pack", "spread", "strict_spread"):
@@ -89,8 +100,10 @@ class Scale:
         if "CPU" in extra or "GPU" in extra:
             raise ConfigError("ask for CPUs and GPUs with cpus= and gpus=, not in resources=")
         for name, amount in {"cpus": self.cpus, "gpus": self.gpus, **extra}.items():
+            if not isinstance(name, str):
+                raise ConfigError(f"resources map strings to numbers, not {name!r} to {amount!r}")
             _check_number(name, amount)
-            if math.isinf(amount) or 0 < amount < 1e-4:
+            if amount > _LARGEST_AMOUNT or 0 < amount < 1e-4:
                 raise ConfigError(f"Ray can't reserve {amount} of {name}")
         if self.gpus > 1 and self.gpus % 1:
             raise ConfigError(f"gpus above 1 must be a whole number, not {self.gpus}")
@@ -109,6 +122,29 @@ class Scale:
                 f"a {tpu.topology} slice holds {self._step} members, so min and max must be "
                 f"multiples of {self._step}, not {self.min} and {self.max}"
             )
+
+    def _plain(self) -> "Scale":
+        """An equal one of built-in types, so that the coordinator loads nothing of the user's."""
+        text = str.__str__
+        tpu = self.tpu and TpuSlice(f"{self.tpu.accelerator_type!s}", text(self.tpu.topology))
+        return Scale(
+            int(self.min),
+            int(self._max),
+            cpus=float(self.cpus),
+            gpus=float(self.gpus),
+            resources={text(key): float(value) for key, value in (self.resources or {}).items()},
+            labels={text(key): text(value) for key, value in (self.labels or {}).items()},
+            placement=text(self.placement),  # type: ignore[arg-type]
+            priority=int(self.priority),
+            resize_interval=float(self.resize_interval),
+            grace=float(self.grace),
+            timeout=float(self.timeout),
+            tpu=tpu,
+        )
+
+    @property
+    def _spares_the_busy(self) -> bool:
+        return isinstance(self.stuck_timeout, _Default)
 
     @property
     def _max(self) -> int:

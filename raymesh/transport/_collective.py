@@ -1,5 +1,6 @@
 """The `gloo` and `nccl` back ends: a private group of two per channel, run by its own thread."""
 
+import asyncio
 import contextlib
 import os
 import queue
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
-from raymesh._future import Future
+from raymesh._future import Future, outlast
 from raymesh.transport._gate import listen
 from raymesh.transport._interface import Ability, Channel, Host, Transport
 from raymesh.transport._memory import batches, pack, unpack
@@ -144,7 +145,13 @@ class _Pair(Channel):
     async def send(self, buffers: Sequence[Any]) -> None:
         await self.run(self._transfer, buffers)
 
-    recv = send
+    async def recv(self, buffers: Sequence[Any]) -> None:
+        try:
+            await self.run(self._transfer, buffers)
+        except asyncio.CancelledError:
+            # The thread can't be stopped, and must not write over a later message.
+            await outlast(self.run(lambda: None))
+            raise
 
     def close(self) -> None:
         self._closed = True

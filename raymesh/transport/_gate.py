@@ -7,6 +7,7 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 
+from raymesh._fork import keep_from_children
 from raymesh._future import background
 from raymesh.transport._wire import Wire
 
@@ -17,10 +18,20 @@ _MAGIC = b"raymesh\x01"
 _NONCE = _PROOF = 32
 _ADMITTED = b"\x01"
 _DIAL_ATTEMPTS = 8
+_CONNECT_TIMEOUT = 30.0
 
 
 def listen(address: str, port: int = 0) -> socket.socket:
     return socket.create_server((address, port), family=_family(address), backlog=1024)
+
+
+def is_listening(address: str, port: int) -> bool:
+    """Blocks briefly. A sign of life that doesn't depend on Ray, or on the process's loop."""
+    try:
+        socket.create_connection((address, port), timeout=0.25).close()
+    except OSError:
+        return False
+    return True
 
 
 class Gate:
@@ -31,6 +42,7 @@ class Gate:
         self._admit = admit
         self._socket = listen(address)
         self._socket.setblocking(False)
+        keep_from_children(self._socket)
         self.port: int = self._socket.getsockname()[1]
         self._strangers: dict[Wire, None] = {}
         self._task = background(self._accept())
@@ -92,7 +104,9 @@ async def dial(address: str, port: int, secret: bytes) -> Wire:
 async def _dial_once(address: str, port: int, secret: bytes) -> Wire:
     wire = Wire(socket.socket(_family(address)))
     try:
-        await asyncio.get_running_loop().sock_connect(wire._socket, (address, port))
+        # The kernel accepts for a busy process, so only a missing host takes this long.
+        async with asyncio.timeout(_CONNECT_TIMEOUT):
+            await asyncio.get_running_loop().sock_connect(wire._socket, (address, port))
         _tune(wire._socket)
         nonce = os.urandom(_NONCE)
         await wire.write([_MAGIC + nonce])

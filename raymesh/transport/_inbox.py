@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raymesh._future import background, on_loop
-from raymesh.errors import ConfigError, MemberLostError, TransportError
+from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._into import aim
 from raymesh.transport._letter import (
-    NOT_SO_SIMPLE,
     Letter,
     Receipt,
     give_credit,
@@ -22,9 +21,11 @@ from raymesh.transport._letter import (
 from raymesh.transport._local import Local
 from raymesh.transport._outbox import LETTER_OVERHEAD
 from raymesh.transport._parcel import Head, Parcel, allocate, read_manifest
-from raymesh.transport._peer import Peer
+from raymesh.transport._peer import Peer, returned_error
+from raymesh.transport._pieces import RegionError
 from raymesh.transport._puller import Puller
 from raymesh.transport._staging import copy, copy_politely, passed
+from raymesh.transport._tray import CREDIT, FIRST_CREDIT
 
 CAPACITY = 256 * 1024 * 1024
 _LINGER_FROM = 32 * 1024 * 1024
@@ -53,15 +54,13 @@ class Inbox:
         self._offered: dict[tuple[Peer, int], Letter] = {}
         self._needing_room: dict[Letter, None] = {}
         self._used = 0
+        self._without_credit: list[Peer] = []
+        self._returned = False
 
     def recv(self, peer: Peer, tag: Hashable, receipt: Receipt) -> None:
         queue = self._queue(peer, tag)
         queue.receipts.append(receipt)
-        # It must not refer to the receipt: a cycle would keep the result's memory from the pool.
-        receipt.outcome._undo = functools.partial(
-            self._put_back, peer, tag, receipt.generation, receipt.into is not None
-        )
-        if queue.letters or peer.lost is not None:
+        if queue.letters or peer.lost is not None or peer.returned_in is not None:
             self._match(peer, tag)
 
     def on_letter(
@@ -85,11 +84,10 @@ class Inbox:
         queue = self._queue(peer, tag)
         if queue.receipts and not queue.letters and generation in (None, self._generation):
             receipt = queue.receipts[0]
-            if (value := open_at_once(head, data, receipt)) is not NOT_SO_SIMPLE:
+            if opened := open_at_once(head, data, receipt):
                 queue.receipts.popleft()
                 give_credit(peer, cost)
-                if not receipt.outcome._finish(value):
-                    self._put_back(peer, tag, generation, receipt.into is not None, value)
+                self._hand_over(peer, tag, generation, receipt, *opened)
                 return
         letter = Letter(peer, tag, generation, head, data, cost)
         self._file(letter)
@@ -123,17 +121,41 @@ class Inbox:
             self._remove(letter)
             self._match(peer, letter.tag)
 
+    def on_new_peer(self, peer: Peer) -> None:
+        self._without_credit.append(peer)
+        self._grant_credit()
+
     def on_lost(self, peer: Peer) -> None:
+        broken = TransportError(f"the connection to {self._local.address} broke")
         for letter in [each for each in self._offered.values() if each.peer is peer]:
+            self._release_sender(letter, broken)
             self._remove(letter)
-        for (source, tag), queue in list(self._queues.items()):
-            if source == peer.address.id:
-                for letter in list(queue.letters):  # They stay receivable, without blocking others.
-                    self._free_room(letter)
-                self._match(peer, tag)
+        for tag, queue in self._queues_of(peer):
+            if peer.closed:
+                # Its messages stay receivable. No credit bounds them any more, so they take room.
+                for letter in queue.letters:
+                    letter.room += letter.credit
+                    self._used += letter.credit
+            self._match(peer, tag)
+
+    def on_returned(self, peer: Peer, generation: int) -> None:
+        peer.returned_in = generation
+        for tag, _ in self._queues_of(peer):
+            self._match(peer, tag)
+
+    def fail(self, peer: Peer, error: RaymeshError) -> None:
+        """Fail the receives that wait for the peer."""
+        for _, queue in self._queues_of(peer):
+            for receipt in list(queue.receipts):
+                receipt.outcome._fail(error)
+
+    def stop_receiving(self) -> None:
+        """Until the next generation no `recv` will come, and so no room."""
+        self._returned = True
+        self._admit()
 
     def enter_generation(self, generation: int, error: Exception) -> None:
-        self._generation = generation
+        self._generation, self._returned = generation, False
         for queue in list(self._queues.values()):
             letters = list(queue.letters)
             for receipt in list(queue.receipts):
@@ -151,6 +173,22 @@ class Inbox:
             queue.receipts = deque(each for each in queue.receipts if not each.outcome.done())
             if not queue.letters and not queue.receipts:
                 del self._queues[key]
+        self._grant_credit()
+
+    def _grant_credit(self) -> None:
+        """Not while the inbox is overfull, or senders that come and go could push without end."""
+        overfull = self._used + CREDIT > CAPACITY and any(
+            letter.peer.closed for queue in self._queues.values() for letter in queue.letters
+        )
+        waiting, self._without_credit = self._without_credit, []
+        for peer in waiting:
+            if not overfull:
+                peer.post_when_connected(("credit", CREDIT - FIRST_CREDIT))
+            elif not peer.closed:
+                self._without_credit.append(peer)
+
+    def _queues_of(self, peer: Peer) -> list[tuple[Hashable, _Queue]]:
+        return [(key[1], queue) for key, queue in self._queues.items() if key[0] == peer.address.id]
 
     def _queue(self, peer: Peer, tag: Hashable) -> _Queue:
         key = (peer.address.id, tag)
@@ -174,13 +212,20 @@ class Inbox:
                 queue.receipts.popleft()
                 continue
             if not queue.letters:
-                if peer.lost is None:
+                if peer.lost is not None:
+                    receipt.outcome._fail(peer.error())
+                elif peer.returned_in == self._generation:
+                    receipt.outcome._fail(returned_error(peer.address, "send anything"))
+                else:
                     return
-                receipt.outcome._fail(peer.error())
                 continue
+            if receipt.busy:
+                return
             letter = queue.letters[0]
             if letter.task is not None or (letter.generation or 0) > self._generation:
                 return
+            if receipt.into is not None and not receipt.into.is_intact():
+                continue
             if receipt.into is None and letter.offer is not None:
                 self._start(letter, self._hold(letter))
             elif receipt.into is not None and (letter.data is None or receipt.into.events):
@@ -202,15 +247,31 @@ class Inbox:
         self._deliver(letter, receipt, parcel)
 
     def _deliver(self, letter: Letter, receipt: Receipt, parcel: Parcel) -> None:
-        self._remove(letter)
         try:
             value = parcel.open()
         except ConfigError as error:
+            # What no `recv` can ever take must not block the messages behind it.
+            if receipt.into is None and not isinstance(error, RegionError):
+                self._remove(letter)
             receipt.outcome._fail(error)
             return
+        self._remove(letter)
+        self._hand_over(letter.peer, letter.tag, letter.generation, receipt, parcel, value)
+
+    def _hand_over(
+        self,
+        peer: Peer,
+        tag: Hashable,
+        generation: int | None,
+        receipt: Receipt,
+        parcel: Parcel,
+        value: Any,
+    ) -> None:
+        put_back = functools.partial(self._put_back, peer, tag, generation, parcel)
+        receipt.outcome._undo = put_back
         if not receipt.outcome._finish(value):  # Cancelled just now, by another thread.
-            filled = receipt.into is not None
-            self._put_back(letter.peer, letter.tag, letter.generation, filled, value)
+            receipt.outcome._undo = None
+            put_back(value)
 
     async def _fill(self, letter: Letter, receipt: Receipt, into: Parcel) -> None:
         await self._complete_head(letter)
@@ -225,7 +286,8 @@ class Inbox:
         else:
             await self._pull(letter, letter.offer, parcel)
         letter.task = None
-        self._deliver(letter, receipt, parcel)
+        if parcel.is_intact():
+            self._deliver(letter, receipt, parcel)
 
     async def _hold(self, letter: Letter) -> None:
         assert letter.offer is not None
@@ -258,6 +320,8 @@ class Inbox:
 
         def finish(_: object) -> None:
             letter.task = None
+            if receipt is not None:
+                receipt.busy = False
             error = None if task.cancelled() else task.exception()
             if error is not None and not isinstance(error, MemberLostError):
                 self._give_up(letter, error)
@@ -269,6 +333,7 @@ class Inbox:
         task = letter.task = background(work)
         task.add_done_callback(finish)
         if receipt is not None:
+            receipt.busy = True
             receipt.outcome.add_done_callback(stop)
 
     def _give_up(self, letter: Letter, error: BaseException) -> None:
@@ -277,7 +342,7 @@ class Inbox:
             problem = f"{self._local.address} can't take a message: {error!r}"
         queue = self._queue(letter.peer, letter.tag)
         awaited = bool(queue.letters) and queue.letters[0] is letter
-        self._release_sender(letter, problem)
+        self._release_sender(letter, TransportError(problem))
         self._remove(letter)
         # A sender that forced a transport can send again without it, so its receiver waits on.
         if awaited and letter.forced is None:
@@ -295,7 +360,12 @@ class Inbox:
             letter = next(iter(self._needing_room))
             room = 0 if letter.room else size_of(letter) + 4 * LETTER_OVERHEAD
             if self._used and self._used + room > CAPACITY:
-                return
+                if not self._returned:
+                    return
+                self._release_sender(letter, returned_error(self._local.address, "take this"))
+                self._needing_room.pop(letter)
+                self._queue(letter.peer, letter.tag).letters.remove(letter)
+                continue
             letter.room += room
             self._used += room
             self._start(letter, self._hold(letter))
@@ -305,9 +375,9 @@ class Inbox:
         letter.room = 0
         self._admit()
 
-    def _release_sender(self, letter: Letter, problem: str | None = None) -> None:
+    def _release_sender(self, letter: Letter, error: RaymeshError | None = None) -> None:
         if letter.offer is not None:
-            letter.peer.post(("done", letter.offer, problem))
+            letter.peer.post(("done", letter.offer, error))
             del self._offered[letter.peer, letter.offer]
             letter.offer = None
 
@@ -325,12 +395,12 @@ class Inbox:
         give_credit(peer, letter.credit)
 
     def _put_back(
-        self, peer: Peer, tag: Hashable, generation: int | None, filled: bool, value: Any
+        self, peer: Peer, tag: Hashable, generation: int | None, parcel: Parcel, _value: Any
     ) -> None:
         """Make a value that its receiver never saw the next letter again. Runs on any thread."""
-        parcel = self._local.split(value)
-        if filled:
-            theirs, parcel = parcel, self._allocate(parcel.head)
+        if parcel.filling or parcel.into is not None:
+            # Copied now, as `into` may be reused, and outside the pool, which is the loop's.
+            theirs, parcel = parcel, allocate(parcel.head, self._local.host.device_type, None)
             copy(theirs.carried(), parcel.carried())
         letter = Letter(peer, tag, generation, parcel.head, held=parcel)
         on_loop(self._loop, functools.partial(self._file, letter, first=True))

@@ -2,12 +2,13 @@
 
 import functools
 import io
-import pickle
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 from raymesh.errors import ConfigError
-from raymesh.transport import _leaves, _parcel
-from raymesh.transport._parcel import Head, Parcel, pick, read_manifest
+from raymesh.transport import _leaves
+from raymesh.transport._parcel import Head, Joiner, Parcel, read_manifest
+from raymesh.transport._pieces import Region
 from raymesh.transport._staging import Item
 
 _CACHED_SKELETON = 256 * 1024
@@ -21,8 +22,7 @@ def aim(head: Head, into: Parcel) -> Parcel:
     else:
         small = len(head[0]) + len(into.head[0]) <= _CACHED_SKELETON
         parcel = _rearranged(head, into, (_cached_pairs if small else _pairs)(head, into.head))
-    parcel.storages = into.storages
-    parcel.overwritten = pick(into.leaves, into.manifest.tensors)
+    parcel.into = into
     return parcel
 
 
@@ -37,7 +37,12 @@ def _rearranged(head: Head, into: Parcel, pairs: list[list[int]]) -> Parcel:
             else _leaves.item_of(into.leaves[target], spec.order)
             for target in targets
         ]
-        parcel.leaves.append(into.leaves[targets[0]])
+        if targets:
+            parcel.leaves.append(into.leaves[targets[0]])
+        else:
+            spare = _leaves.empty(spec, "cpu", None)
+            parcel.leaves.append(_leaves.dress(spare, spec, shared=False))
+            items = [_leaves.item_of(spare)]
         parcel.items.append(items[0])
         filled = parcel.items[parcel.manifest.aliases.get(index, index)]
         echoes += [(filled, item) for item in items if item is not filled and spec.nbytes]
@@ -47,22 +52,30 @@ def _rearranged(head: Head, into: Parcel, pairs: list[list[int]]) -> Parcel:
 def _pairs(message: Head, into: Head) -> list[list[int]]:
     """For each leaf of the message, the leaves of `into` that it fills."""
     sent, wanted = _places(message[0]), _places(into[0])
-    for path in sent:
-        if path not in wanted:
+    for path, place in sent.items():
+        if path not in wanted and not place.in_attribute:
             raise _mismatch(f"the message has a tensor at {path}, and `into` has none")
-    for path in wanted:
-        if path not in sent:
+    for path, place in wanted.items():
+        if path not in sent and not place.in_attribute:
             raise _mismatch(f"`into` has a tensor at {path}, and the message has none")
     ours, theirs = read_manifest(message[1]).specs, read_manifest(into[1]).specs
+    if len({place.leaf for place in sent.values()}) < len(ours):
+        raise _mismatch("the message has a tensor in a place that can't be named")
     pairs: list[list[int]] = [[] for _ in ours]
-    for path, index in sent.items():
-        have, want = ours[index], theirs[wanted[path]]
+    for path, place in sent.items():
+        if (target := wanted.get(path)) is None:
+            continue
+        if place.region != target.region:
+            raise _mismatch(
+                f"at {path} the message has {place.region or 'a whole tensor'} and `into` "
+                f"{target.region or 'a whole tensor'}. A piece is only filled from the same "
+                "region: gather it with full_tensor(), and cut it at the receiver"
+            )
+        have, want = ours[place.leaf], theirs[target.leaf]
         if str(have) != str(want):
             raise _mismatch(f"at {path} the message has a {have} and `into` a {want}")
-        if wanted[path] not in pairs[index]:
-            pairs[index].append(wanted[path])
-    if not all(pairs):
-        raise _mismatch("the message has a tensor in a place that can't be named")
+        if target.leaf not in pairs[place.leaf]:
+            pairs[place.leaf].append(target.leaf)
     return pairs
 
 
@@ -78,6 +91,9 @@ class _Node:
 
     parts: dict[str, Any]
     arguments: tuple[Any, ...]
+    attributes: Any = None
+    """Those of a tensor."""
+    region: Region | None = None
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> "_Node":
         node = super().__new__(cls)
@@ -109,37 +125,68 @@ class _Leaf(_Node):
     pass
 
 
-class _Outliner(pickle.Unpickler):
+def _piece(local: _Node, region: Any, *_rest: Any) -> _Node:
+    local.region = region and Region(*region)
+    return local
+
+
+class _Outliner(Joiner):
+    """Sees through a tensor's class, so that any two classes can be paired."""
+
+    parts = {  # noqa: RUF012 (never changed)
+        "leaf": _Leaf,
+        "load_class": lambda _pickled: _Node,
+        "_subclassed": lambda _kind, inner, _requires_grad: inner,
+        "_array_subclassed": lambda _kind, inner: inner,
+        "_set_attributes": lambda node, attributes: setattr(node, "attributes", attributes),
+        "_dtensor": _piece,
+    }
+
     def find_class(self, module: str, name: str) -> Any:
-        if (module, name) == (_leaves.__name__, _leaves._set_attributes.__name__):
-            return _Node.__setstate__
-        return _Leaf if (module, name) == (_parcel.__name__, _parcel.leaf.__name__) else _Node
+        return self.parts.get(name, _Node) if module.startswith("raymesh.") else _Node
 
 
-def _places(skeleton: bytes) -> dict[str, int]:
+class _Place(NamedTuple):
+    leaf: int
+    region: Region | None
+    in_attribute: bool
+    """Of a tensor. Such a place is filled only if both ends have it."""
+
+
+def _places(skeleton: bytes) -> dict[str, _Place]:
     """Maps each path at which the skeleton has a leaf to that leaf."""
-    places: dict[str, int] = {}
+    places: dict[str, _Place] = {}
     seen: set[int] = set()
     root = _Outliner(io.BytesIO(skeleton)).load()
-    pending: list[tuple[str, Any]] = [("value", root)]
-    while pending:
-        path, value = pending.pop()
+    pending: list[tuple[str, Any, Region | None]] = [("value", root, None)]
+    # Attributes come last, since one may lead back to a part that has a path of its own.
+    attributes: list[tuple[str, Any, Region | None]] = []
+    in_attribute = False
+    while pending or attributes:
+        if not pending:
+            pending, attributes, in_attribute = attributes[::-1], [], True
+        path, value, region = pending.pop()
+        region = getattr(value, "region", None) or region
         if isinstance(value, _Leaf):
-            places[path] = value.arguments[0]
+            places[path] = _Place(value.arguments[0], region, in_attribute)
         if id(value) in seen:
             continue
         seen.add(id(value))
-        if isinstance(value, _Node):
-            children = sorted(value.parts.items(), key=lambda part: part[0], reverse=True)
-        elif isinstance(value, dict):
-            children = [(f"[{key!r}]", value[key]) for key in sorted(value, key=repr, reverse=True)]
-        elif isinstance(value, list | tuple):
-            children = [(f"[{index}]", child) for index, child in enumerate(value)][::-1]
-        else:
-            continue
-        pending += [
-            (path + step, child)
-            for step, child in children
-            if isinstance(child, _Node | dict | list | tuple)
-        ]
+        pending += [(path + step, child, region) for step, child in _children(value)][::-1]
+        if isinstance(value, _Node) and value.attributes:
+            attributes += [
+                (f"{path}.{name}", value.attributes[name], None)
+                for name in sorted(value.attributes)
+            ]
     return places
+
+
+def _children(value: Any) -> Iterator[tuple[str, Any]]:
+    children: list[tuple[str, Any]] = []
+    if isinstance(value, _Node):
+        children = sorted(value.parts.items(), key=lambda part: part[0])
+    elif isinstance(value, dict):
+        children = [(f"[{key!r}]", value[key]) for key in sorted(value, key=repr)]
+    elif isinstance(value, list | tuple):
+        children = [(f"[{index}]", child) for index, child in enumerate(value)]
+    return (each for each in children if isinstance(each[1], _Node | dict | list | tuple))

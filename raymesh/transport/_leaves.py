@@ -2,12 +2,12 @@
 
 import math
 import sys
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from raymesh.errors import ConfigError
 from raymesh.transport._memory import ADDRESS_SPACE, POOLED_FROM, Pool
 from raymesh.transport._staging import Item, Staged
+from raymesh.transport._storage import check_storage
 
 _tensor_types: tuple[type, ...] = ()
 
@@ -38,6 +38,12 @@ def plain_tensor_types() -> tuple[type, ...]:
     return _tensor_types
 
 
+def array_types() -> tuple[type[Any], ...]:
+    """NumPy's array class, if NumPy is loaded."""
+    ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
+    return () if ndarray is None else (ndarray,)
+
+
 def is_plain_array(value: Any) -> bool:
     ndarray = getattr(sys.modules.get("numpy"), "ndarray", None)
     return type(value) is ndarray and not value.dtype.hasobject and value.itemsize > 0
@@ -48,6 +54,8 @@ def describe(value: Any) -> tuple[Spec, Item, Any]:
     shape = tuple(value.shape)
     nbytes = math.prod(shape) * value.itemsize
     array = is_plain_array(value)
+    if not array:
+        check_storage(value)
     strides = value.strides if array else value.stride()
     order: tuple[int, ...] | None = None
     if not _in_order(value):
@@ -92,20 +100,20 @@ def check_fillable(value: Any) -> None:
         raise ConfigError("`into` holds an expanded tensor, whose elements share memory")
 
 
-def empty(spec: Spec, device_type: str, pool: Pool) -> Any:
-    """Memory for a leaf, with its axes in travelling order."""
+def empty(spec: Spec, device_type: str, pool: Pool | None) -> Any:
+    """Memory for a leaf, with its axes in travelling order. Outside a pool it can be resized."""
     shape = _travelling_shape(spec)
     if spec.kind == "array":
         import numpy
 
-        if spec.nbytes < POOLED_FROM:
+        if pool is None or spec.nbytes < POOLED_FROM:
             return numpy.empty(shape, spec.dtype)
         return numpy.ndarray(shape, spec.dtype, pool.take(spec.nbytes))
     import torch
 
     dtype = getattr(torch, spec.dtype)
     device = spec.device if spec.device == device_type else "cpu"
-    if device != "cpu" or spec.nbytes < POOLED_FROM:
+    if pool is None or device != "cpu" or spec.nbytes < POOLED_FROM:
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.frombuffer(pool.take(spec.nbytes), dtype=dtype).view(shape).detach()
 
@@ -121,74 +129,6 @@ def dress(memory: Any, spec: Spec, *, shared: bool) -> Any:
     if spec.kind == "parameter":
         return sys.modules["torch"].nn.Parameter(memory, spec.requires_grad)
     return memory.detach().requires_grad_() if spec.requires_grad else memory
-
-
-def reduce_tensor(tensor: Any, add_leaf: Callable[[Any], tuple[Any, ...]], *, filling: bool) -> Any:
-    """How to pickle any kind of tensor so that its bytes end up in leaves."""
-    import torch
-
-    kind = type(tensor)
-    plain = kind in plain_tensor_types()
-    if not plain and (
-        kind.__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-        or all(kind.__reduce_ex__ is not base.__reduce_ex__ for base in plain_tensor_types())
-    ):
-        return NotImplemented  # Wrappers such as DTensor pickle as the plain tensors inside them.
-    sparse_parts = _SPARSE_PARTS.get(str(tensor.layout))
-    if sparse_parts:
-        parts = [getattr(tensor.detach(), name)() for name in sparse_parts]
-        coalesced = tensor.is_sparse and tensor.is_coalesced()
-        flags = (coalesced, tensor.requires_grad, isinstance(tensor, torch.nn.Parameter))
-        return _sparse, (parts, str(tensor.layout), tuple(tensor.shape), *flags)
-    if tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.layout != torch.strided:
-        if filling:
-            raise ConfigError("`into` can't fill quantized, nested, meta or MKL-DNN tensors")
-        return NotImplemented
-    if plain:
-        reduced = add_leaf(tensor)
-    else:
-        with torch._C.DisableTorchFunctionSubclass():
-            inner = tensor.detach().as_subclass(torch.Tensor)
-        reduced = (_subclassed, (kind, inner, tensor.requires_grad))
-    return (*reduced, vars(tensor), None, None, _set_attributes) if vars(tensor) else reduced
-
-
-_SPARSE_PARTS = {
-    "torch.sparse_coo": ("_indices", "_values"),
-    "torch.sparse_csr": ("crow_indices", "col_indices", "values"),
-    "torch.sparse_bsr": ("crow_indices", "col_indices", "values"),
-    "torch.sparse_csc": ("ccol_indices", "row_indices", "values"),
-    "torch.sparse_bsc": ("ccol_indices", "row_indices", "values"),
-}
-
-
-def _sparse(
-    parts: list[Any],
-    layout: str,
-    shape: tuple[int, ...],
-    coalesced: bool,
-    requires_grad: bool,
-    parameter: bool,
-) -> Any:
-    import torch
-
-    options: dict[str, Any] = {"size": shape, "check_invariants": False}
-    if layout == "torch.sparse_coo":
-        tensor = torch.sparse_coo_tensor(*parts, is_coalesced=coalesced, **options)
-    else:
-        options["layout"] = getattr(torch, layout.removeprefix("torch."))
-        tensor = torch.sparse_compressed_tensor(*parts, **options)
-    if parameter:
-        return torch.nn.Parameter(tensor, requires_grad)
-    return tensor.requires_grad_(requires_grad)
-
-
-def _subclassed(kind: type, tensor: Any, requires_grad: bool) -> Any:
-    return tensor._make_subclass(kind, tensor, requires_grad)
-
-
-def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
-    vars(tensor).update(attributes)
 
 
 def _travelling_shape(spec: Spec) -> tuple[int, ...]:

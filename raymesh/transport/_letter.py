@@ -2,19 +2,17 @@
 
 import asyncio
 import contextlib
-import pickle
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from raymesh._future import Future
+from raymesh.errors import ConfigError
 from raymesh.transport._memory import unpack
-from raymesh.transport._parcel import Head, Parcel, pick, read_manifest
+from raymesh.transport._parcel import Head, Parcel, read_manifest
 from raymesh.transport._peer import Peer
 from raymesh.transport._staging import Item, Staged
 from raymesh.transport._tray import CREDIT
-
-NOT_SO_SIMPLE = object()
 
 
 @dataclass(eq=False, slots=True)
@@ -41,22 +39,30 @@ class Receipt:
     outcome: Future[Any]
     into: Parcel | None
     generation: int | None
+    busy: bool = False
+    """Whether a transfer may still write to `into`."""
 
 
-def open_at_once(head: Head, data: bytes, receipt: Receipt) -> Any:
+def open_at_once(head: Head, data: bytes, receipt: Receipt) -> tuple[Parcel, Any] | None:
     """The two commonest deliveries, at a fraction of the general path's cost."""
     into = receipt.into
-    if receipt.outcome.done():
-        return NOT_SO_SIMPLE
+    if receipt.outcome.done() or receipt.busy:
+        return None
     if into is None:
         if not head[1]:
-            with contextlib.suppress(Exception):  # The general path reports it.
-                return pickle.loads(head[0])
-    elif head == into.head and not into.manifest.aliases and Staged not in map(type, into.items):
+            with contextlib.suppress(ConfigError):  # The general path reports it.
+                parcel = Parcel(head, [], [], [])
+                return parcel, parcel.join()
+    elif (
+        head == into.head
+        and into.value is not None
+        and not into.manifest.aliases
+        and Staged not in map(type, into.items)
+        and into.is_intact()
+    ):
         unpack(memoryview(data), into.items)
-        into.overwritten = pick(into.leaves, into.manifest.tensors)
-        return into.open()
-    return NOT_SO_SIMPLE
+        return into, into.open()
+    return None
 
 
 def give_credit(peer: Peer, cost: int) -> None:

@@ -2,15 +2,14 @@
 
 import asyncio
 import os
-import pickle
 import socket
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import Any
 
 from raymesh._future import FINISHED, Future
-from raymesh.transport._frames import FrameParser, frame
+from raymesh.transport._frames import FrameParser
+from raymesh.transport._wire import hang_up
 
 _READ_SIZE = 120 * 1024  # Under malloc's threshold for mapping fresh pages.
 
@@ -54,21 +53,22 @@ class Link:
         self,
         connection: socket.socket,
         vigil: Vigil,
-        on_message: Callable[[Any], None],
-        on_close: Callable[[str], None],
+        on_frame: Callable[["Link", bytes], None],
+        on_close: Callable[["Link"], None],
     ) -> None:
+        self.position: int | None = None
+        """The number of the next message to arrive, once the other end has said where it starts."""
         self._socket = connection
         self._vigil = vigil
-        self._on_message = on_message
+        self._on_frame = on_frame
         self._on_close = on_close
         self._parser = FrameParser()
         self._unsent: deque[tuple[bytes, Future[None]]] = deque()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(connection.fileno(), self._read)
 
-    def send(self, message: Any) -> Future[None]:
-        """Finishes once the kernel has the message, so that it outlives this process."""
-        data = frame(message)
+    def send(self, data: bytes) -> Future[None]:
+        """Finishes once the kernel has the frame, so that it outlives this process."""
         if not self._unsent:
             try:
                 count = self._socket.send(data)
@@ -80,22 +80,18 @@ class Link:
             data = data[count:]
             self._loop.add_writer(self._socket.fileno(), self._flush)
         sent: Future[None] = Future()
-        sent._retrieved = True
         self._unsent.append((data, sent))
         return sent
 
-    def drain(self) -> None:
-        """Deliver what has arrived, before closing."""
-        self._on_close = lambda _reason: None
+    def close(self) -> None:
+        """Deliver what has arrived, and hang up."""
+        self._on_close = lambda _link: None
         while self._read():
             pass
-
-    def close(self) -> list[Future[None]]:
-        """Returns the futures of what wasn't sent."""
-        self._loop.remove_reader(self._socket.fileno())
-        self._loop.remove_writer(self._socket.fileno())
-        self._socket.close()
-        return [sent for _, sent in self._unsent]
+        if self._socket.fileno() >= 0:
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+            hang_up(self._socket)
 
     def _read(self) -> bool:
         try:
@@ -103,13 +99,12 @@ class Link:
             bodies = self._parser.feed(data)
         except BlockingIOError:
             return False
-        except OSError as error:
-            self._on_close(f"the connection to it failed ({error})")
-            return False
+        except OSError:
+            data, bodies = b"", []
         if not data:
-            self._on_close("its connection closed")
+            self._on_close(self)
         for body in bodies:
-            self._on_message(pickle.loads(body))
+            self._on_frame(self, body)
         return bool(data)
 
     def _flush(self) -> None:
@@ -119,8 +114,8 @@ class Link:
                 count = self._socket.send(data)
             except BlockingIOError:
                 return
-            except OSError as error:
-                return self._on_close(f"sending to it failed ({error})")
+            except OSError:
+                return self._on_close(self)
             if count < len(data):
                 self._unsent[0] = (data[count:], sent)
                 return

@@ -17,7 +17,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 from unittest import mock
 
-from raymesh._future import background
+from raymesh._fork import keep_from_children
+from raymesh._future import background, outlast
 from raymesh.transport._interface import Ability, Channel, Host, Transport
 from raymesh.transport._memory import Pool, address_of, batches, pack, unpack
 from raymesh.transport._system import default_environment, interface_of, is_installed
@@ -26,7 +27,7 @@ from raymesh.transport._wire import Wire
 _SLOT = 2 * 1024 * 1024
 _SLOTS = 8
 _IN_PLACE_FROM = 128 * 1024
-_USER_SPACE = (4096, 2**47 - 8192)
+_USER_SPACE = (4096, 2**57 - 8192)  # Addresses have 47 bits on x86-64, 48 on arm64, 57 at most.
 _BELL = [b"\x01"]
 
 
@@ -70,6 +71,8 @@ class Nixl(Transport):
             self.backends = [self.agent.createBackend("UCX", {})]
         # Arenas stay registered and are reused, since peers keep the keys that they have loaded.
         self.spare: dict[str, list[_Arena]] = {"cpu": [], "cuda": []}
+        self.broken: set[bytes] = set()
+        """The agents from which a read has failed."""
         self.everything: bytes | None = None
         """The metadata for all of this process's host memory."""
         if not has_rdma():
@@ -80,6 +83,15 @@ class Nixl(Transport):
         region = self.api.nixlRegDList(kind, [(address, size, device_index, "")])
         self.agent.registerMem(region, self.backends)
         return bytes(self.agent.getLocalPartialMD(region, True, self.backends))
+
+    def load(self, metadata: bytes) -> bytes:
+        """The other agent's name. NIXL only dials again once it has forgotten that agent."""
+        name: bytes = self.agent.loadRemoteMD(metadata)
+        if name in self.broken:
+            self.broken.discard(name)
+            self.agent.invalidateRemoteMD(name)
+            self.agent.loadRemoteMD(metadata)
+        return name
 
     async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
         spare = self.spare[device]
@@ -151,12 +163,13 @@ class _NixlChannel(Channel):
         metadata, self._their_address, self._their_index, in_place = await self._wire.recv()
         self._in_place = in_place and arena.in_place
         if not sending:
-            self._their_name = await asyncio.to_thread(self._nixl.agent.loadRemoteMD, metadata)
+            self._their_name = await asyncio.to_thread(self._nixl.load, metadata)
 
     async def send(self, buffers: Sequence[Any]) -> None:
         large, small = self._sort(buffers)
         if large:
             self._lent = (buffers, self._wire._socket.dup())
+            keep_from_children(self._lent[1])
             await self._wire.send(list(map(address_of, large)))
             self._free -= 1
         for batch in batches(small, _SLOT):
@@ -172,6 +185,16 @@ class _NixlChannel(Channel):
             self._lent = None
 
     async def recv(self, buffers: Sequence[Any]) -> None:
+        try:
+            await self._read(buffers)
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self._nixl.broken.add(self._their_name)
+            # A read can't be stopped, and must not write over a later message.
+            await outlast(self._until_reads_end())
+            raise
+
+    async def _read(self, buffers: Sequence[Any]) -> None:
         large, small = self._sort(buffers)
         if large:
             places = zip(
@@ -193,15 +216,20 @@ class _NixlChannel(Channel):
     def close(self) -> None:
         background(self._outlast_reads())
 
-    async def _outlast_reads(self) -> None:
-        """NIXL can't cancel a read, so its memory has to stay until it has ended, at both ends."""
+    async def _until_reads_end(self) -> None:
         agent, busy = self._nixl.agent, self._nixl.api.NIXL_IN_PROG
+        pause = 0.0005
         for read in self._reads:
             with contextlib.suppress(Exception):  # A failed read raises.
                 while agent.getXferStatus(read.request) == busy:
-                    await asyncio.sleep(0.1)
+                    await asyncio.sleep(pause := min(2 * pause, 0.1))
+
+    async def _outlast_reads(self) -> None:
+        """NIXL can't cancel a read, so its memory has to stay until it has ended, at both ends."""
+        await self._until_reads_end()
+        for read in self._reads:
             with contextlib.suppress(Exception):
-                agent.releaseXferReq(read.request)
+                self._nixl.agent.releaseXferReq(read.request)
         if self._lent is not None:
             with self._lent[1] as connection, contextlib.suppress(OSError):
                 while await asyncio.get_running_loop().sock_recv(connection, _SLOTS):

@@ -7,8 +7,8 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from raymesh._future import Future, on_loop
-from raymesh.errors import TransportError
+from raymesh._future import FINISHED, Future, on_loop
+from raymesh.errors import RaymeshError
 from raymesh.transport import _tray
 from raymesh.transport._local import Local, Window
 from raymesh.transport._memory import batches
@@ -38,6 +38,8 @@ class Offer:
     parcel: Parcel
     outcome: Future[None]
     generation: int | None = None
+    loan: bool = False
+    """Whether it is a published version, and not a message."""
     segment: int | None = None
     """A descriptor of shared memory that holds all of the parcel's bytes."""
     server: "asyncio.Task[None] | None" = None
@@ -53,8 +55,17 @@ class Outbox:
         self._servers = {}
 
     def send(
-        self, peer: Peer, parcel: Parcel, tag: Hashable, generation: int | None, forced: str | None
+        self,
+        peer: Peer,
+        parcel: Parcel,
+        tag: Hashable,
+        generation: int | None,
+        forced: str | None,
+        caller: Future[None] | None = None,
     ) -> Future[None]:
+        """`caller` is the pinned future of another thread, which may cancel it at any moment."""
+        if caller is not None and not parcel.is_intact():
+            return FINISHED
         head, manifest, tray = parcel.head, parcel.manifest, peer.outgoing_tray
         nbytes = manifest.nbytes
         cost = len(head[0]) + len(head[1]) + nbytes + LETTER_OVERHEAD
@@ -66,14 +77,26 @@ class Outbox:
         ):
             if nbytes <= SMALL_MESSAGE and forced is None:
                 data = b"".join(readable(parcel.carried())) if nbytes else b""
-            elif tray and tray.mapped and nbytes <= _tray.LARGEST and forced in (None, "shm"):
+            elif (
+                tray
+                and tray.mapped
+                and peer.connected
+                and nbytes <= _tray.LARGEST
+                and forced in (None, "shm")
+            ):
                 buffers = readable(parcel.carried())
                 data = tray.put(buffers, nbytes, empty=not peer.in_their_inbox)
         if data is None:
             outcome: Future[None] = Future()
-            number = self.offer(Offer(peer, parcel, outcome, generation))
+            if caller is None:
+                parcel.pin(outcome)
+            number = self.offer(Offer(peer, parcel, caller or outcome, generation))
             peer.post(("offer", tag, generation, head_or_sizes(head), number, forced))
-            return outcome
+            return caller or outcome
+        if caller is not None and caller.done():  # Its later writes may be in the copy.
+            return FINISHED
+        if tray and type(data) is int:
+            tray.keep(data, nbytes)
         peer.in_their_inbox += cost
         credit, peer.taken = peer.taken, 0
         return peer.post(("letter", tag, generation, head, data, credit, cost))
@@ -94,12 +117,26 @@ class Outbox:
                 offer.outcome._fail(error)
 
     def on_lost(self, peer: Peer) -> None:
+        # A reader that hasn't noticed may still be copying from a loan, so that stays.
         for offer in list(self._offers.values()):
-            if offer.peer is peer:
+            if offer.peer is peer and (peer.closed or not offer.loan):
                 offer.outcome._fail(peer.error())
         for served, task, _ in self._servers.values():
             if served is peer:
                 task.cancel()
+
+    def fail(self, peer: Peer, error: RaymeshError, *, loans: bool) -> None:
+        """End the peer's loans, or else the messages on offer to it."""
+        for offer in list(self._offers.values()):
+            if offer.peer is peer and offer.loan == loans:
+                offer.outcome._fail(error)
+
+    def trim(self, peer: Peer) -> None:
+        if tray := peer.outgoing_tray:
+            tray.idle_ticks += 1
+            if tray.idle_ticks >= _tray.IDLE_TICKS:
+                peer.outgoing_tray = None
+                peer.post_when_connected(("tray closed",))
 
     def on_credit(self, peer: Peer, nbytes: int) -> None:
         peer.in_their_inbox -= nbytes
@@ -107,13 +144,15 @@ class Outbox:
     def on_tray_mapped(self, peer: Peer) -> None:
         if peer.outgoing_tray is not None:
             peer.outgoing_tray.mapped = True
+        else:
+            peer.post(("tray closed",))
 
-    def on_done(self, _peer: Peer, number: int, problem: str | None) -> None:
+    def on_done(self, _peer: Peer, number: int, error: RaymeshError | None) -> None:
         if offer := self._offers.pop(number, None):
-            if problem is None:
+            if error is None:
                 offer.outcome._finish(None)
             else:
-                offer.outcome._fail(TransportError(problem))
+                offer.outcome._fail(error)
 
     def on_pull(self, _peer: Peer, channel: str, number: int, lane: str) -> None:
         if channel in self._servers:
@@ -139,18 +178,10 @@ class Outbox:
                 if lane == TRAY:
                     peer.outgoing_tray = _share_tray(channel)
                     continue
-                if (offer := self._offers.get(number)) is None:
+                if not await self._serve_pull(channel, device, number, lane):
                     return
-                offer.server = task
-                await passed(offer.parcel.events)
-                if lane == SEGMENT:
-                    channel.share(offer.segment)  # type: ignore[attr-defined]
-                for count, window in enumerate(batches(_lane(offer.parcel, lane), WINDOW)):
-                    if count:
-                        await asyncio.sleep(0)
-                    await channel.send(Window(readable(window, device), offer.parcel))
-                offer.server = None
-                offer = window = None  # type: ignore[assignment]  # Don't hold tensors while idle.
+                if lane != SEGMENT:
+                    peer.post(("sent", channel_id))
         except Exception as error:
             problem = repr(error)
         finally:
@@ -159,6 +190,25 @@ class Outbox:
             wire._close()
             if channel is not None:
                 channel.close()
+
+    async def _serve_pull(self, channel: Any, device: str, number: int, lane: str) -> bool:
+        """Whether the offer stood until its last byte was read, so that no later write is sent."""
+        offer = self._offers.get(number)
+        if offer is None or not offer.parcel.is_intact():
+            return False
+        offer.server = asyncio.current_task()
+        await passed(offer.parcel.events)
+        if lane == SEGMENT:
+            channel.share(offer.segment)
+        for count, window in enumerate(batches(_lane(offer.parcel, lane), WINDOW)):
+            if count:
+                await asyncio.sleep(0)
+            await channel.send(Window(readable(window, device), offer.parcel))
+        offer.server = None
+        if offer.outcome.done():  # Cancelled by another thread, whose callback is yet to run.
+            self._withdraw(number)
+            return False
+        return True
 
     def _withdraw(self, number: int) -> None:
         if offer := self._offers.pop(number, None):

@@ -4,14 +4,17 @@ import functools
 import io
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from raymesh._future import Future
 from raymesh.errors import ConfigError
-from raymesh.transport import _leaves
+from raymesh.transport import _kinds, _leaves, _pieces
+from raymesh.transport._contents import contents, start_of
 from raymesh.transport._leaves import Spec
 from raymesh.transport._memory import Pool
 from raymesh.transport._staging import Item, Staged, copy, fence
+from raymesh.transport._storage import Pin
 
 Head = tuple[bytes, bytes]
 """The pickled skeleton and the pickled manifest: everything but the tensors' bytes."""
@@ -51,10 +54,16 @@ class Parcel:
 
     echoes: Sequence[tuple[Item, Item]] = ()
     """Copies still to make, where one carried leaf fills several tensors."""
-    overwritten: Sequence[Any] = ()
-    storages: Sequence[Any] = ()
     value: Any = None
     """The whole value, where it exists already."""
+    filling = False
+    """Whether the leaves are those of an `into`."""
+    wrappers: _kinds.Wrappers | None = None
+    memory: tuple[list[Any], list[int]] | None = None
+    """The tensors' storages and addresses, where splitting has looked them up."""
+    pinned: Pin | None = None
+    into: "Parcel | None" = None
+    """The parcel whose leaves this one has borrowed."""
 
     def __init__(self, head: Head, leaves: list[Any], items: list[Item], events: list[Any]):
         self.head = head
@@ -69,30 +78,95 @@ class Parcel:
             self.items, self.manifest.carried if lane is None else self.manifest.lanes[lane]
         )
 
-    def open(self) -> Any:
-        """The value, once the carried items are filled."""
+    def pin(self, outcome: Future[Any]) -> None:
+        """Keep the tensors' memory for a call that will go on after it has returned."""
+        if self.manifest.tensors:
+            tensors = pick(self.leaves, self.manifest.tensors)
+            storages, starts = self.memory or look_up_memory(tensors)
+            self.pinned = Pin(tensors, storages, starts, outcome)
+
+    def is_intact(self) -> bool:
+        """Whether the tensors still have the pinned memory. If not, their call has failed."""
+        own = self.into or self
+        if own.pinned is None:
+            return True
+        if own.wrappers and not all(map(own._is_still_wrapped, own.leaves)):
+            own.pinned.fail()
+            return False
+        return own.pinned.is_intact(writing=own.filling)
+
+    def open(self, *, foreign_pieces: bool = False) -> Any:
+        """The value, once the carried items are filled.
+
+        With `foreign_pieces`, a DTensor stays its sender's, and isn't taken for this process's own.
+        """
         for source, target in self.echoes:
             copy([source], [target])
-        if self.overwritten:
+        into = self.into or (self if self.filling else None)
+        if into is not None and into.manifest.tensors:
+            tensors = pick(into.leaves, into.manifest.tensors)
+            if into.wrappers:
+                tensors = [*tensors, *map(into._outermost, tensors)]
             # Writes through pointers are invisible to autograd's check for in-place changes.
-            sys.modules["torch"].autograd.graph.increment_version(self.overwritten)
-        if self.value is not None:
-            return self.value
+            sys.modules["torch"].autograd.graph.increment_version(tensors)
+        return self.join(foreign_pieces=foreign_pieces) if self.value is None else self.value
+
+    def join(self, *, foreign_pieces: bool = False) -> Any:
+        """A new value around the leaves."""
         try:
             if not self.leaves:
                 return pickle.loads(self.head[0])
-            joiner = _Joiner(io.BytesIO(self.head[0]))
-            joiner.leaves = self.leaves
+            joiner = Joiner(io.BytesIO(self.head[0]))
+            joiner.parts = self.parts(foreign_pieces=foreign_pieces)
             return joiner.load()
-        except Exception as error:
+        except _pieces.RegionError:
+            raise
+        except (Exception, SystemExit) as error:
             raise ConfigError(f"the message can't be unpickled here: {error!r}") from error
+
+    def parts(self, *, foreign_pieces: bool) -> dict[str, Callable[..., Any]]:
+        """What the names in the skeleton stand for."""
+        parts = _PARTS | {"leaf": self.leaves.__getitem__}
+        into = self.into or (self if self.filling else None)
+        if into is None:
+            return parts if foreign_pieces else parts | {"_dtensor": _pieces.own_dtensor}
+        # The result holds `into`'s own objects, whatever class and attributes the sender's have.
+        own = list(map(into._outermost, self.leaves))
+        own_ids = set(map(id, own))
+
+        def dtensor(local: Any, *rest: Any) -> Any:
+            return local if id(local) in own_ids else _pieces._dtensor(local, *rest)
+
+        return parts | {
+            "leaf": own.__getitem__,
+            "_subclassed": lambda _kind, inner, _requires_grad: inner,
+            "_array_subclassed": lambda _kind, inner: inner,
+            "_set_attributes": lambda _tensor, _attributes: None,
+            "_dtensor": dtensor,
+        }
+
+    def _outermost(self, view: Any) -> Any:
+        while self.wrappers and id(view) in self.wrappers:
+            view = self.wrappers[id(view)]
+        return view
+
+    def _is_still_wrapped(self, view: Any) -> bool:
+        outer, start = self._outermost(view), start_of(view)
+        if outer is view or not start:
+            return True
+        return any(start_of(inner) == start for _, inner in contents(outer))
+
+
+def look_up_memory(tensors: list[Any]) -> tuple[list[Any], list[int]]:
+    base = sys.modules["torch"].Tensor
+    return list(map(base.untyped_storage, tensors)), list(map(base.data_ptr, tensors))
 
 
 def pick(values: list[Any], indices: list[int]) -> list[Any]:
     return values if len(indices) == len(values) else [values[index] for index in indices]
 
 
-def allocate(head: Head, device_type: str, pool: Pool) -> Parcel:
+def allocate(head: Head, device_type: str, pool: Pool | None) -> Parcel:
     """Fresh tensors and arrays for a message to be received in."""
     manifest = read_manifest(head[1])
     leaves: list[Any] = []
@@ -113,10 +187,26 @@ def leaf(index: int) -> Any:
     raise pickle.UnpicklingError("a skeleton can't be read without its leaves")
 
 
-class _Joiner(pickle.Unpickler):
-    leaves: list[Any]
+def load_class(pickled: bytes) -> Any:
+    """Stands for a class that travels by value."""
+    return pickle.loads(pickled)
+
+
+# Checkpoints hold skeletons, so these names are a stored format, wherever the functions live.
+_PARTS: dict[str, Callable[..., Any]] = {
+    "_sparse": _kinds._sparse,
+    "_subclassed": _kinds._subclassed,
+    "_array_subclassed": _kinds._array_subclassed,
+    "_set_attributes": _kinds._set_attributes,
+    "_dtensor": _pieces._dtensor,
+    "_device_mesh": _pieces._device_mesh,
+}
+
+
+class Joiner(pickle.Unpickler):
+    parts: dict[str, Callable[..., Any]]
 
     def find_class(self, module: str, name: str) -> Any:
-        if name == "leaf" and module == __name__:
-            return self.leaves.__getitem__
+        if name in self.parts and module.startswith("raymesh."):
+            return self.parts[name]
         return super().find_class(module, name)

@@ -1,21 +1,31 @@
-"""The conversation with one other endpoint: messages, questions, and its loss."""
+"""The conversation with one other endpoint: messages, questions, and its loss.
+
+It outlives its connections. Messages are counted, and kept until the other end has acknowledged
+them. A new connection starts with those, and the reader skips the ones that it has had.
+"""
 
 import asyncio
 import inspect
 import itertools
-from collections import Counter
+import pickle
+import traceback
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from raymesh._future import Future, background, chain
-from raymesh.errors import MemberLostError, RaymeshError, TransportError
+from raymesh._future import FINISHED, Future, background
+from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
+from raymesh.transport._frames import frame
 from raymesh.transport._gate import dial
 from raymesh.transport._link import Link
 from raymesh.transport._local import Address, Local
-from raymesh.transport._tray import Tray
+from raymesh.transport._tray import CREDIT, FIRST_CREDIT, Tray
 from raymesh.transport._wire import Wire
 
 Handlers = Mapping[str, Callable[..., Any]]
+
+_ACKNOWLEDGE_AT = 256 * 1024
+_FRAME_OVERHEAD = 128
 
 
 def lost_error(address: Address, reason: str) -> MemberLostError:
@@ -24,6 +34,13 @@ def lost_error(address: Address, reason: str) -> MemberLostError:
         "mesh.run replaces lost members itself, and a spawned group does at refresh().",
         address.group,
         address.rank,
+    )
+
+
+def returned_error(address: Address, action: str) -> ConfigError:
+    return ConfigError(
+        f"{address} has returned from the function given to mesh.run, so it will never {action}. "
+        "Keep it in the function until the other ranks are done with it."
     )
 
 
@@ -42,7 +59,12 @@ class Peer:
     def __init__(self, local: Local, address: Address, handlers: Handlers) -> None:
         self.address = address
         self.lost: str | None = None
-        self.in_their_inbox = 0
+        """Set for good once the peer is closed, and otherwise only while its calls are failed."""
+        self.closed = False
+        self.losses = 0
+        self.returned_in: int | None = None
+        """The generation in which its part of a run has ended."""
+        self.in_their_inbox = CREDIT - FIRST_CREDIT
         """Bytes of small messages that we sent and the peer hasn't reported as taken."""
         self.taken = 0
         """The same for the peer's messages, taken here and not yet reported."""
@@ -51,29 +73,49 @@ class Peer:
         self.moved: Counter[str] = Counter()
         self._local = local
         self._handlers = handlers
-        # If both ends dial at once there are two links. Each writes to one only, keeping order.
+        self._reason = ""
+        # If both ends dial at once there are two links. Each writes to its newest.
         self._links: list[Link] = []
+        self._writing: Link | None = None
         self._backlog: list[tuple[Any, Future[None]]] = []
+        self._unacknowledged: deque[bytes] = deque()
+        self._acknowledged = 0
+        self._unflushed: set[Future[None]] = set()
+        self._received = 0
+        self._to_acknowledge = 0
         self._dialling: asyncio.Task[None] | None = None
         self._questions: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
 
+    @property
+    def connected(self) -> bool:
+        return self._writing is not None
+
     def connect(self) -> None:
-        if not self._links and self._dialling is None and self.lost is None:
+        if self._writing is None and self._dialling is None and self.lost is None:
             self._dialling = background(self._dial_link())
 
     def post(self, message: tuple[Any, ...]) -> Future[None]:
-        """Finishes once the message is on its way. Cancelling drops it if the link isn't up yet."""
-        if self._links and self.lost is None:
-            return self._links[0].send(message)
-        sent: Future[None] = Future()
-        sent._retrieved = True
-        if self.lost is None:
+        """Finishes once the message is on its way. Cancelling drops a letter that isn't."""
+        if self._writing is not None:
+            data = frame(message)
+            self._unacknowledged.append(data)
+            flushed = self._writing.send(data)
+            return flushed if flushed is FINISHED else self._follow(flushed, _unwatched())
+        sent = _unwatched()
+        if self.closed:
+            sent._fail(self.error())
+        else:
             self._backlog.append((message, sent))
             self.connect()
-        else:
-            sent._fail(self.error())
         return sent
+
+    def post_when_connected(self, message: tuple[Any, ...]) -> None:
+        """The same without dialling, for what only matters to a peer that is heard from."""
+        if self._writing is not None:
+            self.post(message)
+        elif not self.closed:
+            self._backlog.append((message, _unwatched()))
 
     async def ask(self, *question: Any) -> Any:
         """The result of a handler at the peer."""
@@ -99,46 +141,123 @@ class Peer:
         return wire
 
     def adopt(self, wire: Wire) -> None:
-        self._links.append(Link(wire._detach(), self._local.vigil, self._dispatch, self.lose))
+        link = self._writing = Link(wire._detach(), self._local.vigil, self._on_frame, self._drop)
+        self._links.append(link)
+        flushed = link.send(frame(self._acknowledged))
+        for data in self._unacknowledged:
+            flushed = link.send(data)
+        for sent in list(self._unflushed):
+            self._follow(flushed, sent)
+        self._forget_ended()
         backlog, self._backlog = self._backlog, []
         for message, sent in backlog:
-            if not sent.done():
-                chain(self.post(message), sent)
-            elif message[0] == "letter":
-                self.in_their_inbox -= message[-1]
+            self._follow(self.post(message), sent)
 
     def lose(self, reason: str) -> None:
+        """Fail the calls in flight. Later ones dial again, unless the peer is closed."""
         if self.lost is not None:
             return
-        for link in self._links:
-            link.drain()
-        self.lost = reason
+        links, self._links, self._writing = self._links, [], None
+        for link in links:
+            link.close()
+        self.lost = self._reason = reason
+        self.losses += 1
         if self._dialling is not None:
             self._dialling.cancel()
-        unsent = [sent for _, sent in self._backlog]
-        for link in self._links:
-            unsent += link.close()
-        self.outgoing_tray = self.incoming_tray = None
+            self._dialling = None
         self._handlers["lost"](self)
-        for sent in unsent:
+        for sent in [*self._unflushed, *(sent for _, sent in self._backlog)]:
             sent._fail(self.error())
-        for answer in self._questions.values():
-            if not answer.done():
-                answer.set_exception(self.error())
+        self._forget_ended()
+        self.fail_questions(self.error())
+        if not self.closed:
+            self.lost = None
+
+    def close(self, reason: str) -> None:
+        self.closed = True
+        self.lose(reason)
+        self.outgoing_tray = self.incoming_tray = None
+        self._backlog.clear()
+        self._unacknowledged.clear()
 
     def error(self) -> MemberLostError:
-        return lost_error(self.address, self.lost or "")
+        return lost_error(self.address, self._reason)
+
+    def acknowledge(self) -> None:
+        """Unless there is so little that acknowledgements would only answer each other."""
+        if self._to_acknowledge > 8 * _FRAME_OVERHEAD and self.connected:
+            self._to_acknowledge = 0
+            self.post(("acknowledged", self._received))
+
+    def _follow(self, flushed: Future[None], sent: Future[None]) -> Future[None]:
+        self._unflushed.add(sent)
+        sent.add_done_callback(self._unflushed.discard)
+        flushed.add_done_callback(lambda _: flushed.cancelled() or sent._finish(None))
+        return sent
+
+    def _forget_ended(self) -> None:
+        kept = []
+        for message, sent in self._backlog:
+            if message[0] == "letter" and sent.done():
+                self.taken += message[-2]
+                self.in_their_inbox -= message[-1]
+            elif message[0] != "question" or not sent.done():
+                kept.append((message, sent))
+        self._backlog = kept
 
     async def _dial_link(self) -> None:
         try:
-            self.adopt(await self.dial())
+            wire = await self.dial()
         except OSError as error:
-            self.lose(f"it can't be reached ({error})")
+            self._dialling = None
+            if self._writing is None:
+                self.lose(f"it can't be reached ({str(error) or 'no answer'})")
+        else:
+            self._dialling = None
+            self.adopt(wire)
+
+    def _drop(self, link: Link) -> None:
+        """Only dialling again tells a broken connection from a dead peer."""
+        self._links.remove(link)
+        if link is self._writing:
+            self._writing = None
+        link.close()
+        self.connect()
+
+    def _on_frame(self, link: Link, body: bytes) -> None:
+        if link.position is None:
+            link.position = pickle.loads(body)
+            return
+        link.position += 1
+        if link.position <= self._received:
+            return
+        self._received += 1
+        self._to_acknowledge += len(body) + _FRAME_OVERHEAD
+        try:
+            self._dispatch(pickle.loads(body))
+        except Exception as error:
+            self._local.log.warning(
+                "a message was lost", peer=str(self.address), traceback=traceback.format_exc()
+            )
+            problem = f"{self._local.address} lost a message from {self.address}: {error!r}"
+            self._handlers["garbled"](self, problem)
+            self.post(("garbled", problem))
+        if self._to_acknowledge >= _ACKNOWLEDGE_AT:
+            self.acknowledge()
+
+    def fail_questions(self, error: RaymeshError) -> None:
+        for answer in self._questions.values():
+            if not answer.done():
+                answer.set_exception(error)
 
     def _dispatch(self, message: tuple[Any, ...]) -> None:
         kind = message[0]
         if handler := self._handlers.get(kind):
             handler(self, *message[1:])
+        elif kind == "acknowledged":
+            while self._acknowledged < message[1] and self._unacknowledged:
+                self._acknowledged += 1
+                self._unacknowledged.popleft()
         elif kind == "question":
             background(self._answer(*message[1:]))
         else:
@@ -160,3 +279,9 @@ class Peer:
         except Exception as error:
             known = error if isinstance(error, RaymeshError) else TransportError(repr(error))
             self.post(("answer", number, None, known))
+
+
+def _unwatched() -> Future[None]:
+    future: Future[None] = Future()
+    future._retrieved = True
+    return future

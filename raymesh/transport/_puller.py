@@ -1,14 +1,16 @@
 """Pulls one peer's offers over the negotiated route, and falls back when a transport fails."""
 
 import asyncio
+import contextlib
+import itertools
 import mmap
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from raymesh._future import background
-from raymesh.errors import MemberLostError, TransportError
+from raymesh.errors import RaymeshError, TransportError
 from raymesh.transport import _tray
 from raymesh.transport._interface import Channel
 from raymesh.transport._local import Local, Window
@@ -23,6 +25,9 @@ from raymesh.transport._wire import Wire
 
 STALL_TICKS = 12
 """A transport has failed when it moves nothing for this many ticks while the peer answers."""
+_RETRY_DROPPED_TICKS = 60
+_MAX_WITHDRAWALS = 8
+_STALLED = "it stalled"
 
 
 @dataclass
@@ -35,6 +40,9 @@ class _Inbound:
     problem: str | None = None
     withdrawn: bool = False
     """The sender closed it through no fault of the transport."""
+    sent: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(0))
+    """Counts the pulls whose bytes the sender has vouched for."""
+    idle_ticks: int = 0
 
 
 class Puller:
@@ -48,7 +56,8 @@ class Puller:
         self._active: tuple[_Inbound, asyncio.Timeout] | None = None
         self._idle_ticks = 0
         self._checking = False
-        self._has_tray = False
+        self._small_pulls = 0
+        self._ticks_since_drop = 0
 
     async def route(self, device: str) -> Route:
         """The route, proved by opening its channel."""
@@ -77,17 +86,12 @@ class Puller:
                 await channel.recv(Window(buffers, owner))
                 complete()
                 self._idle_ticks = 0
+            await inbound.sent.acquire()
             nbytes = sum(map(len, items))
             self.count(inbound.name, nbytes)
             self._local.on_transfer(inbound.name, time.perf_counter() - began)
-            if isinstance(channel, ShmChannel) and nbytes <= _tray.LARGEST and not self._has_tray:
-                # More of this size will follow. Only if `shm` is the route, not just forced once.
-                route = self.routes.get(("cpu", None))
-                if route is not None and route.transport == inbound.name:
-                    self._has_tray = True
-                    self._peer.post(("pull", inbound.id, offer, TRAY))
-                    self._peer.incoming_tray = memoryview(await channel.map_shared())
-                    self._peer.post(("tray mapped",))
+            if isinstance(channel, ShmChannel) and nbytes <= _tray.LARGEST:
+                await self._map_tray(inbound, channel)
 
         await self._with_fallback(device, forced, transfer)
 
@@ -110,6 +114,17 @@ class Puller:
         await self._with_fallback("cpu", None, transfer)
         return mapped
 
+    async def _map_tray(self, inbound: _Inbound, channel: ShmChannel) -> None:
+        """Once small pulls recur, and only if `shm` is the route and not just forced."""
+        route = self.routes.get(("cpu", None))
+        if self._peer.incoming_tray is None and route and route.transport == inbound.name:
+            self._small_pulls += 1
+            if self._small_pulls > 1:
+                self._small_pulls = 0
+                self._peer.post(("pull", inbound.id, 0, TRAY))
+                self._peer.incoming_tray = memoryview(await channel.map_shared())
+                self._peer.post(("tray mapped",))
+
     def count(self, transport: str, nbytes: int) -> None:
         self._peer.moved[transport] += nbytes
         self._local.received[transport] += nbytes
@@ -119,8 +134,13 @@ class Puller:
             self._local.log.warning(
                 "transport dropped", transport=name, peer=str(self._peer.address), reason=reason
             )
-        self._dropped[name] = reason
+        self._dropped[name], self._ticks_since_drop = reason, 0
         self.routes.clear()
+
+    def on_sent(self, channel_id: str) -> None:
+        for inbound in self._inbound.values():
+            if inbound.id == channel_id:
+                inbound.sent.release()
 
     def on_broke(self, channel_id: str, problem: str | None) -> None:
         for inbound in list(self._inbound.values()):
@@ -136,23 +156,34 @@ class Puller:
         if self._active is not None and not self._checking:
             self._checking = True
             background(self._check_progress())
+        for inbound in list(self._inbound.values()):
+            inbound.idle_ticks += 1
+            idle = inbound.idle_ticks >= _tray.IDLE_TICKS and not self._lock.locked()
+            if idle and isinstance(inbound.channel, ShmChannel):  # It costs little to open again.
+                self._close(inbound)
+        self._ticks_since_drop += 1
+        if self._dropped and self._ticks_since_drop >= _RETRY_DROPPED_TICKS:
+            # One that stalled would cost a minute each time that it is tried.
+            self._dropped = {name: why for name, why in self._dropped.items() if why == _STALLED}
+            self._ticks_since_drop = 0
+            self.routes.clear()
 
     async def _check_progress(self) -> None:
         # A peer that holds its GIL doesn't answer, so its silence isn't held against a transport.
-        try:
+        with contextlib.suppress(RaymeshError):
             await self._peer.ask("ping")
-        except MemberLostError:
-            return
+            self._idle_ticks += 1
         self._checking = False
-        self._idle_ticks += 1
         if self._active is not None and self._idle_ticks >= STALL_TICKS:
-            self._break(self._active[0], "it stalled")
+            self._break(self._active[0], _STALLED)
 
     async def _with_fallback(
         self, device: str, forced: str | None, use: Callable[[_Inbound, Channel], Awaitable[None]]
     ) -> Route:
+        losses, withdrawals = self._peer.losses, itertools.count()
+        failed: set[str] = set()
         async with self._lock:
-            while True:
+            while self._peer.losses == losses:
                 route = self.routes.get((device, forced)) or await self._negotiate(device, forced)
                 key = (route.transport, "cpu" if route.staged else device)
                 if key not in self._inbound:
@@ -165,7 +196,16 @@ class Puller:
                     self._close(inbound)
                     raise
                 except Exception as error:
-                    await self._recover(inbound, error, forced)
+                    await self._hear_from_sender(inbound)
+                    if inbound.withdrawn:
+                        if next(withdrawals) == _MAX_WITHDRAWALS:
+                            problem = f"{self._peer.address} no longer offers what was asked for"
+                            raise TransportError(problem) from error
+                    elif inbound.name in failed or inbound.problem == _STALLED:
+                        self._give_up(inbound, error, forced)
+                    else:  # One broken connection says nothing against a transport.
+                        failed.add(inbound.name)
+        raise self._peer.error()
 
     async def _attempt(
         self, inbound: _Inbound, use: Callable[[_Inbound, Channel], Awaitable[None]]
@@ -181,18 +221,18 @@ class Puller:
                     )
                 await use(inbound, inbound.channel)
         finally:
-            self._active = None
+            self._active, inbound.idle_ticks = None, 0
         if inbound.problem is not None:  # It broke just too late to interrupt this transfer.
             self._close(inbound)
 
-    async def _recover(self, inbound: _Inbound, error: Exception, forced: str | None) -> None:
+    async def _hear_from_sender(self, inbound: _Inbound) -> None:
         try:
             # The answer tells a dead peer from a broken transport, and follows the peer's own word.
             await self._peer.ask("ping")
         finally:
             self._close(inbound)
-        if inbound.withdrawn:
-            return
+
+    def _give_up(self, inbound: _Inbound, error: Exception, forced: str | None) -> None:
         reason = inbound.problem or repr(error)
         if forced is not None:
             raise TransportError(
@@ -226,7 +266,7 @@ class Puller:
     def _close(self, inbound: _Inbound) -> None:
         if self._inbound.get((inbound.name, inbound.device)) is inbound:
             del self._inbound[inbound.name, inbound.device]
-            self._peer.post(("close", inbound.id))
+            self._peer.post_when_connected(("close", inbound.id))
             if inbound.wire is not None:
                 inbound.wire._close()
             if inbound.channel is not None:

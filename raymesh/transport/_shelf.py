@@ -119,7 +119,7 @@ class Shelf:
                 puller.count("shm", target.manifest.nbytes)
             else:
                 await puller.pull(number, WHOLE, target.carried(), target)
-            return target.open(), version
+            return _open(target), version
 
         return await self._borrow(holder, key, version, use)  # type: ignore[no-any-return]
 
@@ -144,8 +144,9 @@ class Shelf:
         loan.add_done_callback(lambda _: self._release(snapshot))
         segment = snapshot.segment
         segment.mappers.add(peer)
-        number = self._outbox.offer(Offer(peer, snapshot.parcel, loan, segment=segment.descriptor))
-        if peer.lost is not None:
+        offer = Offer(peer, snapshot.parcel, loan, loan=True, segment=segment.descriptor)
+        number = self._outbox.offer(offer)
+        if peer.closed:
             loan.cancel()
         shared = None if segment.descriptor is None else segment.id
         return number, head_or_sizes(snapshot.parcel.head), shared, snapshot.version
@@ -155,6 +156,7 @@ class Shelf:
 
     def on_lost(self, peer: Peer) -> None:
         self._mapped = {key: memory for key, memory in self._mapped.items() if key[0] is not peer}
+        peer.post_when_connected(("return loans",))
 
     def trim(self) -> None:
         for key, (_, since) in list(self._spare.items()):
@@ -168,6 +170,7 @@ class Shelf:
             if not asked.cancelled() and not asked.exception() and asked.result():
                 holder.post(("done", asked.result()[0], None))
 
+        losses = holder.losses
         asking = background(holder.ask("borrow", key, version))
         try:
             loan = await asyncio.shield(asking)
@@ -177,8 +180,8 @@ class Shelf:
             if isinstance(head[0], int):
                 head = await self._puller(holder).pull_head(number, head, None)
             result = await use(number, head, *details)
-            if holder.lost is not None:
-                # A holder that has given this reader up may have reused the memory.
+            if holder.losses != losses:
+                # That has ended the loan, so the holder may have reused the memory.
                 raise holder.error()
             return result
         finally:
@@ -198,11 +201,12 @@ class Shelf:
         target = self._target(source.head, into)
         await passed(target.events)
         await copy_politely(source.carried(), target.carried())
-        return target.open()
+        return _open(target)
 
     def _target(self, head: Head, into: Parcel | None) -> Parcel:
         if into is None:
             return allocate(head, self._local.host.device_type, self._local.pool)
+        _check_intact(into)
         return aim(head, into)
 
     def _blank(self, key: str, head: Head) -> Snapshot:
@@ -231,7 +235,17 @@ class Shelf:
     def _discard(self, spare: tuple[_Segment, float] | None) -> None:
         if spare is not None and spare[0].descriptor is not None:
             for peer in spare[0].mappers:
-                peer.post(("unmap", spare[0].id))
+                peer.post_when_connected(("unmap", spare[0].id))
+
+
+def _check_intact(target: Parcel) -> None:
+    if not target.is_intact():
+        raise asyncio.CancelledError  # The fetch has failed, with the reason.
+
+
+def _open(target: Parcel) -> Any:
+    _check_intact(target)
+    return target.open()
 
 
 def _offsets(head: Head) -> list[int]:

@@ -12,12 +12,13 @@ from typing import Any
 
 from raymesh.transport._leaves import plain_tensor_types
 from raymesh.transport._memory import ADDRESS_SPACE
-from raymesh.transport._parcel import Head, Parcel, pick
+from raymesh.transport._parcel import Head, Parcel
 from raymesh.transport._staging import Item
+from raymesh.transport._storage import check_storage
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
 _REMEMBERED = 64
-_FACTS = [operator.attrgetter(name) for name in ("__class__", "dtype", "shape", "requires_grad")]
+_FACTS = [operator.attrgetter(name) for name in ("dtype", "shape", "requires_grad")]
 _IS_CPU = operator.attrgetter("is_cpu")
 
 
@@ -25,6 +26,8 @@ _IS_CPU = operator.attrgetter("is_cpu")
 class _Known:
     head: Head
     starts: list[int]
+    sizes: list[int]
+    """Of the storages."""
     items: list[Item]
     """Bare views, which keep no tensor alive."""
 
@@ -47,19 +50,14 @@ class Shortcuts:
         except RuntimeError:  # Sparse and nested tensors have no pointer or no shape.
             found = None
         if found is None:
-            parcel = self._split(value, filling)
-        else:
-            parcel = self._recall(value, filling, *found)
-        if filling:
-            parcel.value = value
-            # A tensor can be given other memory while it waits, and the old must not be freed.
-            tensors = pick(parcel.leaves, parcel.manifest.tensors)
-            parcel.storages = [tensor.untyped_storage() for tensor in tensors]
-        return parcel
+            return self._split(value, filling)
+        return self._recall(value, filling, *found)
 
     def _recall(
         self, value: Any, filling: bool, key: Any, tensors: list[Any], starts: list[int]
     ) -> Parcel:
+        storages = list(map(plain_tensor_types()[0].untyped_storage, tensors))  # type: ignore[attr-defined]
+        sizes = list(map(type(storages[0]).nbytes, storages))
         known = self._known.get(key)
         if known is None:
             parcel = self._split(value, filling)
@@ -68,16 +66,22 @@ class Shortcuts:
             ):
                 if len(self._known) >= _REMEMBERED:
                     self._known.clear()
-                self._known[key] = _Known(parcel.head, starts, parcel.items)
+                self._known[key] = _Known(parcel.head, starts, sizes, parcel.items)
             return parcel
-        if known.starts != starts:
-            sizes = map(len, known.items)
-            items: list[Item] = [
-                ADDRESS_SPACE[start : start + size]
-                for start, size in zip(starts, sizes, strict=True)
-            ]
-            known = self._known[key] = _Known(known.head, starts, items)
-        return Parcel(known.head, tensors, known.items, [])
+        if known.starts != starts or known.sizes != sizes:
+            items: list[Item] = []
+            for tensor, storage, start, old in zip(
+                tensors, storages, starts, known.items, strict=True
+            ):
+                if start + len(old) > storage.data_ptr() + storage.nbytes():
+                    check_storage(tensor)
+                items.append(ADDRESS_SPACE[start : start + len(old)])
+            known = self._known[key] = _Known(known.head, starts, sizes, items)
+        parcel = Parcel(known.head, tensors, known.items, [])
+        parcel.memory = (storages, starts)
+        if filling:
+            parcel.filling, parcel.value = True, value
+        return parcel
 
 
 def _look_at_tensor(tensor: Any) -> tuple[Any, list[Any], list[int]] | None:
@@ -98,14 +102,17 @@ def _look_at_container(
         return None
     keyed = kind in (dict, OrderedDict)
     tensors = list(value.values() if keyed else value)
-    if type(tensors[0]) not in tensor_types or not set(map(type, tensors)) <= set(tensor_types):
+    if type(tensors[0]) not in tensor_types:
+        return None
+    classes = tuple(map(type, tensors))
+    if not set(classes) <= set(tensor_types):
         return None
     base: Any = tensor_types[0]
     if not (all(map(_IS_CPU, tensors)) and all(map(base.is_contiguous, tensors))):
         return None
     if any(map(base.is_neg, tensors)) or any(map(vars, tensors)):
         return None
-    classes, dtypes, shapes, grads = (tuple(map(fact, tensors)) for fact in _FACTS)
+    dtypes, shapes, grads = (tuple(map(fact, tensors)) for fact in _FACTS)
     if any(dtype.is_complex for dtype in set(dtypes)):  # They may be lazily conjugated.
         return None
     names = None

@@ -3,28 +3,49 @@
 import functools
 import io
 import pickle
+from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
 from raymesh.errors import ConfigError
-from raymesh.transport import _leaves
+from raymesh.transport import _kinds, _leaves, _pieces
+from raymesh.transport._contents import contents, start_of
 from raymesh.transport._memory import ADDRESS_SPACE
-from raymesh.transport._parcel import Parcel, leaf
+from raymesh.transport._parcel import Parcel, leaf, load_class
 from raymesh.transport._shortcuts import Shortcuts
 from raymesh.transport._staging import Item, fence
+from raymesh.transport._storage import check_storage
 
 
 @functools.cache
-def splitter(base: type[pickle.Pickler] = pickle.Pickler) -> Callable[..., Parcel]:
+def splitter(base: Any = pickle.Pickler) -> Callable[..., Parcel]:
     """The function that splits values. Members pass Ray's pickler, which knows their classes."""
-    fall_back = getattr(base, "reducer_override", lambda _self, _value: NotImplemented)
+    kind = splitter_class(base)
+
+    def split(value: Any, filling: bool) -> Parcel:
+        try:
+            return kind(filling).split(value)  # type: ignore[no-any-return]
+        except ConfigError:
+            raise
+        except Exception as error:
+            what = "`into`" if filling else "the value"
+            raise ConfigError(f"{what} can't be pickled: {error}") from error
+
+    return Shortcuts(split)
+
+
+@functools.cache
+def splitter_class(base: Any) -> Any:
     plain_specs: dict[Any, tuple[Any, ...]] = {}
 
-    class Splitter(base):  # type: ignore[valid-type, misc]
-        def __init__(self, filling: bool) -> None:
+    class Splitter(base):  # type: ignore[misc]
+        fall_back = getattr(base, "reducer_override", lambda _self, _value: NotImplemented)
+
+        def __init__(self, filling: bool, buffer_callback: Any = None) -> None:
             self.file = io.BytesIO()
-            super().__init__(self.file, protocol=5)
-            self.filling = filling
+            super().__init__(self.file, protocol=5, buffer_callback=buffer_callback)
+            self.wrappers: _kinds.Wrappers | None = {} if filling else None
+            self.has_objects = False
             self.tensor_types = _leaves.plain_tensor_types()
             self.leaves: list[Any] = []
             self.items: list[Item] = []
@@ -37,7 +58,12 @@ def splitter(base: type[pickle.Pickler] = pickle.Pickler) -> Callable[..., Parce
             aliases = self.find_aliases()
             manifest = pickle.dumps((self.specs, aliases), 5) if self.specs else b""
             head = (self.file.getvalue(), manifest)
-            return Parcel(head, self.leaves, self.items, fence(self.devices))
+            parcel = Parcel(head, self.leaves, self.items, fence(self.devices))
+            if self.wrappers is not None:
+                parcel.filling, parcel.wrappers = True, self.wrappers
+                if not self.has_objects or _is_filled_in_place(value, parcel):
+                    parcel.value = value
+            return parcel
 
         def reducer_override(self, value: Any) -> Any:
             kind = type(value)
@@ -51,6 +77,9 @@ def splitter(base: type[pickle.Pickler] = pickle.Pickler) -> Callable[..., Parce
                     plain = False
                 if plain and not value.__dict__:
                     if spec := plain_specs.get(key):
+                        storage = value.untyped_storage()
+                        if start + spec[0] > storage.data_ptr() + storage.nbytes():
+                            check_storage(value)
                         self.leaves.append(value)
                         self.items.append(ADDRESS_SPACE[start : start + spec[0]])
                         self.specs.append(spec)
@@ -66,11 +95,31 @@ def splitter(base: type[pickle.Pickler] = pickle.Pickler) -> Callable[..., Parce
             elif _leaves.is_plain_array(value):
                 return self.add(value)
             elif not isinstance(value, self.tensor_types):
-                return fall_back(self, value)
-            return _leaves.reduce_tensor(value, self.add, filling=self.filling)
+                return self.reduce_object(value)
+            reduced = _kinds.reduce_tensor(value, self.add, self.wrappers)
+            self.has_objects |= reduced is NotImplemented
+            return reduced
+
+        def reduce_object(self, value: Any) -> Any:
+            if isinstance(value, type):
+                return self.reduce_class(value)
+            if _pieces.is_device_mesh(value):
+                return _pieces.reduce_device_mesh(value)
+            self.has_objects |= type(value) is not OrderedDict
+            if isinstance(value, _leaves.array_types()):
+                return _kinds.reduce_array_subclass(value, self.wrappers)
+            return self.fall_back(value)
+
+        def reduce_class(self, kind: type) -> Any:
+            """One that goes by value is pickled apart: tensors in its code aren't the value's."""
+            if self.fall_back(kind) is NotImplemented:
+                return NotImplemented
+            file = io.BytesIO()
+            base(file, protocol=5).dump(kind)
+            return load_class, (file.getvalue(),)
 
         def add(self, value: Any) -> tuple[Any, ...]:
-            if self.filling:
+            if self.wrappers is not None:
                 _leaves.check_fillable(value)
             spec, item, place = _leaves.describe(value)
             if spec.device != "cpu":
@@ -93,13 +142,24 @@ def splitter(base: type[pickle.Pickler] = pickle.Pickler) -> Callable[..., Parce
                             self.items[index] = self.items[primary]
             return aliases
 
-    def split(value: Any, filling: bool) -> Parcel:
-        try:
-            return Splitter(filling).split(value)
-        except ConfigError:
-            raise
-        except Exception as error:
-            what = "`into`" if filling else "the value"
-            raise ConfigError(f"{what} can't be pickled: {error}") from error
+    return Splitter
 
-    return Shortcuts(split)
+
+def _is_filled_in_place(into: Any, parcel: Parcel) -> bool:
+    """Whether writing to the leaves updates all of `into`. Raises if it would miss a tensor.
+
+    A class may hand pickle copies of its tensors, or tensors that it makes for the occasion.
+    """
+    held = {path: (start_of(tensor), type(tensor)) for path, tensor in contents(into)}
+    written = set(map(start_of, parcel.leaves))
+    missed = {path: start for path, (start, _) in held.items() if start not in written}
+    if missed:
+        # What doesn't come back from pickling, such as a cache, isn't part of the value.
+        for path, tensor in contents(parcel.join()):
+            if path in missed and missed[path] != start_of(tensor):
+                raise ConfigError(
+                    f"`into` can't be filled in place: the {held[path][1].__name__} at {path} is "
+                    "pickled as a copy. Nothing was consumed. Put plain tensors or arrays in "
+                    "`into`, or receive without it."
+                )
+    return written - {0} <= {start for start, _ in held.values()}

@@ -11,6 +11,7 @@ from typing import Any
 
 from raymesh.transport._copier import Copier
 from raymesh.transport._memory import batches
+from raymesh.transport._storage import check_storage, resizing
 
 WINDOW = 16 * 1024 * 1024
 _copier = Copier()
@@ -47,6 +48,12 @@ class Staged:
 
     def exchange(self, flat: Any, *, writing: bool) -> None:
         """Copy this range into `flat`, or from it when `writing`."""
+        with resizing:
+            if not _is_array(self.data):
+                check_storage(self.data)
+            self._exchange(flat, writing)
+
+    def _exchange(self, flat: Any, writing: bool) -> None:
         data = _as_plain_numbers(self.data)
         with _side_stream(data, flat):
             if _is_array(data):

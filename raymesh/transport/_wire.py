@@ -1,11 +1,13 @@
 """A connected socket, driven by the event loop without copies."""
 
 import asyncio
+import contextlib
 import pickle
 import socket
 from collections.abc import Sequence
 from typing import Any
 
+from raymesh._fork import keep_from_children
 from raymesh._future import wake
 from raymesh.transport._frames import LENGTH, check_length, frame
 
@@ -21,6 +23,7 @@ class Wire:
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
+        keep_from_children(connection)
         self._socket = connection
         self._fd = connection.fileno()
         self._loop = asyncio.get_running_loop()
@@ -119,10 +122,17 @@ class Wire:
             return
         self._unwatch()
         self._loop.remove_writer(self._fd)
-        self._socket.close()
+        hang_up(self._socket)
         for waiter in (self._reader, self._writer):
             if waiter is not None and not waiter.done():
                 waiter.set_exception(ConnectionAbortedError("the connection was closed"))
+
+
+def hang_up(connection: socket.socket) -> None:
+    """Closing alone tells the other end nothing while a forked child has the socket too."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_WR)
+    connection.close()
 
 
 def advance(buffers: list[Any], count: int) -> None:

@@ -6,6 +6,8 @@ class TestMine(Conformance):
 
 import contextlib
 import functools
+import random
+import time
 import types
 import warnings
 from collections.abc import Iterator
@@ -80,6 +82,13 @@ def _assert_same(got: Any, sent: Any) -> None:
             _assert_same(ours, theirs)
     else:
         assert got == sent
+
+
+def _count_changed(endpoint: Any, peer: Any) -> int:
+    changed = 0
+    while (value := endpoint.recv(peer).result(PATIENCE)) is not None:
+        changed += bool(value.any())
+    return changed
 
 
 class _Pair:
@@ -225,6 +234,17 @@ class Conformance:
         _assert_same([pair.recv().result(PATIENCE) for _ in values], values)
         pair.there.result()
         assert [send.result(PATIENCE) for send in sends] == [None] * len(values)
+
+    def test_a_cancelled_send_arrives_as_it_was_or_not_at_all(self, pair: _Pair) -> None:
+        pair.there.start(_count_changed, pair.here.local.address)
+        value, delay = torch.zeros(_MIB, device=self.device), 0.005
+        for _ in range(60):
+            sending = pair.send(value.zero_())
+            time.sleep(random.random() * delay)
+            delay *= 1.2 if sending.cancel() else 0.7  # Stays near the length of a transfer.
+            value[-1024:] = 1
+        pair.send(None).result(PATIENCE)
+        assert pair.there.result() == 0
 
     def test_a_peers_death_is_an_error_and_its_replacement_works(self, pair: _Pair) -> None:
         value = self._floats(64 * _MIB)

@@ -1,95 +1,29 @@
 """What holds above the back ends: flow control, cancellation, generations and fallback."""
 
 import asyncio
+import enum
+import gc
 import os
+import threading
 import tracemalloc
 from pathlib import Path
 
 import numpy
 import pytest
 import torch
+from two_ends import MIB, block, on_its_loop, scripted
 from waiting import WAIT, until
 
 from raymesh import ConfigError, TransportError
-from raymesh._future import launch
+from raymesh._future import outlast
 from raymesh.transport import (
-    Ability,
-    Channel,
-    Transport,
-    _endpoint,
     _inbox,
+    _outbox,
     _puller,
-    _registry,
     _shm,
-    register,
+    _tray,
 )
 from raymesh.transport._harness import Remote, start_endpoint, stop_endpoint
-
-MIB = 1024 * 1024
-
-
-class Ends:
-    def __init__(self):
-        self.a, self.b = start_endpoint(), start_endpoint()
-
-    def send(self, value, **options):
-        return self.a.send(value, self.b.local.address, **options)
-
-    def recv(self, **options):
-        return self.b.recv(self.a.local.address, **options)
-
-    def route(self):
-        return self.a.route(self.b.local.address).result(WAIT)
-
-    def pass_on(self, value, **options):
-        received = self.recv(**options)
-        self.send(value).result(WAIT)
-        return received.result(WAIT)
-
-
-@pytest.fixture
-def ends(monkeypatch):
-    monkeypatch.setattr(_registry, "_backends", dict(_registry._backends))
-    monkeypatch.setattr(_endpoint, "TICK", 0.5)
-    ends = Ends()
-    yield ends
-    stop_endpoint(ends.a)
-    stop_endpoint(ends.b)
-
-
-def block(fill, size=MIB):
-    return numpy.full(size, fill, numpy.uint8)
-
-
-def scripted(act):
-    """Registers the preferred back end: TCP that first awaits `act(sending, call number)`."""
-
-    class Scripted(Channel):
-        def __init__(self, wire):
-            self.wire, self.calls = wire, 0
-
-        async def send(self, buffers):
-            self.calls += 1
-            await act(True, self.calls)
-            await self.wire.write(buffers)
-
-        async def recv(self, buffers):
-            self.calls += 1
-            await act(False, self.calls)
-            await self.wire.read_into(buffers)
-
-    @register
-    class Backend(Transport):
-        name = "scripted"
-
-        @classmethod
-        def probe(cls, host):
-            return Ability(speed=1000)
-
-        async def connect(self, wire, *, device, sending):
-            return Scripted(wire)
-
-    return Backend
 
 
 def test_the_value_may_change_once_send_completes(ends):
@@ -130,14 +64,17 @@ def test_a_cancelled_recv_or_send_consumes_nothing(ends, monkeypatch):
 
 
 @pytest.mark.parametrize("filling", [False, True])
-async def test_a_result_that_a_cancelled_task_never_saw_is_put_back(ends, filling):
+async def test_a_result_that_a_cancelled_task_never_saw_is_put_back(ends, filling, monkeypatch):
     into = block(0) if filling else None
     receiving = ends.recv(into=into)
     task = asyncio.ensure_future(receiving)
     ends.send(block(1))
     until(receiving.done)  # Without yielding, so the task can't take the result.
-    task.cancel()
-    await asyncio.wait([task])
+    with monkeypatch.context() as patch:
+        patch.setattr(ends.b.local, "pool", None)  # Only the endpoint's own thread may use it.
+        task.cancel()
+        await asyncio.wait([task])
+    assert task.cancelled()
     if filling:
         into[:] = 7
     ends.send(block(2))
@@ -223,22 +160,19 @@ def test_shared_memory_is_private_and_has_no_name_to_outlive_a_kill(ends):
 
 
 def test_messages_to_a_rank_never_cross_generations(ends):
-    def enter(endpoint, generation):
-        async def step():
-            endpoint.enter_generation(generation)
-
-        launch(step(), endpoint.loop).result(WAIT)
-
     ends.send("old", generation=0).result(WAIT)
     ends.send("to the member").result(WAIT)
     ends.send("early", tag=1, generation=1).result(WAIT)
     outdated = ends.recv(tag=1, generation=0)
     ends.route()
-    enter(ends.b, 1)
+    on_its_loop(ends.b, lambda: ends.b.enter_generation(1))
     with pytest.raises(TransportError, match="generation 1"):
         outdated.result(WAIT)
     assert ends.recv(generation=1).result(WAIT) == "to the member"
     assert ends.recv(tag=1, generation=1).result(WAIT) == "early"
+    for late in (ends.recv(generation=0), ends.b.send(0, ends.a.local.address, generation=0)):
+        with pytest.raises(TransportError, match="generation 1"):
+            late.result(WAIT)
 
 
 def test_into_needs_bounded_memory_even_when_strided(ends):
@@ -317,7 +251,8 @@ def test_a_result_is_the_receivers_own_while_any_view_of_it_lives(ends):
 @pytest.mark.parametrize("seed", range(3))
 def test_pushed_messages_of_any_size_survive_the_trays_wrapping(ends, seed):
     chance = numpy.random.default_rng(seed)
-    ends.pass_on(block(0))
+    for _ in range(2):
+        ends.pass_on(block(0))
     ends.route()
     sizes = chance.integers(1, 2 * MIB, 150).tolist()
     receives = [ends.recv() for _ in sizes[:100]]
@@ -349,3 +284,115 @@ def test_a_remembered_structure_follows_every_change_to_its_tensors(ends):
             torch.testing.assert_close(got, state, rtol=0, atol=0)
             for fact in (torch.Tensor.data_ptr, id, lambda tensor: tensor.requires_grad):
                 assert len(set(map(fact, got.values()))) == len(set(map(fact, state.values())))
+
+
+def test_a_send_cancelled_as_its_last_bytes_are_read_doesnt_arrive(ends):
+    value, sends = block(0), []
+
+    async def cancel_from_another_thread(sending, call):
+        if sending and len(sends) == 1:
+            thread = threading.Thread(target=sends.pop().cancel)
+            thread.start()
+            thread.join()
+            value[-1] = 1
+
+    scripted(cancel_from_another_thread)
+    ends.route()
+    receiving = ends.recv()
+    on_its_loop(ends.a, lambda: sends.append(ends.send(value)))
+    until(lambda: value[-1])
+    ends.send("next")
+    assert receiving.result(WAIT) == "next"
+
+
+def test_a_small_send_cancelled_while_it_is_copied_doesnt_arrive(ends, monkeypatch):
+    value, sends, real = block(0, 100), [], _outbox.readable
+    ends.route()
+
+    def cancel_meanwhile(*arguments):
+        until(lambda: sends)
+        sends[0].cancel()
+        value[:] = 1
+        return real(*arguments)
+
+    monkeypatch.setattr(_outbox, "readable", cancel_meanwhile)
+    sends.append(ends.send(value))
+    assert ends.pass_on("next") == "next"
+
+
+def test_a_recv_waits_out_the_late_writes_of_a_withdrawn_message(ends):
+    writing, written = threading.Event(), []
+
+    async def write_late(sending, call):
+        if not sending and not writing.is_set():
+            writing.set()
+            try:
+                await asyncio.Event().wait()
+            finally:
+                await outlast(asyncio.sleep(0.2))
+                into[:] = 1
+                written.append(True)
+
+    scripted(write_late)
+    into = block(0, 100)
+    receiving = ends.recv(into=into)
+    first = ends.send(block(1, 100), transport="scripted")
+    assert writing.wait(WAIT) and first.cancel()
+    ends.send(block(2, 100))
+    receiving.result(WAIT)
+    until(lambda: written)
+    assert into.min() == 2
+
+
+def test_the_messages_of_closed_senders_are_kept_and_count(ends, monkeypatch):
+    monkeypatch.setattr(_inbox, "CAPACITY", 8 * MIB)
+    taken = {}
+    for size in (3 * MIB, 3 * MIB, 60_000, 60_000, 60_000):
+        sender = start_endpoint()
+        sender.route(ends.b.local.address).result(WAIT)
+        sends = [sender.send(block(n, size), ends.b.local.address) for n in range(60)]
+        for _ in range(8):  # Each answer follows a pull that was under way.
+            sender.route(ends.b.local.address).result(WAIT)
+        stop_endpoint(sender)
+        address = sender.local.address
+        on_its_loop(ends.b, lambda address=address: ends.b.declare_dead(address.id, "closed"))
+        taken[address] = (size, sum(not send._failed for send in sends))
+    held = sum(size * count for size, count in taken.values())
+    assert 6 * MIB <= held <= 8 * MIB + 3 * _tray.FIRST_CREDIT
+    for address, (_, count) in taken.items():
+        assert [ends.b.recv(address).result(WAIT)[0] for _ in range(count)] == [*range(count)]
+    ends.send(block(1, 5 * MIB)).result(WAIT)  # There is room again.
+
+
+def test_an_idle_pair_gives_its_shared_memory_back(ends):
+    def mapped():
+        return Path("/proc/self/maps").read_text().count("memfd:raymesh")
+
+    gc.collect()
+    before = mapped()
+    for _ in range(2):
+        for fill in range(4):
+            assert ends.pass_on(block(fill)).min() == fill
+        assert mapped() > before
+        until(lambda: mapped() <= before)
+
+
+def test_a_tag_counts_by_its_value_whatever_its_class(ends):
+    number, word = enum.IntEnum("Number", ["ONE"]), enum.Enum("Word", {"A": "a"}, type=str)
+    ends.send(1, tag=number.ONE), ends.send(2, tag=word.A)
+    assert [ends.recv(tag=tag).result(WAIT) for tag in (numpy.int8(1), "a")] == [1, 2]
+
+
+def test_nothing_waits_for_a_rank_that_has_returned(ends, monkeypatch):
+    monkeypatch.setattr(_inbox, "CAPACITY", 1)
+    waiting = ends.recv(tag=1)
+    ends.send("last words")
+    on_its_loop(ends.a, lambda: ends.a.announce_return(0))
+    assert ends.recv().result(WAIT) == "last words"
+    ends.b.send(block(1, 3 * MIB), ends.a.local.address).result(WAIT)
+    for doomed in (waiting, ends.recv(), ends.b.send(block(2, 3 * MIB), ends.a.local.address)):
+        with pytest.raises(ConfigError, match="has returned"):
+            doomed.result(WAIT)
+    for end in (ends.a, ends.b):
+        on_its_loop(end, lambda end=end: end.enter_generation(1))
+    assert ends.pass_on("again") == "again"

@@ -1,0 +1,32 @@
+"""What calls, results and constructors' arguments become for their way through Ray."""
+
+from typing import Any
+
+import ray
+from ray.actor import ActorHandle
+from ray.cloudpickle import CloudPickler
+
+from raymesh.transport import _packing
+
+_ATOMS = frozenset({type(None), bool, float, str})
+_LOADS_A_NAME = b"\x93"  # Pickle's STACK_GLOBAL.
+
+
+def pack(value: Any) -> Any:
+    """Ray unpickles nothing of the user's in this, but still counts the references in it."""
+    if type(value) in _ATOMS or (type(value) is int and abs(value) < 2**63):
+        return value
+    return _packing.pack(value, CloudPickler, (ray.ObjectRef, ActorHandle))
+
+
+def unpack(payload: Any, *, foreign_pieces: bool = False) -> Any:
+    if type(payload) is not list:
+        return payload
+    return _packing.unpack(payload, foreign_pieces=foreign_pieces)
+
+
+def may_run_code(payload: Any) -> bool:
+    """Whether unpacking might import a module or call a class, and so block."""
+    if type(payload) is not list:
+        return False
+    return type(payload[0]) is not bytes or _LOADS_A_NAME in payload[0]

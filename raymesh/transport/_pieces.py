@@ -1,0 +1,150 @@
+"""DTensors: which region of its whole each one holds, and how it is rebuilt in another process."""
+
+import pickle
+import sys
+from typing import Any, NamedTuple
+
+from raymesh.errors import ConfigError
+
+_Runs = list[tuple[int, int]]
+"""Indices along one axis, as (start, stop) in the order in which the piece holds them."""
+
+
+class RegionError(ConfigError):
+    """A piece arrived where another region belongs."""
+
+
+class Region(NamedTuple):
+    """What a piece holds of a whole tensor. Equal regions hold the same elements."""
+
+    shape: tuple[int, ...]
+    runs: tuple[tuple[tuple[int, int], ...], ...]
+    terms: tuple[str, ...]
+    """The placements that aren't cuts, such as `Partial`, each with the piece's place in it."""
+
+    def __str__(self) -> str:
+        axes = ["+".join(f"{start}:{stop}" for start, stop in runs) or "0:0" for runs in self.runs]
+        return " ".join([f"the piece [{', '.join(axes)}] of {list(self.shape)}", *self.terms])
+
+
+def is_dtensor(value: Any) -> bool:
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
+    return kind is not None and isinstance(value, kind)
+
+
+def is_device_mesh(value: Any) -> bool:
+    module = sys.modules.get("torch.distributed.device_mesh")
+    return type(value) is getattr(module, "DeviceMesh", None)
+
+
+def region_of(tensor: Any) -> Region | None:
+    """`None` for a DTensor that this process holds whole."""
+    shape, mesh = tuple(tensor.shape), tensor.device_mesh
+    whole: list[_Runs] = [[(0, size)] if size else [] for size in shape]
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return Region(shape, ((),) * len(shape), ("outside its device mesh",))
+    runs, terms = list(whole), []
+    for axis in _cutting_order(tensor):
+        placement, count, index = tensor.placements[axis], mesh.size(axis), coordinate[axis]
+        if count == 1 or placement.is_replicate():
+            continue
+        if type(placement).__name__ in ("Shard", "_StridedShard"):
+            stripes = int(getattr(placement, "split_factor", 1))
+            runs[placement.dim] = _joined(
+                [
+                    run
+                    for stripe in range(stripes)
+                    for run in _chunk(_chunk(runs[placement.dim], stripe, stripes), index, count)
+                ]
+            )
+        else:
+            terms.append(f"{placement!r}, {index} of {count}")
+    if runs == whole and not terms and tensor._local_tensor.shape == shape:
+        return None
+    return Region(shape, tuple(map(tuple, runs)), tuple(terms))
+
+
+def reduce_dtensor(tensor: Any, local: Any) -> tuple[Any, ...]:
+    region = region_of(tensor)
+    plain = None if region is None else tuple(region)
+    return _dtensor, (local, plain, tensor._spec, tensor.requires_grad)
+
+
+def reduce_device_mesh(mesh: Any) -> tuple[Any, ...]:
+    """Apart from the value, since the table of ranks in it is no tensor to fill."""
+    return _device_mesh, (pickle.dumps(mesh),)
+
+
+def _dtensor(local: Any, _region: Any, spec: Any, requires_grad: bool) -> Any:
+    from torch.distributed.tensor import DTensor
+
+    spec._hash = None  # Hashes differ between processes.
+    return DTensor(local, spec, requires_grad=requires_grad)
+
+
+def own_dtensor(local: Any, region: Any, spec: Any, requires_grad: bool) -> Any:
+    return adopt(_dtensor(local, region, spec, requires_grad), region and Region(*region))
+
+
+def adopt(tensor: Any, region: Region | None) -> Any:
+    """Make another process's DTensor this one's. It must hold the region that belongs here."""
+    import torch.distributed as dist
+
+    placed = dist.is_initialized() and _place(tensor.device_mesh, dist.get_rank())
+    if (region_of(tensor) if placed else None) != region:
+        raise RegionError(
+            f"a DTensor holds {region or 'all of its tensor'}, which isn't this member's part of "
+            "it. Nothing was consumed. Give `into` with that region, or pass on the DTensor's "
+            "full_tensor() or to_local()."
+        )
+    return tensor
+
+
+def _device_mesh(pickled: bytes) -> Any:
+    mesh = pickle.loads(pickled)
+    mesh._hash = None
+    return mesh
+
+
+def _place(mesh: Any, rank: int) -> bool:
+    """A pickled mesh has its sender's coordinate, by which torch would cut rows here."""
+    try:
+        found = (mesh.mesh == rank).nonzero()
+    except RuntimeError:  # A slice of a mesh that doesn't have this rank.
+        return False
+    if not len(found):
+        return False
+    mesh._rank, mesh._coordinate_on_dim = rank, tuple(found[0].tolist())
+    if (root := getattr(mesh, "_root_mesh", None)) is not None:
+        _place(root, rank)
+    return True
+
+
+def _cutting_order(tensor: Any) -> list[int]:
+    """The mesh's axes, in the order in which they cut the tensor."""
+    entries = getattr(tensor._spec, "shard_order", None) or ()
+    stated = [axis for entry in entries for axis in entry.mesh_dims]
+    return list(dict.fromkeys([*stated, *range(len(tensor.placements))]))
+
+
+def _chunk(runs: _Runs, index: int, count: int) -> _Runs:
+    """One of `count` parts, sized as by `torch.chunk`: the last ones may be short or empty."""
+    size = -(-sum(stop - start for start, stop in runs) // count)
+    low, high = index * size, (index + 1) * size
+    part = []
+    for start, stop in runs:
+        first, last = max(low, 0), min(high, stop - start)
+        if first < last:
+            part.append((start + first, start + last))
+        low, high = low - (stop - start), high - (stop - start)
+    return part
+
+
+def _joined(runs: _Runs) -> _Runs:
+    joined: _Runs = []
+    for start, stop in runs:
+        if joined and joined[-1][1] == start:
+            start = joined.pop()[0]
+        joined.append((start, stop))
+    return joined
