@@ -43,7 +43,7 @@ class Roles:
         return [name for name in names if name is not None]
 
     def choose(self, available: list[str], source: str, index: Sequence[str] = ()) -> list[str]:
-        """The columns to read. Those of a stored index count only if they are named."""
+        """The columns to read. Those in `index` count only if they are named."""
         named = {*(self.features or ()), *self.targets}
         if self.features is None:
             named |= set(available) - set(index)

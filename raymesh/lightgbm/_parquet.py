@@ -1,9 +1,6 @@
-"""Finding Parquet files, and reading a range of one's rows."""
+"""Parquet files with their hive keys, and reading a range of one's rows."""
 
-import fnmatch
-import glob
-import itertools
-import os
+import posixpath
 from collections import deque
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -16,20 +13,26 @@ import numpy as np
 
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._blocks import Block, Roles, block_rows, cut, index_columns
+from raymesh.lightgbm._listing import Location, list_files
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
 
 @dataclass(frozen=True)
 class ParquetFile:
-    """`keys` are the columns that its hive folders stand for."""
+    """`keys` are the columns that its hive folders stand for.
+
+    The `outer` ones are above the data, such as `/runs/id=7`, and count only if they are named.
+    """
 
     filesystem: Any
     path: str
     rows: int
     keys: dict[str, Any]
+    outer: list[str]
 
     def read(self, roles: Roles, span: slice) -> Iterator[Block]:
+        keys = roles.choose(list(self.keys), self.path, self.outer)
         with _opened(self.filesystem, self.path) as file:
             schema = file.schema_arrow
             names = roles.choose(schema.names, self.path, index_columns(schema))
@@ -38,8 +41,8 @@ class ParquetFile:
                 for name in categories & columns.keys():
                     columns[name] = columns[name].dictionary_encode()
                 rows = max(map(len, columns.values()))
-                for key, value in self.keys.items():
-                    columns.setdefault(key, np.full(rows, value))
+                for key in keys:
+                    columns.setdefault(key, np.full(rows, self.keys[key]))
                 yield from cut(columns, roles, self.path)
 
 
@@ -50,71 +53,51 @@ def _numbered_categories(schema: Any) -> set[str]:
     return named & {field.name for field in schema if not str(field.type).startswith("dictionary")}
 
 
-def find_files(location: str | os.PathLike[str]) -> list[ParquetFile]:
-    """The files of a path, directory, glob or URI. Only their footers are read."""
-    try:
-        import pyarrow as pa
-        import pyarrow.fs
-    except ImportError:
-        raise ConfigError("reading Parquet needs pyarrow: pip install 'raymesh[tables]'") from None
-
-    location = os.fspath(location)
-    try:
-        if "://" in location:
-            filesystem, pattern = pa.fs.FileSystem.from_uri(location)
-        else:
-            filesystem = pa.fs.LocalFileSystem()
-            pattern = os.path.abspath(os.path.expanduser(location))
-        root, paths = _list(filesystem, pattern.rstrip("/"))
-    except (OSError, pa.ArrowException) as error:
-        raise ConfigError(f"can't list {location}: {error}") from None
-    if not paths:
-        raise ConfigError(f"there is no Parquet file at {location}")
-
-    def count_rows(path: str) -> int:
-        with _opened(filesystem, path) as file:
-            return int(file.metadata.num_rows)
-
+def find_files(locations: Sequence[Location]) -> list[list[ParquetFile]]:
+    """The files of each location of one set of data. Only their footers are read."""
+    if not locations:
+        return []
     with ThreadPoolExecutor(8) as pool:
-        counts = list(pool.map(count_rows, paths))
-    keys = _hive_keys([path.removeprefix(root) for path in paths])
-    return [ParquetFile(filesystem, *file) for file in zip(paths, counts, keys, strict=True)]
+        listings = list_files(locations, pool)
+        paths = [path for listing in listings for path in listing.paths]
+        filesystems = [listing.filesystem for listing in listings for _ in listing.paths]
+        facts = zip(pool.map(_count_rows, filesystems, paths), _hive_keys(paths), strict=True)
+    shared = _partition_keys(paths) if len(locations) > 1 else set()
+
+    def describe(filesystem: Any, root: str, path: str) -> ParquetFile:
+        rows, keys = next(facts)
+        inner = shared | _keys_in(path.removeprefix(root)).keys()
+        return ParquetFile(filesystem, path, rows, keys, [key for key in keys if key not in inner])
+
+    return [
+        [describe(each.filesystem, each.root, path) for path in each.paths] for each in listings
+    ]
 
 
-def _list(filesystem: Any, pattern: str) -> tuple[str, list[str]]:
-    from pyarrow.fs import FileSelector, FileType
-
-    found = filesystem.get_file_info(pattern)
-    if found.is_file:
-        return pattern, [pattern]
-    parts = pattern.split("/")
-    literal = parts
-    if found.type == FileType.NotFound:
-        literal = list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
-    root = "/".join(literal)
-    paths = []
-    for file in filesystem.get_file_info(FileSelector(root, allow_not_found=True, recursive=True)):
-        below = file.path.removeprefix(root).strip("/").split("/")
-        hidden = any(part[0] == "." or (part[0] == "_" and "=" not in part) for part in below)
-        if file.is_file and not hidden and _matches(below, parts[len(literal) :]):
-            paths.append(file.path)
-    return root, sorted(paths)
+def _count_rows(filesystem: Any, path: str) -> int:
+    with _opened(filesystem, path) as file:
+        return int(file.metadata.num_rows)
 
 
-def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
-    """Whether the pattern names the path or a directory above it."""
-    if not pattern or not path:
-        return not pattern
-    if pattern[0] == "**":
-        return _matches(path, pattern[1:]) or _matches(path[1:], pattern)
-    return fnmatch.fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:])
+def _keys_in(path: str) -> dict[str, Any]:
+    pairs = (folder.split("=", 1) for folder in path.split("/")[:-1] if "=" in folder)
+    return {unquote(name): unquote(value) for name, value in pairs}
+
+
+def _partition_keys(paths: list[str]) -> set[str]:
+    """The keys of the partitioned directory that the files were picked from, if there is one."""
+    paths = [path.lstrip("/") for path in paths]
+    top = posixpath.commonpath(list(map(posixpath.dirname, paths)))
+    while "=" in posixpath.basename(top):
+        top = posixpath.dirname(top)
+    keys = [_keys_in(path.removeprefix(top)) for path in paths]
+    names = set(keys[0]).intersection(*keys)
+    differ = any(found[name] != keys[0][name] for found in keys for name in names)
+    return names if differ else set()
 
 
 def _hive_keys(paths: list[str]) -> list[dict[str, Any]]:
-    keys: list[dict[str, Any]] = []
-    for path in paths:
-        pairs = (folder.split("=", 1) for folder in path.split("/")[:-1] if "=" in folder)
-        keys.append({unquote(name): unquote(value) for name, value in pairs})
+    keys = list(map(_keys_in, paths))
     for name in set().union(*keys):
         typed = _typed({found[name] for found in keys if name in found} - {_HIVE_NULL})
         for found in keys:

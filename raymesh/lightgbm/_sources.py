@@ -11,6 +11,7 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 import raymesh
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._blocks import Block, Roles, cut
+from raymesh.lightgbm._limits import check_row_count
 from raymesh.lightgbm._parquet import ParquetFile, find_files
 
 
@@ -46,25 +47,20 @@ class Stored:
 Piece = ParquetFile | Stored
 
 
-def find_pieces(data: Any, roles: Roles, source: str) -> Iterator[Piece]:
+def find_pieces(data: Any, roles: Roles, source: str) -> list[Piece]:
     """Runs in the driver, which reads no file and calls no loader."""
-    for name, part in _partitions(data, source):
-        if isinstance(part, str | os.PathLike):
-            yield from find_files(part)
-        elif hasattr(part, "iter_internal_ref_bundles"):
-            yield from _dataset_pieces(part, name)
-        elif callable(part):
-            yield Stored(name, _put_loader(part, name), None, _this_node())
-        else:
-            for block in cut(part, roles, name):
-                yield Stored(name, ray.put(block), len(block), _this_node())
+    partitions = _with_files(data, source)
+    # Arrays may be mapped from disk, so they are counted before any is copied.
+    check_row_count(sum(_rows_in_memory(part) for _, part in partitions), source)
+    pieces = [piece for name, part in partitions for piece in _pieces(part, roles, name)]
+    check_row_count(sum(piece.rows or 0 for piece in pieces), source)
+    return pieces
 
 
 def read_whole(data: Any, roles: Roles, source: str) -> Iterator[Block]:
-    for name, part in _partitions(data, source):
-        if isinstance(part, str | os.PathLike):
-            for file in find_files(part):
-                yield from file.read(roles, slice(0, file.rows))
+    for name, part in _with_files(data, source):
+        if isinstance(part, ParquetFile):
+            yield from part.read(roles, slice(0, part.rows))
         elif callable(part):
             yield from read_whole(part(), roles, name)
         else:
@@ -91,6 +87,38 @@ def _partitions(data: Any, source: str) -> Iterator[tuple[str, Any]]:
             yield from _partitions(part, f"{source}[{position}]")
     else:
         yield source, data
+
+
+def _with_files(data: Any, source: str) -> list[tuple[str, Any]]:
+    """The partitions, with each location's files in its place."""
+    partitions = list(_partitions(data, source))
+    files = iter(find_files([part for _, part in partitions if _is_location(part)]))
+    return [
+        (name, each)
+        for name, part in partitions
+        for each in (next(files) if _is_location(part) else [part])
+    ]
+
+
+def _is_location(part: Any) -> bool:
+    return isinstance(part, str | os.PathLike)
+
+
+def _rows_in_memory(part: Any) -> int:
+    x = part[0] if isinstance(part, tuple) and part else part
+    return int(next(iter(getattr(x, "shape", ())), 0))
+
+
+def _pieces(part: Any, roles: Roles, source: str) -> Iterator[Piece]:
+    if isinstance(part, ParquetFile):
+        yield part
+    elif hasattr(part, "iter_internal_ref_bundles"):
+        yield from _dataset_pieces(part, source)
+    elif callable(part):
+        yield Stored(source, _put_loader(part, source), None, _this_node())
+    else:
+        for block in cut(part, roles, source):
+            yield Stored(source, ray.put(block), len(block), _this_node())
 
 
 def _dataset_pieces(dataset: Any, source: str) -> Iterator[Stored]:

@@ -1,0 +1,145 @@
+"""The files that a path, a directory, a glob or a URI stands for."""
+
+import fnmatch
+import glob
+import itertools
+import os
+import posixpath
+import re
+from collections.abc import Sequence
+from concurrent.futures import Executor
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import PurePosixPath
+from typing import Any
+from urllib.parse import quote
+
+from raymesh._log import Log
+from raymesh.errors import ConfigError
+
+Location = str | os.PathLike[str]
+
+# A `?` begins the query only before `option=`. Any other is the glob's.
+_URI = re.compile(r"(?P<host>.*?://[^/?]*)(?P<path>.*?)(?P<query>\?[A-Za-z_]\w*=[^?]*)?", re.DOTALL)
+
+# The folder in which each table format says which files are current, and the reader that obeys it.
+_TABLE_FORMATS = {
+    "_delta_log": ("Delta", "ray.data.read_delta"),
+    ".hoodie": ("Hudi", "ray.data.read_hudi"),
+    "metadata": ("Iceberg", "ray.data.read_iceberg"),
+}
+_ICEBERG_VERSION = re.compile(r"v?\d.*\.metadata\.json(\.gz)?")
+
+
+@dataclass(frozen=True)
+class Listing:
+    """`root` is the location up to its first wildcard.
+
+    `suspects` are the folders above the files that may be a table's.
+    """
+
+    filesystem: Any
+    root: str
+    paths: list[str]
+    suspects: list[str]
+
+
+def list_files(locations: Sequence[Location], pool: Executor) -> list[Listing]:
+    try:
+        import pyarrow.fs  # noqa: F401
+    except ImportError:
+        raise ConfigError("reading Parquet needs pyarrow: pip install 'raymesh[tables]'") from None
+
+    listings = list(pool.map(_list, map(os.fspath, locations)))
+    _refuse_tables(listings, pool)
+    return listings
+
+
+def _list(location: str) -> Listing:
+    import pyarrow as pa
+
+    try:
+        listing = _search(*_resolve(location))
+    except (OSError, pa.ArrowException) as error:
+        raise ConfigError(f"can't list {location}: {error}") from None
+    if not listing.paths:
+        raise ConfigError(f"there is no Parquet file at {location}")
+    return listing
+
+
+def _resolve(location: str) -> tuple[Any, str]:
+    from pyarrow.fs import FileSystem, LocalFileSystem
+
+    if not (uri := _URI.fullmatch(location)):
+        return LocalFileSystem(), os.path.abspath(os.path.expanduser(location))
+    path = quote(uri["path"], safe="/%")
+    filesystem, pattern = FileSystem.from_uri(uri["host"] + path + (uri["query"] or ""))
+    return filesystem, pattern.rstrip("/")
+
+
+def _search(filesystem: Any, pattern: str) -> Listing:
+    from pyarrow.fs import FileSelector, FileType
+
+    found = filesystem.get_file_info(pattern)
+    if found.is_file:
+        return Listing(filesystem, pattern, [pattern], _folders_above(pattern))
+    parts = pattern.split("/")
+    literal = parts
+    if found.type == FileType.NotFound:
+        literal = list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
+    root = "/".join(literal)
+    paths, marked = [], set()
+    for file in filesystem.get_file_info(FileSelector(root, allow_not_found=True, recursive=True)):
+        below = file.path.removeprefix(root).strip("/").split("/")
+        hidden = any(part[0] == "." or (part[0] == "_" and "=" not in part) for part in below)
+        if file.is_file and not hidden and _matches(below, parts[len(literal) :]):
+            paths.append(file.path)
+        elif file.base_name in _TABLE_FORMATS:
+            marked.add(posixpath.dirname(file.path))
+    marked &= {folder for path in paths for folder in _folders_above(path)}
+    return Listing(filesystem, root, sorted(paths), [*sorted(marked), *_folders_above(root)])
+
+
+def _folders_above(path: str) -> list[str]:
+    return [str(folder) for folder in PurePosixPath(path).parents if folder.name]
+
+
+def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
+    """Whether the pattern names the path or a directory above it."""
+    if not pattern or not path:
+        return not pattern
+    if pattern[0] == "**":
+        return _matches(path, pattern[1:]) or _matches(path[1:], pattern)
+    return fnmatch.fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:])
+
+
+def _refuse_tables(listings: list[Listing], pool: Executor) -> None:
+    """Files that are named one by one may come from the table's log, so they only get a warning."""
+    filesystems = {folder: each.filesystem for each in listings for folder in each.suspects}
+    searched = {
+        folder for each in listings if each.paths != [each.root] for folder in each.suspects
+    }
+    marks = pool.map(_table_mark, filesystems.values(), filesystems)
+    for folder, mark in zip(filesystems, marks, strict=True):
+        if mark is not None:
+            name, reader = _TABLE_FORMATS[mark]
+            problem = f"the {name} table {folder} keeps the files of removed and changed rows"
+            if folder in searched:
+                raise ConfigError(f"{problem}; read it with {reader}, and pass that Dataset")
+            Log().warning(f"{problem}; name only current files, or read it with {reader}")
+
+
+def _table_mark(filesystem: Any, folder: str) -> str | None:
+    from pyarrow.fs import FileSelector, FileType
+
+    for mark in _TABLE_FORMATS:
+        with suppress(OSError):  # a folder above the data may be closed to this user
+            path = f"{folder}/{mark}"
+            if filesystem.get_file_info(path).type != FileType.Directory:
+                continue
+            if mark != "metadata" or any(
+                _ICEBERG_VERSION.fullmatch(file.base_name)
+                for file in filesystem.get_file_info(FileSelector(path))
+            ):
+                return mark
+    return None
