@@ -1,27 +1,28 @@
-"""The sample that LightGBM's bins come from, chosen by the rows' values and not their places."""
+"""LightGBM's bins, from a sample that is chosen by the rows' values and not their places."""
+
+from typing import Any
 
 import numpy as np
 
 from raymesh.lightgbm._arrays import Array, Matrix, is_sparse, stable_hash, uniform, waves
 from raymesh.lightgbm._crew import Crew
+from raymesh.lightgbm._forced import BINS, as_file
 from raymesh.lightgbm._memory import trim_heap
-from raymesh.lightgbm._native import Sample
+from raymesh.lightgbm._native import Dataset, Sample
 from raymesh.lightgbm._params import Params
+from raymesh.lightgbm._schema import Schema
 from raymesh.lightgbm._shares import Share
 
 _ZERO = np.float32(1e-35)  # LightGBM takes anything this small for zero
 
 
-def draw_sample(crew: Crew, share: Share, width: int, params: Params) -> Sample:
-    """The same rows on every rank, but only the columns that this one bins.
-
-    With its network up, LightGBM gives each rank an equal run of the columns to bin.
-    """
+def draw_sample(crew: Crew, share: Share, schema: Schema, params: Params) -> Sample:
+    """The same rows on every rank, but only the columns that this one bins."""
+    width = len(schema.names)
     fraction = params.number("bin_construct_sample_cnt", 200_000) / share.total
     seed = stable_hash(str(params.get("seed")), str(params.get("data_random_seed")))
     chosen = _choose(crew, share.columns["hash"], fraction, seed)
-    step = -(-width // share.workers)
-    runs = [slice(rank * step, (rank + 1) * step) for rank in range(crew.size)]
+    runs = [_run(rank, share, schema) for rank in range(crew.size)]
     outgoing: list[list[Matrix]] = [[] for _ in runs]
     for span, matrix in share.blocks():
         first, last = np.searchsorted(chosen, [span.start, span.stop])
@@ -33,7 +34,44 @@ def draw_sample(crew: Crew, share: Share, width: int, params: Params) -> Sample:
     counts = np.zeros(width, np.int64)
     rows = sum(part.shape[0] for part in parts)
     values, counts[runs[crew.rank]] = _non_zeros(parts)
-    return Sample(values, counts, rows)
+    sample = Sample(values, counts, rows)
+    _zero_columns_without_codes(sample, schema.categorical)
+    return sample
+
+
+def find_bins(
+    sample: Sample, rank: int, share: Share, schema: Schema, params: Params, forced: list[Any]
+) -> Dataset:
+    """Needs LightGBM's network. The result has no rows of its own, and others copy its bins.
+
+    LightGBM looks forced bins up by a column's place in this rank's run. It drops those whose place
+    is a categorical column's number, so it hears of this run's categorical columns only.
+    """
+    mine = range(len(schema.names))[_run(rank, share, schema)]
+    categorical = [position for position in schema.categorical if position in mine]
+    shifted = [
+        entry | {"feature": entry["feature"] - mine.start}
+        for entry in forced
+        if entry["feature"] in mine
+    ]
+    with as_file(shifted) as path:
+        settings = params.stock | {"categorical_feature": categorical, BINS: path}
+        return Dataset.from_sample(sample, 1, share.total, settings)
+
+
+def _run(rank: int, share: Share, schema: Schema) -> slice:
+    """The columns that LightGBM, with its network up, has a rank bin."""
+    step = -(-len(schema.names) // share.workers)
+    return slice(rank * step, (rank + 1) * step)
+
+
+def _zero_columns_without_codes(sample: Sample, categorical: list[int]) -> None:
+    """LightGBM crashes sending the bins of a column whose codes are all null or negative."""
+    ends = np.cumsum(sample.counts)
+    for position in categorical:
+        codes = sample.values[ends[position] - sample.counts[position] : ends[position]]
+        if len(codes) == sample.rows and not (codes >= 0).any():
+            codes[:] = 0
 
 
 def _choose(crew: Crew, hashes: Array, fraction: float, seed: int) -> Array:

@@ -13,10 +13,12 @@ import numpy as np
 import raymesh
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._arrays import writable
-from raymesh.lightgbm._bins import draw_sample
+from raymesh.lightgbm._bins import draw_sample, find_bins
 from raymesh.lightgbm._crew import Crew
+from raymesh.lightgbm._forced import BINS, SPLITS, as_file, split_features
 from raymesh.lightgbm._grower import Grower
 from raymesh.lightgbm._job import Job, fingerprint, load
+from raymesh.lightgbm._learner import learner_params
 from raymesh.lightgbm._memory import trim_heap, unmap_large_blocks_when_freed
 from raymesh.lightgbm._model import Model, with_bias
 from raymesh.lightgbm._native import Booster, Dataset, NativeError
@@ -35,11 +37,12 @@ _BYTES_A_SECOND = 1e6  # commits of a larger model come less often, so that roun
 
 @dataclass(frozen=True)
 class Report:
-    """The metrics of the rounds after `start`, up to `stop`."""
+    """The metrics of the rounds after `start`, up to `stop`, and the driver's `warnings`."""
 
     start: int
     stop: int
     evals: Evals
+    warnings: list[str]
 
 
 @dataclass(frozen=True)
@@ -65,7 +68,7 @@ class _Generation:
         self.job, self.stack = job, stack
         self.me = raymesh.context()
         self.crew = Crew(self.me)
-        self.params, self.schema, self.shares = load(self.crew, job)
+        self.params, self.schema, self.shares, self.forced, self.warnings = load(self.crew, job)
         inputs = fingerprint(self.crew, job, self.schema, self.shares)
         self.state = resume(self.me.restore(), self.params, inputs)
         self.is_dart = self.params["boosting"] == "dart"
@@ -89,33 +92,45 @@ class _Generation:
             state.bias = objective.best_constant() if averages else [0.0] * params.classes
         bins = self._find_bins()
         self.scorers = [self._scorer(share.columns) for share in shares[1:]]
-        if self.scorers and self.scorers[0] and not self.me.generation:
-            self.threads.submit(self.scorers[0].warn_of_unknown_metrics).result()
+        if self.scorers and self.scorers[0]:
+            unknown = self.threads.submit(self.scorers[0].unknown_metrics).result()
+            self.warnings += [f"LightGBM has no such metric, and ignores {n!r}" for n in unknown]
         scores = [starting_scores(share, state.bias, self.job.earlier, params) for share in shares]
         if 0 < state.rounds < params.rounds:
             committed = dataclasses.replace(self.template, trees=state.trees)
             scores = list(map(writable, scores))
             catch_up(crew, shares, scores, committed, params)
-        with _blaming_the_parameters():
-            return Grower(objective, bins, shares, scores, state.bias, state.rounds, self.stack)
+        learner = learner_params(objective, shares[0].workers, state.trees)
+        with _blaming_the_parameters(), as_file(self._forced_splits()) as learner[SPLITS]:
+            return Grower(
+                objective, learner, bins, shares, scores, state.bias, state.rounds, self.stack
+            )
+
+    def _forced_splits(self) -> Any:
+        splits = self.forced.get(SPLITS)
+        if constant := set(split_features(splits)) - set(self.template.usable_features):
+            name = self.schema.names[int(min(constant))]
+            raise ConfigError(f"{SPLITS} splits on {name!r}, which varies too little to split")
+        return splits
 
     def _find_bins(self) -> Dataset | None:
-        """Brings the network up. The result has no rows of its own, and others copy its bins."""
-        training = self.shares[0]
-        sample = draw_sample(self.crew, training, len(self.schema.names), self.params)
+        """Brings the network up. There are no bins for a rank without rows."""
+        training, rank = self.shares[0], self.crew.rank
+        sample = draw_sample(self.crew, training, self.schema, self.params)
         trim_heap()
         minutes = int(self.params.number("time_out", 120))
         self.stack.enter_context(linked(self.me, training.workers, minutes))
         bins, template = None, Model("", [], "", [])
         with _blaming_the_parameters():
             if len(training):
-                bins = Dataset.from_sample(sample, 1, training.total, self.params.stock)
+                forced = self.forced.get(BINS, [])
+                bins = find_bins(sample, rank, training, self.schema, self.params, forced)
                 self.stack.enter_context(bins)
             del sample
-            if bins and self.crew.rank == 0:
+            if bins and rank == 0:
                 template = self.threads.submit(self._model_without_trees, bins).result()
         self.template = self.crew.broadcast(template)
-        return bins if self.template.has_usable_features else None
+        return bins if self.template.usable_features else None
 
     def _model_without_trees(self, bins: Dataset) -> Model:
         """What LightGBM would write alone, once it has checked the parameters as they are."""
@@ -126,8 +141,9 @@ class _Generation:
             tiny.name_features(model_names(self.schema.names))
             tiny.set("label", np.ones(rows))
             tiny.set("group", np.ones(rows))
-            with Booster.create(tiny, self.params.stock | {"verbosity": -1}) as booster:
-                return Model.parse(booster.text())
+            settings = {"verbosity": -1, "categorical_feature": self.schema.categorical}
+            with Booster.create(tiny, self.params.stock | settings) as booster:
+                return Model.parse(booster.text()).with_class_names(self.schema.classes)
 
     def _scorer(self, columns: dict[str, Any]) -> Scorer | None:
         keys: list[str] = [key for key in ("label", "weight", "query") if key in columns]
@@ -192,7 +208,7 @@ class _Generation:
             name: {metric: values[start:] for metric, values in metrics.items()}
             for name, metrics in self.state.evals.items()
         }
-        return Report(start, self.state.rounds, evals)
+        return Report(start, self.state.rounds, evals, self.warnings)
 
     def _commit(self) -> None:
         if self.crew.rank == 0:

@@ -7,7 +7,7 @@ import numpy as np
 from raymesh.lightgbm._arrays import Array, stable_hash, writable
 from raymesh.lightgbm._model import EMPTY_TREE, Model, leaf_values, with_leaf_values
 from raymesh.lightgbm._native import Booster, Dataset
-from raymesh.lightgbm._objectives import Objective, bags_itself
+from raymesh.lightgbm._objectives import Objective
 from raymesh.lightgbm._params import QUANTILES, Params
 from raymesh.lightgbm._shares import Share
 
@@ -23,6 +23,7 @@ class Grower:
     def __init__(
         self,
         objective: Objective,
+        learner: Params,
         bins: Dataset | None,
         shares: list[Share],
         scores: list[Array],
@@ -42,8 +43,9 @@ class Grower:
         self._booster: Booster | None = None
         if bins is not None:
             training, *valid = (self._fill(bins, shares, n, stack) for n in self._filled)
-            learner = self._learner(shares[0].workers)
-            self._booster = stack.enter_context(Booster.create(training, learner))
+            # Not the columns' seed: LightGBM would then not reseed for the first round.
+            seeded = learner | {"bagging_seed": self._round_seeds()["bagging_seed"]}
+            self._booster = stack.enter_context(Booster.create(training, seeded))
             for dataset in valid:
                 self._booster.add_valid(dataset)
         self._scores = list(map(writable, scores))
@@ -132,19 +134,6 @@ class Grower:
         booster.roll_back()
         steps = zip(self._filled, before, read(), strict=True)
         return {number: np.rint(old - new).astype(np.intp) for number, old, new in steps}
-
-    def _learner(self, workers: int) -> Params:
-        params = self.params.without("bagging_by_query", "early_stopping_round")
-        params |= {"objective": "custom", "metric": "none", "num_machines": workers}
-        # Not the columns' seed: LightGBM would then see no reason to reseed for the first round.
-        params["bagging_seed"] = self._round_seeds()["bagging_seed"]
-        if not params.flag("force_col_wise"):
-            params.setdefault("force_row_wise", True)
-        if bags_itself(self.params):
-            params["bagging_freq"] = 0
-        if self._is_forest:
-            params |= {"boosting": "gbdt", "learning_rate": 1}
-        return params
 
     def _round_seeds(self) -> dict[str, int]:
         """Seeds that depend on the round, and not on when this generation began."""

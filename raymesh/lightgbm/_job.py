@@ -1,16 +1,21 @@
 """What the driver asks of the members, and how each turns it into its rows."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._arrays import stable_hash
-from raymesh.lightgbm._blocks import Roles
+from raymesh.lightgbm._blocks import Block, Roles
 from raymesh.lightgbm._crew import Crew
+from raymesh.lightgbm._forced import check_files, read_files
+from raymesh.lightgbm._init_model import doubts
+from raymesh.lightgbm._limits import check_score_count
 from raymesh.lightgbm._model import Model
-from raymesh.lightgbm._params import Params
+from raymesh.lightgbm._native import spell
+from raymesh.lightgbm._params import PER_FEATURE, Params
 from raymesh.lightgbm._schema import Schema, agree_on_schema
 from raymesh.lightgbm._shares import Share, make_share
 from raymesh.lightgbm._sources import Piece, read_share
@@ -20,35 +25,72 @@ from raymesh.lightgbm._targets import TargetReader, count_classes
 
 @dataclass(frozen=True)
 class Job:
-    """`unwatched` names the validation sets that are the training data, and can't stop it."""
+    """`unwatched` names the validation sets that are the training data, and can't stop it.
+
+    `categorical` is None for "auto". `forced` has the JSON of the files that the driver found.
+    """
 
     params: Params
     roles: Roles
-    categorical: list[str | int]
+    categorical: list[str | int] | None
     feval: list[Callable[..., Any]]
     earlier: Model | None
     reports_each_round: bool
     unwatched: list[str]
+    forced: dict[str, Any]
     data: list[Piece] = dataclasses.field(default_factory=list)
     valid: dict[str, list[Piece]] = dataclasses.field(default_factory=dict)
 
 
-def load(crew: Crew, job: Job) -> tuple[Params, Schema, list[Share]]:
-    """The parameters completed from the data, and this rank's training and validation shares."""
+class Loaded(NamedTuple):
+    """The parameters completed from the data, and this rank's training and validation shares.
+
+    `schema.categorical` adds `init_model`'s to the parameter's, as a checkpoint has them apart.
+    """
+
+    params: Params
+    schema: Schema
+    shares: list[Share]
+    forced: dict[str, Any]
+    warnings: list[str]
+
+
+def load(crew: Crew, job: Job) -> Loaded:
     blocks = list(read_share(job.data, job.roles, crew.rank, crew.size))
-    schema = agree_on_schema(crew, blocks, job.roles, job.categorical, job.earlier)
-    params = Params(job.params)
-    params["num_class"] = count_classes(crew, blocks, job.roles, schema.classes, params)
+    earlier, categorical = job.earlier, job.categorical or []
+    schema = agree_on_schema(crew, blocks, job.roles, categorical, earlier)
+    params, fewest = Params(job.params), earlier.classes if earlier else 1
+    params["num_class"] = count_classes(crew, blocks, job.roles, schema.classes, params, fewest)
     if schema.categorical:
         params["categorical_feature"] = schema.categorical
+    warnings: list[str] = []
+    if earlier is not None:
+        given = job.roles.features or next((block.names for block in blocks), None)
+        is_reordered = any(crew.allgather(list(given or schema.names) != schema.names))
+        warnings += doubts(earlier, params, categorical, schema.classes, is_reordered)
+        if job.categorical is None:
+            both = sorted({*schema.categorical, *earlier.categorical})
+            schema = dataclasses.replace(schema, categorical=both)
     _check(job, params, schema)
+    forced = crew.broadcast(read_files(params, job.forced) if crew.rank == 0 else {})
+    check_files(params, forced, len(schema.names))
+    shares = _make_shares(crew, job, blocks, schema, params)
+    return Loaded(params, schema, shares, forced, warnings)
+
+
+def _make_shares(
+    crew: Crew, job: Job, blocks: list[Block], schema: Schema, params: Params
+) -> list[Share]:
     reader = TargetReader(job.roles, schema.classes, params)
     shares = [make_share(crew, blocks, schema, reader, "the data")]
+    largest = max(crew.allgather(len(shares[0])))
+    check_score_count(largest, params.classes, "the data", "use more members")
     roles = dataclasses.replace(job.roles, features=tuple(schema.names))
-    for name, pieces in job.valid.items():
-        blocks = list(read_share(pieces, roles, crew.rank, crew.size))
-        shares.append(make_share(crew, blocks, schema, reader, f"valid_sets[{name!r}]", shares[0]))
-    return params, schema, shares
+    for key, pieces in job.valid.items():
+        blocks, name = list(read_share(pieces, roles, crew.rank, crew.size)), f"valid_sets[{key!r}]"
+        shares.append(make_share(crew, blocks, schema, reader, name, shares[0]))
+        check_score_count(shares[-1].total, params.classes, name, "validate on fewer rows")
+    return shares
 
 
 def fingerprint(crew: Crew, job: Job, schema: Schema, shares: list[Share]) -> dict[str, str]:
@@ -73,9 +115,24 @@ def _check(job: Job, params: Params, schema: Schema) -> None:
         raise ConfigError(f"init_score needs {params.classes} columns, one a class, not {given}")
     if job.earlier is not None and job.earlier.classes != params.classes:
         raise ConfigError(f"init_model has {job.earlier.classes} classes, not {params.classes}")
+    width = len(schema.names)
+    for name in PER_FEATURE:
+        if (given := len(params.numbers(name))) not in (0, width):
+            raise ConfigError(f"{name} needs {width} values, one a feature, not {given}")
+    _check_interactions(spell(params.get("interaction_constraints", "")), width)
     constraints = dict(enumerate(params.numbers("monotone_constraints")))
     for position in schema.categorical:
         if constraints.get(position):
             raise ConfigError(
                 f"the categorical column {schema.names[position]!r} can't be monotone"
             )
+
+
+def _check_interactions(groups: str, width: int) -> None:
+    """LightGBM would ignore a flat list, and crash on a feature that isn't there."""
+    items = re.findall(r"[^\[\],\s]+", groups)
+    if items and not ("[" in groups and all(i.isdecimal() and int(i) < width for i in items)):
+        raise ConfigError(
+            f"interaction_constraints takes lists of positions from 0 to {width - 1}, such as "
+            f"[[0, 1], [2]], not {groups}"
+        )

@@ -1,9 +1,11 @@
 """LightGBM's model text: taking it apart, changing leaves, and putting it together."""
 
+import dataclasses
 import json
 import re
 from dataclasses import dataclass
 from typing import Any
+from urllib.parse import quote, unquote
 
 import numpy as np
 
@@ -12,6 +14,9 @@ from raymesh.lightgbm._params import NETWORK
 
 _VOCABULARIES = "\npandas_categorical:"
 _NETWORK_LINE = re.compile(rf"^\[({'|'.join(NETWORK)}|time_out): .*\n", re.MULTILINE)
+_PARAMETERS = "\nparameters:\n"
+# A parameter without a value: stock LightGBM skips it in silence, and saves it again.
+_CLASSES_LINE = re.compile(r"\n\[raymesh_classes_v1 (\S+): \]\n")
 
 EMPTY_TREE = (
     "num_leaves=1\nnum_cat=0\nsplit_feature=\nsplit_gain=\nthreshold=\ndecision_type=\n"
@@ -35,7 +40,7 @@ class Model:
         return cls(
             re.sub(r"\ntree_sizes=.*", "", header).rstrip("\n"),
             [tree.rstrip("\n") + "\n" for tree in trees],
-            _NETWORK_LINE.sub("", "".join(tail.partition("\nparameters:\n")[1:])),
+            _NETWORK_LINE.sub("", "".join(tail.partition(_PARAMETERS)[1:])),
             json.loads(vocabularies or "null") or [],
         )
 
@@ -52,8 +57,41 @@ class Model:
         return _line(self.header, "feature_names").split(" ")
 
     @property
-    def has_usable_features(self) -> bool:
-        return set(_line(self.header, "feature_infos").split(" ")) != {"none"}
+    def usable_features(self) -> list[int]:
+        """Those with more than one bin."""
+        return [feature for feature, bins in enumerate(self._bins) if bins != "none"]
+
+    @property
+    def numeric_ranges(self) -> dict[int, tuple[float, ...]]:
+        return {
+            feature: tuple(map(float, bins.strip("[]").split(":")))
+            for feature, bins in enumerate(self._bins)
+            if bins.startswith("[")
+        }
+
+    @property
+    def categorical(self) -> set[int]:
+        """The parameter adds those that had one value only, but not every model has it."""
+        named = _line(self.parameters, "[categorical_feature", ": ").rstrip("]").split(",")
+        binned = set(self.usable_features) - self.numeric_ranges.keys()
+        return binned | {int(position) for position in named if position.isdecimal()}
+
+    @property
+    def _bins(self) -> list[str]:
+        return _line(self.header, "feature_infos").split(" ")
+
+    @property
+    def class_names(self) -> list[str] | None:
+        found = _CLASSES_LINE.search(self.parameters)
+        return list(json.loads(unquote(found[1]))) if found else None
+
+    def with_class_names(self, names: list[str] | None) -> "Model":
+        if names is None:
+            return self
+        line = f"[raymesh_classes_v1 {quote(json.dumps(names))}: ]\n"
+        return dataclasses.replace(
+            self, parameters=self.parameters.replace(_PARAMETERS, _PARAMETERS + line)
+        )
 
     @property
     def classes(self) -> int:
@@ -72,14 +110,21 @@ def with_leaf_values(tree: str, values: Array) -> str:
     return _with_numbers(tree, "leaf_value", values)
 
 
+def used_features(tree: str) -> set[int]:
+    return set(map(int, _line(tree, "split_feature").split()))
+
+
 def with_bias(tree: str, bias: float) -> str:
+    """`refit` multiplies a tree's new values by its shrinkage, which mustn't shrink the bias."""
+    if not bias:
+        return tree
     for key in ("leaf_value", "internal_value"):
         tree = _with_numbers(tree, key, _numbers(tree, key) + bias)
-    return tree
+    return re.sub(r"\nshrinkage=.*", "\nshrinkage=1", tree)
 
 
-def _line(text: str, key: str) -> str:
-    return text.partition(f"\n{key}=")[2].partition("\n")[0]
+def _line(text: str, key: str, separator: str = "=") -> str:
+    return text.partition(f"\n{key}{separator}")[2].partition("\n")[0]
 
 
 def _numbers(tree: str, key: str) -> Array:

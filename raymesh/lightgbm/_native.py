@@ -8,6 +8,7 @@ import ctypes
 import functools
 import importlib.util
 import json
+import runpy
 from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
@@ -31,13 +32,10 @@ def _library() -> ctypes.CDLL:
     spec = importlib.util.find_spec("lightgbm")
     if spec is None or spec.origin is None:
         raise ConfigError("LightGBM isn't installed on this node: pip install lightgbm")
-    package = Path(spec.origin).resolve().parent
-    for folder in (package.parent, package / "bin", package / "lib"):
-        for path in folder.glob("lib_lightgbm.*"):
-            library = ctypes.CDLL(str(path))
-            library.LGBM_GetLastError.restype = ctypes.c_char_p
-            return library
-    raise ConfigError(f"the LightGBM in {package} has no lib_lightgbm: install it again")
+    # LightGBM's own search, which a distribution such as conda-forge patches to fit its layout.
+    library: ctypes.CDLL = runpy.run_path(str(Path(spec.origin).with_name("libpath.py")))["_LIB"]
+    library.LGBM_GetLastError.restype = ctypes.c_char_p
+    return library
 
 
 def call(function: str, *args: Any) -> None:
@@ -63,7 +61,8 @@ def spell(value: Any) -> str:
 
 
 def _encode(params: Mapping[str, Any]) -> bytes:
-    return " ".join(f"{name}={spell(value)}" for name, value in params.items()).encode()
+    """LightGBM ends a value at a space, and would drop the rest of "auc, l2"."""
+    return " ".join("".join(f"{name}={spell(params[name])}".split()) for name in params).encode()
 
 
 def _csr_arguments(matrix: Matrix) -> tuple[Any, ...]:

@@ -34,7 +34,7 @@ class Objective:
         self.sigmoid = params.number("sigmoid", 1)
         self.gradients = np.zeros((params.classes, len(self.label)), np.float32)
         self.hessians = np.zeros_like(self.gradients)
-        if params.flag("reg_sqrt") and self.name in ("regression", "fair", *QUANTILES):
+        if params.takes_roots:
             self.label = np.sign(self.label) * np.sqrt(np.abs(self.label))
         if self.name in ("binary", "multiclassova"):
             self.positive_weights = self._class_weights()
@@ -68,6 +68,9 @@ class Objective:
         elif self.name in ("multiclass", "poisson", "tweedie", "gamma"):
             means = np.log(np.maximum(means, _TINY))
         return [float(mean) for mean in means]
+
+    def mean_weight(self) -> float:
+        return exact_sum(self.crew, self._weights()) / self._total(np.array(len(self.label)))
 
     def best_leaves(self, scores: Array, leaves: Array, count: int) -> Array:
         """For the objectives whose leaves are quantiles of the residuals."""
@@ -223,6 +226,8 @@ _BALANCED = ("pos_bagging_fraction", "neg_bagging_fraction")
 
 
 def bags_itself(params: Params) -> bool:
+    if params.uses_goss:
+        return False
     balanced = params.objective == "binary" and any(params.number(n, 1) < 1 for n in _BALANCED)
     return params.number("bagging_freq", 0) > 0 and (balanced or params.flag("bagging_by_query"))
 

@@ -14,6 +14,14 @@ NETWORK = ("machines", "num_machines", "local_listen_port", "machine_list_filena
 RANKING = ("lambdarank", "rank_xendcg")
 MULTICLASS = ("multiclass", "multiclassova")
 QUANTILES = ("regression_l1", "quantile", "mape")
+PER_FEATURE = (
+    *("monotone_constraints", "feature_contri"),
+    *("max_bin_by_feature", "cegb_penalty_feature_coupled"),
+)
+# The distributed learners crash on the first, refuse the second, and grow different trees on
+# different ranks with the third.
+_SERIAL_ONLY = ("interaction_constraints", "forcedsplits_filename", "cegb_penalty_feature_coupled")
+BY_POSITION = tuple(dict.fromkeys((*PER_FEATURE, *_SERIAL_ONLY, "forcedbins_filename")))
 
 # Each value's main name comes first.
 _CHOICES = {
@@ -75,6 +83,19 @@ class Params(dict[str, Any]):
         return int(self["num_iterations"])
 
     @property
+    def serial_only(self) -> list[str]:
+        """The parameters for whose sake one member has to train alone."""
+        return [name for name in _SERIAL_ONLY if spell(self.get(name, ""))]
+
+    @property
+    def uses_goss(self) -> bool:
+        return str(self.get("data_sample_strategy")).lower() == "goss"
+
+    @property
+    def takes_roots(self) -> bool:
+        return self.flag("reg_sqrt") and self.objective in ("regression", "fair", *QUANTILES)
+
+    @property
     def threads(self) -> int:
         asked = int(self.number("num_threads", 0))
         return asked if asked > 0 else int(os.environ.get("OMP_NUM_THREADS", "1").split(",")[0])
@@ -96,8 +117,6 @@ def read_params(given: Mapping[str, Any], rounds: int, most_members: int) -> Par
     _refuse_the_silently_wrong(params, most_members)
     if params["boosting"] == "dart" and params.pop("early_stopping_round", 0):
         Log().warning("dart keeps changing earlier trees, so it can't stop early")
-    if params["tree_learner"] == "voting":
-        Log().warning("with tree_learner='voting', shards that differ give a worse model")
     return params
 
 
@@ -117,7 +136,9 @@ def _main_names(given: Mapping[str, Any]) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
-    return sorted(value) if isinstance(value, set) else value
+    if isinstance(value, set | frozenset):
+        return sorted(value)
+    return list(map(_plain, value)) if isinstance(value, list | tuple | range) else value
 
 
 def _choose(name: str, value: Any, choices: tuple[str, ...]) -> str:

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
+from raymesh._log import Log
 from raymesh.lightgbm._fit import Report
 
 OnRound = Callable[[int, dict[str, dict[str, float]]], object]
@@ -15,6 +16,7 @@ class Progress:
         from rich import console, progress
 
         self.on_round = on_round
+        self.warned: set[str] = set()
         terminal = console.Console(stderr=True)
         self.bar = progress.Progress(
             progress.TextColumn("LightGBM"),
@@ -51,6 +53,9 @@ class Progress:
 
     def on_commit(self, metrics: Mapping[str, Any]) -> None:
         report: Report = metrics["report"]
+        for warning in sorted(set(report.warnings) - self.warned):
+            Log().warning(warning)
+            self.warned.add(warning)
         for done in range(report.start + 1, report.stop + 1):
             metrics = {
                 name: {metric: values[done - report.start - 1] for metric, values in found.items()}

@@ -14,6 +14,7 @@ from raymesh.lightgbm._arrays import Array, Matrix, is_sparse
 from raymesh.lightgbm._blocks import Block, Roles
 from raymesh.lightgbm._columns import Kind, look_up
 from raymesh.lightgbm._crew import Crew
+from raymesh.lightgbm._init_model import extended_vocabularies, kept_classes
 from raymesh.lightgbm._model import Model
 
 
@@ -111,7 +112,8 @@ def agree_on_schema(
     vocabularies = {name: _sorted(found[name] for found in words) for name in words[0]}
     classes = vocabularies.pop(roles.label_name, None)
     if earlier is not None:
-        vocabularies = _extended(earlier.vocabularies, vocabularies)
+        vocabularies = extended_vocabularies(earlier, names, vocabularies)
+        classes = kept_classes(earlier, classes)
     positions = {name: position for position, name in enumerate(names)}
     chosen = {_position(column, positions) for column in [*coded, *categorical]}
     return Schema(names, vocabularies, sorted(chosen), classes)
@@ -199,17 +201,6 @@ def _sorted(shares: Iterable[set[Any]]) -> list[Any]:
     words = sorted(set().union(*shares))
     # A shard with nulls has floats where the others have integers.
     return [int(word) if isinstance(word, float) and word.is_integer() else word for word in words]
-
-
-def _extended(old: list[list[Any]], new: dict[str, list[Any]]) -> dict[str, list[Any]]:
-    """The earlier trees need their codes to stay."""
-    if len(old) != len(new):
-        raise ConfigError(
-            f"init_model has the categories of {len(old)} columns, but the data has "
-            f"{len(new)} text or category columns: {list(new)}"
-        )
-    pairs = zip(old, new.items(), strict=True)
-    return {name: list(dict.fromkeys([*known, *words])) for known, (name, words) in pairs}
 
 
 def _position(column: str | int, positions: Mapping[str, int]) -> int:

@@ -9,6 +9,7 @@ from raymesh.errors import ConfigError
 from raymesh.lightgbm._arrays import Array, Matrix, hash_rows, scramble
 from raymesh.lightgbm._blocks import Block
 from raymesh.lightgbm._crew import Crew
+from raymesh.lightgbm._limits import check_row_count
 from raymesh.lightgbm._schema import Schema, check_codes
 from raymesh.lightgbm._targets import TargetReader
 
@@ -52,17 +53,19 @@ def make_share(
     counts = [count for count, _ in facts]
     if not (total := sum(counts)):
         raise ConfigError(f"{name} has no rows")
+    check_row_count(total, name)
     weighted = training is None or any(found for _, found in facts)
     parts = []
     while blocks:
         parts.append(_encode(blocks.pop(0), schema, reader, weighted))
 
+    most = 1 if reader.params.serial_only else crew.size
     if training is None and reader.roles.group is not None:
-        edges = _query_edges(crew, parts)
+        edges = _query_edges(crew, parts, most)
         workers = len(edges) + 1
         parts = _move(crew, parts, lambda rows, _: np.searchsorted(edges, rows["query"], "right"))
     else:
-        workers = min(crew.size if training is None else training.workers, total)
+        workers = min(most if training is None else training.workers, total)
         if any(counts[workers:]) or min(counts[:workers]) < 0.9 * total / workers:
             first = sum(counts[: crew.rank])
             parts = _move(crew, parts, lambda _, places: (first + places) * workers // total)
@@ -88,7 +91,7 @@ def _encode(block: Block, schema: Schema, reader: TargetReader, weighted: bool) 
     return matrix, rows
 
 
-def _query_edges(crew: Crew, parts: list[_Rows]) -> Array:
+def _query_edges(crew: Crew, parts: list[_Rows], most_ranks: int) -> Array:
     """The first query of each rank from 1 up, which gives each about as many rows."""
     mine = np.concatenate([np.empty(0, np.uint64), *(rows["query"] for _, rows in parts)])
     edges = np.empty(0, np.uint64)
@@ -96,7 +99,7 @@ def _query_edges(crew: Crew, parts: list[_Rows]) -> Array:
         keys, counts = map(np.concatenate, zip(*found, strict=True))
         queries, inverse = np.unique(keys, return_inverse=True)
         ends = np.cumsum(np.bincount(inverse, counts))
-        workers = min(crew.size, len(queries))
+        workers = min(most_ranks, len(queries))
         ranks = np.arange(1, workers)
         ideal = np.searchsorted(ends, ends[-1] * ranks / workers, "right")
         # However large one query is, every rank gets at least one.

@@ -15,9 +15,14 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 
 def count_classes(
-    crew: Crew, blocks: list[Block], roles: Roles, classes: list[str] | None, params: Params
+    crew: Crew,
+    blocks: list[Block],
+    roles: Roles,
+    classes: list[str] | None,
+    params: Params,
+    fewest: int,
 ) -> int:
-    """The scores a row has. Without num_class, the labels of all shards decide."""
+    """The scores a row has. Without num_class, all shards' labels decide, from `fewest` up."""
     objective, label = params.objective, roles.label_name
     if classes is not None:
         if objective not in ("binary", "custom", *MULTICLASS):
@@ -37,7 +42,7 @@ def count_classes(
     if classes is not None:
         return len(classes)
     highest = max((int(_numbers(block, label, "label").max()) for block in blocks), default=0)
-    return 1 + max(1, *crew.allgather(highest))
+    return max(2, fewest, 1 + max(crew.allgather(highest)))
 
 
 @dataclass(frozen=True)

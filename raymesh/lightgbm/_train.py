@@ -14,7 +14,9 @@ from raymesh._future import Future, launch
 from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh.errors import ConfigError, MemberError
 from raymesh.lightgbm._blocks import Roles
+from raymesh.lightgbm._caveats import warn_of_caveats
 from raymesh.lightgbm._fit import Outcome, fit
+from raymesh.lightgbm._forced import read_files
 from raymesh.lightgbm._job import Job
 from raymesh.lightgbm._model import Model
 from raymesh.lightgbm._native import spell
@@ -51,7 +53,8 @@ def train(
 ) -> Future[TrainResult]:
     """Trains one LightGBM model on an elastic group. docs/lightgbm.md describes the arguments."""
     scale = as_scale(scale)
-    settings = read_params(params, num_boost_round, scale.max or scale.min)
+    most_members = scale.max or scale.min
+    settings = read_params(params, num_boost_round, most_members)
     if not isinstance(valid_sets, Mapping | None):
         raise ConfigError("valid_sets maps names to data, as in {'valid': table}")
     valid = dict(valid_sets or {})
@@ -66,15 +69,17 @@ def train(
         earlier=_read_model(init_model),
         reports_each_round=on_round is not None,
         unwatched=[name for name, some in valid.items() if some is data],
+        forced=read_files(settings, {}),
     )
     _check_combination(job, valid)
+    warn_of_caveats(settings, most_members)
 
     def locate() -> Job:
         return dataclasses.replace(
             job,
-            data=list(find_pieces(data, job.roles, "data")),
+            data=find_pieces(data, job.roles, "data"),
             valid={
-                name: list(find_pieces(some, job.roles, f"valid_sets[{name!r}]"))
+                name: find_pieces(some, job.roles, f"valid_sets[{name!r}]")
                 for name, some in valid.items()
             },
         )
@@ -151,11 +156,12 @@ def _read_roles(features: Any, label: Any, weight: Any, group: Any, init_score: 
     return roles
 
 
-def _read_categorical(given: Any, params: Params) -> list[str | int]:
+def _read_categorical(given: Any, params: Params) -> list[str | int] | None:
     if isinstance(given, str):
         if given != "auto":
             raise ConfigError(f"categorical_feature takes a list or 'auto', not {given!r}")
-        given = params.get("categorical_feature", [])
+        if (given := params.get("categorical_feature")) is None:
+            return None
     if isinstance(given, str | Integral):  # as LightGBM spells it: "0,2" or "name:a,b"
         if spell(given).startswith("name:"):
             return list(spell(given).removeprefix("name:").split(","))

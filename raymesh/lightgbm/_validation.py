@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from raymesh._log import Log
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._arrays import Array
 from raymesh.lightgbm._native import Booster, Dataset, NativeError, Sample, spell
@@ -55,16 +54,18 @@ class Scorer:
         self.functions = functions
         self.stock = stock_dataset(rows) if functions else None
 
-    def warn_of_unknown_metrics(self) -> None:
+    def unknown_metrics(self) -> list[str]:
         """LightGBM drops them without a word."""
-        for name in spell(self.params.get("metric", "")).split(","):
+        unknown = []
+        for name in spell(self.params.get("metric", "")).replace(" ", "").split(","):
             if name.lower() not in _NO_METRIC:
                 with (
                     suppress(NativeError),  # `measure` reports it
                     Booster.create(self.dataset, self.params | {"metric": name}) as booster,
                 ):
                     if not list(booster.metrics()):
-                        Log().warning("LightGBM has no such metric", ignored=name)
+                        unknown.append(name)
+        return unknown
 
     def measure(self, scores: Array) -> list[tuple[str, float, bool]]:
         """Each metric's name, its value, and whether higher is better."""

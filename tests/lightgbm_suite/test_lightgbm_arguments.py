@@ -1,14 +1,13 @@
-"""What `train` refuses at the call, before it needs a mesh."""
-
-from contextlib import ExitStack
+"""What `train` refuses at the call, before it needs a mesh, and what it warns of."""
 
 import numpy as np
 import pytest
+from lightgbm_helpers import labelled
 
 from raymesh import ConfigError
 from raymesh.lightgbm import train
+from raymesh.lightgbm._caveats import warn_of_caveats
 from raymesh.lightgbm._params import read_params
-from raymesh.lightgbm._validation import Scorer
 
 DATA = np.eye(3), np.arange(3)
 
@@ -60,10 +59,40 @@ def test_aliases_become_main_names(caplog):
     assert "no such parameters ignored=['leafs']" in caplog.text
 
 
-def test_a_misspelt_metric_is_named(caplog):
-    params = read_params({"objective": "binary", "metric": ["auc", "acu", "None"]}, 1, 1)
-    with ExitStack() as stack:
-        Scorer({"label": np.array([0.0, 1.0])}, params, [], stack).warn_of_unknown_metrics()
-    assert [record.getMessage() for record in caplog.records] == [
-        "raymesh: LightGBM has no such metric ignored='acu'"
-    ]
+def test_a_misspelt_metric_is_named_in_the_driver(warm, caplog):
+    params, data = {"objective": "binary", "metric": "auc, acu, None"}, labelled("binary", 200)
+
+    result = warm.train(params, data, script=[(2, 3)], valid_sets={"held": data})
+
+    assert list(result.evals["held"]) == ["auc"]
+    assert caplog.messages == ["raymesh: LightGBM has no such metric, and ignores 'acu'"]
+
+
+@pytest.mark.parametrize(
+    ("params", "members", "message"),
+    [
+        ({"mc_method": "advanced"}, 2, "'advanced' works on one member only, so 'basic' is used"),
+        ({"mc_method": "intermediate", "colsample_bynode": 0.5}, 1, "doesn't go with feature_"),
+        ({"mc_method": "advnced"}, 1, "'advnced' is unknown to LightGBM"),
+        ({"min_child_samples": 0}, 2, "min_data_in_leaf=0 counts as 1"),
+        ({"boosting": "goss", "objective": "l1"}, 1, "goss has no effect with regression_l1"),
+        ({"boosting": "goss", "bagging_by_query": True}, 1, "bagging_by_query has no effect"),
+        ({"objective": "poisson", "reg_sqrt": True}, 1, "reg_sqrt has no effect with poisson"),
+    ],
+)
+def test_a_fallback_is_announced(caplog, params, members, message):
+    warn_of_caveats(read_params(params, 1, members), members)
+    assert message in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("params", "members"),
+    [
+        ({"mc_method": "advanced", "min_data_in_leaf": 0, "histogram_pool_size": 9}, 1),
+        ({"interaction_constraints": [[0]]}, 1),
+        ({"interaction_constraints": [], "task": "train", "header": False, "metric_freq": 1}, 2),
+    ],
+)
+def test_what_works_gets_no_warning(caplog, params, members):
+    warn_of_caveats(read_params(params, 1, members), members)
+    assert not caplog.records

@@ -7,6 +7,9 @@ from lightgbm_helpers import labelled, loaders, split, table
 from scipy import sparse
 from sklearn import datasets
 
+from raymesh.lightgbm._params import _CHOICES
+
+OBJECTIVES = [spellings.split()[0] for spellings in _CHOICES["objective"]]
 UNSEEN = table(500, seed=9)[0]
 SAMPLED = {"feature_fraction": 0.7, "feature_fraction_bynode": 0.8, "min_data_in_leaf": 5}
 
@@ -17,17 +20,14 @@ def assert_same(first, second, rows=UNSEEN):
     np.testing.assert_array_equal(first.predict(rows), second.predict(rows))
 
 
-@pytest.mark.parametrize(
-    "objective",
-    ["binary", "multiclass", "l2", "poisson", "tweedie", "lambdarank", "l1", "quantile"],
-)
+@pytest.mark.parametrize("objective", OBJECTIVES)
 @pytest.mark.parametrize("extras", [False, True], ids=["plain", "weights and offsets"])
 def test_any_sharding_and_any_resize_give_one_model(warm, objective, extras):
     frame, rng = labelled(objective), np.random.default_rng(1)
     params = {"objective": objective, "bin_construct_sample_cnt": 700, **SAMPLED}
-    options = {"group": "query"} if objective == "lambdarank" else {}
+    options = {"group": "query"} if "query" in frame else {}
     if extras:
-        offsets = ["s0", "s1", "s2"] if objective == "multiclass" else ["s0"]
+        offsets = ["s0", "s1", "s2"] if "multiclass" in objective else ["s0"]
         frame[offsets] = 0.3 * rng.normal(size=(len(frame), len(offsets)))
         frame["w"] = rng.lognormal(size=len(frame))
         options |= {"weight": "w", "init_score": offsets}

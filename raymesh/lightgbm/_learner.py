@@ -1,0 +1,43 @@
+"""The parameters of the booster that grows the trees, as against those that the user gave."""
+
+from raymesh.lightgbm._model import used_features
+from raymesh.lightgbm._objectives import Objective, bags_itself
+from raymesh.lightgbm._params import Params
+
+
+def learner_params(objective: Objective, workers: int, trees: list[str]) -> Params:
+    """`trees` are those of earlier generations. Every rank calls it."""
+    given = objective.params
+    params = given.without("bagging_by_query", "early_stopping_round")
+    params |= {"objective": "custom", "metric": "none", "num_machines": workers}
+    if not params.flag("force_col_wise"):
+        params.setdefault("force_row_wise", True)
+    if bags_itself(given):
+        params["bagging_freq"] = 0
+    if given["boosting"] == "rf":
+        params |= {"boosting": "gbdt", "learning_rate": 1}
+    if penalties := given.numbers("cegb_penalty_feature_coupled"):
+        paid = set().union(*map(used_features, trees))
+        params["cegb_penalty_feature_coupled"] = [
+            0 if feature in paid else penalty for feature, penalty in enumerate(penalties)
+        ]
+    if workers > 1:
+        params |= _smallest_leaf(objective)
+    return params
+
+
+def _smallest_leaf(objective: Objective) -> dict[str, float]:
+    """The distributed learner only estimates a leaf's rows, from each bin's share of the hessian.
+
+    It fails on an estimate of 0. And the bins' rounding errors all go to one side of a split, so
+    that one row can pass for many. A lone small label has almost no hessian under gamma, and its
+    leaf would take a huge step. Gamma's hessians average the weights, and a bin needs half of that
+    for each row that it truly counts.
+    """
+    params = objective.params
+    rows = max(1, int(params.number("min_data_in_leaf", 20)))
+    limits: dict[str, float] = {"min_data_in_leaf": rows}
+    if params.objective == "gamma":
+        asked = params.number("min_sum_hessian_in_leaf", 1e-3)
+        limits["min_sum_hessian_in_leaf"] = max(asked, rows / 2 * objective.mean_weight())
+    return limits

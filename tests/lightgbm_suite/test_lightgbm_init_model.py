@@ -1,0 +1,121 @@
+"""A model that goes on, in raymesh or in stock LightGBM, keeps what its trees mean."""
+
+import pickle
+
+import lightgbm
+import numpy as np
+import pandas as pd
+import pytest
+
+from raymesh import ConfigError
+
+RNG = np.random.default_rng(0)
+NAMES = np.array(["basic: a", 'gold "b"', "silver €"])
+TIERS = pd.DataFrame({"x": RNG.uniform(0, 3, 600)}).assign(y=lambda f: NAMES[f["x"].astype(int)])
+CODES = pd.DataFrame({"x": RNG.normal(size=900), "code": RNG.integers(0, 8, 900)})
+CODES["y"] = CODES["x"] + CODES["code"] * 5 % 8
+MULTICLASS = {"objective": "multiclass"}
+
+
+@pytest.mark.parametrize("objective", ["multiclass", "binary"])
+def test_classes_keep_their_places_when_some_are_missing(warm, tmp_path, capfd, objective):
+    rows = TIERS[TIERS["x"] < (3 if objective == "multiclass" else 2)]
+    first, later = warm.train({"objective": objective}, rows), rows[rows["x"] >= 1]
+    pickle.loads(pickle.dumps(first.booster)).save_model(tmp_path / "model.txt")
+
+    result = warm.train(
+        {"objective": objective}, later, init_model=tmp_path / "model.txt", num_boost_round=2
+    )
+
+    assert result.classes == first.classes
+    chances = result.predict(later)
+    guesses = chances.argmax(1) if objective == "multiclass" else chances.round().astype(int)
+    assert np.mean(np.array(result.classes)[guesses] == later["y"]) > 0.99
+    assert "raymesh_classes" not in str(capfd.readouterr())
+
+
+def test_a_class_that_the_model_lacks_is_refused(warm):
+    first = warm.train(MULTICLASS, TIERS, 1, num_boost_round=1)
+    second = warm.train(MULTICLASS, TIERS, 1, num_boost_round=1, init_model=first.booster)
+    with pytest.raises(ConfigError, match=r"holds \['standard'\], but init_model has .*basic"):
+        warm.train(MULTICLASS, TIERS.replace(NAMES[0], "standard"), 1, init_model=second.booster)
+
+
+def test_a_model_without_class_names_goes_on_with_a_warning(warm, caplog):
+    numbered = TIERS.assign(y=TIERS["x"].astype(int))
+    first = warm.train(MULTICLASS, numbered, 1).booster
+
+    fewer = warm.train(MULTICLASS, numbered[numbered["y"] < 2], 1, init_model=first)
+    assert fewer.booster.num_model_per_iteration() == 3
+    assert not caplog.records
+
+    assert warm.train(MULTICLASS, TIERS, 1, init_model=first).classes == list(NAMES)
+    assert "init_model doesn't name its classes" in caplog.text
+
+
+@pytest.mark.parametrize("origin", ["raymesh", "stock"])
+def test_categorical_codes_stay_categorical(warm, origin):
+    params, chosen = {"min_data_per_group": 10, "verbosity": -1}, {"categorical_feature": ["code"]}
+    if origin == "stock":
+        rows = lightgbm.Dataset(CODES[["x", "code"]], CODES["y"], **chosen)
+        first = lightgbm.train(params, rows, 3)
+    else:
+        first = warm.train(params, CODES, num_boost_round=3, **chosen).booster
+
+    result = warm.train(params, CODES, init_model=first)
+
+    nodes = result.booster.trees_to_dataframe().query("split_feature == 'code' and tree_index > 2")
+    assert set(nodes["decision_type"]) == {"=="}
+    assert result.booster.params["categorical_feature"] == [1]
+    assert "categorical_feature" not in warm.stored["params"]  # as 0.1's checkpoints have it
+
+
+def test_text_in_another_column_than_before_is_refused(warm):
+    first = warm.train({}, CODES.astype({"code": str}), 1).booster
+    moved = CODES.assign(x=CODES["x"].round().astype(str))
+    with pytest.raises(ConfigError, match="'x' holds text or categories, but init_model had numb"):
+        warm.train({}, moved, 1, init_model=first)
+
+
+def test_an_ordered_category_of_a_stock_model_goes_on(warm):
+    frame = CODES.assign(code=pd.Categorical(CODES["code"] * 10, ordered=True))
+    features = frame[["x", "code"]]
+    first = lightgbm.train({"verbosity": -1}, lightgbm.Dataset(features, frame["y"]), 3)
+
+    result = warm.train({}, frame, 1, init_model=first)
+
+    np.testing.assert_allclose(result.predict(frame, num_iteration=3), first.predict(features))
+
+
+def test_positions_in_another_order_than_the_datas_get_a_warning(warm, caplog):
+    params = {"monotone_constraints": [1, 0]}
+    first = warm.train(params, CODES, 1).booster
+    warm.train(params, CODES, 1, init_model=first)
+    assert not caplog.records
+
+    warm.train(params, CODES.iloc[:, ::-1], 1, init_model=first)
+
+    assert "positions in monotone_constraints count init_model's columns" in caplog.text
+
+
+@pytest.mark.parametrize(
+    "params",
+    [
+        {"objective": "l2"},
+        {"objective": "l2", "boost_from_average": False},
+        {"objective": "poisson"},
+        {"objective": "multiclass", "num_class": 3},
+    ],
+    ids=str,
+)
+def test_refit_gives_what_it_gives_for_a_stock_model(warm, params):
+    x = CODES[["x"]].to_numpy()
+    y = np.digitize(x[:, 0], [0, 1]) if "num_class" in params else x[:, 0] + 100
+    params = {"num_leaves": 2, "verbosity": -1, "num_threads": 1, **params}
+    stock = lightgbm.train(params, lightgbm.Dataset(x, y), 15)
+
+    ours = warm.train(params, (x, y)).booster
+
+    expected = stock.refit(x[:500], y[:500]).predict(x, raw_score=True)
+    refitted = ours.refit(x[:500], y[:500]).predict(x, raw_score=True)
+    np.testing.assert_allclose(refitted, expected, atol=1e-4)
