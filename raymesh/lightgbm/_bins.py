@@ -34,7 +34,7 @@ def draw_sample(crew: Crew, share: Share, schema: Schema, params: Params) -> Sam
     counts = np.zeros(width, np.int64)
     rows = sum(part.shape[0] for part in parts)
     values, counts[runs[crew.rank]] = _non_zeros(parts)
-    sample = Sample(values, counts, rows)
+    sample = Sample(values, counts, max(rows, 1))  # LightGBM crashes on none; this one is all zeros
     _zero_columns_without_codes(sample, schema.categorical)
     return sample
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from raymesh._log import Log
 from raymesh.lightgbm._native import spell
-from raymesh.lightgbm._params import QUANTILES, Params
+from raymesh.lightgbm._params import MOST_CATEGORIES_A_SPLIT, QUANTILES, Params
 
 # For LightGBM's command line, its text files, or `predict` and `save_model`.
 _NOT_FOR_TRAINING = (
@@ -45,6 +45,8 @@ def _caveats(params: Params, most_members: int) -> Iterator[str]:
         yield "histogram_pool_size has no effect on several members, which keep every histogram"
     if is_split and params.number("min_data_in_leaf", 20) == 0:
         yield "several members estimate the rows in a leaf, so min_data_in_leaf=0 counts as 1"
+    if is_split and params.number("max_cat_threshold", 32) > MOST_CATEGORIES_A_SPLIT:
+        yield f"on several members, max_cat_threshold counts as {MOST_CATEGORIES_A_SPLIT} at most"
     if is_split and str(params.get("device_type", "cpu")).lower() != "cpu":
         yield "device_type adds gradients up inexactly, so the model depends on the sharding"
     if params.flag("enable_bundle"):

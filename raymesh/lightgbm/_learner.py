@@ -2,7 +2,7 @@
 
 from raymesh.lightgbm._model import used_features
 from raymesh.lightgbm._objectives import Objective, bags_itself
-from raymesh.lightgbm._params import Params
+from raymesh.lightgbm._params import MOST_CATEGORIES_A_SPLIT, Params
 
 
 def learner_params(objective: Objective, workers: int, trees: list[str]) -> Params:
@@ -16,6 +16,8 @@ def learner_params(objective: Objective, workers: int, trees: list[str]) -> Para
         params["bagging_freq"] = 0
     if given["boosting"] == "rf":
         params |= {"boosting": "gbdt", "learning_rate": 1}
+    if not given.numbers("monotone_constraints"):  # "advanced" alone crashes on a category
+        params["monotone_constraints_method"] = "basic"
     if penalties := given.numbers("cegb_penalty_feature_coupled"):
         paid = set().union(*map(used_features, trees))
         params["cegb_penalty_feature_coupled"] = [
@@ -23,6 +25,8 @@ def learner_params(objective: Objective, workers: int, trees: list[str]) -> Para
         ]
     if workers > 1:
         params |= _smallest_leaf(objective)
+        asked = int(given.number("max_cat_threshold", 32))
+        params["max_cat_threshold"] = min(asked, MOST_CATEGORIES_A_SPLIT)
     return params
 
 

@@ -22,6 +22,8 @@ PER_FEATURE = (
 # different ranks with the third.
 _SERIAL_ONLY = ("interaction_constraints", "forcedsplits_filename", "cegb_penalty_feature_coupled")
 BY_POSITION = tuple(dict.fromkeys((*PER_FEATURE, *_SERIAL_ONLY, "forcedbins_filename")))
+# With more, a split's message reaches 4 KiB, which two ranks exchange in place, and garble.
+MOST_CATEGORIES_A_SPLIT = 488
 
 # Each value's main name comes first.
 _CHOICES = {

@@ -10,10 +10,12 @@ from raymesh.lightgbm._arrays import Array, Matrix, hash_rows, scramble
 from raymesh.lightgbm._blocks import Block
 from raymesh.lightgbm._crew import Crew
 from raymesh.lightgbm._limits import check_row_count
+from raymesh.lightgbm._params import Params
 from raymesh.lightgbm._schema import Schema, check_codes
 from raymesh.lightgbm._targets import TargetReader
 
 _Rows = tuple[Matrix, dict[str, Array]]
+_SMALLEST_BAG = 32  # rows that a rank draws on average, since LightGBM fails if it draws none
 
 
 @dataclass
@@ -59,7 +61,7 @@ def make_share(
     while blocks:
         parts.append(_encode(blocks.pop(0), schema, reader, weighted))
 
-    most = 1 if reader.params.serial_only else crew.size
+    most = min(crew.size, _most_workers(reader.params, total))
     if training is None and reader.roles.group is not None:
         edges = _query_edges(crew, parts, most)
         workers = len(edges) + 1
@@ -79,6 +81,14 @@ def make_share(
         for key, none in empty.items()
     }
     return Share([matrix for matrix, _ in parts], columns, total, workers)
+
+
+def _most_workers(params: Params, rows: int) -> int:
+    if params.serial_only:
+        return 1
+    if params.number("bagging_freq", 0) > 0 and (part := params.number("bagging_fraction", 1)) < 1:
+        return max(1, int(rows * part / _SMALLEST_BAG))
+    return rows
 
 
 def _encode(block: Block, schema: Schema, reader: TargetReader, weighted: bool) -> _Rows:

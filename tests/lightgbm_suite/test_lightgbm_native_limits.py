@@ -106,6 +106,39 @@ def test_a_categorical_column_without_a_category(warm, code):
     assert np.var(result.predict(x) - Z) < 0.6 * np.var(Z)
 
 
+@pytest.mark.parametrize("most", [488, 489, 5000])
+def test_long_categorical_splits_arrive_whole(warm, caplog, most):
+    x, params = np.column_stack([np.arange(4000) % 9, X]), {"max_cat_threshold": most}
+
+    result = warm.train(params, (x, Z + x[:, 0] % 2), categorical_feature=[0])
+
+    expected = stock(params, x, Z + x[:, 0] % 2, categorical_feature=[0])
+    np.testing.assert_allclose(result.predict(x), expected.predict(x), atol=1e-5)
+    assert ("max_cat_threshold counts as 488" in caplog.text) == (most > 488)
+
+
+def test_a_monotone_method_without_constraints_changes_nothing(warm):
+    x, options = np.column_stack([np.arange(4000) % 9, X]), {"categorical_feature": [0]}
+    result = warm.train({"mc_method": "advanced"}, (x, x[:, 0] % 2 + Z), 1, **options)
+    expected = stock({}, x, x[:, 0] % 2 + Z, **options)
+    np.testing.assert_allclose(result.predict(x), expected.predict(x), atol=1e-5)
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize(
+    "params",
+    [{"bin_construct_sample_cnt": 1}, {"bagging_fraction": 0.3, "bagging_freq": 1}],
+    ids=["bins", "bag"],
+)
+def test_a_sample_may_come_out_empty(warm, params, seed):
+    x = np.column_stack([np.arange(6), X[:6, 0]])
+    params = {"seed": seed, "min_data_in_bin": 1, "feature_pre_filter": False, **params}
+
+    result = warm.train(params, (x, Z[:6]), categorical_feature=[0])
+
+    np.testing.assert_allclose(result.predict(x), Z[:6].mean(), rtol=1e-6)
+
+
 @pytest.mark.parametrize("rows", [0, 20])
 def test_gamma_has_one_processes_loss(warm, rows):
     """A row with a label near 0 must not get a leaf of its own, nor a leaf a count of 0."""
