@@ -68,9 +68,13 @@ def load(crew: Crew, job: Job) -> Loaded:
         given = job.roles.features or next((block.names for block in blocks), None)
         is_reordered = any(crew.allgather(list(given or schema.names) != schema.names))
         warnings += doubts(earlier, params, categorical, schema.classes, is_reordered)
+        missing = earlier.categorical - set(schema.categorical)
         if job.categorical is None:
-            both = sorted({*schema.categorical, *earlier.categorical})
+            both = sorted([*schema.categorical, *missing])
             schema = dataclasses.replace(schema, categorical=both)
+        elif missing:
+            names = [schema.names[position] for position in sorted(missing)]
+            warnings.append(f"categorical_feature leaves out {names}, which init_model had in it")
     _check(job, params, schema)
     forced = crew.broadcast(read_files(params, job.forced) if crew.rank == 0 else {})
     check_files(params, forced, len(schema.names))

@@ -138,9 +138,9 @@ def _main_names(given: Mapping[str, Any]) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, np.ndarray | np.generic):
         return value.tolist()
-    if isinstance(value, set | frozenset):
-        return sorted(value)
-    return list(map(_plain, value)) if isinstance(value, list | tuple | range) else value
+    if isinstance(value, list | tuple):  # a group of interaction_constraints may be a set
+        return [sorted(item) if isinstance(item, set | range) else item for item in value]
+    return sorted(value) if isinstance(value, set) else value
 
 
 def _choose(name: str, value: Any, choices: tuple[str, ...]) -> str:

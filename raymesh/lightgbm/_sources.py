@@ -106,7 +106,8 @@ def _is_location(part: Any) -> bool:
 
 def _rows_in_memory(part: Any) -> int:
     x = part[0] if isinstance(part, tuple) and part else part
-    return int(next(iter(getattr(x, "shape", ())), 0))
+    rows = next(iter(getattr(x, "shape", ())), 0)
+    return rows if isinstance(rows, int) else 0  # `cut` refuses a lazy table
 
 
 def _pieces(part: Any, roles: Roles, source: str) -> Iterator[Piece]:

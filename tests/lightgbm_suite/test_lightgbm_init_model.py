@@ -54,7 +54,7 @@ def test_a_model_without_class_names_goes_on_with_a_warning(warm, caplog):
 
 
 @pytest.mark.parametrize("origin", ["raymesh", "stock"])
-def test_categorical_codes_stay_categorical(warm, origin):
+def test_categorical_codes_stay_categorical(warm, caplog, origin):
     params, chosen = {"min_data_per_group": 10, "verbosity": -1}, {"categorical_feature": ["code"]}
     if origin == "stock":
         rows = lightgbm.Dataset(CODES[["x", "code"]], CODES["y"], **chosen)
@@ -68,6 +68,10 @@ def test_categorical_codes_stay_categorical(warm, origin):
     assert set(nodes["decision_type"]) == {"=="}
     assert result.booster.params["categorical_feature"] == [1]
     assert "categorical_feature" not in warm.stored["params"]  # as 0.1's checkpoints have it
+    assert not caplog.records
+
+    warm.train(params, CODES, 1, init_model=first, categorical_feature=[])
+    assert "categorical_feature leaves out ['code']" in caplog.text
 
 
 def test_text_in_another_column_than_before_is_refused(warm):
