@@ -130,6 +130,11 @@ class DriverArrival:
 
 
 @dataclass(frozen=True)
+class PresenceLost:
+    """Asks a driver for a new `DriverArrival`: a broken connection fails its presence too."""
+
+
+@dataclass(frozen=True)
 class LeaseRequest:
     lease: str
     driver: str
@@ -270,4 +275,4 @@ class Heartbeat:
     """The watched processes that a signal has stopped."""
 
 
-Event = Offer | Refusal | Loss | Superseded
+Event = PresenceLost | Offer | Refusal | Loss | Superseded

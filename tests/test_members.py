@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes
+import inspect
 import multiprocessing
 import os
 import signal
@@ -41,6 +42,18 @@ class Engine:
 def group(mesh):
     with mesh.spawn(Engine, scale=2).result(WAIT) as group:
         yield group
+
+
+def reset_connections(_, pids):
+    """Resets every TCP connection between this process and those."""
+    theirs = {
+        (c.raddr, c.laddr) for pid in pids for c in psutil.Process(pid).net_connections("tcp")
+    }
+    found = [c for c in psutil.Process().net_connections("tcp") if (c.laddr, c.raddr) in theirs]
+    for connection in found:
+        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as own:
+            own.shutdown(socket.SHUT_RDWR)
+    return len(found)
 
 
 def assert_usable(group):
@@ -228,10 +241,14 @@ def test_a_killed_member_is_noticed_although_it_has_children(mesh, how):
         assert len(group.refresh().result(WAIT)) == 2
 
 
-def test_a_drivers_children_neither_end_its_mesh_nor_keep_it_alive(cluster, mesh):
+def test_a_drivers_children_and_resets_neither_end_its_mesh_nor_keep_it_alive(cluster, mesh):
     program = f"""
-    import os, sys, time, raymesh
+    import contextlib, os, socket, sys, time, psutil, raymesh
+    exec({inspect.getsource(reset_connections)!r})
     with raymesh.start({cluster.address!r}, name="forking") as mesh:
+        coordinator = mesh.status().result().coordinator_pid
+        assert reset_connections(None, [coordinator])
+        time.sleep(3)  # Longer than the coordinator waits for a sign of life.
         with mesh.spawn(object, scale=1).result() as group:
             if not (child := os.fork()):
                 try:
@@ -240,7 +257,6 @@ def test_a_drivers_children_neither_end_its_mesh_nor_keep_it_alive(cluster, mesh
                     sys.exit(7)
             code = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
             (member,) = group.call(lambda _: os.getpid()).result()
-            coordinator = mesh.status().result().coordinator_pid
             if child := os.fork():
                 print("pids", code, child, member, coordinator, flush=True)
             time.sleep(999)
@@ -258,18 +274,6 @@ def test_a_drivers_children_neither_end_its_mesh_nor_keep_it_alive(cluster, mesh
         assert not is_gone(child)
     finally:
         os.kill(child, signal.SIGKILL)
-
-
-def reset_connections(_, pids):
-    """Resets every TCP connection between this process and those."""
-    theirs = {
-        (c.raddr, c.laddr) for pid in pids for c in psutil.Process(pid).net_connections("tcp")
-    }
-    found = [c for c in psutil.Process().net_connections("tcp") if (c.laddr, c.raddr) in theirs]
-    for connection in found:
-        with contextlib.suppress(OSError), socket.socket(fileno=os.dup(connection.fd)) as own:
-            own.shutdown(socket.SHUT_RDWR)
-    return len(found)
 
 
 def test_rays_own_connections_may_break_too(mesh, group):

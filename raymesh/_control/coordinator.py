@@ -28,6 +28,8 @@ from raymesh.transport._negotiate import Negotiation, Route, negotiate
 from raymesh.transport._peer import Losses, lost_error, returned_error
 
 _TICK, _BUSY_TICK = 0.5, 0.1
+_DRIVER_PATIENCE = 2.0
+"""How long a driver whose presence has failed gets to show that it is alive."""
 _FIRST_DRIVER_PATIENCE = 10.0
 """A shared coordinator outlives a creator that dies before attaching. A slow one makes another."""
 
@@ -35,7 +37,7 @@ _FIRST_DRIVER_PATIENCE = 10.0
 @dataclass
 class _Driver:
     description: str
-    dead: bool = False
+    missing_since: float | None = None
 
 
 class Coordinator:
@@ -63,10 +65,9 @@ class Coordinator:
         await self._running.wait()
         if self._closing:
             return None
-        if arrival.driver not in self._drivers:
-            driver = self._drivers[arrival.driver] = _Driver(arrival.description)
-            self._state.mailboxes[arrival.driver] = Mailbox()
-            self._tasks.start_soon(self._watch_driver, driver, arrival.presence)
+        driver = self._drivers[arrival.driver] = _Driver(arrival.description)
+        self._state.mailboxes.setdefault(arrival.driver, Mailbox())
+        self._tasks.start_soon(self._watch_driver, driver, arrival)
         return self._secret
 
     async def hold(self) -> None:
@@ -95,8 +96,6 @@ class Coordinator:
         self._cluster.expect_change()
 
     async def renew(self, renewal: messages.Renewal) -> None:
-        if driver := self._drivers.get(renewal.driver):
-            driver.dead = False
         for lease in [each for each in self._leases.values() if each.driver == renewal.driver]:
             if lease.id in renewal.safe_points:
                 lease.renew(renewal.safe_points[lease.id])
@@ -222,7 +221,9 @@ class Coordinator:
             await self._cluster.read()
             for key, driver in list(self._drivers.items()):
                 leases = [lease for lease in self._leases.values() if lease.driver == key]
-                if driver.dead and not any(lease.live_members() for lease in leases):
+                since = driver.missing_since
+                dead = since is not None and self._state.now() - since >= _DRIVER_PATIENCE
+                if dead and not any(lease.live_members() for lease in leases):
                     self._remove_driver(key, "its driver died")
             busy = scaler.step(list(self._leases.values()))
             for lease in [lease for lease in self._leases.values() if lease.problem]:
@@ -238,11 +239,11 @@ class Coordinator:
         await anyio.sleep(1)  # Lets the answer reach the last driver.
         self._tasks.cancel_scope.cancel()
 
-    async def _watch_driver(self, driver: _Driver, presence: Any) -> None:
+    async def _watch_driver(self, driver: _Driver, arrival: messages.DriverArrival) -> None:
         with contextlib.suppress(RayError):
-            await presence
-        driver.dead = True
-        self._state.stale.set()
+            await arrival.presence
+        driver.missing_since = self._state.now()
+        self._state.post(arrival.driver, messages.PresenceLost())
 
     async def _watch_member(self, member: MemberRecord) -> None:
         with contextlib.suppress(RayError):

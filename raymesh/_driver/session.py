@@ -100,7 +100,6 @@ class Session:
 
     def _attach(self, shared: bool) -> None:
         name = self.settings.mesh
-        description = f"pid {os.getpid()} on {socket.gethostname()}"
         deadline = time.monotonic() + _ATTACH_SECONDS
         while time.monotonic() < deadline:
             actor = _Coordinator.options(
@@ -114,10 +113,7 @@ class Session:
                 scheduling_strategy="DEFAULT",
             ).remote(self.settings, shared)
             self.coordinator = messages.CoordinatorLink(name, actor)
-            self._presence = actor.hold.remote()
-            answer = actor.attach.remote(
-                messages.DriverArrival(self.id, description, self._presence)
-            )
+            answer = self.coordinator.submit("attach", self._arrival())
             try:
                 with waiting(f"the coordinator of {name!r} to start", self.log):
                     secret = answer.future().result(deadline - time.monotonic())
@@ -133,6 +129,11 @@ class Session:
                 return
             time.sleep(0.2)
         raise RaymeshError(f"the coordinator of {name!r} didn't start in {_ATTACH_SECONDS:g} s")
+
+    def _arrival(self) -> messages.DriverArrival:
+        self._presence = self.coordinator.submit("hold")
+        description = f"pid {os.getpid()} on {socket.gethostname()}"
+        return messages.DriverArrival(self.id, description, self._presence)
 
     async def _live(self) -> None:
         async with anyio.create_task_group() as tasks:
@@ -156,6 +157,8 @@ class Session:
         for event in events:
             if isinstance(event, messages.Offer) and event.lease in self.tenants:
                 self.tenants[event.lease].on_offer(event)
+            elif isinstance(event, messages.PresenceLost):
+                self.coordinator.tell("attach", self._arrival())
             elif isinstance(event, messages.Refusal) and event.lease in self.tenants:
                 background(self.tenants[event.lease].close(event.error))
             elif isinstance(event, messages.Loss):
