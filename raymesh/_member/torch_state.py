@@ -41,7 +41,8 @@ def forget_place(rank: int, *, disconnect: bool) -> None:
 
 
 def _device_meshes() -> list[Any]:
-    kind = getattr(sys.modules.get("torch.distributed.device_mesh"), "DeviceMesh", None)
+    """Searches the heap, so only in a process that uses DTensors."""
+    kind = getattr(sys.modules.get("torch.distributed.tensor"), "DeviceMesh", None)
     return [each for each in gc.get_referrers(kind) if type(each) is kind] if kind else []
 
 
