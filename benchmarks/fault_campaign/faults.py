@@ -4,13 +4,16 @@ A fault gets the stage, a seeded generator, and a member to aim at (or at whose 
 """
 
 import contextlib
+import ctypes
 import errno
+import os
 import shutil
 import signal
 import subprocess
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import psutil
 import ray
@@ -21,6 +24,7 @@ import raymesh
 
 FAULTS = {}
 LOSS = "MemberLostError"
+ESTABLISHED, PIDFD_GETFD = "01", 438
 SHORT, LONG = 3, 15  # seconds, on either side of the default node_timeout
 
 
@@ -88,6 +92,49 @@ def filled(folder):
         (folder / "filler").unlink(missing_ok=True)
 
 
+def child_of(stage, pid):
+    mark = stage.mark()
+    (stage.folder / f"fork-{pid}").touch()
+    (event,) = stage.until("a fork", lambda: stage.since(mark, "forked"))
+    return psutil.Process(event["child"])
+
+
+def connections_of(pid):
+    """Descriptors by their two ends. psutil would only see this process's network namespace."""
+    inodes = {}
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(OSError):
+            inodes[os.readlink(link)] = int(link.name)
+    rows = [
+        line.split()
+        for table in ("tcp", "tcp6")
+        for line in Path(f"/proc/{pid}/net/{table}").read_text().splitlines()[1:]
+    ]
+    return {
+        (row[1][-13:], row[2][-13:]): inodes[name]  # An IPv4 address and port, also within IPv6.
+        for row in rows
+        if (name := f"socket:[{row[9]}]") in inodes and row[3] == ESTABLISHED
+    }
+
+
+def reset_connections(pid, others):
+    """Sends a TCP reset on each connection between a process and the others. Returns how many."""
+    libc = ctypes.CDLL(None)
+    try:
+        theirs = {ends[::-1] for other in others for ends in connections_of(other)}
+        ours = [number for ends, number in connections_of(pid).items() if ends in theirs]
+        process = os.pidfd_open(pid)
+    except (FileNotFoundError, ProcessLookupError):
+        raise psutil.NoSuchProcess(pid) from None
+    count = 0
+    for number in ours:
+        if (descriptor := libc.syscall(PIDFD_GETFD, process, number, 0)) >= 0:
+            count += not libc.connect(descriptor, bytes(16), 16)  # To no address: it disconnects.
+            os.close(descriptor)
+    os.close(process)
+    return count
+
+
 @fault(LOSS, spares="others")
 def kill_member(stage, rng, member):
     psutil.Process(member.pid).kill()
@@ -105,6 +152,59 @@ def kill_member_in_recovery(stage, rng, member):
     for pid in victims:
         psutil.Process(pid).kill()
     return replaced(stage, {member.pid, *victims})
+
+
+@fault(LOSS, spares="others", only=("sends", "fetches", "training"))
+def kill_forked_member(stage, rng, member):
+    child = child_of(stage, member.pid)
+    stage.progress()
+    lost = kill_member(stage, rng, member)
+    stage.until("its child to end", lambda: not is_running(child))
+    return lost
+
+
+@fault(spares="all")
+def reset_between_members(stage, rng, member):
+    """In a run it meets Gloo's or LightGBM's sockets too, and may leave members stuck in them."""
+    in_a_run = stage.workload in ("training", "lightgbm")
+    others = [other.pid for other in stage.members() if other.pid != member.pid]
+    for _ in range(1 if in_a_run else 5):
+        stage.until("a connection", lambda: reset_connections(member.pid, others))
+        stage.progress()
+    return {member.pid} if in_a_run else None
+
+
+@fault(spares="all")
+def reset_at_coordinator(stage, rng, member):
+    others = [stage.driver.pid, *(each.pid for each in stage.members())]
+    if not reset_connections(stage.status().coordinator_pid, others):
+        raise Violation("the coordinator has no connection to reset")
+    time.sleep(SHORT)
+
+
+@fault(spares="all", only=("sends", "fetches"))
+def cancel_transfers(stage, rng, member):
+    mark = stage.mark()
+    (stage.folder / "cancel").touch()
+    try:
+        stage.until("the cancellations", lambda: len(stage.since(mark, "cancelled")) >= 5)
+    finally:
+        (stage.folder / "cancel").unlink()
+
+
+@fault(spares="all")
+def cancel_spawns(stage, rng, member):
+    """Those of a second driver."""
+    with raymesh.start(name=workloads.MESH) as mesh:
+        for _ in range(10):
+            spawning = mesh.spawn(object, scale=raymesh.Scale(1, 2, cpus=0))
+            time.sleep(rng.choice([0, 0.001, 0.01, 0.1, 1]) * rng.random())
+            if not spawning.cancel():
+                spawning.result().close()
+        stage.until(
+            "their leases to be freed",
+            lambda: not any(each.group.startswith("object") for each in stage.status().leases),
+        )
 
 
 @fault(LOSS, spares="others")
@@ -177,6 +277,17 @@ def kill_driver(stage, rng, member):
     stage.kill_driver()
     stage.expect_nothing_left()
     stage.start_driver()
+
+
+@fault()
+def kill_forked_driver(stage, rng, member):
+    """The child lives until the next driver has taken the checkpoints over."""
+    child = child_of(stage, stage.driver.pid)
+    try:
+        kill_driver(stage, rng, member)
+        stage.progress()
+    finally:
+        child.kill()
 
 
 @fault()

@@ -5,11 +5,15 @@ appears, starting a new mesh after any error, and stays connected until its stdi
 """
 
 import asyncio
+import contextlib
 import itertools
 import json
+import os
+import random
 import shutil
 import signal
 import sys
+import threading
 import time
 from pathlib import Path
 
@@ -44,6 +48,25 @@ class Journal:
     def stopped(self):
         return (self.folder / "stop").exists()
 
+    def cancelling(self):
+        return (self.folder / "cancel").exists()
+
+    def fork_on_request(self):
+        """FOLDER/fork-PID makes that process fork a child that only sleeps."""
+
+        def watch():
+            while True:
+                time.sleep(0.2)
+                with contextlib.suppress(FileNotFoundError):
+                    (self.folder / f"fork-{os.getpid()}").unlink()
+                    if not (child := os.fork()):
+                        time.sleep(3600)
+                        os._exit(0)
+                    self.note("forked", child=child)
+
+        if "forker" not in [thread.name for thread in threading.enumerate()]:
+            threading.Thread(target=watch, name="forker", daemon=True).start()
+
     def payload(self, size, *identity):
         rng = np.random.default_rng([self.seed, size, *identity])
         return rng.bit_generator.random_raw(size // 8)
@@ -52,6 +75,7 @@ class Journal:
 class Peer:
     def __init__(self, journal):
         self.journal = journal
+        journal.fork_on_request()
         self.weights = [np.zeros(size // 8, np.uint64) for size in SIZES]
 
     async def exchange(self, turn):
@@ -69,6 +93,41 @@ class Peer:
                 right = peer not in failed and np.array_equal(result, payload(size, turn, peer))
                 self.journal.expect(right, f"turn {turn}: wrong {size} bytes from rank {peer}")
         return [result for result in results if isinstance(result, BaseException)]
+
+    async def send_and_cancel(self, turn):
+        """To the next rank. Overwrites each value at once, and ends with the uncancelled."""
+        me, promised = raymesh.context(), []
+        to, tag = (me.rank + 1) % me.size, f"cancelled-{turn}"
+        for number, size in enumerate(3 * SIZES):
+            value = self.journal.payload(size, turn, number)
+            sending = me.send((number, value), to, tag=tag)
+            await asyncio.sleep(random.random() * 0.02)
+            if not sending.cancel():
+                await sending
+                promised.append(number)
+            value[:] = 0
+        await me.send((None, promised), to, tag=tag)
+
+    async def recv_and_cancel(self, turn):
+        me, got = raymesh.context(), []
+        while True:
+            try:
+                async with asyncio.timeout(random.random() * 0.02):
+                    number, value = await me.recv((me.rank - 1) % me.size, tag=f"cancelled-{turn}")
+            except TimeoutError:
+                continue
+            if number is None:
+                in_order = got == sorted(set(got)) and set(value) <= set(got)
+                return self.journal.expect(in_order, f"turn {turn}: got {got}, promised {value}")
+            sent = self.journal.payload((3 * SIZES)[number], turn, number)
+            self.journal.expect(np.array_equal(value, sent), f"turn {turn}: {number} changed")
+            got.append(number)
+
+    async def cancel_fetches(self, turn, version):
+        for _ in range(5):
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(random.random() * 0.02):
+                    await self.fetch(turn, version)
 
     async def publish(self, turn):
         value = [self.journal.payload(size, turn) for size in SIZES]
@@ -116,6 +175,10 @@ def turns(mesh, journal):
 
 def sends(mesh, journal):
     for turn, group in turns(mesh, journal):
+        if journal.cancelling():
+            both = (Peer.send_and_cancel, Peer.recv_and_cancel)
+            outcomes([member.call(each, turn) for member in group for each in both], journal)
+            journal.note("cancelled")
         results = outcomes([member.call(Peer.exchange, turn) for member in group], journal)
         for error in itertools.chain(*(result for result in results if isinstance(result, list))):
             journal.error(error)
@@ -127,6 +190,9 @@ def fetches(mesh, journal):
     """The members take turns to publish, while all of them fetch the version before."""
     newest, readable = 0, False
     for turn, group in turns(mesh, journal):
+        if readable and journal.cancelling():
+            outcomes([member.call(Peer.cancel_fetches, turn, newest) for member in group], journal)
+            journal.note("cancelled")
         calls = [group[turn % len(group)].call(Peer.publish, turn)]
         calls += [member.call(Peer.fetch, turn, newest) for member in group if readable]
         version, *read = outcomes(calls, journal)
@@ -145,6 +211,7 @@ def train(journal):
     def state_at(step):
         return (journal.payload(80_000, step) >> 8).astype(np.int64)
 
+    journal.fork_on_request()
     me = raymesh.context()
     me.init_process_group()
     asked = time.time()
@@ -216,6 +283,7 @@ def main(workload, address, folder, seed):
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     ray.init(address)
     ports = listening()
+    journal.fork_on_request()
     while True:
         try:
             with raymesh.start(name=MESH) as mesh:
