@@ -21,6 +21,7 @@ from waiting import WAIT, is_gone, until
 
 import raymesh
 from raymesh import ConfigError, MemberError, MemberLostError, TransportError
+from raymesh._member.handle import _CALLER
 
 
 class Engine:
@@ -163,6 +164,18 @@ def test_a_rendezvous_that_blocks_the_loop_ends_with_its_call(group, tmp_path):
     until((tmp_path / "cancellation").exists)
     call.cancel()
     assert_usable(group)
+
+
+def test_an_interruption_that_overtakes_its_call_is_kept_for_it(group):
+    def listen(engine):
+        engine.listened = True
+        raymesh.context().recv(1, tag="never").result()
+
+    callee = group[0]._callee
+    ray.get(callee.actor.interrupt.remote(_CALLER, callee._count, TransportError("early")))
+    with pytest.raises(TransportError, match="early"):
+        group[0].call(listen).result(WAIT)
+    assert group[0].call(lambda engine: engine.listened).result(WAIT)
 
 
 def test_a_result_whose_unpickling_blocks_holds_up_nothing_else(mesh, tmp_path):

@@ -4,7 +4,9 @@ import asyncio
 import inspect
 import os
 import queue
+import sys
 import threading
+import traceback
 from collections import defaultdict
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -118,7 +120,7 @@ class Calls:
         self._jobs = queue.SimpleQueue()
         self._unfinished_jobs = 0
         self._endings: dict[tuple[str, int], Callable[[Call], None]] = {}
-        """Cancellations and interruptions that the loop has yet to see."""
+        """Cancellations and interruptions of calls that may not have arrived yet."""
         self.in_plain_call = False
         threading.Thread(target=self._work, name="raymesh-member", daemon=True).start()
 
@@ -129,7 +131,7 @@ class Calls:
         if number < caller.turn or number in caller.skipped:
             return None
         call = caller.calls[number] = Call(plain=not is_async)
-        if ending := self._endings.get((caller_id, number)):
+        if ending := self._endings.pop((caller_id, number), None):
             ending(call)
         try:
             if number > caller.turn:
@@ -150,12 +152,14 @@ class Calls:
                 function = lambda: result  # noqa: E731
             call.task = asyncio.current_task()
             _current.set(call)
-            return _packed(await function())
+            result = await function()
+            _end_if_forked(self._depth)
+            return _packed(result)
         except BaseException as error:
-            _end_if_forked(self._depth, error)
+            if not isinstance(error, GeneratorExit):  # That is only a child's garbage collection.
+                _end_if_forked(self._depth, error)
             return None if call.cancelled else Failure.of(error, self._address())
         finally:
-            _end_if_forked(self._depth)
             call.ended = True
             del caller.calls[number]
 
@@ -187,21 +191,25 @@ class Calls:
 
     def _end(self, caller_id: str, number: int, ending: Callable[[Call], None]) -> None:
         """Runs beside the loop, which the call may be blocking, or be about to."""
-        self._endings[caller_id, number] = ending
+        if self._endings.get((caller_id, number)) is not Call.cancel:
+            self._endings[caller_id, number] = ending
         if (caller := self._callers.get(caller_id)) and (call := caller.calls.get(number)):
             ending(call)
         on_loop(self._loop, self._end_on_loop, caller_id, number)
 
     def _end_on_loop(self, caller_id: str, number: int) -> None:
-        self._endings.pop((caller_id, number), None)
-        caller = self._callers[caller_id]
-        if call := caller.calls.get(number):
-            if call.cancelled and call.task is not None:
-                call.task.cancel()
-        elif number == caller.turn:
-            caller.advance()
-        elif number > caller.turn:
-            caller.skipped.add(number)
+        caller, key = self._callers[caller_id], (caller_id, number)
+        call = caller.calls.get(number)
+        if call is None and number >= caller.turn and number not in caller.skipped:
+            if self._endings.get(key) is not Call.cancel:
+                return  # An interrupted call still runs, and finds the error waiting for it.
+            if number == caller.turn:
+                caller.advance()
+            else:
+                caller.skipped.add(number)
+        self._endings.pop(key, None)
+        if call is not None and call.cancelled and call.task is not None:
+            call.task.cancel()
 
     def _work(self) -> None:
         while True:
@@ -240,6 +248,9 @@ def _end_if_forked(depth: int, error: BaseException | None = None) -> None:
     """A child of `os.fork` that leaves the method must not go on as a second member."""
     if depth != _fork.depth:
         code = error.code if isinstance(error, SystemExit) else error
+        if isinstance(code, BaseException):
+            traceback.print_exception(code)
+        sys.stdout.flush()
         os._exit(code if isinstance(code, int) else code is not None)
 
 
