@@ -430,6 +430,7 @@ def test_arguments_are_never_unpickled_in_the_driver(mesh):
         {"labels": {"no spaces": "a"}},
         {"resources": {"bundle": 1}},
         {"resources": {1: 1}},
+        {"resources": {"": 1}},
         {"cpus": 1e300},
         {"min": 10**9},
     ],

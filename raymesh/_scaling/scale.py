@@ -44,7 +44,9 @@ class _Default(float):
 
 
 _STUCK_TIMEOUT = _Default(5.0)
-_MOST_MEMBERS = 100_000
+_RESOURCE_NAME = re.compile(r"(?!node:__internal_implicit_resource_).{1,1024}", re.DOTALL)
+"""Any other makes Ray abort the coordinator or a raylet."""
+_MOST_MEMBERS = 20_000  # Ray takes seconds over a larger placement group, while everybody waits.
 _LARGEST_AMOUNT = 1e14  # Ray counts ten-thousandths in 64 bits.
 
 
@@ -100,8 +102,8 @@ class Scale:
         if "CPU" in extra or "GPU" in extra:
             raise ConfigError("ask for CPUs and GPUs with cpus= and gpus=, not in resources=")
         for name, amount in {"cpus": self.cpus, "gpus": self.gpus, **extra}.items():
-            if not isinstance(name, str):
-                raise ConfigError(f"resources map strings to numbers, not {name!r} to {amount!r}")
+            if not (isinstance(name, str) and _RESOURCE_NAME.fullmatch(name)):
+                raise ConfigError(f"Ray can't reserve a resource named {name!r:.80}")
             _check_number(name, amount)
             if amount > _LARGEST_AMOUNT or 0 < amount < 1e-4:
                 raise ConfigError(f"Ray can't reserve {amount} of {name}")
