@@ -145,4 +145,4 @@ class Run:
         if self._checkpoints is not None:
             self._checkpoints.save(commit.state)
         if self._on_commit is not None:
-            self._on_commit(payloads.unpack(commit.metrics, foreign_pieces=True))
+            self._on_commit(payloads.unpack(commit.metrics))

@@ -132,7 +132,7 @@ class Callee:
         if isinstance(result, Failure):
             raise result.restore()
         try:
-            return payloads.unpack(result, foreign_pieces=True)
+            return payloads.unpack(result)
         except (Exception, SystemExit) as error:
             message = f"the result of a call on {self.address} can't be unpickled here: {error!r}"
             raise MemberError(message, *self.address[3:], cause=error) from error

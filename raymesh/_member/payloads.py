@@ -19,10 +19,10 @@ def pack(value: Any) -> Any:
     return _packing.pack(value, CloudPickler, (ray.ObjectRef, ActorHandle))
 
 
-def unpack(payload: Any, *, foreign_pieces: bool = False) -> Any:
+def unpack(payload: Any) -> Any:
     if type(payload) is not list:
         return payload
-    return _packing.unpack(payload, foreign_pieces=foreign_pieces)
+    return _packing.unpack(payload, foreign_pieces=True)
 
 
 def may_run_code(payload: Any) -> bool:

@@ -4,7 +4,9 @@ import gc
 import sys
 from typing import Any
 
-_STALE_GROUP = "(none: this DeviceMesh is from before this member's rank changed; make a new one)"
+from raymesh.transport._pieces import disown
+
+_STALE = "this DeviceMesh is from before this member's rank changed; make a new one"
 
 
 def forget_groups() -> None:
@@ -34,9 +36,8 @@ def forget_place(rank: int, *, disconnect: bool) -> None:
     """
     for mesh in _device_meshes():
         if getattr(mesh, "_rank", None) != rank:
-            mesh._thread_id = -1 - getattr(mesh, "_rank", 0)
-            if disconnect:  # Its collectives would put its rows in the new rank's place.
-                mesh._dim_group_names = [_STALE_GROUP] * mesh.ndim
+            # Its collectives would put its rows in the new rank's place.
+            disown(mesh, _STALE if disconnect else None)
     _call(sys.modules.get("torch._dynamo"), "reset")  # Compiled code has the rank as a constant.
 
 

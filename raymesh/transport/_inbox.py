@@ -364,6 +364,7 @@ class Inbox:
                     return
                 self._release_sender(letter, returned_error(self._local.address, "take this"))
                 self._needing_room.pop(letter)
+                self._used -= letter.room
                 self._queue(letter.peer, letter.tag).letters.remove(letter)
                 continue
             letter.room += room

@@ -51,7 +51,7 @@ def _rearranged(head: Head, into: Parcel, pairs: list[list[int]]) -> Parcel:
 
 def _pairs(message: Head, into: Head) -> list[list[int]]:
     """For each leaf of the message, the leaves of `into` that it fills."""
-    sent, wanted = _places(message[0]), _places(into[0])
+    (sent, sent_settings), (wanted, kept_settings) = _places(message[0]), _places(into[0])
     for path, place in sent.items():
         if path not in wanted and not place.in_attribute:
             raise _mismatch(f"the message has a tensor at {path}, and `into` has none")
@@ -61,6 +61,11 @@ def _pairs(message: Head, into: Head) -> list[list[int]]:
     ours, theirs = read_manifest(message[1]).specs, read_manifest(into[1]).specs
     if len({place.leaf for place in sent.values()}) < len(ours):
         raise _mismatch("the message has a tensor in a place that can't be named")
+    for path, setting in sent_settings.items():
+        if kept_settings.get(path, setting) != setting:  # Such as the scale of quantized data.
+            raise _mismatch(
+                f"{path} differs, and would give the wrapper's new data another meaning"
+            )
     pairs: list[list[int]] = [[] for _ in ours]
     for path, place in sent.items():
         if (target := wanted.get(path)) is None:
@@ -94,6 +99,8 @@ class _Node:
     attributes: Any = None
     """Those of a tensor."""
     region: Region | None = None
+    settings: dict[str, Any] | None = None
+    """The state of a wrapper subclass of `Tensor`."""
 
     def __new__(cls, *arguments: Any, **keywords: Any) -> "_Node":
         node = super().__new__(cls)
@@ -130,6 +137,26 @@ def _piece(local: _Node, region: Any, *_rest: Any) -> _Node:
     return local
 
 
+def _wrapper(*arguments: Any) -> _Node:
+    node, state = _Node(*arguments), arguments[-1]
+    parts = state if isinstance(state, tuple) else (state,)  # With slots, it is two.
+    node.settings = {k: v for part in parts if isinstance(part, dict) for k, v in part.items()}
+    return node
+
+
+def _plain(value: Any, depth: int = 8) -> Any:
+    """An outline as something to compare. Leaves are all alike."""
+    if isinstance(value, _Leaf) or not depth:
+        return None
+    if isinstance(value, _Node):
+        value = value.parts
+    if isinstance(value, dict):
+        return {repr(key): _plain(part, depth - 1) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return [_plain(part, depth - 1) for part in value]
+    return sorted(map(repr, value)) if isinstance(value, set | frozenset) else repr(value)
+
+
 class _Outliner(Joiner):
     """Sees through a tensor's class, so that any two classes can be paired."""
 
@@ -143,6 +170,8 @@ class _Outliner(Joiner):
     }
 
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):
+            return _wrapper
         return self.parts.get(name, _Node) if module.startswith("raymesh.") else _Node
 
 
@@ -153,9 +182,10 @@ class _Place(NamedTuple):
     """Of a tensor. Such a place is filled only if both ends have it."""
 
 
-def _places(skeleton: bytes) -> dict[str, _Place]:
-    """Maps each path at which the skeleton has a leaf to that leaf."""
+def _places(skeleton: bytes) -> tuple[dict[str, _Place], dict[str, Any]]:
+    """The skeleton's leaves, and the settings of its wrappers, each by its path."""
     places: dict[str, _Place] = {}
+    settings: dict[str, Any] = {}
     seen: set[int] = set()
     root = _Outliner(io.BytesIO(skeleton)).load()
     pending: list[tuple[str, Any, Region | None]] = [("value", root, None)]
@@ -173,12 +203,14 @@ def _places(skeleton: bytes) -> dict[str, _Place]:
             continue
         seen.add(id(value))
         pending += [(path + step, child, region) for step, child in _children(value)][::-1]
+        if isinstance(value, _Node) and value.settings:
+            settings |= {f"{path}.{name}": _plain(part) for name, part in value.settings.items()}
         if isinstance(value, _Node) and value.attributes:
             attributes += [
                 (f"{path}.{name}", value.attributes[name], None)
                 for name in sorted(value.attributes)
             ]
-    return places
+    return places, settings
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:

@@ -8,7 +8,7 @@ from raymesh.errors import ConfigError
 from raymesh.transport._contents import contents
 from raymesh.transport._leaves import is_plain_array, plain_tensor_types
 from raymesh.transport._pieces import is_dtensor, reduce_dtensor
-from raymesh.transport._storage import check_storage
+from raymesh.transport._storage import check_storage, span_of
 
 Wrappers = dict[int, Any]
 """The object in `into` that each plain view was taken from, by the view's id."""
@@ -65,6 +65,18 @@ def reduce_array_subclass(array: Any, wrappers: Wrappers | None) -> Any:
     return _array_subclassed, (kind, inner)
 
 
+def reduce_overlapping(value: Any) -> tuple[Any, ...] | None:
+    """An expanded or unfolded tensor as the memory under it, which may be far less."""
+    if type(value) not in plain_tensor_types()[:1] or str(value.layout) != "torch.strided":
+        return None
+    if value.is_nested or value.is_quantized or value.is_meta or span_of(value) >= value.numel():
+        return None
+    check_storage(value)
+    memory = value.detach().as_strided((span_of(value),), (1,))
+    reduced = (_overlapping, (memory, tuple(value.shape), value.stride(), value.requires_grad))
+    return _with_attributes(reduced, value, value, None)
+
+
 def _awaited(tensor: Any) -> Any:
     """The result of a functional collective, whose bytes may still be on their way."""
     return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
@@ -114,6 +126,10 @@ def _sparse(
     if parameter:
         return torch.nn.Parameter(tensor, requires_grad)
     return tensor.requires_grad_(requires_grad)
+
+
+def _overlapping(memory: Any, shape: Any, strides: Any, requires_grad: bool) -> Any:
+    return memory.as_strided(shape, strides).detach().requires_grad_(requires_grad)
 
 
 def _subclassed(kind: type, tensor: Any, requires_grad: bool) -> Any:

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from raymesh.errors import ConfigError
-from raymesh.transport import _leaves, _pieces
+from raymesh.transport import _kinds, _leaves, _pieces
 from raymesh.transport._parcel import Head, Joiner, Parcel, allocate, read_manifest
 from raymesh.transport._splitter import splitter_class
 from raymesh.transport._staging import copy, readable
@@ -92,13 +92,13 @@ class _StateLoader(Joiner):
 
 
 def _whole(tensor: Any) -> Any:
-    if _pieces.is_dtensor(tensor):
-        if region := _pieces.region_of(tensor):
-            raise ConfigError(
-                f"the checkpoint holds only rank 0's shard of a sharded state ({region}), so it "
-                "can't be restored. Resume from a whole one, or from an empty checkpoint_dir."
-            )
-        _pieces.adopt(tensor, None)
+    if _pieces.is_dtensor(tensor) and (
+        _pieces.region_of(tensor) or not _pieces.adopt(tensor, None)
+    ):
+        raise ConfigError(
+            f"the checkpoint holds only rank 0's shard of a tensor of shape {list(tensor.shape)}, "
+            "so it can't be restored. Resume from a whole one, or from an empty checkpoint_dir."
+        )
     return tensor
 
 
@@ -176,6 +176,6 @@ def _packer_class(base: Any) -> Any:
                 return NotImplemented
             if isinstance(value, type):
                 return self.fall_back(value)
-            return super().reducer_override(value)
+            return _kinds.reduce_overlapping(value) or super().reducer_override(value)
 
     return Packer

@@ -95,11 +95,8 @@ class Parcel:
             return False
         return own.pinned.is_intact(writing=own.filling)
 
-    def open(self, *, foreign_pieces: bool = False) -> Any:
-        """The value, once the carried items are filled.
-
-        With `foreign_pieces`, a DTensor stays its sender's, and isn't taken for this process's own.
-        """
+    def open(self) -> Any:
+        """The value, once the carried items are filled."""
         for source, target in self.echoes:
             copy([source], [target])
         into = self.into or (self if self.filling else None)
@@ -109,15 +106,15 @@ class Parcel:
                 tensors = [*tensors, *map(into._outermost, tensors)]
             # Writes through pointers are invisible to autograd's check for in-place changes.
             sys.modules["torch"].autograd.graph.increment_version(tensors)
-        return self.join(foreign_pieces=foreign_pieces) if self.value is None else self.value
+        return self.join() if self.value is None else self.value
 
-    def join(self, *, foreign_pieces: bool = False) -> Any:
+    def join(self) -> Any:
         """A new value around the leaves."""
         try:
             if not self.leaves:
                 return pickle.loads(self.head[0])
             joiner = Joiner(io.BytesIO(self.head[0]))
-            joiner.parts = self.parts(foreign_pieces=foreign_pieces)
+            joiner.parts = self.parts(foreign_pieces=False)
             return joiner.load()
         except _pieces.RegionError:
             raise
@@ -129,7 +126,8 @@ class Parcel:
         parts = _PARTS | {"leaf": self.leaves.__getitem__}
         into = self.into or (self if self.filling else None)
         if into is None:
-            return parts if foreign_pieces else parts | {"_dtensor": _pieces.own_dtensor}
+            rebuild = _pieces.any_dtensor if foreign_pieces else _pieces.own_dtensor
+            return parts | {"_dtensor": rebuild}
         # The result holds `into`'s own objects, whatever class and attributes the sender's have.
         own = list(map(into._outermost, self.leaves))
         own_ids = set(map(id, own))
@@ -198,7 +196,7 @@ _PARTS: dict[str, Callable[..., Any]] = {
     "_subclassed": _kinds._subclassed,
     "_array_subclassed": _kinds._array_subclassed,
     "_set_attributes": _kinds._set_attributes,
-    "_dtensor": _pieces._dtensor,
+    "_overlapping": _kinds._overlapping,
     "_device_mesh": _pieces._device_mesh,
 }
 

@@ -1,5 +1,6 @@
 """DTensors: which region of its whole each one holds, and how it is rebuilt in another process."""
 
+import copy
 import pickle
 import sys
 from typing import Any, NamedTuple
@@ -84,21 +85,57 @@ def _dtensor(local: Any, _region: Any, spec: Any, requires_grad: bool) -> Any:
 
 
 def own_dtensor(local: Any, region: Any, spec: Any, requires_grad: bool) -> Any:
-    return adopt(_dtensor(local, region, spec, requires_grad), region and Region(*region))
-
-
-def adopt(tensor: Any, region: Region | None) -> Any:
-    """Make another process's DTensor this one's. It must hold the region that belongs here."""
-    import torch.distributed as dist
-
-    placed = dist.is_initialized() and _place(tensor.device_mesh, dist.get_rank())
-    if (region_of(tensor) if placed else None) != region:
+    """In a message or a commit, where a piece must be the one that belongs here."""
+    tensor, held = _dtensor(local, region, spec, requires_grad), region and Region(*region)
+    if not adopt(tensor, held):
         raise RegionError(
-            f"a DTensor holds {region or 'all of its tensor'}, which isn't this member's part of "
+            f"a DTensor holds {held or 'all of its tensor'}, which isn't this member's part of "
             "it. Nothing was consumed. Give `into` with that region, or pass on the DTensor's "
             "full_tensor() or to_local()."
         )
     return tensor
+
+
+def any_dtensor(local: Any, region: Any, spec: Any, requires_grad: bool) -> Any:
+    """In a call, which may carry every rank's piece. Another's can be read, but not mixed in."""
+    import torch.distributed as dist
+
+    tensor = _dtensor(local, region, spec, requires_grad)
+    if not adopt(tensor, region and Region(*region)) and dist.is_initialized():
+        tensor._spec = _with_own_mesh(spec)
+        disown(tensor.device_mesh, "this DTensor is another rank's piece; use its to_local()")
+    return tensor
+
+
+def adopt(tensor: Any, region: Region | None) -> bool:
+    """Make another process's DTensor this one's, if it holds the region that belongs here."""
+    import torch.distributed as dist
+
+    theirs, tensor._spec = tensor._spec, _with_own_mesh(tensor._spec)
+    placed = dist.is_initialized() and _place(tensor.device_mesh, dist.get_rank())
+    if (region_of(tensor) if placed else None) == region:
+        return True
+    tensor._spec = theirs
+    return False
+
+
+def disown(mesh: Any, reason: str | None) -> None:
+    """Have torch refuse to mix the mesh with this rank's, and with a `reason` its collectives too.
+
+    Meshes are equal whatever their ranks, but not across threads.
+    """
+    mesh._thread_id = -1 - getattr(mesh, "_rank", 0)
+    if reason is not None:
+        mesh._dim_group_names = [f"(none: {reason})"] * mesh.ndim
+
+
+def _with_own_mesh(spec: Any) -> Any:
+    """Other tensors share the mesh, and not all of them may belong here."""
+    mesh = object.__new__(type(spec.mesh))
+    vars(mesh).update(vars(spec.mesh))
+    spec = copy.copy(spec)
+    spec.mesh = mesh
+    return spec
 
 
 def _device_mesh(pickled: bytes) -> Any:

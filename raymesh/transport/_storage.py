@@ -19,15 +19,18 @@ resizing = threading.RLock()
 _pins: "weakref.WeakSet[Pin]" = weakref.WeakSet()
 
 
+def span_of(tensor: Any) -> int:
+    """How many elements of its storage lie from a strided tensor's first to its last."""
+    if tensor.is_contiguous() or not tensor.numel():
+        return int(tensor.numel())
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + int(sum((size - 1) * stride for size, stride in steps))
+
+
 def check_storage(tensor: Any) -> None:
     """Raises unless the storage holds all of a strided tensor's elements."""
-    count = tensor.numel()
-    if not count:
-        return
-    if not tensor.is_contiguous():
-        steps = zip(tensor.shape, tensor.stride(), strict=True)
-        count = 1 + sum((size - 1) * stride for size, stride in steps)
-    needed = (tensor.storage_offset() + count) * tensor.itemsize
+    count = span_of(tensor)
+    needed = (tensor.storage_offset() + count) * tensor.itemsize if count else 0
     if (held := tensor.untyped_storage().nbytes()) < needed:
         raise ConfigError(
             f"a tensor of shape {list(tensor.shape)} needs {needed} bytes of storage and has "

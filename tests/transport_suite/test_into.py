@@ -173,3 +173,24 @@ def test_a_message_that_cant_be_rebuilt_around_into_stays(ends, size):
         with pytest.raises(ConfigError, match="not a number"):
             ends.recv(into=into).result(WAIT)
     assert ends.pass_on("next") == "next"
+
+
+class Quantized(torch.Tensor):
+    def __new__(cls, data, scale):
+        wrapper = torch.Tensor._make_wrapper_subclass(cls, data.shape)
+        wrapper.inner, wrapper.scale = data, scale
+        return wrapper
+
+    @classmethod
+    def __torch_dispatch__(cls, *_arguments):
+        return NotImplemented
+
+
+def test_a_wrapper_is_filled_only_where_its_data_keeps_its_meaning(ends):
+    ends.send(Quantized(torch.ones(2), 0.5)).result(WAIT)
+    other, same = (Quantized(torch.zeros(2), scale) for scale in (100, 0.5))
+    with pytest.raises(ConfigError, match=r"value\.scale differs"):
+        ends.recv(into=other).result(WAIT)
+    same.note = "its own"
+    ends.recv(into=same).result(WAIT)
+    assert (other.inner.tolist(), same.inner.tolist(), same.note) == ([0, 0], [1, 1], "its own")

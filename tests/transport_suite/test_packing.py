@@ -44,3 +44,10 @@ def test_a_plain_pickle_opens_also_where_torch_cant_load_it(dtype):
         (dtype, [2, 3, 4, 5]),
         (dtype, []),
     ]
+
+
+@pytest.mark.parametrize("travel", [as_a_commit, as_a_result])
+def test_views_whose_elements_overlap_stay_small(travel):
+    windows = torch.arange(5000.0)[10:].unfold(0, 1000, 1)
+    (got, mask), size = travel([windows, torch.ones(1).expand(10**6, 10**6)])
+    assert torch.equal(got, windows) and mask[-1, -1] == 1 and size < 25_000

@@ -21,7 +21,7 @@ from waiting import WAIT
 
 from raymesh import ConfigError
 from raymesh._member import torch_state
-from raymesh.transport._packing import dump_state, load_state
+from raymesh.transport._packing import dump_state, load_state, pack, unpack
 from raymesh.transport._pieces import region_of
 
 WHOLE = torch.arange(24.0).view(8, 3)
@@ -124,3 +124,24 @@ def test_a_state_from_one_rank_isnt_silently_taken_for_a_shard_of_two():
     for rank in range(2):
         with as_rank(rank, 2) as mesh, pytest.raises((RuntimeError, ValueError), match=r"(?i)mesh"):
             piece(0 * WHOLE, mesh, Shard(0)).copy_(load_state(state))
+
+
+def test_a_call_may_carry_every_piece_but_only_its_own_mixes_with_a_members_tensors():
+    packed = []
+    for rank in range(2):
+        with as_rank(rank, 2) as mesh:
+            state = [piece(WHOLE, mesh, Replicate()), piece(WHOLE, mesh, Shard(0))]
+            packed.append(pack(state, pickle.Pickler, ()))
+    in_the_driver = [unpack(each, foreign_pieces=True) for each in packed]
+    with as_rank(1, 2) as mesh:
+        (whole, other), (_, own) = unpack(
+            pack(in_the_driver, pickle.Pickler, ()), foreign_pieces=True
+        )
+        assert torch.equal(torch.cat([other.to_local(), own.to_local()]), WHOLE)
+        assert str(region_of(other)) == "the piece [0:4, 0:3] of [8, 3]"
+        for right in (own, whole):
+            assert torch.equal(piece(0 * WHOLE, mesh, Shard(0)).copy_(right).to_local(), WHOLE[4:])
+        with pytest.raises((RuntimeError, ValueError), match=r"(?i)mesh"):
+            piece(0 * WHOLE, mesh, Shard(0)).copy_(other)
+        with pytest.raises(RuntimeError, match="another rank's piece"):
+            other.full_tensor()
