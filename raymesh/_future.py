@@ -181,9 +181,10 @@ class Future(Coroutine[Any, Any, T]):
                     raise TimeoutError(f"{self!r} didn't end in {timeout:g} s, and goes on")
 
     def _waiter(self) -> "asyncio.Future[None]":
-        _fork.refuse_in_child(self._depth)
+        if self._depth != _fork.depth:
+            _fork.refuse_in_child(self._depth)
         loop = asyncio.get_running_loop()
-        waiter: asyncio.Future[None] = loop.create_future()
+        waiter: asyncio.Future[None] = asyncio.Future(loop=loop)
 
         def on_done(_: object) -> None:
             if asyncio._get_running_loop() is not loop:

@@ -44,6 +44,7 @@ class Context:
         self, facts: MemberFacts, roster: Roster, endpoint: Endpoint, coordinator: CoordinatorLink
     ) -> None:
         self._facts = facts
+        self._group = facts.address.group
         self._endpoint = endpoint
         self._coordinator = coordinator
         self._weights = Weights(endpoint, coordinator)
@@ -74,7 +75,7 @@ class Context:
     @property
     def group(self) -> str:
         """The group's name."""
-        return self._facts.address.group
+        return self._group
 
     @property
     def node_id(self) -> str:
@@ -99,20 +100,14 @@ class Context:
     ) -> Future[None]:
         """Send any picklable value. It may be changed again once this has completed."""
         address, generation = self._resolve(to)
-        return interruptible(
-            address.group == self.group,
-            lambda: self._endpoint.send(
-                value, address, tag=tag, transport=transport, generation=generation
-            ),
-        )
+        in_group, send = address.group == self._group, self._endpoint.send
+        return interruptible(in_group, send, value, address, tag, transport, generation)
 
     def recv(self, source: int | Member, *, tag: int | str = 0, into: Any = None) -> Future[Any]:
         """Receive the next value with this source and tag, filling the tensors of `into`."""
         address, generation = self._resolve(source)
-        return interruptible(
-            address.group == self.group,
-            lambda: self._endpoint.recv(address, tag=tag, into=into, generation=generation),
-        )
+        in_group, recv = address.group == self._group, self._endpoint.recv
+        return interruptible(in_group, recv, address, tag, into, generation)
 
     def publish(self, key: str, value: Any) -> Future[int]:
         """Copy `value` before returning, and make the copy the key's newest version."""

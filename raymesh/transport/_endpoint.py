@@ -15,6 +15,7 @@ from raymesh.transport._letter import Receipt
 from raymesh.transport._local import Address, Local
 from raymesh.transport._negotiate import Route
 from raymesh.transport._outbox import Outbox
+from raymesh.transport._parcel import Parcel
 from raymesh.transport._peer import Losses, Peer
 from raymesh.transport._puller import Puller
 from raymesh.transport._shelf import Shelf
@@ -69,13 +70,12 @@ class Endpoint:
         self,
         value: Any,
         to: Address,
-        *,
         tag: Hashable = 0,
         transport: str | None = None,
         generation: int | None = None,
     ) -> Future[None]:
-        _fork.refuse_in_child(self._depth)
-        tag = _plain_tag(tag)
+        if type(tag) is not int:
+            tag = _plain_tag(tag)
         parcel = self.local.split(value)
         if transport is not None:
             carried = _registry.lookup(transport).devices
@@ -85,31 +85,22 @@ class Endpoint:
                     "Leave out transport= to get one that does."
                 )
 
-        def begin(caller: Future[None] | None) -> Future[None]:
-            if generation is not None and generation < self._generation:
-                return _failed(_outdated(self._generation))
-            return self._outbox.send(self.peer(to), parcel, tag, generation, transport, caller)
-
-        def begin_for(caller: Future[None]) -> None:
-            if (begun := begin(caller)) is not caller:
-                chain(begun, caller)
-
         if asyncio._get_running_loop() is self.loop:
-            outcome = begin(None)
+            outcome = self._begin_send(to, parcel, tag, generation, transport, None)
             if outcome is FINISHED:
                 return outcome
             outcome._retrieved = False
         else:
             outcome = Future()
             parcel.pin(outcome)
-            self._later(lambda: begin_for(outcome), outcome)
+            self._later(outcome, self._send_for, outcome, to, parcel, tag, generation, transport)
         return outcome._watch(("{} to take a message (tag {!r})", to, tag), self.local.log)
 
     def recv(
-        self, source: Address, *, tag: Hashable = 0, into: Any = None, generation: int | None = None
+        self, source: Address, tag: Hashable = 0, into: Any = None, generation: int | None = None
     ) -> Future[Any]:
-        _fork.refuse_in_child(self._depth)
-        tag = _plain_tag(tag)
+        if type(tag) is not int:
+            tag = _plain_tag(tag)
         target = None if into is None else self.local.split(into, filling=True)
         outcome: Future[Any] = Future(("a message from {} (tag {!r})", source, tag), self.local.log)
         if target is not None:
@@ -118,7 +109,7 @@ class Endpoint:
         if asyncio._get_running_loop() is self.loop:
             self._begin_recv(source, tag, receipt)
         else:
-            self._later(lambda: self._begin_recv(source, tag, receipt), outcome)
+            self._later(outcome, self._begin_recv, source, tag, receipt)
         return outcome
 
     def route(self, to: Address, device: str = "cpu") -> Future[Route]:
@@ -142,7 +133,7 @@ class Endpoint:
                 if self._returned:
                     self._tell_of_return(peer)
         peer.address = address  # Its rank may have changed.
-        if dial:
+        if dial and peer.writing is None:
             peer.connect()  # Also for a recv: the socket is the first to tell of a death.
         return peer
 
@@ -179,6 +170,23 @@ class Endpoint:
         for peer in list(self._peers.values()):
             peer.close("this endpoint was closed")
 
+    def _begin_send(
+        self,
+        to: Address,
+        parcel: Parcel,
+        tag: Hashable,
+        generation: int | None,
+        forced: str | None,
+        caller: Future[None] | None,
+    ) -> Future[None]:
+        if generation is not None and generation < self._generation:
+            return _failed(_outdated(self._generation))
+        return self._outbox.send(self.peer(to), parcel, tag, generation, forced, caller)
+
+    def _send_for(self, caller: Future[None], *message: Any) -> None:
+        if (begun := self._begin_send(*message, caller=caller)) is not caller:  # type: ignore[misc]
+            chain(begun, caller)
+
     def _begin_recv(self, source: Address, tag: Hashable, receipt: Receipt) -> None:
         # Another thread may have read the generation just before it changed.
         if receipt.generation is not None and receipt.generation < self._generation:
@@ -190,11 +198,15 @@ class Endpoint:
         if peer.address.group == self.local.address.group:
             peer.post_when_connected(("returned", self._generation))
 
-    def _later(self, begin: Callable[[], None], outcome: Future[Any]) -> None:
+    def _later(self, outcome: Future[Any], begin: Callable[..., None], *args: Any) -> None:
+        if self._depth != _fork.depth:  # asyncio tells a forked child that it has no running loop.
+            outcome.cancel()
+            _fork.refuse_in_child(self._depth)
+
         def guarded() -> None:
             try:
                 if not outcome.done():
-                    begin()
+                    begin(*args)
             except Exception as error:
                 outcome._fail(error)
 
@@ -252,12 +264,10 @@ class Endpoint:
 
 def _plain_tag(tag: object) -> int | str:
     """Not of a subclass, such as an enum, which the receiver might be unable to unpickle."""
-    if type(tag) is int:
-        return tag
+    if isinstance(tag, str) and len(tag) <= 1024:
+        return tag if type(tag) is str else str.__str__(tag)
     if isinstance(tag, Integral):
         return int(tag)
-    if isinstance(tag, str) and len(tag) <= 1024:
-        return str.__str__(tag)
     raise ConfigError(f"a tag is an int or a short string, not {tag!r:.80}")
 
 

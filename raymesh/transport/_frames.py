@@ -10,7 +10,9 @@ MAX_FRAME = 4 * 1024 * 1024
 
 def frame(message: Any) -> bytes:
     body = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
-    return LENGTH.pack(check_length(len(body))) + body
+    if len(body) > MAX_FRAME:
+        check_length(len(body))
+    return LENGTH.pack(len(body)) + body
 
 
 def check_length(length: int) -> int:

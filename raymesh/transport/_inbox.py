@@ -11,6 +11,7 @@ from raymesh._future import background, on_loop
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._into import aim
 from raymesh.transport._letter import (
+    NOT_SO_SIMPLE,
     Letter,
     Receipt,
     give_credit,
@@ -30,6 +31,9 @@ from raymesh.transport._tray import CREDIT, FIRST_CREDIT
 CAPACITY = 256 * 1024 * 1024
 _LINGER_FROM = 32 * 1024 * 1024
 _LINGER_BYTES_PER_SECOND = 2e9
+
+_Origin = tuple[Peer, Hashable, int | None, Head, Parcel | None]
+"""A delivered message's sender, tag, generation and head, and the parcel that has its bytes."""
 
 
 @dataclass(slots=True)
@@ -78,16 +82,16 @@ class Inbox:
         transport = "tcp"
         if type(data) is int and peer.incoming_tray is not None:
             data, transport = peer.incoming_tray[data : data + read_manifest(head[1]).nbytes], "shm"
-        if data:
-            peer.moved[transport] += len(data)
-            self._local.received[transport] += len(data)
+        if nbytes := len(data):
+            peer.moved[transport] += nbytes
+            self._local.received[transport] += nbytes
         queue = self._queue(peer, tag)
         if queue.receipts and not queue.letters and generation in (None, self._generation):
             receipt = queue.receipts[0]
-            if opened := open_at_once(head, data, receipt):
+            if (value := open_at_once(head, data, receipt)) is not NOT_SO_SIMPLE:
                 queue.receipts.popleft()
                 give_credit(peer, cost)
-                self._hand_over(peer, tag, generation, receipt, *opened)
+                self._hand_over(receipt, value, (peer, tag, generation, head, receipt.into))
                 return
         letter = Letter(peer, tag, generation, head, data, cost)
         self._file(letter)
@@ -224,7 +228,7 @@ class Inbox:
             letter = queue.letters[0]
             if letter.task is not None or (letter.generation or 0) > self._generation:
                 return
-            if receipt.into is not None and not receipt.into.is_intact():
+            if letter.offer is None and receipt.into and not receipt.into.is_intact():
                 continue
             if receipt.into is None and letter.offer is not None:
                 self._start(letter, self._hold(letter))
@@ -256,18 +260,11 @@ class Inbox:
             receipt.outcome._fail(error)
             return
         self._remove(letter)
-        self._hand_over(letter.peer, letter.tag, letter.generation, receipt, parcel, value)
+        origin = (letter.peer, letter.tag, letter.generation, letter.head, parcel)
+        self._hand_over(receipt, value, origin)
 
-    def _hand_over(
-        self,
-        peer: Peer,
-        tag: Hashable,
-        generation: int | None,
-        receipt: Receipt,
-        parcel: Parcel,
-        value: Any,
-    ) -> None:
-        put_back = functools.partial(self._put_back, peer, tag, generation, parcel)
+    def _hand_over(self, receipt: Receipt, value: Any, origin: _Origin) -> None:
+        put_back = functools.partial(self._put_back, origin)
         receipt.outcome._undo = put_back
         if not receipt.outcome._finish(value):  # Cancelled just now, by another thread.
             receipt.outcome._undo = None
@@ -285,9 +282,9 @@ class Inbox:
             await copy_politely(sources_of(letter), parcel.carried())
         else:
             await self._pull(letter, letter.offer, parcel)
+        parcel.stop_unless_intact()
         letter.task = None
-        if parcel.is_intact():
-            self._deliver(letter, receipt, parcel)
+        self._deliver(letter, receipt, parcel)
 
     async def _hold(self, letter: Letter) -> None:
         assert letter.offer is not None
@@ -303,7 +300,8 @@ class Inbox:
             letter.head = await puller.pull_head(letter.offer, letter.head, letter.forced)
 
     async def _pull(self, letter: Letter, offer: int, parcel: Parcel) -> None:
-        await passed(parcel.events)
+        if parcel.events:
+            await passed(parcel.events)
         puller = self._puller(letter.peer)
         for lane in parcel.manifest.lanes:
             await puller.pull(offer, lane, parcel.carried(lane), parcel, lane, letter.forced)
@@ -395,11 +393,12 @@ class Inbox:
         self._free_room(letter)
         give_credit(peer, letter.credit)
 
-    def _put_back(
-        self, peer: Peer, tag: Hashable, generation: int | None, parcel: Parcel, _value: Any
-    ) -> None:
+    def _put_back(self, origin: _Origin, _value: Any) -> None:
         """Make a value that its receiver never saw the next letter again. Runs on any thread."""
-        if parcel.filling or parcel.into is not None:
+        peer, tag, generation, head, parcel = origin
+        if parcel is None:
+            parcel = Parcel(head, [], [], [])
+        elif parcel.filling or parcel.into is not None:
             # Copied now, as `into` may be reused, and outside the pool, which is the loop's.
             theirs, parcel = parcel, allocate(parcel.head, self._local.host.device_type, None)
             copy(theirs.carried(), parcel.carried())

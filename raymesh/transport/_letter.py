@@ -1,18 +1,19 @@
 """A message at its receiver, and the receive that waits for one."""
 
 import asyncio
-import contextlib
+import pickle
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
 from raymesh._future import Future
-from raymesh.errors import ConfigError
 from raymesh.transport._memory import unpack
 from raymesh.transport._parcel import Head, Parcel, read_manifest
 from raymesh.transport._peer import Peer
-from raymesh.transport._staging import Item, Staged
+from raymesh.transport._staging import Item
 from raymesh.transport._tray import CREDIT
+
+NOT_SO_SIMPLE = object()
 
 
 @dataclass(eq=False, slots=True)
@@ -43,26 +44,22 @@ class Receipt:
     """Whether a transfer may still write to `into`."""
 
 
-def open_at_once(head: Head, data: bytes, receipt: Receipt) -> tuple[Parcel, Any] | None:
+def open_at_once(head: Head, data: bytes, receipt: Receipt) -> Any:
     """The two commonest deliveries, at a fraction of the general path's cost."""
     into = receipt.into
     if receipt.outcome.done() or receipt.busy:
-        return None
+        return NOT_SO_SIMPLE
     if into is None:
         if not head[1]:
-            with contextlib.suppress(ConfigError):  # The general path reports it.
-                parcel = Parcel(head, [], [], [])
-                return parcel, parcel.join()
-    elif (
-        head == into.head
-        and into.value is not None
-        and not into.manifest.aliases
-        and Staged not in map(type, into.items)
-        and into.is_intact()
-    ):
+            try:
+                return pickle.loads(head[0])
+            except (Exception, SystemExit):  # The general path reports it.
+                return NOT_SO_SIMPLE
+    elif into.is_simple and head == into.head and into.is_intact():
         unpack(memoryview(data), into.items)
-        return into, into.open()
-    return None
+        into.mark_written()
+        return into.value
+    return NOT_SO_SIMPLE
 
 
 def give_credit(peer: Peer, cost: int) -> None:

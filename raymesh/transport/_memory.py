@@ -1,7 +1,9 @@
 """Raw host memory: views of it, copies between views, and a pool for receiving."""
 
+import bisect
 import contextlib
 import ctypes
+import itertools
 import mmap
 import sys
 import time
@@ -33,22 +35,16 @@ def batches(buffers: Sequence[Any], limit: int) -> Iterator[list[Any]]:
     if 0 < sum(map(len, buffers)) <= limit:
         yield list(buffers)
         return
-    batch: list[Any] = []
-    room = limit
-    for buffer in buffers:
-        size = len(buffer)
-        if size > room:
-            if batch:
-                yield batch
-            batch, room, start = [], limit, 0
-            while size - start > limit:
-                yield [buffer[start : start + limit]]
-                start += limit
-            buffer, size = buffer[start:], size - start
-        batch.append(buffer)
-        room -= size
-    if batch:
-        yield batch
+    ends = list(itertools.accumulate(map(len, buffers)))
+    index = start = 0
+    while index < len(buffers):
+        first = buffers[index]
+        while ends[index] - start > limit:
+            yield [first[:limit]]
+            first, start = first[limit:], start + limit
+        stop = bisect.bisect_right(ends, start + limit, index)
+        yield [first, *buffers[index + 1 : stop]]
+        index, start = stop, ends[stop - 1]
 
 
 def pack(buffers: Sequence[Any], flat: Any) -> int:

@@ -32,6 +32,11 @@ def head_or_sizes(head: Head) -> Head | tuple[int, int]:
     return head if sum(sizes) <= _MAX_HEAD else sizes
 
 
+def is_sent_from_a_copy(items: list[Item], device: str) -> bool:
+    """For few bytes, that is cheaper than the sender's word afterwards that they were valid."""
+    return device == "cpu" and len(items) <= 16 and sum(map(len, items)) <= SMALL_MESSAGE
+
+
 @dataclass
 class Offer:
     peer: Peer
@@ -80,7 +85,7 @@ class Outbox:
             elif (
                 tray
                 and tray.mapped
-                and peer.connected
+                and peer.writing is not None
                 and nbytes <= _tray.LARGEST
                 and forced in (None, "shm")
             ):
@@ -88,10 +93,10 @@ class Outbox:
                 data = tray.put(buffers, nbytes, empty=not peer.in_their_inbox)
         if data is None:
             outcome: Future[None] = Future()
-            if caller is None:
-                parcel.pin(outcome)
             number = self.offer(Offer(peer, parcel, caller or outcome, generation))
             peer.post(("offer", tag, generation, head_or_sizes(head), number, forced))
+            if caller is None:
+                parcel.pin(outcome)  # While the offer is on its way.
             return caller or outcome
         if caller is not None and caller.done():  # Its later writes may be in the copy.
             return FINISHED
@@ -178,10 +183,8 @@ class Outbox:
                 if lane == TRAY:
                     peer.outgoing_tray = _share_tray(channel)
                     continue
-                if not await self._serve_pull(channel, device, number, lane):
+                if not await self._serve_pull(channel, channel_id, device, number, lane):
                     return
-                if lane != SEGMENT:
-                    peer.post(("sent", channel_id))
         except Exception as error:
             problem = repr(error)
         finally:
@@ -191,24 +194,40 @@ class Outbox:
             if channel is not None:
                 channel.close()
 
-    async def _serve_pull(self, channel: Any, device: str, number: int, lane: str) -> bool:
+    async def _serve_pull(
+        self, channel: Any, channel_id: str, device: str, number: int, lane: str
+    ) -> bool:
         """Whether the offer stood until its last byte was read, so that no later write is sent."""
         offer = self._offers.get(number)
         if offer is None or not offer.parcel.is_intact():
             return False
-        offer.server = asyncio.current_task()
-        await passed(offer.parcel.events)
         if lane == SEGMENT:
             channel.share(offer.segment)
-        for count, window in enumerate(batches(_lane(offer.parcel, lane), WINDOW)):
+            return True
+        offer.server = asyncio.current_task()
+        if offer.parcel.events:
+            await passed(offer.parcel.events)
+        items = _lane(offer.parcel, lane)
+        if copied := is_sent_from_a_copy(items, device):
+            items = [memoryview(bytearray(each)) for each in readable(items)]
+            if not self._stands(offer, number):
+                return False
+        for count, window in enumerate(batches(items, WINDOW)):
             if count:
                 await asyncio.sleep(0)
             await channel.send(Window(readable(window, device), offer.parcel))
         offer.server = None
-        if offer.outcome.done():  # Cancelled by another thread, whose callback is yet to run.
-            self._withdraw(number)
-            return False
+        if not copied:
+            if not self._stands(offer, number):
+                return False
+            offer.peer.post(("sent", channel_id))
         return True
+
+    def _stands(self, offer: Offer, number: int) -> bool:
+        if offer.outcome.done():  # Ended by another thread, whose callback is yet to run.
+            offer.server = None
+            self._withdraw(number)
+        return number in self._offers
 
     def _withdraw(self, number: int) -> None:
         if offer := self._offers.pop(number, None):
@@ -229,6 +248,4 @@ def _share_tray(channel: Any) -> _tray.Tray:
 def _lane(parcel: Parcel, lane: str) -> list[Item]:
     if lane == HEAD:
         return [memoryview(bytearray(part)) for part in parcel.head if part]
-    if lane == SEGMENT:
-        return []
     return parcel.carried(None if lane == WHOLE else lane)

@@ -1,5 +1,6 @@
 """A value as a pickled skeleton plus the tensors and arrays in it, and how it is joined again."""
 
+import asyncio
 import functools
 import io
 import pickle
@@ -59,8 +60,10 @@ class Parcel:
     filling = False
     """Whether the leaves are those of an `into`."""
     wrappers: _kinds.Wrappers | None = None
-    memory: tuple[list[Any], list[int]] | None = None
-    """The tensors' storages and addresses, where splitting has looked them up."""
+    starts: list[int] | None = None
+    """The tensors' addresses, where splitting has looked them up."""
+    is_simple = False
+    """Whether it is an `into` that a message with the same head fills by plain copies alone."""
     pinned: Pin | None = None
     into: "Parcel | None" = None
     """The parcel whose leaves this one has borrowed."""
@@ -80,10 +83,10 @@ class Parcel:
 
     def pin(self, outcome: Future[Any]) -> None:
         """Keep the tensors' memory for a call that will go on after it has returned."""
-        if self.manifest.tensors:
-            tensors = pick(self.leaves, self.manifest.tensors)
-            storages, starts = self.memory or look_up_memory(tensors)
-            self.pinned = Pin(tensors, storages, starts, outcome)
+        if self.starts is not None:
+            self.pinned = Pin(self.leaves, self.starts, outcome)
+        elif self.manifest.tensors:
+            self.pinned = Pin(pick(self.leaves, self.manifest.tensors), None, outcome)
 
     def is_intact(self) -> bool:
         """Whether the tensors still have the pinned memory. If not, their call has failed."""
@@ -93,20 +96,28 @@ class Parcel:
         if own.wrappers and not all(map(own._is_still_wrapped, own.leaves)):
             own.pinned.fail()
             return False
-        return own.pinned.is_intact(writing=own.filling)
+        return own.pinned.is_intact(own.filling)
+
+    def stop_unless_intact(self) -> None:
+        """For the task that fills it, whose call has then failed already."""
+        if not self.is_intact():
+            raise asyncio.CancelledError
 
     def open(self) -> Any:
         """The value, once the carried items are filled."""
         for source, target in self.echoes:
             copy([source], [target])
-        into = self.into or (self if self.filling else None)
-        if into is not None and into.manifest.tensors:
-            tensors = pick(into.leaves, into.manifest.tensors)
-            if into.wrappers:
-                tensors = [*tensors, *map(into._outermost, tensors)]
-            # Writes through pointers are invisible to autograd's check for in-place changes.
-            sys.modules["torch"].autograd.graph.increment_version(tensors)
+        if self.filling or self.into is not None:
+            (self.into or self).mark_written()
         return self.join() if self.value is None else self.value
+
+    def mark_written(self) -> None:
+        """Writes through pointers are invisible to autograd's check for in-place changes."""
+        if self.manifest.tensors:
+            tensors = pick(self.leaves, self.manifest.tensors)
+            if self.wrappers:
+                tensors = [*tensors, *map(self._outermost, tensors)]
+            sys.modules["torch"].autograd.graph.increment_version(tensors)
 
     def join(self) -> Any:
         """A new value around the leaves."""
@@ -153,11 +164,6 @@ class Parcel:
         if outer is view or not start:
             return True
         return any(start_of(inner) == start for _, inner in contents(outer))
-
-
-def look_up_memory(tensors: list[Any]) -> tuple[list[Any], list[int]]:
-    base = sys.modules["torch"].Tensor
-    return list(map(base.untyped_storage, tensors)), list(map(base.data_ptr, tensors))
 
 
 def pick(values: list[Any], indices: list[int]) -> list[Any]:

@@ -76,7 +76,7 @@ class Peer:
         self._reason = ""
         # If both ends dial at once there are two links. Each writes to its newest.
         self._links: list[Link] = []
-        self._writing: Link | None = None
+        self.writing: Link | None = None
         self._backlog: list[tuple[Any, Future[None]]] = []
         self._unacknowledged: deque[bytes] = deque()
         self._acknowledged = 0
@@ -87,20 +87,16 @@ class Peer:
         self._questions: dict[int, asyncio.Future[Any]] = {}
         self._numbers = itertools.count()
 
-    @property
-    def connected(self) -> bool:
-        return self._writing is not None
-
     def connect(self) -> None:
-        if self._writing is None and self._dialling is None and self.lost is None:
+        if self.writing is None and self._dialling is None and self.lost is None:
             self._dialling = background(self._dial_link())
 
     def post(self, message: tuple[Any, ...]) -> Future[None]:
         """Finishes once the message is on its way. Cancelling drops a letter that isn't."""
-        if self._writing is not None:
-            data = frame(message)
+        if self.writing is not None:
+            data, self._to_acknowledge = frame((self._received, message)), 0
             self._unacknowledged.append(data)
-            flushed = self._writing.send(data)
+            flushed = self.writing.send(data)
             return flushed if flushed is FINISHED else self._follow(flushed, _unwatched())
         sent = _unwatched()
         if self.closed:
@@ -112,7 +108,7 @@ class Peer:
 
     def post_when_connected(self, message: tuple[Any, ...]) -> None:
         """The same without dialling, for what only matters to a peer that is heard from."""
-        if self._writing is not None:
+        if self.writing is not None:
             self.post(message)
         elif not self.closed:
             self._backlog.append((message, _unwatched()))
@@ -141,7 +137,7 @@ class Peer:
         return wire
 
     def adopt(self, wire: Wire) -> None:
-        link = self._writing = Link(wire._detach(), self._local.vigil, self._on_frame, self._drop)
+        link = self.writing = Link(wire._detach(), self._local.vigil, self._on_frame, self._drop)
         self._links.append(link)
         flushed = link.send(frame(self._acknowledged))
         for data in self._unacknowledged:
@@ -157,7 +153,7 @@ class Peer:
         """Fail the calls in flight. Later ones dial again, unless the peer is closed."""
         if self.lost is not None:
             return
-        links, self._links, self._writing = self._links, [], None
+        links, self._links, self.writing = self._links, [], None
         for link in links:
             link.close()
         self.lost = self._reason = reason
@@ -184,10 +180,9 @@ class Peer:
         return lost_error(self.address, self._reason)
 
     def acknowledge(self) -> None:
-        """Unless there is so little that acknowledgements would only answer each other."""
-        if self._to_acknowledge > 8 * _FRAME_OVERHEAD and self.connected:
-            self._to_acknowledge = 0
-            self.post(("acknowledged", self._received))
+        """Every message does. Alone it isn't worth one, unless the peer is keeping much."""
+        if self._to_acknowledge > 8 * _FRAME_OVERHEAD and self.writing is not None:
+            self.post(("acknowledged",))
 
     def _follow(self, flushed: Future[None], sent: Future[None]) -> Future[None]:
         self._unflushed.add(sent)
@@ -210,7 +205,7 @@ class Peer:
             wire = await self.dial()
         except OSError as error:
             self._dialling = None
-            if self._writing is None:
+            if self.writing is None:
                 self.lose(f"it can't be reached ({str(error) or 'no answer'})")
         else:
             self._dialling = None
@@ -219,8 +214,8 @@ class Peer:
     def _drop(self, link: Link) -> None:
         """Only dialling again tells a broken connection from a dead peer."""
         self._links.remove(link)
-        if link is self._writing:
-            self._writing = None
+        if link is self.writing:
+            self.writing = None
         link.close()
         self.connect()
 
@@ -234,7 +229,14 @@ class Peer:
         self._received += 1
         self._to_acknowledge += len(body) + _FRAME_OVERHEAD
         try:
-            self._dispatch(pickle.loads(body))
+            acknowledged, message = pickle.loads(body)
+            while self._acknowledged < acknowledged:
+                self._acknowledged += 1
+                self._unacknowledged.popleft()
+            if handler := self._handlers.get(message[0]):
+                handler(self, *message[1:])
+            else:
+                self._handle_own(message)
         except Exception as error:
             self._local.log.warning(
                 "a message was lost", peer=str(self.address), traceback=traceback.format_exc()
@@ -250,17 +252,10 @@ class Peer:
             if not answer.done():
                 answer.set_exception(error)
 
-    def _dispatch(self, message: tuple[Any, ...]) -> None:
-        kind = message[0]
-        if handler := self._handlers.get(kind):
-            handler(self, *message[1:])
-        elif kind == "acknowledged":
-            while self._acknowledged < message[1] and self._unacknowledged:
-                self._acknowledged += 1
-                self._unacknowledged.popleft()
-        elif kind == "question":
+    def _handle_own(self, message: tuple[Any, ...]) -> None:
+        if message[0] == "question":
             background(self._answer(*message[1:]))
-        else:
+        elif message[0] == "answer":
             _, number, result, error = message
             answer = self._questions.get(number)
             if answer is None or answer.done():

@@ -16,8 +16,8 @@ from raymesh.transport._interface import Channel
 from raymesh.transport._local import Local, Window
 from raymesh.transport._memory import batches
 from raymesh.transport._negotiate import Negotiation, Route
-from raymesh.transport._outbox import HEAD, SEGMENT, TRAY
-from raymesh.transport._parcel import Head
+from raymesh.transport._outbox import HEAD, SEGMENT, TRAY, is_sent_from_a_copy
+from raymesh.transport._parcel import Head, Parcel
 from raymesh.transport._peer import Peer
 from raymesh.transport._shm import ShmChannel
 from raymesh.transport._staging import WINDOW, Item, writable
@@ -79,6 +79,8 @@ class Puller:
         async def transfer(inbound: _Inbound, channel: Channel) -> None:
             began = time.perf_counter()
             self._peer.post(("pull", inbound.id, offer, lane))
+            if isinstance(owner, Parcel):
+                owner.stop_unless_intact()  # While the request is on its way.
             for count, window in enumerate(batches(items, WINDOW)):
                 if count:
                     await asyncio.sleep(0)
@@ -86,7 +88,8 @@ class Puller:
                 await channel.recv(Window(buffers, owner))
                 complete()
                 self._idle_ticks = 0
-            await inbound.sent.acquire()
+            if not is_sent_from_a_copy(items, inbound.device):
+                await inbound.sent.acquire()
             nbytes = sum(map(len, items))
             self.count(inbound.name, nbytes)
             self._local.on_transfer(inbound.name, time.perf_counter() - began)

@@ -206,7 +206,7 @@ class Shelf:
     def _target(self, head: Head, into: Parcel | None) -> Parcel:
         if into is None:
             return allocate(head, self._local.host.device_type, self._local.pool)
-        _check_intact(into)
+        into.stop_unless_intact()
         return aim(head, into)
 
     def _blank(self, key: str, head: Head) -> Snapshot:
@@ -238,13 +238,8 @@ class Shelf:
                 peer.post_when_connected(("unmap", spare[0].id))
 
 
-def _check_intact(target: Parcel) -> None:
-    if not target.is_intact():
-        raise asyncio.CancelledError  # The fetch has failed, with the reason.
-
-
 def _open(target: Parcel) -> Any:
-    _check_intact(target)
+    target.stop_unless_intact()
     return target.open()
 
 

@@ -10,24 +10,25 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from raymesh.transport import _storage
 from raymesh.transport._leaves import plain_tensor_types
 from raymesh.transport._memory import ADDRESS_SPACE
 from raymesh.transport._parcel import Head, Parcel
 from raymesh.transport._staging import Item
-from raymesh.transport._storage import check_storage
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_NONE = Parcel((pickle.dumps(None, 5), b""), [], [], [])
 _REMEMBERED = 64
 _FACTS = [operator.attrgetter(name) for name in ("dtype", "shape", "requires_grad")]
-_IS_CPU = operator.attrgetter("is_cpu")
+_IS_CPU, _ATTRIBUTES = map(operator.attrgetter, ("is_cpu", "__dict__"))
 
 
 @dataclass(slots=True)
 class _Known:
     head: Head
     starts: list[int]
-    sizes: list[int]
-    """Of the storages."""
+    resizes: int
+    """The storages were large enough for as long as this count stands."""
     items: list[Item]
     """Bare views, which keep no tensor alive."""
 
@@ -38,6 +39,8 @@ class Shortcuts:
         self._known: dict[Any, _Known] = {}
 
     def __call__(self, value: Any, filling: bool = False) -> Parcel:
+        if value is None:
+            return _NONE
         kind = type(value)
         if kind in _ATOMS:
             return Parcel((pickle.dumps(value, 5), b""), [], [], [])
@@ -56,31 +59,31 @@ class Shortcuts:
     def _recall(
         self, value: Any, filling: bool, key: Any, tensors: list[Any], starts: list[int]
     ) -> Parcel:
-        storages = list(map(plain_tensor_types()[0].untyped_storage, tensors))  # type: ignore[attr-defined]
-        sizes = list(map(type(storages[0]).nbytes, storages))
+        resizes = _storage.resizes
         known = self._known.get(key)
+        moved = known is None or known.starts != starts
+        if moved and not all(map(_IS_CPU, tensors)):  # Else the addresses show the device.
+            return self._split(value, filling)
         if known is None:
+            _storage.watch_resizing()
             parcel = self._split(value, filling)
             if len(parcel.leaves) == len(tensors) and all(
                 map(operator.is_, parcel.leaves, tensors)
             ):
                 if len(self._known) >= _REMEMBERED:
                     self._known.clear()
-                self._known[key] = _Known(parcel.head, starts, sizes, parcel.items)
+                self._known[key] = _Known(parcel.head, starts, resizes, parcel.items)
             return parcel
-        if known.starts != starts or known.sizes != sizes:
-            items: list[Item] = []
-            for tensor, storage, start, old in zip(
-                tensors, storages, starts, known.items, strict=True
-            ):
-                if start + len(old) > storage.data_ptr() + storage.nbytes():
-                    check_storage(tensor)
-                items.append(ADDRESS_SPACE[start : start + len(old)])
-            known = self._known[key] = _Known(known.head, starts, sizes, items)
+        if moved or known.resizes != resizes:
+            ends = list(map(operator.add, starts, map(len, known.items)))
+            _storage.check_extents(tensors, ends)
+            items: list[Item] = list(map(ADDRESS_SPACE.__getitem__, map(slice, starts, ends)))
+            known = self._known[key] = _Known(known.head, starts, resizes, items)
         parcel = Parcel(known.head, tensors, known.items, [])
-        parcel.memory = (storages, starts)
+        parcel.starts = starts
         if filling:
             parcel.filling, parcel.value = True, value
+            parcel.is_simple = not parcel.manifest.aliases
         return parcel
 
 
@@ -108,9 +111,9 @@ def _look_at_container(
     if not set(classes) <= set(tensor_types):
         return None
     base: Any = tensor_types[0]
-    if not (all(map(_IS_CPU, tensors)) and all(map(base.is_contiguous, tensors))):
+    if not (tensors[0].is_cpu and all(map(base.is_contiguous, tensors))):
         return None
-    if any(map(base.is_neg, tensors)) or any(map(vars, tensors)):
+    if any(map(base.is_neg, tensors)) or any(map(_ATTRIBUTES, tensors)):
         return None
     dtypes, shapes, grads = (tuple(map(fact, tensors)) for fact in _FACTS)
     if any(dtype.is_complex for dtype in set(dtypes)):  # They may be lazily conjugated.

@@ -13,8 +13,8 @@ from raymesh.transport._contents import contents, start_of
 from raymesh.transport._memory import ADDRESS_SPACE
 from raymesh.transport._parcel import Parcel, leaf, load_class
 from raymesh.transport._shortcuts import Shortcuts
-from raymesh.transport._staging import Item, fence
-from raymesh.transport._storage import check_storage
+from raymesh.transport._staging import Item, Staged, fence
+from raymesh.transport._storage import check_extents
 
 
 @functools.cache
@@ -51,10 +51,13 @@ def splitter_class(base: Any) -> Any:
             self.items: list[Item] = []
             self.specs: list[tuple[Any, ...]] = []
             self.places: list[Any] = []
+            self.unchecked: list[Any] = []
+            self.ends: list[int] = []
             self.devices: set[Any] = set()
 
         def split(self, value: Any) -> Parcel:
             self.dump(value)
+            check_extents(self.unchecked, self.ends)
             aliases = self.find_aliases()
             manifest = pickle.dumps((self.specs, aliases), 5) if self.specs else b""
             head = (self.file.getvalue(), manifest)
@@ -63,6 +66,7 @@ def splitter_class(base: Any) -> Any:
                 parcel.filling, parcel.wrappers = True, self.wrappers
                 if not self.has_objects or _is_filled_in_place(value, parcel):
                     parcel.value = value
+                    parcel.is_simple = not aliases and Staged not in map(type, self.items)
             return parcel
 
         def reducer_override(self, value: Any) -> Any:
@@ -77,9 +81,8 @@ def splitter_class(base: Any) -> Any:
                     plain = False
                 if plain and not value.__dict__:
                     if spec := plain_specs.get(key):
-                        storage = value.untyped_storage()
-                        if start + spec[0] > storage.data_ptr() + storage.nbytes():
-                            check_storage(value)
+                        self.unchecked.append(value)
+                        self.ends.append(start + spec[0])
                         self.leaves.append(value)
                         self.items.append(ADDRESS_SPACE[start : start + spec[0]])
                         self.specs.append(spec)

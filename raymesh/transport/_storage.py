@@ -16,7 +16,11 @@ from raymesh.errors import ConfigError
 resizing = threading.RLock()
 """Held while a storage that a transfer uses is resized."""
 
-_pins: "weakref.WeakSet[Pin]" = weakref.WeakSet()
+resizes = 0
+"""Rises whenever any storage is resized, once that is watched."""
+
+_pins: set["weakref.ref[Pin]"] = set()  # A WeakSet is slower, and unsafe between threads.
+_forget = _pins.discard
 
 
 def span_of(tensor: Any) -> int:
@@ -39,27 +43,35 @@ def check_storage(tensor: Any) -> None:
         )
 
 
+def check_extents(tensors: list[Any], ends: list[int]) -> None:
+    """The same, but quicker, for contiguous tensors whose bytes end at those addresses."""
+    for tensor, end in zip(tensors, ends, strict=True):
+        storage = tensor.untyped_storage()
+        if end > storage.data_ptr() + storage.nbytes():
+            check_storage(tensor)
+
+
 class Pin:
     """A pending call's claim on its tensors' memory, which stays for as long as this does."""
 
-    def __init__(
-        self, tensors: list[Any], storages: list[Any], starts: list[int], outcome: Future[Any]
-    ) -> None:
-        self._tensors = tensors
-        self._storages = storages
-        self._starts = starts
-        self._outcome = weakref.ref(outcome)  # A cycle would delay the memory's release.
-        self._taken_over: list[Any] = []
-        _intercept_resizing()
-        _pins.add(self)
+    __slots__ = ("__weakref__", "_ids", "_outcome", "_starts", "_storages", "_taken", "_tensors")
 
-    def is_intact(self, *, writing: bool) -> bool:
+    def __init__(self, tensors: list[Any], starts: list[int] | None, outcome: Future[Any]) -> None:
+        base = watch_resizing()
+        self._tensors = tensors
+        self._storages = list(map(base.untyped_storage, tensors))
+        self._starts = starts or list(map(base.data_ptr, tensors))
+        self._outcome = weakref.ref(outcome)  # A cycle would delay the memory's release.
+        self._taken: tuple[Any, ...] = ()
+        self._ids: set[int] | None = None
+        _pins.add(weakref.ref(self, _forget))
+
+    def is_intact(self, writing: bool) -> bool:
         """Whether the addresses still hold. If they don't, this fails the call."""
-        starts = list(map(sys.modules["torch"].Tensor.data_ptr, self._tensors))
-        if starts == self._starts and not self._taken_over:
+        if list(map(watch_resizing().data_ptr, self._tensors)) == self._starts and not self._taken:
             return True
         # A tensor that was given other memory can still be sent from the old.
-        if not (writing or self._taken_over) and all(map(_contains, self._storages, self._starts)):
+        if not (writing or self._taken) and all(map(_contains, self._storages, self._starts)):
             return True
         self.fail()
         return False
@@ -74,14 +86,11 @@ class Pin:
             )
 
     def uses(self, storage: Any) -> bool:
-        return id(storage) in self._storage_ids
+        self._ids = self._ids or set(map(id, self._storages))
+        return id(storage) in self._ids
 
     def take_over(self, memory: Any) -> None:
-        self._taken_over.append(memory)
-
-    @functools.cached_property
-    def _storage_ids(self) -> set[int]:
-        return set(map(id, self._storages))
+        self._taken += (memory,)
 
 
 def _contains(storage: Any, address: int) -> bool:
@@ -89,14 +98,19 @@ def _contains(storage: Any, address: int) -> bool:
 
 
 @functools.cache
-def _intercept_resizing() -> None:
-    """A check before each copy wouldn't do: a thread or the kernel may be in the middle of one."""
+def watch_resizing() -> Any:
+    """Wraps `resize_`, and returns `torch.Tensor`.
+
+    A check before each copy wouldn't do: a thread or the kernel may be in the middle of one.
+    """
     storage_type = sys.modules["torch"].UntypedStorage
     resize = storage_type.resize_
 
     @functools.wraps(resize)
     def resize_(storage: Any, size: int) -> Any:
-        pins = [pin for pin in _live_pins() if pin.uses(storage)]
+        global resizes
+        resizes += 1
+        pins = [pin for each in list(_pins) if (pin := each()) and pin.uses(storage)]
         if not pins or not storage.resizable():
             return resize(storage, size)
         if size == storage.nbytes():
@@ -116,11 +130,4 @@ def _intercept_resizing() -> None:
         return storage
 
     storage_type.resize_ = resize_
-
-
-def _live_pins() -> list[Pin]:
-    while True:
-        try:
-            return list(_pins)
-        except RuntimeError:  # Another thread added one meanwhile.
-            continue
+    return sys.modules["torch"].Tensor

@@ -1,7 +1,6 @@
 """Tensors whose memory is freed or replaced, before a call or while it is pending."""
 
 import threading
-import weakref
 
 import pytest
 import torch
@@ -124,5 +123,5 @@ def test_resizing_keeps_its_meaning_and_frees_the_memory_after_a_call(ends):
     calls = [ends.recv(into=into, tag=1), ends.send(value, tag=1)]
     for call in calls:
         call.result(WAIT)
-    pins = [weakref.ref(pin) for pin in _storage._pins if pin._outcome() in calls]
+    pins = [pin for pin in list(_storage._pins) if getattr(pin(), "_outcome", list)() in calls]
     until(lambda: not any(pin() for pin in pins))
