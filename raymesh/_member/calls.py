@@ -7,6 +7,7 @@ import queue
 import sys
 import threading
 import traceback
+import types
 from collections import defaultdict
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -22,11 +23,16 @@ from raymesh.transport._local import Address
 
 T = TypeVar("T")
 
+_GENERATORS = (types.GeneratorType, types.AsyncGeneratorType)
+
 
 def refuse_generator(function: Any) -> None:
     """Takes a function, or what one has returned."""
-    tests = (inspect.isgeneratorfunction, inspect.isasyncgenfunction)
-    if any(test(function) for test in (*tests, inspect.isgenerator, inspect.isasyncgen)):
+    if (
+        isinstance(function, _GENERATORS)
+        or inspect.isgeneratorfunction(function)
+        or inspect.isasyncgenfunction(function)
+    ):
         raise ConfigError(
             f"{getattr(function, '__name__', 'the function')}() is a generator, and a call has one "
             "result. Return a list, call once for each item, or pass the items on with me.send()."
@@ -239,7 +245,7 @@ class Calls:
 def _packed(result: Any, *, unless_awaitable: bool = False) -> Any:
     if unless_awaitable and inspect.isawaitable(result):
         return result
-    if inspect.isgenerator(result) or inspect.isasyncgen(result):
+    if isinstance(result, _GENERATORS):
         refuse_generator(result)
     return payloads.pack(result)
 

@@ -1,5 +1,6 @@
 """What calls, results and constructors' arguments become for their way through Ray."""
 
+import pickle
 from typing import Any
 
 import ray
@@ -22,6 +23,8 @@ def pack(value: Any) -> Any:
 def unpack(payload: Any) -> Any:
     if type(payload) is not list:
         return payload
+    if not any(payload[1:]):  # Nothing but a skeleton.
+        return pickle.loads(payload[0])
     return _packing.unpack(payload, foreign_pieces=True)
 
 
