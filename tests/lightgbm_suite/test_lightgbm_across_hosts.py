@@ -20,7 +20,8 @@ def test_a_joining_and_a_frozen_host_change_nothing(tmp_path):
     nodes, sizes, frozen = [], [], []
 
     def on_round(done, _):
-        sizes.append(len(mesh.status().result().groups[-1].members))
+        members = mesh.status().result().groups[-1].members
+        sizes.append(sum(member.state == "alive" for member in members))  # Not one still joining.
         if done == 3:
             nodes.append(cluster.add_node())
         if len(nodes) == 3 and 3 not in sizes:
