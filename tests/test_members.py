@@ -236,7 +236,7 @@ def test_a_killed_member_is_noticed_although_it_has_children(mesh, how):
             child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(999,))
             child.start()
             return child.pid
-        time.sleep(1.5)  # Until its node's agent has been told of it.
+        time.sleep(3)  # Until its node's agent has been told of it.
         libc = ctypes.PyDLL(None)
         if not (child := libc.fork()):
             libc.sleep(999)
