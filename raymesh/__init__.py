@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from raymesh._moved import stand_in_for_old_modules as _stand_in_for_old_modules
 from raymesh.errors import (
     CapacityError,
     ConfigError,
@@ -49,6 +50,8 @@ __all__ = [
     "context",
     "start",
 ]
+
+_stand_in_for_old_modules()
 
 # Names load on first use, so that importing raymesh loads none of Ray, torch and LightGBM.
 _HOMES = {

@@ -1,0 +1,26 @@
+"""Where released pickles look for classes that have since moved.
+
+A pickle names a class by the module that defined it. Each old module is stood in for by one that
+loads the class from its present place, when it is asked for.
+"""
+
+import functools
+import pkgutil
+import sys
+import types
+
+_MOVED: dict[str, dict[str, str]] = {}
+"""By old module and old name, where each class is now."""
+
+
+def stand_in_for_old_modules() -> None:
+    for old_name, classes in _MOVED.items():
+        module = types.ModuleType(f"raymesh.{old_name}")
+        vars(module)["__getattr__"] = functools.partial(_load, classes)
+        sys.modules[module.__name__] = module
+
+
+def _load(classes: dict[str, str], name: str) -> object:
+    if name not in classes:
+        raise AttributeError(name)
+    return pkgutil.resolve_name(f"raymesh.{classes[name]}")
