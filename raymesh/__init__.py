@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from raymesh._future import Future
     from raymesh._member.context import Context, context
     from raymesh._member.handle import Member
-    from raymesh._member.weights import Published
+    from raymesh._member.publishing import Published
     from raymesh._scaling.scale import Scale, TpuSlice
     from raymesh._status import Status
     from raymesh.transport import Route
@@ -60,7 +60,7 @@ _HOMES = {
     "Group": "_driver.group",
     "Member": "_member.handle",
     "Mesh": "_driver.mesh",
-    "Published": "_member.weights",
+    "Published": "_member.publishing",
     "Route": "transport",
     "Scale": "_scaling.scale",
     "Status": "_status",

@@ -17,8 +17,8 @@ from raymesh._future import in_thread
 from raymesh._scaling.scale import Scale
 from raymesh._status import RouteStatus
 from raymesh.errors import RaymeshError, TransportError
-from raymesh.transport._gate import is_listening
-from raymesh.transport._local import Address
+from raymesh.transport._messaging.state import Address
+from raymesh.transport._net.handshake import is_listening
 
 NAMESPACE = "raymesh"
 COORDINATOR_PREFIX = "coordinator:"

@@ -47,7 +47,7 @@ def pytest_collection_modifyitems(config, items):
 
 def pytest_collection_finish(session):
     """Members can't import test modules, so their functions and classes travel by value."""
-    may_use_ray = any(TESTS / "transport_suite" not in item.path.parents for item in session.items)
+    may_use_ray = any(TESTS / "transport" not in item.path.parents for item in session.items)
     if may_use_ray and importlib.util.find_spec("ray"):
         from ray import cloudpickle
 

@@ -58,5 +58,5 @@ def test_importing_raymesh_loads_nothing_heavy_and_starts_nothing():
 
 
 def test_the_documented_back_end_is_the_tested_one():
-    tested = (ROOT / "tests/transport_suite/test_own_backend.py").read_text().split("\n", 2)[2]
+    tested = (ROOT / "tests/transport/backends/test_own_backend.py").read_text().split("\n", 2)[2]
     assert tested in (ROOT / "docs/transports.md").read_text()

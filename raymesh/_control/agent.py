@@ -13,7 +13,7 @@ import psutil
 
 from raymesh._messages import Heartbeat
 from raymesh.errors import CapacityError
-from raymesh.transport._shm import sweep
+from raymesh.transport._backends.shm import sweep
 
 # Above Ray's worker ports, and below those that Linux gives to outgoing connections, which could
 # take one between its release and its use.

@@ -17,15 +17,15 @@ from ray.exceptions import RayError
 from raymesh import _messages as messages
 from raymesh._control.cluster import Cluster
 from raymesh._control.lease import Lease
-from raymesh._control.meetings import Meetings
+from raymesh._control.publishing import Versions
+from raymesh._control.rendezvous import Meetings
 from raymesh._control.scaler import Scaler
 from raymesh._control.state import Mailbox, MemberRecord, State
-from raymesh._control.versions import Versions
 from raymesh._future import background
 from raymesh._status import Status
 from raymesh.errors import ConfigError, RaymeshError, TransportError
-from raymesh.transport._negotiate import Negotiation, Route, negotiate
-from raymesh.transport._peer import Losses, lost_error, returned_error
+from raymesh.transport._messaging.negotiation import Negotiation, Route, negotiate
+from raymesh.transport._messaging.peer import Losses, lost_error, returned_error
 
 _TICK, _BUSY_TICK = 0.5, 0.1
 _DRIVER_PATIENCE = 2.0

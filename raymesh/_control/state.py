@@ -13,7 +13,7 @@ from raymesh._future import wake
 from raymesh._log import Log
 from raymesh._messages import Event, MemberArrival, Settings
 from raymesh._status import DecisionStatus, RouteStatus
-from raymesh.transport._local import Address
+from raymesh.transport._messaging.state import Address
 
 _LONGEST_STEP = 2.0
 

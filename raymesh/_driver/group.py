@@ -5,13 +5,13 @@ import itertools
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
-from raymesh._driver.seat import Seat
+from raymesh._driver.member_actor import Seat
 from raymesh._future import Future, launch, refuse_to_block
 from raymesh._member.handle import Member
 from raymesh.errors import MemberLostError, RaymeshError
 
 if TYPE_CHECKING:
-    from raymesh._driver.crew import Crew
+    from raymesh._driver.supervisor import Crew
 
 T = TypeVar("T")
 

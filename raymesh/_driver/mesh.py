@@ -14,12 +14,12 @@ import ray
 
 from raymesh import _fork
 from raymesh._driver.checkpoints import Checkpoints
-from raymesh._driver.crew import Crew
 from raymesh._driver.group import Group
+from raymesh._driver.member_actor import Recipe
 from raymesh._driver.run import Run
-from raymesh._driver.seat import Recipe
 from raymesh._driver.session import Session
-from raymesh._driver.shipment import Shipment
+from raymesh._driver.stored_call import Shipment
+from raymesh._driver.supervisor import Crew
 from raymesh._future import Future, background, launch, on_loop, refuse_to_block
 from raymesh._member.attempt import Runner
 from raymesh._member.calls import refuse_generator

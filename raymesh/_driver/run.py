@@ -8,9 +8,9 @@ from typing import Any
 import ray
 
 from raymesh._driver.checkpoints import Checkpoints
-from raymesh._driver.crew import Crew
 from raymesh._driver.group import Group, first_cause
-from raymesh._driver.shipment import Shipment
+from raymesh._driver.stored_call import Shipment
+from raymesh._driver.supervisor import Crew
 from raymesh._future import Future, in_thread, on_loop, waiting
 from raymesh._member import payloads
 from raymesh._member.attempt import Commit, Verdict

@@ -14,7 +14,7 @@ from raymesh._log import Log
 from raymesh._member import payloads
 from raymesh._member.calls import interruptible
 from raymesh.errors import ConfigError, TransportError
-from raymesh.transport import _packing
+from raymesh.transport._values import serialize as _packing
 
 _BROKEN_GLOO = re.compile(r"gloo/transport/.*(Connection (closed|reset)|Broken pipe)")
 

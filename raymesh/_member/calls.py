@@ -19,7 +19,7 @@ from raymesh._future import FINISHED, Future, on_loop, wake
 from raymesh._member import payloads
 from raymesh._member.failure import Failure
 from raymesh.errors import ConfigError, RaymeshError
-from raymesh.transport._local import Address
+from raymesh.transport._messaging.state import Address
 
 T = TypeVar("T")
 

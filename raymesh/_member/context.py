@@ -14,12 +14,12 @@ from raymesh._member.attempt import Attempt
 from raymesh._member.calls import block_on, interruptible
 from raymesh._member.handle import Member
 from raymesh._member.process_group import ProcessGroup
-from raymesh._member.weights import Published, Weights
+from raymesh._member.publishing import Published, Weights
 from raymesh._messages import CoordinatorLink, MeetingArrival, MemberFacts, Roster
 from raymesh.errors import ConfigError
 from raymesh.transport import Route
-from raymesh.transport._endpoint import Endpoint
-from raymesh.transport._local import Address
+from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.state import Address
 
 if TYPE_CHECKING:
     import torch

@@ -18,7 +18,7 @@ from raymesh._member.calls import refuse_generator
 from raymesh._member.failure import Failure, advice
 from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED, MemberFacts, is_alive
 from raymesh.errors import ConfigError, MemberError, RaymeshError, TransportError
-from raymesh.transport._peer import Losses, lost_error
+from raymesh.transport._messaging.peer import Losses, lost_error
 
 T = TypeVar("T")
 

@@ -28,10 +28,10 @@ from raymesh._member.handle import declare_lost
 from raymesh._status import RouteStatus
 from raymesh.errors import RaymeshError
 from raymesh.transport import Host, Transport, register
-from raymesh.transport._endpoint import Endpoint
-from raymesh.transport._local import Address, Local
-from raymesh.transport._shm import memory_domain
-from raymesh.transport._splitter import splitter
+from raymesh.transport._backends.shm import memory_domain
+from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.state import Address, Local
+from raymesh.transport._values.split import splitter
 
 _REPORT_INTERVAL = 1.0
 _GC_THRESHOLD = gc.get_threshold()[0]

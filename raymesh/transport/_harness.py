@@ -11,9 +11,9 @@ from typing import Any
 
 from raymesh._future import Future, launch
 from raymesh.transport import _registry
-from raymesh.transport._endpoint import Endpoint
 from raymesh.transport._interface import Host, Transport
-from raymesh.transport._local import Address, Local
+from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.state import Address, Local
 
 PATIENCE = 120.0
 SECRET = secrets.token_bytes(32)

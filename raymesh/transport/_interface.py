@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from raymesh.transport._wire import Wire
+from raymesh.transport._net.stream import Wire
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,11 @@
 from typing import TypeVar
 
 from raymesh.errors import ConfigError
-from raymesh.transport._collective import Gloo, Nccl
+from raymesh.transport._backends.gloo_nccl import Gloo, Nccl
+from raymesh.transport._backends.nixl import Nixl
+from raymesh.transport._backends.shm import Shm
+from raymesh.transport._backends.tcp import Tcp
 from raymesh.transport._interface import Ability, Host, Transport
-from raymesh.transport._nixl import Nixl
-from raymesh.transport._shm import Shm
-from raymesh.transport._tcp import Tcp
 
 Backend = TypeVar("Backend", bound=type[Transport])
 

@@ -1,0 +1,176 @@
+"""One member's actor, from its creation to its end, as its driver sees it."""
+
+import asyncio
+import contextlib
+import secrets
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import anyio
+import ray
+from ray.exceptions import RayActorError, RayError, RayTaskError, RuntimeEnvSetupError
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+from raymesh import _messages as messages
+from raymesh._driver.session import Session
+from raymesh._driver.stored_call import Shipment
+from raymesh._future import Future, background, in_thread, launch
+from raymesh._member.failure import advice
+from raymesh._member.handle import Member, declare_lost, is_lost
+from raymesh._member.host import CONTROL, MemberHost
+from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED
+from raymesh._scaling.scale import Scale
+from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError
+from raymesh.transport import Transport
+from raymesh.transport._messaging.peer import lost_error
+from raymesh.transport._messaging.state import Address
+
+_OPTIONS: Any = {"concurrency_groups": {CONTROL: messages.CONCURRENCY}}
+_MemberHost: Any = ray.remote(**_OPTIONS)(MemberHost)
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What every member of a group is made from."""
+
+    group: str
+    scale: Scale
+    cls: type
+    constructor: Shipment
+    runtime_env: Mapping[str, Any] | None
+    backends: list[type[Transport]]
+
+
+class Seat:
+    def __init__(
+        self, session: Session, recipe: Recipe, slot: messages.Slot, on_change: Callable[[], None]
+    ) -> None:
+        self.slot = slot
+        self.address = Address(secrets.token_hex(8), "", 0, recipe.group)
+        self.ready = False
+        self.planned_loss = False
+        self._reason: str | None = None
+        self._explained = asyncio.Event()
+        self._session = session
+        self._recipe = recipe
+        self._on_change = on_change
+        self._member: Member | None = None
+        self._requests: set[Future[Any]] = set()
+        resources = recipe.scale._bundle
+        self._actor = _MemberHost.options(
+            name=f"member:{session.settings.mesh}:{recipe.group}:{self.address.id[:6]}",
+            namespace=messages.NAMESPACE,
+            num_cpus=resources.pop("CPU", 0),
+            num_gpus=resources.pop("GPU", 0),
+            memory=resources.pop("memory", None),
+            resources=resources,
+            runtime_env=recipe.runtime_env,
+            max_concurrency=messages.CONCURRENCY,
+            scheduling_strategy=PlacementGroupSchedulingStrategy(slot.placement_group, slot.bundle),
+        ).remote(session.coordinator, self.address)
+        self.ended = background(self._watch())
+
+    @property
+    def lost(self) -> bool:
+        return self._reason is not None or is_lost(self.address.id)
+
+    def error(self) -> MemberLostError:
+        return lost_error(self.address, self._reason or PROCESS_ENDED)
+
+    async def open(self, lease: str) -> None:
+        self.facts: messages.MemberFacts = await self.ask(
+            "open", self._session.secret, lease, self.slot, self._recipe.backends
+        )
+        self.address = self.facts.address
+
+    async def construct(self, roster: messages.Roster) -> None:
+        self.address = next(each for each in roster.addresses if each.id == self.address.id)
+        if failure := await self.ask(
+            "construct", roster, await self._recipe.constructor.reference()
+        ):
+            raise await in_thread(failure.restore)
+        self.ready = True
+
+    def member(self, address: Address) -> Member:
+        """Its handle for a generation in which it has this address."""
+        self.address = address
+        self._member = Member(self._actor, replace(self.facts, address=address), self._recipe.cls)
+        self._member._callee.address = address
+        return self._member
+
+    def submit(self, method: str, *args: Any) -> Any:
+        return getattr(self._actor, method).remote(*args)
+
+    def ask(self, method: str, *args: Any) -> Future[Any]:
+        return self.answer(self.submit(method, *args))
+
+    def answer(self, reference: Any) -> Future[Any]:
+        """The result of `submit`, or an error as soon as the member is known to be lost."""
+        future = launch(self._await(reference), self._session.loop)
+        future._retrieved = True  # Losses have their own way to the user.
+        self._requests.add(future)
+        future.add_done_callback(self._requests.discard)
+        if self.lost:
+            future._fail(self.error())
+        return future
+
+    def lose(
+        self, reason: str, *, planned: bool = False, failure: RaymeshError | None = None
+    ) -> None:
+        self.planned_loss |= planned
+        if self._reason is not None:
+            if self._reason == PROCESS_ENDED:  # The explanation can come after the death.
+                self._reason = reason
+            return
+        self._reason = reason
+        self._explained.set()
+        if self._member is not None:
+            self._member._callee.failure = failure
+        declare_lost(self.address.id, reason, planned=planned)
+        background(self._dismiss(messages.Loss({self.address.id: reason}, planned)))
+        for request in list(self._requests):
+            request._fail(self.error())
+        self._on_change()
+
+    async def _dismiss(self, loss: messages.Loss) -> None:
+        # The reason goes first, or the coordinator would only see a process end.
+        if self._session.connected:
+            with contextlib.suppress(RaymeshError), anyio.move_on_after(1):
+                await self._session.coordinator.ask("report_loss", loss)
+        if self._session.connected:
+            ray.kill(self._actor)
+
+    async def _watch(self) -> None:
+        try:
+            await messages.until_dead(self._actor, lambda: self.address)
+        except RayError as error:
+            if _is_setup_error(error):
+                problem = ConfigError(f"a member of {self.address.group!r} can't start: {error}")
+                for request in list(self._requests):
+                    request._fail(problem)
+        await self._note_death()
+
+    async def _note_death(self) -> None:
+        with anyio.move_on_after(EXPLANATION_SECONDS):
+            await self._explained.wait()
+        self.lose(PROCESS_ENDED)
+
+    async def _await(self, reference: Any) -> Any:
+        try:
+            return await reference
+        except RayTaskError as error:
+            message = f"a member of group {self.address.group!r} couldn't be set up"
+            message += advice(error)
+            raise MemberError(message, *self.address[3:], str(error), error.cause) from None
+        except RayError as error:
+            if _is_setup_error(error):
+                await asyncio.shield(self.ended)  # Which explains it.
+            await self._note_death()
+            raise self.error() from None
+
+
+def _is_setup_error(error: RayError) -> bool:
+    return isinstance(error, RuntimeEnvSetupError) or (
+        isinstance(error, RayActorError) and error.actor_init_failed
+    )

@@ -1,0 +1,94 @@
+"""`publish` and `fetch`: the coordinator's version directory over the members' shelves."""
+
+import secrets
+from dataclasses import dataclass, replace
+from typing import Any
+
+from raymesh._future import Future, launch
+from raymesh._messages import CoordinatorLink, Search, Source
+from raymesh.errors import ConfigError, MemberLostError
+from raymesh.transport._backends.shm import memory_domain
+from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._values.packed import Parcel
+
+
+@dataclass(frozen=True)
+class Published:
+    """One whole version of a published value."""
+
+    value: Any
+    version: int
+
+
+class Weights:
+    def __init__(self, endpoint: Endpoint, coordinator: CoordinatorLink) -> None:
+        self._endpoint = endpoint
+        self._shelf = endpoint.shelf
+        self._coordinator = coordinator
+        self._id = endpoint.local.address.id
+        self._host = memory_domain() or endpoint.local.host.address
+
+    def publish(self, key: str, value: Any) -> Future[int]:
+        _check_key(key)
+        snapshot = self._shelf.take(key, self._endpoint.local.split(value))
+
+        async def announce() -> int:
+            version: int = await self._coordinator.ask("publish", self._id, key, self._host)
+            return version
+
+        future: Future[int] = Future(f"the coordinator to list {key!r}", self._endpoint.local.log)
+        return launch(self._shelf.publish(snapshot, announce), self._endpoint.loop, future)
+
+    def fetch(self, key: str, into: Any, min_version: int) -> Future[Published]:
+        _check_key(key)
+        if isinstance(min_version, bool) or not hasattr(min_version, "__index__"):
+            raise ConfigError(f"min_version must be a whole number, not {min_version!r}")
+        local = self._endpoint.local
+        target = None if into is None else local.split(into, filling=True)
+        search = Search(self._id, "", key, max(int(min_version), 1), self._host, frozenset())
+        future: Future[Published] = Future(f"version {search.min_version} of {key!r}", local.log)
+        if target is not None:
+            target.pin(future)
+        return launch(self._fetch(search, target), self._endpoint.loop, future)
+
+    async def _fetch(self, search: Search, into: Parcel | None) -> Published:
+        while True:
+            search = replace(search, ticket=secrets.token_hex(8))
+            source = None
+            try:
+                source = await self._locate(search)
+                if found := source and await self._read(search, source, into):
+                    return Published(*found)
+            except MemberLostError:
+                if source is None:
+                    raise
+                search = replace(search, unreachable=search.unreachable | {source.holder.id})
+
+    async def _locate(self, search: Search) -> Source | None:
+        try:
+            return await self._coordinator.ask("locate", search)  # type: ignore[no-any-return]
+        except BaseException:
+            self._coordinator.tell("finish_search", search, None)
+            raise
+
+    async def _read(
+        self, search: Search, source: Source, into: Parcel | None
+    ) -> tuple[Any, int] | None:
+        """`None` if a newer version has replaced this one in the meantime."""
+        key, version = search.key, source.version
+        if source.replicate:
+            copied = None
+            try:
+                copied = await self._shelf.replicate(
+                    self._endpoint.peer(source.holder), key, version
+                )
+            finally:
+                self._coordinator.tell("finish_search", search, copied)
+        if source.replicate or source.holder.id == self._id:
+            return await self._shelf.read_own(key, version, into)
+        return await self._shelf.read(self._endpoint.peer(source.holder), key, version, into)
+
+
+def _check_key(key: object) -> None:
+    if not isinstance(key, str) or not 0 < len(key) <= 1024:
+        raise ConfigError(f"a key is a short, non-empty string, not {key!r:.80}")

@@ -1,0 +1,276 @@
+"""The `nixl` back end: the receiver reads from the sender's registered arena into its own.
+
+Registering pins memory on RDMA hardware and GPUs, which is slow and unsafe to keep for tensors that
+may be freed. Elsewhere it pins nothing, so there large host buffers are read in place.
+"""
+
+import asyncio
+import contextlib
+import importlib
+import os
+import secrets
+import socket
+import time
+from collections import deque
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+from raymesh._fork import keep_from_children
+from raymesh._future import background, outlast
+from raymesh.transport._backends.libraries import default_environment, interface_of, is_installed
+from raymesh.transport._interface import Ability, Channel, Host, Transport
+from raymesh.transport._memory.buffers import Pool, address_of, batches, pack, unpack
+from raymesh.transport._net.stream import Wire
+
+_SLOT = 2 * 1024 * 1024
+_SLOTS = 8
+_IN_PLACE_FROM = 128 * 1024
+_USER_SPACE = (4096, 2**57 - 8192)  # Addresses have 47 bits on x86-64, 48 on arm64, 57 at most.
+_BELL = [b"\x01"]
+
+
+def has_rdma() -> bool:
+    for state in Path("/sys/class/infiniband").glob("*/ports/*/state"):
+        with contextlib.suppress(OSError):
+            if "ACTIVE" in state.read_text():
+                return os.path.isdir("/dev/infiniband")
+    return False
+
+
+class Nixl(Transport):
+    name = "nixl"
+    devices = frozenset({"cpu", "cuda"})
+
+    @classmethod
+    def probe(cls, host: Host) -> Ability:
+        if not is_installed("nixl"):
+            return Ability(problem="nixl isn't installed: install raymesh with its [nixl] extra")
+        if has_rdma():
+            return Ability(speed=80, note="RDMA")
+        return Ability(speed=20, note="no RDMA hardware")
+
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        # The import would otherwise reconfigure `logging` and close the program's handlers.
+        with mock.patch("logging.config.dictConfig"):
+            self.api: Any = importlib.import_module("nixl")._bindings
+        config = self.api.nixlAgentConfig()
+        config.useProgThread = True  # Without it, reads over TCP stall until the source polls.
+        config.pthrDelay = 100_000  # At the default of 0 that thread spins a core forever.
+        config.syncMode = self.api.NIXL_THREAD_SYNC_STRICT
+        with default_environment(
+            UCX_NET_DEVICES=None if has_rdma() else interface_of(host.address),
+            UCX_TCP_TX_SEG_SIZE="1M",
+            UCX_TCP_RX_SEG_SIZE="1M",
+            UCX_TCP_TX_BUFS_GROW="4",
+            UCX_TCP_RX_BUFS_GROW="4",
+        ):
+            self.agent = self.api.nixlAgent(f"raymesh-{secrets.token_hex(8)}", config)
+            self.backends = [self.agent.createBackend("UCX", {})]
+        # Arenas stay registered and are reused, since peers keep the keys that they have loaded.
+        self.spare: dict[str, list[_Arena]] = {"cpu": [], "cuda": []}
+        self.broken: set[bytes] = set()
+        """The agents from which a read has failed."""
+        self.everything: bytes | None = None
+        """The metadata for all of this process's host memory."""
+        if not has_rdma():
+            with contextlib.suppress(Exception):
+                self.everything = self.register(self.api.DRAM_SEG, *_USER_SPACE, 0)
+
+    def register(self, kind: Any, address: int, size: int, device_index: int) -> bytes:
+        region = self.api.nixlRegDList(kind, [(address, size, device_index, "")])
+        self.agent.registerMem(region, self.backends)
+        return bytes(self.agent.getLocalPartialMD(region, True, self.backends))
+
+    def load(self, metadata: bytes) -> bytes:
+        """The other agent's name. NIXL only dials again once it has forgotten that agent."""
+        name: bytes = self.agent.loadRemoteMD(metadata)
+        if name in self.broken:
+            self.broken.discard(name)
+            self.agent.invalidateRemoteMD(name)
+            self.agent.loadRemoteMD(metadata)
+        return name
+
+    async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
+        spare = self.spare[device]
+        arena = spare.pop() if spare else await asyncio.to_thread(_Arena, self, device)
+        channel = _NixlChannel(self, wire, arena)
+        try:
+            await channel.meet(sending)
+        except BaseException:
+            channel.close()
+            raise
+        return channel
+
+
+class _Arena:
+    def __init__(self, nixl: Nixl, device: str) -> None:
+        self.device = device
+        self.memory: Any
+        self.stream: Any = None
+        if device == "cpu":
+            self.memory = Pool().take(_SLOT * _SLOTS).data
+            self.address, self.index = address_of(self.memory), 0
+        else:
+            import torch
+
+            self.stream = torch.cuda.Stream()
+            with self.stream:
+                self.memory = torch.empty(_SLOT * _SLOTS, dtype=torch.uint8, device=device)
+            self.address, self.index = self.memory.data_ptr(), self.memory.device.index
+        self.kind = nixl.api.DRAM_SEG if device == "cpu" else nixl.api.VRAM_SEG
+        self.in_place = device == "cpu" and nixl.everything is not None
+        covering = nixl.everything if self.in_place else None
+        self.metadata = covering or nixl.register(
+            self.kind, self.address, _SLOT * _SLOTS, self.index
+        )
+
+    def copy(self, slot: int, buffers: Sequence[Any], *, outgoing: bool) -> None:
+        flat = self.memory[slot * _SLOT : (slot + 1) * _SLOT]
+        with self.stream or contextlib.nullcontext():
+            if outgoing:
+                pack(buffers, flat)
+            else:
+                unpack(flat, buffers)
+        if self.stream is not None:
+            self.stream.synchronize()
+
+
+class _Read(NamedTuple):
+    request: Any
+    slot: int | None
+    """`None` for a read in place."""
+    buffers: Sequence[Any]
+
+
+class _NixlChannel(Channel):
+    """One byte on the wire says that a slot is full, and one in reply that a read has ended."""
+
+    def __init__(self, nixl: Nixl, wire: Wire, arena: _Arena) -> None:
+        self._nixl = nixl
+        self._wire = wire
+        self._arena = arena
+        self._turn = 0
+        self._free = _SLOTS
+        self._reads: deque[_Read] = deque()
+        self._lent: tuple[Sequence[Any], socket.socket] | None = None
+
+    async def meet(self, sending: bool) -> None:
+        arena = self._arena
+        await self._wire.send((arena.metadata, arena.address, arena.index, arena.in_place))
+        metadata, self._their_address, self._their_index, in_place = await self._wire.recv()
+        self._in_place = in_place and arena.in_place
+        if not sending:
+            self._their_name = await asyncio.to_thread(self._nixl.load, metadata)
+
+    async def send(self, buffers: Sequence[Any]) -> None:
+        large, small = self._sort(buffers)
+        if large:
+            self._lent = (buffers, self._wire._socket.dup())
+            keep_from_children(self._lent[1])
+            await self._wire.send(list(map(address_of, large)))
+            self._free -= 1
+        for batch in batches(small, _SLOT):
+            while self._free <= 0:
+                self._free += len(await self._wire._read_some(_SLOTS))
+            self._arena.copy(self._next_slot(), batch, outgoing=True)
+            self._free -= 1
+            await self._wire.write(_BELL)
+        if self._lent is not None:
+            while self._free < _SLOTS:
+                self._free += len(await self._wire._read_some(_SLOTS))
+            self._lent[1].close()
+            self._lent = None
+
+    async def recv(self, buffers: Sequence[Any]) -> None:
+        try:
+            await self._read(buffers)
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self._nixl.broken.add(self._their_name)
+            # A read can't be stopped, and must not write over a later message.
+            await outlast(self._until_reads_end())
+            raise
+
+    async def _read(self, buffers: Sequence[Any]) -> None:
+        large, small = self._sort(buffers)
+        if large:
+            places = zip(
+                map(address_of, large), await self._wire.recv(), map(len, large), strict=True
+            )
+            self._start_read(list(places), None, buffers)
+        for batch in batches(small, _SLOT):
+            if len(self._reads) >= _SLOTS // 2:
+                await self._finish_read()
+            await self._wire._read(1)
+            slot = self._next_slot()
+            ours, theirs = (
+                base + slot * _SLOT for base in (self._arena.address, self._their_address)
+            )
+            self._start_read([(ours, theirs, sum(map(len, batch)))], slot, batch)
+        while self._reads:
+            await self._finish_read()
+
+    def close(self) -> None:
+        background(self._outlast_reads())
+
+    async def _until_reads_end(self) -> None:
+        agent, busy = self._nixl.agent, self._nixl.api.NIXL_IN_PROG
+        pause = 0.0005
+        for read in self._reads:
+            with contextlib.suppress(Exception):  # A failed read raises.
+                while agent.getXferStatus(read.request) == busy:
+                    await asyncio.sleep(pause := min(2 * pause, 0.1))
+
+    async def _outlast_reads(self) -> None:
+        """NIXL can't cancel a read, so its memory has to stay until it has ended, at both ends."""
+        await self._until_reads_end()
+        for read in self._reads:
+            with contextlib.suppress(Exception):
+                self._nixl.agent.releaseXferReq(read.request)
+        if self._lent is not None:
+            with self._lent[1] as connection, contextlib.suppress(OSError):
+                while await asyncio.get_running_loop().sock_recv(connection, _SLOTS):
+                    pass
+            await asyncio.sleep(5)  # For the reads that the receiver had posted before it left.
+        self._nixl.spare[self._arena.device].append(self._arena)
+
+    def _sort(self, buffers: Sequence[Any]) -> tuple[list[Any], list[Any]]:
+        limit = _IN_PLACE_FROM if self._in_place else float("inf")
+        return [b for b in buffers if len(b) >= limit], [b for b in buffers if len(b) < limit]
+
+    def _start_read(
+        self, places: list[tuple[int, int, int]], slot: int | None, buffers: Sequence[Any]
+    ) -> None:
+        api, agent, arena = self._nixl.api, self._nixl.agent, self._arena
+        ours = api.nixlXferDList(arena.kind, [(at, size, arena.index) for at, _, size in places])
+        theirs = api.nixlXferDList(
+            arena.kind, [(at, size, self._their_index) for _, at, size in places]
+        )
+        request = agent.createXferReq(
+            api.NIXL_READ, ours, theirs, self._their_name, b"", self._nixl.backends
+        )
+        self._reads.append(_Read(request, slot, buffers))
+        agent.postXferReq(request, b"")
+
+    async def _finish_read(self) -> None:
+        api, agent = self._nixl.api, self._nixl.agent
+        read = self._reads[0]
+        began = time.monotonic()
+        while (status := agent.getXferStatus(read.request)) == api.NIXL_IN_PROG:
+            # NIXL has nothing to wait on. Poll, and stop spinning if the peer has gone quiet.
+            os.sched_yield()
+            await asyncio.sleep(0 if time.monotonic() - began < 0.05 else 0.005)
+        if status != api.NIXL_SUCCESS:
+            raise ConnectionError(f"a NIXL read ended with {status}")
+        agent.releaseXferReq(read.request)
+        self._reads.popleft()
+        if read.slot is not None:
+            self._arena.copy(read.slot, read.buffers, outgoing=False)
+        await self._wire.write(_BELL)
+
+    def _next_slot(self) -> int:
+        self._turn += 1
+        return self._turn % _SLOTS

@@ -1,0 +1,195 @@
+"""The `shm` back end: a ring of shared memory that both ends copy through at the same time.
+
+The memory is a `memfd`. It has no name, so it ends with its last process, and the size of
+`/dev/shm` doesn't limit it. Its descriptor crosses a Unix socket whose path is in `/dev/shm` for
+the moment of connecting; reaching that socket is the proof that the ends share a host.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import mmap
+import os
+import secrets
+import socket
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from raymesh.transport._backends.libraries import libc
+from raymesh.transport._interface import Ability, Channel, Host, Transport
+from raymesh.transport._memory.buffers import batches, pack, unpack
+from raymesh.transport._memory.copier import Copier
+from raymesh.transport._net.stream import Wire
+
+MEETING_PLACE = Path("/dev/shm")
+_PREFIX = "raymesh-"
+_SLOT = 512 * 1024
+_SLOTS = 8
+_BELL = [b"\x01"]
+_CLOSE_ON_EXEC = 1
+
+
+def memory_domain() -> str | None:
+    """The same for processes that see one `/dev/shm` on one kernel as one user."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        place = MEETING_PLACE.stat()
+    except OSError:
+        return None
+    return f"{boot}:{place.st_dev}:{place.st_ino}:{os.geteuid()}"
+
+
+def reserve(size: int) -> int:
+    """A descriptor of `size` shared bytes, reserved now so that touching them can't SIGBUS."""
+    # Conda's Pythons are built without os.memfd_create.
+    descriptor: int = libc.memfd_create(b"raymesh", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    try:
+        os.fchmod(descriptor, 0o600)
+        os.posix_fallocate(descriptor, 0, size)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def sweep(older_than: float = 60.0) -> None:
+    """Remove the empty socket paths of pairs that were both killed while connecting."""
+    for path in MEETING_PLACE.glob(f"{_PREFIX}*.sock"):
+        with contextlib.suppress(OSError):
+            if time.time() - path.stat().st_mtime > older_than:
+                path.unlink()
+
+
+class Shm(Transport):
+    name = "shm"
+
+    @classmethod
+    def probe(cls, host: Host) -> Ability:
+        domain = memory_domain()
+        if domain is None or not hasattr(libc, "memfd_create"):
+            return Ability(problem="shared memory needs Linux and /dev/shm")
+        return Ability(speed=100, domain=domain, note="both ends share memory")
+
+    async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
+        channel = ShmChannel(await (_call(wire) if sending else _answer(wire)))
+        try:
+            if sending:
+                descriptor = reserve(_SLOT * _SLOTS)
+                try:
+                    channel.use_ring(mmap.mmap(descriptor, 0))
+                    channel.share(descriptor)
+                finally:
+                    os.close(descriptor)
+            else:
+                channel.use_ring(await channel.map_shared())
+        except BaseException:
+            channel.close()
+            raise
+        return channel
+
+
+class ShmChannel(Channel):
+    """One byte on the socket says that a slot is full, and one in reply that it is free."""
+
+    def __init__(self, bells: Wire) -> None:
+        self._bells = bells
+        self._slots: list[memoryview] = []
+        self._copier = Copier()
+        self._turn = 0
+        self._free = _SLOTS
+        self._full = 0
+
+    def use_ring(self, memory: mmap.mmap) -> None:
+        ring = memoryview(memory)
+        self._slots = [ring[start : start + _SLOT] for start in range(0, len(ring), _SLOT)]
+
+    async def send(self, buffers: Sequence[memoryview]) -> None:
+        for batch in batches(buffers, _SLOT):
+            if not self._free:
+                self._free = len(await self._bells._read_some(_SLOTS))
+            pack(batch, self._next_slot())
+            self._free -= 1
+            await self._bells.write(_BELL)
+
+    async def recv(self, buffers: Sequence[memoryview]) -> None:
+        for batch in batches(buffers, _SLOT):
+            if not self._full:
+                self._full = len(await self._bells._read_some(_SLOTS))
+            if len(batch) == 1:
+                self._copier.copy(batch[0], self._next_slot()[: len(batch[0])])
+            else:
+                unpack(self._next_slot(), batch)
+            self._full -= 1
+            await self._bells.write(_BELL)
+
+    def share(self, descriptor: int) -> None:
+        socket.send_fds(self._bells._socket, _BELL, [descriptor])
+
+    async def map_shared(self) -> mmap.mmap:
+        """Map, read-only, the memory that the other end shares next."""
+        while True:
+            try:
+                _, descriptors, _, _ = socket.recv_fds(self._bells._socket, 1, 1)
+                break
+            except BlockingIOError:
+                await self._bells._readable()
+        if not descriptors:
+            raise ConnectionResetError("the other end shared no memory")
+        try:
+            return mmap.mmap(descriptors[0], 0, prot=mmap.PROT_READ)
+        finally:
+            os.close(descriptors[0])
+
+    def close(self) -> None:
+        self._bells._close()
+        self._slots = []
+
+    def _next_slot(self) -> memoryview:
+        self._turn += 1
+        return self._slots[self._turn % _SLOTS]
+
+
+# Both ends know the path before it exists and both remove it, so one survivor is enough.
+
+
+async def _answer(wire: Wire) -> Wire:
+    path = MEETING_PLACE / f"{_PREFIX}{secrets.token_hex(12)}.sock"
+    await wire.send(path.name)
+    try:
+        with socket.socket(socket.AF_UNIX) as listener:
+            os.fchmod(listener.fileno(), 0o600)  # Linux gives the path the socket's mode.
+            listener.bind(str(path))
+            listener.listen(1)
+            listener.setblocking(False)
+            await wire.send(None)
+            token = await wire.recv()
+            bells = Wire(listener.accept()[0])
+    finally:
+        path.unlink(missing_ok=True)
+    try:
+        if await bells._read(len(token)) != token:
+            raise PermissionError("a stranger connected to the shared-memory socket")
+    except BaseException:
+        bells._close()
+        raise
+    return bells
+
+
+async def _call(wire: Wire) -> Wire:
+    path = MEETING_PLACE / await wire.recv()
+    bells = Wire(socket.socket(socket.AF_UNIX))
+    try:
+        await wire.recv()
+        await asyncio.get_running_loop().sock_connect(bells._socket, str(path))
+        token = secrets.token_bytes(16)
+        await bells.write([token])
+        await wire.send(token)
+    except BaseException:
+        bells._close()
+        raise
+    finally:
+        path.unlink(missing_ok=True)
+    return bells

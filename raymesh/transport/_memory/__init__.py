@@ -1,0 +1,1 @@
+"""The only place that takes an address or reads memory by one."""

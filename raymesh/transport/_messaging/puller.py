@@ -1,0 +1,279 @@
+"""Pulls one peer's offers over the negotiated route, and falls back when a transport fails."""
+
+import asyncio
+import contextlib
+import itertools
+import mmap
+import secrets
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+
+from raymesh._future import background
+from raymesh.errors import RaymeshError, TransportError
+from raymesh.transport._backends.shm import ShmChannel
+from raymesh.transport._interface import Channel
+from raymesh.transport._memory.buffers import batches
+from raymesh.transport._messaging import push_ring as _tray
+from raymesh.transport._messaging.negotiation import Negotiation, Route
+from raymesh.transport._messaging.outbox import HEAD, SEGMENT, TRAY, is_sent_from_a_copy
+from raymesh.transport._messaging.peer import Peer
+from raymesh.transport._messaging.state import Local, Window
+from raymesh.transport._net.stream import Wire
+from raymesh.transport._values.packed import Head, Parcel
+from raymesh.transport._values.staging import WINDOW, Item, writable
+
+STALL_TICKS = 12
+"""A transport has failed when it moves nothing for this many ticks while the peer answers."""
+_RETRY_DROPPED_TICKS = 60
+_MAX_WITHDRAWALS = 8
+_STALLED = "it stalled"
+
+
+@dataclass
+class _Inbound:
+    id: str
+    name: str
+    device: str
+    wire: Wire | None = None
+    channel: Channel | None = None
+    problem: str | None = None
+    withdrawn: bool = False
+    """The sender closed it through no fault of the transport."""
+    sent: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(0))
+    """Counts the pulls whose bytes the sender has vouched for."""
+    idle_ticks: int = 0
+
+
+class Puller:
+    def __init__(self, local: Local, peer: Peer) -> None:
+        self.routes: dict[tuple[str, str | None], Route] = {}
+        self._local = local
+        self._peer = peer
+        self._dropped: dict[str, str] = {}
+        self._inbound: dict[tuple[str, str], _Inbound] = {}
+        self._lock = asyncio.Lock()
+        self._active: tuple[_Inbound, asyncio.Timeout] | None = None
+        self._idle_ticks = 0
+        self._checking = False
+        self._small_pulls = 0
+        self._ticks_since_drop = 0
+
+    async def route(self, device: str) -> Route:
+        """The route, proved by opening its channel."""
+
+        async def nothing(_inbound: _Inbound, _channel: Channel) -> None:
+            pass
+
+        return await self._with_fallback(device, None, nothing)
+
+    async def pull(
+        self,
+        offer: int,
+        lane: str,
+        items: list[Item],
+        owner: object,
+        device: str = "cpu",
+        forced: str | None = None,
+    ) -> None:
+        async def transfer(inbound: _Inbound, channel: Channel) -> None:
+            began = time.perf_counter()
+            self._peer.post(("pull", inbound.id, offer, lane))
+            if isinstance(owner, Parcel):
+                owner.stop_unless_intact()  # While the request is on its way.
+            for count, window in enumerate(batches(items, WINDOW)):
+                if count:
+                    await asyncio.sleep(0)
+                buffers, complete = writable(window, inbound.device)
+                await channel.recv(Window(buffers, owner))
+                complete()
+                self._idle_ticks = 0
+            if not is_sent_from_a_copy(items, inbound.device):
+                await inbound.sent.acquire()
+            nbytes = sum(map(len, items))
+            self.count(inbound.name, nbytes)
+            self._local.on_transfer(inbound.name, time.perf_counter() - began)
+            if isinstance(channel, ShmChannel) and nbytes <= _tray.LARGEST:
+                await self._map_tray(inbound, channel)
+
+        await self._with_fallback(device, forced, transfer)
+
+    async def pull_head(self, offer: int, sizes: tuple[int, int], forced: str | None) -> Head:
+        skeleton, manifest = map(bytearray, sizes)
+        items: list[Item] = [memoryview(part) for part in (skeleton, manifest) if part]
+        await self.pull(offer, HEAD, items, items, forced=forced)
+        return bytes(skeleton), bytes(manifest)
+
+    async def map_segment(self, offer: int) -> mmap.mmap | None:
+        """The offer's own memory, if the route is shared memory."""
+        mapped = None
+
+        async def transfer(inbound: _Inbound, channel: Channel) -> None:
+            nonlocal mapped
+            if isinstance(channel, ShmChannel):
+                self._peer.post(("pull", inbound.id, offer, SEGMENT))
+                mapped = await channel.map_shared()
+
+        await self._with_fallback("cpu", None, transfer)
+        return mapped
+
+    async def _map_tray(self, inbound: _Inbound, channel: ShmChannel) -> None:
+        """Once small pulls recur, and only if `shm` is the route and not just forced."""
+        route = self.routes.get(("cpu", None))
+        if self._peer.incoming_tray is None and route and route.transport == inbound.name:
+            self._small_pulls += 1
+            if self._small_pulls > 1:
+                self._small_pulls = 0
+                self._peer.post(("pull", inbound.id, 0, TRAY))
+                self._peer.incoming_tray = memoryview(await channel.map_shared())
+                self._peer.post(("tray mapped",))
+
+    def count(self, transport: str, nbytes: int) -> None:
+        self._peer.moved[transport] += nbytes
+        self._local.received[transport] += nbytes
+
+    def drop(self, name: str, reason: str) -> None:
+        if name not in self._dropped:
+            self._local.log.warning(
+                "transport dropped", transport=name, peer=str(self._peer.address), reason=reason
+            )
+        self._dropped[name], self._ticks_since_drop = reason, 0
+        self.routes.clear()
+
+    def on_sent(self, channel_id: str) -> None:
+        for inbound in self._inbound.values():
+            if inbound.id == channel_id:
+                inbound.sent.release()
+
+    def on_broke(self, channel_id: str, problem: str | None) -> None:
+        for inbound in list(self._inbound.values()):
+            if inbound.id == channel_id:
+                inbound.withdrawn = problem is None
+                self._break(inbound, f"on the sender, {problem}")
+
+    def on_lost(self) -> None:
+        for inbound in list(self._inbound.values()):
+            self._break(inbound, "the peer is lost")
+
+    def tick(self) -> None:
+        if self._active is not None and not self._checking:
+            self._checking = True
+            background(self._check_progress())
+        for inbound in list(self._inbound.values()):
+            inbound.idle_ticks += 1
+            idle = inbound.idle_ticks >= _tray.IDLE_TICKS and not self._lock.locked()
+            if idle and isinstance(inbound.channel, ShmChannel):  # It costs little to open again.
+                self._close(inbound)
+        self._ticks_since_drop += 1
+        if self._dropped and self._ticks_since_drop >= _RETRY_DROPPED_TICKS:
+            # One that stalled would cost a minute each time that it is tried.
+            self._dropped = {name: why for name, why in self._dropped.items() if why == _STALLED}
+            self._ticks_since_drop = 0
+            self.routes.clear()
+
+    async def _check_progress(self) -> None:
+        # A peer that holds its GIL doesn't answer, so its silence isn't held against a transport.
+        with contextlib.suppress(RaymeshError):
+            await self._peer.ask("ping")
+            self._idle_ticks += 1
+        self._checking = False
+        if self._active is not None and self._idle_ticks >= STALL_TICKS:
+            self._break(self._active[0], _STALLED)
+
+    async def _with_fallback(
+        self, device: str, forced: str | None, use: Callable[[_Inbound, Channel], Awaitable[None]]
+    ) -> Route:
+        losses, withdrawals = self._peer.losses, itertools.count()
+        failed: set[str] = set()
+        async with self._lock:
+            while self._peer.losses == losses:
+                route = self.routes.get((device, forced)) or await self._negotiate(device, forced)
+                key = (route.transport, "cpu" if route.staged else device)
+                if key not in self._inbound:
+                    self._inbound[key] = _Inbound(secrets.token_hex(8), *key)
+                inbound = self._inbound[key]
+                try:
+                    await self._attempt(inbound, use)
+                    return route
+                except asyncio.CancelledError:
+                    self._close(inbound)
+                    raise
+                except Exception as error:
+                    await self._hear_from_sender(inbound)
+                    if inbound.withdrawn:
+                        if next(withdrawals) == _MAX_WITHDRAWALS:
+                            problem = f"{self._peer.address} no longer offers what was asked for"
+                            raise TransportError(problem) from error
+                    elif inbound.name in failed or inbound.problem == _STALLED:
+                        self._give_up(inbound, error, forced)
+                    else:  # One broken connection says nothing against a transport.
+                        failed.add(inbound.name)
+        raise self._peer.error()
+
+    async def _attempt(
+        self, inbound: _Inbound, use: Callable[[_Inbound, Channel], Awaitable[None]]
+    ) -> None:
+        try:
+            async with asyncio.timeout(None) as alarm:
+                self._active, self._idle_ticks = (inbound, alarm), 0
+                if inbound.channel is None:
+                    transport = await self._local.transport(inbound.name)
+                    inbound.wire = await self._peer.dial(inbound.id, inbound.name, inbound.device)
+                    inbound.channel = await transport.connect(
+                        inbound.wire, device=inbound.device, sending=False
+                    )
+                await use(inbound, inbound.channel)
+        finally:
+            self._active, inbound.idle_ticks = None, 0
+        if inbound.problem is not None:  # It broke just too late to interrupt this transfer.
+            self._close(inbound)
+
+    async def _hear_from_sender(self, inbound: _Inbound) -> None:
+        try:
+            # The answer tells a dead peer from a broken transport, and follows the peer's own word.
+            await self._peer.ask("ping")
+        finally:
+            self._close(inbound)
+
+    def _give_up(self, inbound: _Inbound, error: Exception, forced: str | None) -> None:
+        reason = inbound.problem or repr(error)
+        if forced is not None:
+            raise TransportError(
+                f"{forced} failed between {self._ends()}: {reason}. "
+                "Without transport=, the next one that works is used."
+            ) from error
+        self.drop(inbound.name, reason)
+        self._peer.post(("drop", inbound.name, reason))
+
+    async def _negotiate(self, device: str, forced: str | None) -> Route:
+        sender = await self._peer.ask("abilities")
+        case = Negotiation(sender, self._local.abilities(), device, dict(self._dropped), forced)
+        route = await self._local.negotiator(case)
+        if not route.transport:
+            reasons = [f"{name}: {why}" for name, why in route.rejected.items()]
+            if forced is None:
+                self._dropped.clear()  # Nothing is left to lose by trying them all next time.
+            else:
+                reasons = [f"{forced}: {route.rejected[forced]}"]
+            raise TransportError(f"no route between {self._ends()} ({'; '.join(reasons)})")
+        self.routes[device, forced] = route
+        return route
+
+    def _break(self, inbound: _Inbound, problem: str) -> None:
+        inbound.problem = inbound.problem or problem
+        if self._active is None or self._active[0] is not inbound:
+            self._close(inbound)
+        elif not self._active[1].expired():
+            self._active[1].reschedule(0)
+
+    def _close(self, inbound: _Inbound) -> None:
+        if self._inbound.get((inbound.name, inbound.device)) is inbound:
+            del self._inbound[inbound.name, inbound.device]
+            self._peer.post_when_connected(("close", inbound.id))
+            if inbound.wire is not None:
+                inbound.wire._close()
+            if inbound.channel is not None:
+                inbound.channel.close()
+
+    def _ends(self) -> str:
+        return f"{self._peer.address} and {self._local.address}"

@@ -1,0 +1,41 @@
+"""Shared memory in which a sender leaves mid-sized messages, saving the round trip of a pull."""
+
+import mmap
+from collections.abc import Sequence
+
+from raymesh.transport._memory.buffers import pack
+
+CREDIT = 4 * 1024 * 1024
+"""How many bytes of one sender's pushed messages may be on their way or wait at a receiver."""
+FIRST_CREDIT = 256 * 1024
+"""The part of that which a new sender has before its receiver has granted the rest."""
+LARGEST = 2 * 1024 * 1024
+"""Above this a pull is faster, because its two ends copy at the same time."""
+SIZE = CREDIT + LARGEST
+IDLE_TICKS = 3
+"""After this many ticks without a message, a pair gives its shared memory back."""
+
+
+class Tray:
+    """A ring that needs no bookkeeping of its own.
+
+    The receiver copies each message out as its letter arrives, so the unread bytes are always the
+    newest ones. The credit bounds those, and `LARGEST` the gap that wrapping around leaves.
+    """
+
+    def __init__(self, descriptor: int) -> None:
+        self._memory = memoryview(mmap.mmap(descriptor, SIZE))
+        self._position = 0
+        self.mapped = False
+        """Whether the receiver has it too."""
+        self.idle_ticks = 0
+
+    def put(self, buffers: Sequence[memoryview], nbytes: int, *, empty: bool) -> int:
+        """Returns the offset. An empty tray starts again where the cache is warm."""
+        start = 0 if empty or self._position + nbytes > SIZE else self._position
+        pack(buffers, self._memory[start:])
+        return start
+
+    def keep(self, start: int, nbytes: int) -> None:
+        """The message that was just put is being sent."""
+        self._position, self.idle_ticks = start + nbytes, 0

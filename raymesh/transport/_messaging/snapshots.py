@@ -1,0 +1,262 @@
+"""Snapshots of published values: taking, lending, borrowing and recycling them."""
+
+import asyncio
+import contextlib
+import mmap
+import os
+import secrets
+import time
+from collections import defaultdict
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass
+from typing import Any
+
+from raymesh._future import Future, background
+from raymesh.transport._backends.shm import reserve
+from raymesh.transport._memory.buffers import ADDRESS_SPACE, POOLED_FROM, address_of
+from raymesh.transport._messaging.outbox import WHOLE, Offer, Outbox, head_or_sizes
+from raymesh.transport._messaging.peer import Peer
+from raymesh.transport._messaging.puller import Puller
+from raymesh.transport._messaging.state import Local
+from raymesh.transport._values.into import aim
+from raymesh.transport._values.packed import Head, Parcel, allocate, read_manifest
+from raymesh.transport._values.staging import Item, copy_politely, copy_with_threads, passed
+
+_SPARE_SECONDS = 30.0
+
+
+class _Segment:
+    """Memory that readers on this host map, if it is large and the kernel grants it."""
+
+    def __init__(self, size: int) -> None:
+        self.id = secrets.token_hex(8)
+        self.mappers: set[Peer] = set()
+        self.descriptor: int | None = None
+        if size >= POOLED_FROM:
+            with contextlib.suppress(OSError, AttributeError):
+                self.descriptor = reserve(size)
+        self.memory: Any
+        if self.descriptor is None:
+            self.memory = bytearray(size)
+        else:
+            self.memory = mmap.mmap(self.descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+
+    def __del__(self) -> None:
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+
+
+@dataclass(eq=False)
+class Snapshot:
+    key: str
+    parcel: Parcel
+    segment: _Segment
+    version: int = 0
+    users: int = 1
+    """Nothing writes to the segment until this is back at zero."""
+
+
+class Shelf:
+    """Holds at most one version of each key, plus those that slow readers still use."""
+
+    def __init__(self, local: Local, outbox: Outbox, puller: Callable[[Peer], Puller]) -> None:
+        self._local = local
+        self._outbox = outbox
+        self._puller = puller
+        self._loop = asyncio.get_running_loop()
+        self._held: dict[str, Snapshot] = {}
+        self._spare: dict[str, tuple[_Segment, float]] = {}
+        self._announcing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._mapped: dict[tuple[Peer, str], mmap.mmap] = {}
+
+    def take(self, key: str, parcel: Parcel) -> Snapshot:
+        """Copy a value now, on the calling thread."""
+        snapshot = self._blank(key, parcel.head)
+        for event in parcel.events:
+            event.synchronize()
+        copy_with_threads(parcel.carried(), snapshot.parcel.carried())
+        return snapshot
+
+    async def publish(self, snapshot: Snapshot, announce: Callable[[], Awaitable[int]]) -> int:
+        async def finish() -> int:
+            async with self._announcing[snapshot.key]:
+                snapshot.version = await announce()
+                self._keep(snapshot)
+            return snapshot.version
+
+        # A version that the directory has heard of must be served, even after a cancellation.
+        return await asyncio.shield(background(finish()))
+
+    def retire(self, key: str, below: float) -> None:
+        if key in self._held and self._held[key].version < below:
+            self._release(self._held.pop(key))
+
+    async def read_own(self, key: str, version: int, into: Parcel | None) -> tuple[Any, int] | None:
+        """The value and its version, or `None` if nothing that new is here any more."""
+        snapshot = await self._use(key, version)
+        if snapshot is None:
+            return None
+        try:
+            return await self._copy_out(snapshot.parcel, into), snapshot.version
+        finally:
+            self._release(snapshot)
+
+    async def read(
+        self, holder: Peer, key: str, version: int, into: Parcel | None
+    ) -> tuple[Any, int] | None:
+        """The same from another holder, through its own memory where that is shared."""
+
+        async def use(number: int, head: Head, segment: str | None, version: int) -> Any:
+            puller = self._puller(holder)
+            target = self._target(head, into)
+            await passed(target.events)
+            memory = segment and (
+                self._mapped.get((holder, segment)) or await puller.map_segment(number)
+            )
+            if segment and memory:
+                self._mapped[holder, segment] = memory
+                await copy_politely(_laid_out(head, memory).carried(), target.carried())
+                puller.count("shm", target.manifest.nbytes)
+            else:
+                await puller.pull(number, WHOLE, target.carried(), target)
+            return _open(target), version
+
+        return await self._borrow(holder, key, version, use)  # type: ignore[no-any-return]
+
+    async def replicate(self, holder: Peer, key: str, version: int) -> int | None:
+        """Become a holder too, of the version that is returned."""
+
+        async def use(number: int, head: Head, _segment: str | None, version: int) -> int:
+            snapshot = await asyncio.to_thread(self._blank, key, head)
+            snapshot.version = version
+            await self._puller(holder).pull(number, WHOLE, snapshot.parcel.carried(), snapshot)
+            self._keep(snapshot)
+            return version
+
+        return await self._borrow(holder, key, version, use)  # type: ignore[no-any-return]
+
+    async def on_borrow(self, peer: Peer, key: str, version: int) -> tuple[Any, ...] | None:
+        snapshot = await self._use(key, version)
+        if snapshot is None:
+            return None
+        loan: Future[None] = Future()
+        loan._retrieved = True
+        loan.add_done_callback(lambda _: self._release(snapshot))
+        segment = snapshot.segment
+        segment.mappers.add(peer)
+        offer = Offer(peer, snapshot.parcel, loan, loan=True, segment=segment.descriptor)
+        number = self._outbox.offer(offer)
+        if peer.closed:
+            loan.cancel()
+        shared = None if segment.descriptor is None else segment.id
+        return number, head_or_sizes(snapshot.parcel.head), shared, snapshot.version
+
+    def on_unmap(self, peer: Peer, segment: str) -> None:
+        self._mapped.pop((peer, segment), None)
+
+    def on_lost(self, peer: Peer) -> None:
+        self._mapped = {key: memory for key, memory in self._mapped.items() if key[0] is not peer}
+        peer.post_when_connected(("return loans",))
+
+    def trim(self) -> None:
+        for key, (_, since) in list(self._spare.items()):
+            if time.monotonic() - since > _SPARE_SECONDS:
+                self._discard(self._spare.pop(key, None))
+
+    async def _borrow(
+        self, holder: Peer, key: str, version: int, use: Callable[..., Awaitable[Any]]
+    ) -> Any:
+        def give_back(asked: "asyncio.Task[Any]") -> None:
+            if not asked.cancelled() and not asked.exception() and asked.result():
+                holder.post(("done", asked.result()[0], None))
+
+        losses = holder.losses
+        asking = background(holder.ask("borrow", key, version))
+        try:
+            loan = await asyncio.shield(asking)
+            if loan is None:
+                return None
+            number, head, *details = loan
+            if isinstance(head[0], int):
+                head = await self._puller(holder).pull_head(number, head, None)
+            result = await use(number, head, *details)
+            if holder.losses != losses:
+                # That has ended the loan, so the holder may have reused the memory.
+                raise holder.error()
+            return result
+        finally:
+            asking.add_done_callback(give_back)
+
+    async def _use(self, key: str, version: int) -> Snapshot | None:
+        if key not in self._held or self._held[key].version < version:
+            async with self._announcing[key]:  # A reader can hear of a version before we do.
+                pass
+        snapshot = self._held.get(key)
+        if snapshot is None or snapshot.version < version:
+            return None
+        snapshot.users += 1
+        return snapshot
+
+    async def _copy_out(self, source: Parcel, into: Parcel | None) -> Any:
+        target = self._target(source.head, into)
+        await passed(target.events)
+        await copy_politely(source.carried(), target.carried())
+        return _open(target)
+
+    def _target(self, head: Head, into: Parcel | None) -> Parcel:
+        if into is None:
+            return allocate(head, self._local.host.device_type, self._local.pool)
+        into.stop_unless_intact()
+        return aim(head, into)
+
+    def _blank(self, key: str, head: Head) -> Snapshot:
+        size = _offsets(head)[-1]
+        spare = self._spare.pop(key, None)
+        if spare is not None and size <= len(spare[0].memory) <= 2 * size:
+            segment = spare[0]
+        else:
+            self._loop.call_soon_threadsafe(self._discard, spare)
+            segment = _Segment(size)
+        parcel = _laid_out(head, segment.memory)
+        parcel.leaves = [segment]
+        return Snapshot(key, parcel, segment)
+
+    def _keep(self, snapshot: Snapshot) -> None:
+        self.retire(snapshot.key, below=snapshot.version)
+        if self._held.setdefault(snapshot.key, snapshot) is not snapshot:
+            self._release(snapshot)
+
+    def _release(self, snapshot: Snapshot) -> None:
+        snapshot.users -= 1
+        if not snapshot.users:
+            self._discard(self._spare.pop(snapshot.key, None))
+            self._spare[snapshot.key] = (snapshot.segment, time.monotonic())
+
+    def _discard(self, spare: tuple[_Segment, float] | None) -> None:
+        if spare is not None and spare[0].descriptor is not None:
+            for peer in spare[0].mappers:
+                peer.post_when_connected(("unmap", spare[0].id))
+
+
+def _open(target: Parcel) -> Any:
+    target.stop_unless_intact()
+    return target.open()
+
+
+def _offsets(head: Head) -> list[int]:
+    """Where each carried leaf starts in a segment, and where the last one ends."""
+    manifest = read_manifest(head[1])
+    offsets = [0]
+    for index in manifest.carried:
+        offsets.append(offsets[-1] + -(-manifest.specs[index].nbytes // 64) * 64)
+    return offsets
+
+
+def _laid_out(head: Head, memory: Any) -> Parcel:
+    manifest = read_manifest(head[1])
+    base = address_of(memoryview(memory))
+    items: list[Item] = [
+        ADDRESS_SPACE[base + offset : base + offset + manifest.specs[index].nbytes]
+        for index, offset in zip(manifest.carried, _offsets(head), strict=False)
+    ]
+    return Parcel(head, [memory], items, [])

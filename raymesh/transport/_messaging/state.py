@@ -1,0 +1,69 @@
+"""What the parts of one process's endpoint share."""
+
+import asyncio
+from collections import Counter
+from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from raymesh._future import background
+from raymesh._log import Log
+from raymesh.transport import _registry
+from raymesh.transport._interface import Host, Transport
+from raymesh.transport._memory.buffers import Pool
+from raymesh.transport._messaging.negotiation import Abilities, Negotiation, Route, negotiate
+from raymesh.transport._net.control_socket import Vigil
+from raymesh.transport._values.packed import Parcel
+from raymesh.transport._values.split import splitter
+
+
+class Address(NamedTuple):
+    """How to reach an endpoint, and what to call it."""
+
+    id: str
+    host: str
+    port: int
+    group: str = ""
+    rank: int = -1
+
+    def __str__(self) -> str:
+        return f"rank {self.rank} of group {self.group!r}"
+
+
+class Window(list[Any]):
+    """Buffers that keep their memory alive, for back ends whose threads outlast a cancellation."""
+
+    def __init__(self, buffers: list[Any], owner: object) -> None:
+        super().__init__(buffers)
+        self.owner = owner
+
+
+async def _negotiate_here(case: Negotiation) -> Route:
+    return negotiate(case)
+
+
+@dataclass
+class Local:
+    address: Address
+    host: Host
+    secret: bytes = field(repr=False)
+    log: Log = field(default_factory=Log)
+    split: Callable[..., Parcel] = field(default_factory=splitter)
+    negotiator: Callable[[Negotiation], Awaitable[Route]] = _negotiate_here
+    on_transfer: Callable[[str, float], None] = lambda _transport, _seconds: None
+    pool: Pool = field(default_factory=Pool)
+    vigil: Vigil = field(default_factory=Vigil)
+    received: Counter[str] = field(default_factory=Counter)
+    """Bytes, by transport."""
+    _transports: dict[str, "asyncio.Task[Transport]"] = field(default_factory=dict)
+
+    def abilities(self) -> Abilities:
+        transports = _registry.probe_all(self.host)
+        devices = {name: frozenset(_registry.lookup(name).devices) for name in transports}
+        return Abilities(self.host, transports, devices)
+
+    async def transport(self, name: str) -> Transport:
+        if name not in self._transports:
+            creation = asyncio.to_thread(_registry.lookup(name), self.host)
+            self._transports[name] = background(creation)
+        return await asyncio.shield(self._transports[name])

@@ -1,0 +1,1 @@
+"""Sockets: connecting, proving the secret, and moving bytes and frames."""

@@ -1,0 +1,125 @@
+"""The socket that carries a pair's headers and small messages."""
+
+import asyncio
+import os
+import socket
+import time
+from collections import deque
+from collections.abc import Callable
+
+from raymesh._future import FINISHED, Future
+from raymesh.transport._net.frames import FrameParser
+from raymesh.transport._net.stream import hang_up
+
+_READ_SIZE = 120 * 1024  # Under malloc's threshold for mapping fresh pages.
+
+
+class Vigil:
+    """Keeps the loop polling for a moment after a send, since an answer usually follows.
+
+    Waking a sleeping process for it costs as much as the message, and Linux tends to wake it on
+    the sender's core, where the two then take turns.
+    """
+
+    SECONDS = 0.0005
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._until = 0.0
+        self._read: Callable[[], bool] | None = None
+
+    def extend(self, read: Callable[[], bool]) -> None:
+        """`read` looks for the answer, a turn of the loop sooner than the selector would."""
+        if self._read is None:
+            self._loop.call_soon(self._poll)
+        self._read, self._until = read, time.monotonic() + self.SECONDS
+
+    def _poll(self) -> None:
+        if self._read is None or time.monotonic() > self._until:
+            self._read = None
+            return
+        try:
+            if not self._read():
+                os.sched_yield()  # The peer may be waiting for this very core.
+                self._read()
+        finally:
+            self._loop.call_soon(self._poll)  # After whatever the answer has woken.
+
+
+class Link:
+    """Driven by loop callbacks, not by a task, to keep a task switch off each message."""
+
+    def __init__(
+        self,
+        connection: socket.socket,
+        vigil: Vigil,
+        on_frame: Callable[["Link", bytes], None],
+        on_close: Callable[["Link"], None],
+    ) -> None:
+        self.position: int | None = None
+        """The number of the next message to arrive, once the other end has said where it starts."""
+        self._socket = connection
+        self._vigil = vigil
+        self._on_frame = on_frame
+        self._on_close = on_close
+        self._parser = FrameParser()
+        self._unsent: deque[tuple[bytes, Future[None]]] = deque()
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(connection.fileno(), self._read)
+
+    def send(self, data: bytes) -> Future[None]:
+        """Finishes once the kernel has the frame, so that it outlives this process."""
+        if not self._unsent:
+            try:
+                count = self._socket.send(data)
+            except OSError:  # Full, or broken, which `_flush` reports.
+                count = 0
+            if count == len(data):
+                self._vigil.extend(self._read)
+                return FINISHED
+            data = data[count:]
+            self._loop.add_writer(self._socket.fileno(), self._flush)
+        sent: Future[None] = Future()
+        self._unsent.append((data, sent))
+        return sent
+
+    def close(self) -> None:
+        """Deliver what has arrived, and hang up."""
+        self._on_close = lambda _link: None
+        while self._read():
+            pass
+        if self._socket.fileno() >= 0:
+            self._loop.remove_reader(self._socket.fileno())
+            self._loop.remove_writer(self._socket.fileno())
+            hang_up(self._socket)
+
+    def _read(self) -> bool:
+        try:
+            data = self._socket.recv(_READ_SIZE)
+            bodies = self._parser.feed(data)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data, bodies = b"", []
+        if not data:
+            self._on_close(self)
+        for body in bodies:
+            self._on_frame(self, body)
+        return bool(data)
+
+    def _flush(self) -> None:
+        while self._unsent:
+            data, sent = self._unsent[0]
+            try:
+                count = self._socket.send(data)
+            except BlockingIOError:
+                return
+            except OSError:
+                return self._on_close(self)
+            if count < len(data):
+                self._unsent[0] = (data[count:], sent)
+                return
+            self._unsent.popleft()
+            if not self._unsent:
+                self._loop.remove_writer(self._socket.fileno())
+            sent._finish(None)

@@ -1,0 +1,145 @@
+"""A connected socket, driven by the event loop without copies."""
+
+import asyncio
+import contextlib
+import pickle
+import socket
+from collections.abc import Sequence
+from typing import Any
+
+from raymesh._fork import keep_from_children
+from raymesh._future import wake
+from raymesh.transport._net.frames import LENGTH, check_length, frame
+
+_IOV_MAX = 1024
+_WAKE_AT = 1024 * 1024
+
+
+class Wire:
+    """A byte stream to one other member, who has proved the mesh's secret.
+
+    One task may read while another writes. A closed stream raises `ConnectionError`.
+    """
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(False)
+        keep_from_children(connection)
+        self._socket = connection
+        self._fd = connection.fileno()
+        self._loop = asyncio.get_running_loop()
+        self._reader: asyncio.Future[None] | None = None
+        self._writer: asyncio.Future[None] | None = None
+        self._watching = False
+        self._wake_at = 1
+
+    async def send(self, message: Any) -> None:
+        """Send a picklable object of at most 4 MiB."""
+        await self.write([frame(message)])
+
+    async def recv(self) -> Any:
+        """Receive the object of one `send`."""
+        (length,) = LENGTH.unpack(await self._read(LENGTH.size))
+        return pickle.loads(await self._read(check_length(length)))
+
+    async def write(self, buffers: Sequence[bytes | memoryview]) -> None:
+        """Write all of the buffers."""
+        rest = list(buffers)
+        while rest:
+            try:
+                advance(rest, self._socket.sendmsg(rest[:_IOV_MAX]))
+            except BlockingIOError:
+                await self._writable()
+
+    async def read_into(self, buffers: Sequence[memoryview]) -> None:
+        """Fill all of the buffers."""
+        rest = [buffer for buffer in buffers if len(buffer)]
+        while rest:
+            try:
+                count = self._socket.recvmsg_into(rest[:_IOV_MAX])[0]
+            except BlockingIOError:
+                await self._readable(sum(map(len, rest[:_IOV_MAX])))
+                continue
+            if not count:
+                raise ConnectionResetError("the other end closed the connection")
+            advance(rest, count)
+
+    async def _read(self, count: int) -> bytearray:
+        data = bytearray(count)
+        await self.read_into([memoryview(data)])
+        return data
+
+    async def _read_some(self, limit: int) -> bytes:
+        while True:
+            try:
+                data = self._socket.recv(limit)
+            except BlockingIOError:
+                await self._readable()
+                continue
+            if not data:
+                raise ConnectionResetError("the other end closed the connection")
+            return data
+
+    def _readable(self, wanted: int = 1) -> "asyncio.Future[None]":
+        # Waking for every packet of a long read would cost both ends more than the copy.
+        wake_at = _WAKE_AT if wanted >= 2 * _WAKE_AT else 1
+        if wake_at != self._wake_at:
+            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_at)
+            self._wake_at = wake_at
+        self._reader = self._loop.create_future()
+        if not self._watching:
+            self._watching = True
+            self._loop.add_reader(self._fd, self._on_readable)
+        return self._reader
+
+    def _on_readable(self) -> None:
+        # Registering costs more than a read, so it lasts until data comes that nobody waits for.
+        if self._reader is None:
+            self._unwatch()
+        else:
+            wake(self._reader)
+            self._reader = None
+
+    def _unwatch(self) -> None:
+        if self._watching:
+            self._watching = False
+            self._loop.remove_reader(self._fd)
+
+    async def _writable(self) -> None:
+        self._writer = self._loop.create_future()
+        self._loop.add_writer(self._fd, wake, self._writer)
+        try:
+            await self._writer
+        finally:
+            if self._socket.fileno() >= 0:  # A closed descriptor's number may be somebody else's.
+                self._loop.remove_writer(self._fd)
+
+    def _detach(self) -> socket.socket:
+        self._unwatch()
+        return self._socket
+
+    def _close(self) -> None:
+        if self._socket.fileno() < 0:
+            return
+        self._unwatch()
+        self._loop.remove_writer(self._fd)
+        hang_up(self._socket)
+        for waiter in (self._reader, self._writer):
+            if waiter is not None and not waiter.done():
+                waiter.set_exception(ConnectionAbortedError("the connection was closed"))
+
+
+def hang_up(connection: socket.socket) -> None:
+    """Closing alone tells the other end nothing while a forked child has the socket too."""
+    with contextlib.suppress(OSError):
+        connection.shutdown(socket.SHUT_WR)
+    connection.close()
+
+
+def advance(buffers: list[Any], count: int) -> None:
+    """Remove the first `count` bytes."""
+    for index, buffer in enumerate(buffers):
+        if count < len(buffer):
+            buffers[: index + 1] = [memoryview(buffer)[count:]]
+            return
+        count -= len(buffer)
+    buffers.clear()

@@ -1,0 +1,62 @@
+"""Finds the tensors and arrays in an object by its attributes, whatever its pickling shows."""
+
+import inspect
+import sys
+from collections import deque
+from collections.abc import Iterator
+from types import MemberDescriptorType
+from typing import Any
+
+from raymesh.transport._values.pieces import is_device_mesh
+from raymesh.transport._values.tensors import array_types
+
+_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+
+
+def contents(root: Any, *, through_callables: bool = True) -> Iterator[tuple[str, Any]]:
+    """Each tensor and array that has elements of its own, with a path to it."""
+    pending = deque([("value", root)])
+    seen: set[int] = set()
+    while pending:
+        path, value = pending.popleft()
+        if type(value) in _ATOMS or id(value) in seen:
+            continue
+        seen.add(id(value))
+        if start_of(value):
+            yield path, value
+        elif not _holds_no_data(value) and (through_callables or not callable(value)):
+            pending += ((path + step, part) for step, part in _parts(value))
+
+
+def start_of(value: Any) -> int:
+    """The address of an array's or a tensor's elements; 0 for a wrapper, or anything else."""
+    if isinstance(value, array_types()):
+        return int(value.__array_interface__["data"][0]) if value.size else 0
+    tensor_type: Any = getattr(sys.modules.get("torch"), "Tensor", ())
+    if isinstance(value, tensor_type):
+        with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
+            try:
+                return int(tensor_type.data_ptr(value))
+            except RuntimeError:  # Sparse tensors and some wrappers have none.
+                pass
+    return 0
+
+
+def _holds_no_data(value: Any) -> bool:
+    tests = (inspect.isclass, inspect.ismodule, inspect.isroutine, is_device_mesh)
+    return any(test(value) for test in tests)
+
+
+def _parts(value: Any) -> Iterator[tuple[str, Any]]:
+    if isinstance(value, dict):
+        for index, (key, part) in enumerate(list(value.items())):
+            yield f"[{key!r}]" if type(key) in _ATOMS else f"[key {index}]", part
+    elif isinstance(value, list | tuple | deque):
+        yield from ((f"[{index}]", part) for index, part in enumerate(list(value)))
+    for name, part in list(getattr(value, "__dict__", {}).items()):
+        yield f".{name}", part
+    for kind in type(value).__mro__:
+        if "__slots__" in vars(kind):
+            for name, slot in vars(kind).items():
+                if isinstance(slot, MemberDescriptorType) and hasattr(value, name):
+                    yield f".{name}", slot.__get__(value)

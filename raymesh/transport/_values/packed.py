@@ -1,0 +1,218 @@
+"""A value as a pickled skeleton plus the tensors and arrays in it, and how it is joined again."""
+
+import asyncio
+import functools
+import io
+import pickle
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from raymesh._future import Future
+from raymesh.errors import ConfigError
+from raymesh.transport._memory.buffers import Pool
+from raymesh.transport._memory.pins import Pin
+from raymesh.transport._values import pieces as _pieces
+from raymesh.transport._values import tensor_kinds as _kinds
+from raymesh.transport._values import tensors as _leaves
+from raymesh.transport._values.contents import contents, start_of
+from raymesh.transport._values.staging import Item, Staged, copy, fence
+from raymesh.transport._values.tensors import Spec
+
+Head = tuple[bytes, bytes]
+"""The pickled skeleton and the pickled manifest: everything but the tensors' bytes."""
+
+
+class Manifest(NamedTuple):
+    """Describes the leaves, which are a value's tensors and arrays in pickling order."""
+
+    specs: list[Spec]
+    aliases: dict[int, int]
+    """Maps a leaf to the earlier one whose memory it shares."""
+    carried: list[int]
+    """The leaves whose bytes travel."""
+    lanes: dict[str, list[int]]
+    """The same leaves, by device type."""
+    nbytes: int
+    on_host: bool
+    tensors: list[int]
+    """The leaves that aren't arrays."""
+
+
+@functools.lru_cache(maxsize=32)
+def read_manifest(pickled: bytes) -> Manifest:
+    plain, aliases = pickle.loads(pickled) if pickled else ([], {})
+    specs = [Spec(*spec) for spec in plain]
+    carried = [index for index, spec in enumerate(specs) if spec.nbytes and index not in aliases]
+    lanes: dict[str, list[int]] = {}
+    for index in carried:
+        lanes.setdefault(specs[index].device, []).append(index)
+    nbytes = sum(specs[index].nbytes for index in carried)
+    tensors = [index for index, spec in enumerate(specs) if spec.kind != "array"]
+    return Manifest(specs, aliases, carried, lanes, nbytes, lanes.keys() <= {"cpu"}, tensors)
+
+
+class Parcel:
+    """A value in parts. `items[i]` gives access to the bytes of `leaves[i]`."""
+
+    echoes: Sequence[tuple[Item, Item]] = ()
+    """Copies still to make, where one carried leaf fills several tensors."""
+    value: Any = None
+    """The whole value, where it exists already."""
+    filling = False
+    """Whether the leaves are those of an `into`."""
+    wrappers: _kinds.Wrappers | None = None
+    starts: list[int] | None = None
+    """The tensors' addresses, where splitting has looked them up."""
+    is_simple = False
+    """Whether it is an `into` that a message with the same head fills by plain copies alone."""
+    pinned: Pin | None = None
+    into: "Parcel | None" = None
+    """The parcel whose leaves this one has borrowed."""
+
+    def __init__(self, head: Head, leaves: list[Any], items: list[Item], events: list[Any]):
+        self.head = head
+        self.manifest = read_manifest(head[1])
+        self.leaves = leaves
+        self.items = items
+        self.events = events
+        """Device work that must finish before the items are touched."""
+
+    def carried(self, lane: str | None = None) -> list[Item]:
+        return pick(
+            self.items, self.manifest.carried if lane is None else self.manifest.lanes[lane]
+        )
+
+    def pin(self, outcome: Future[Any]) -> None:
+        """Keep the tensors' memory for a call that will go on after it has returned."""
+        if self.starts is not None:
+            self.pinned = Pin(self.leaves, self.starts, outcome)
+        elif self.manifest.tensors:
+            self.pinned = Pin(pick(self.leaves, self.manifest.tensors), None, outcome)
+
+    def is_intact(self) -> bool:
+        """Whether the tensors still have the pinned memory. If not, their call has failed."""
+        own = self.into or self
+        if own.pinned is None:
+            return True
+        if own.wrappers and not all(map(own._is_still_wrapped, own.leaves)):
+            own.pinned.fail()
+            return False
+        return own.pinned.is_intact(own.filling)
+
+    def stop_unless_intact(self) -> None:
+        """For the task that fills it, whose call has then failed already."""
+        if not self.is_intact():
+            raise asyncio.CancelledError
+
+    def open(self) -> Any:
+        """The value, once the carried items are filled."""
+        for source, target in self.echoes:
+            copy([source], [target])
+        if self.filling or self.into is not None:
+            (self.into or self).mark_written()
+        return self.join() if self.value is None else self.value
+
+    def mark_written(self) -> None:
+        """Writes through pointers are invisible to autograd's check for in-place changes."""
+        if self.manifest.tensors:
+            tensors = pick(self.leaves, self.manifest.tensors)
+            if self.wrappers:
+                tensors = [*tensors, *map(self._outermost, tensors)]
+            sys.modules["torch"].autograd.graph.increment_version(tensors)
+
+    def join(self) -> Any:
+        """A new value around the leaves."""
+        try:
+            if not self.leaves:
+                return pickle.loads(self.head[0])
+            joiner = Joiner(io.BytesIO(self.head[0]))
+            joiner.parts = self.parts(foreign_pieces=False)
+            return joiner.load()
+        except _pieces.RegionError:
+            raise
+        except (Exception, SystemExit) as error:
+            raise ConfigError(f"the message can't be unpickled here: {error!r}") from error
+
+    def parts(self, *, foreign_pieces: bool) -> dict[str, Callable[..., Any]]:
+        """What the names in the skeleton stand for."""
+        parts = _PARTS | {"leaf": self.leaves.__getitem__}
+        into = self.into or (self if self.filling else None)
+        if into is None:
+            rebuild = _pieces.any_dtensor if foreign_pieces else _pieces.own_dtensor
+            return parts | {"_dtensor": rebuild}
+        # The result holds `into`'s own objects, whatever class and attributes the sender's have.
+        own = list(map(into._outermost, self.leaves))
+        own_ids = set(map(id, own))
+
+        def dtensor(local: Any, *rest: Any) -> Any:
+            return local if id(local) in own_ids else _pieces._dtensor(local, *rest)
+
+        return parts | {
+            "leaf": own.__getitem__,
+            "_subclassed": lambda _kind, inner, _requires_grad: inner,
+            "_array_subclassed": lambda _kind, inner: inner,
+            "_set_attributes": lambda _tensor, _attributes: None,
+            "_dtensor": dtensor,
+        }
+
+    def _outermost(self, view: Any) -> Any:
+        while self.wrappers and id(view) in self.wrappers:
+            view = self.wrappers[id(view)]
+        return view
+
+    def _is_still_wrapped(self, view: Any) -> bool:
+        outer, start = self._outermost(view), start_of(view)
+        if outer is view or not start:
+            return True
+        return any(start_of(inner) == start for _, inner in contents(outer))
+
+
+def pick(values: list[Any], indices: list[int]) -> list[Any]:
+    return values if len(indices) == len(values) else [values[index] for index in indices]
+
+
+def allocate(head: Head, device_type: str, pool: Pool | None) -> Parcel:
+    """Fresh tensors and arrays for a message to be received in."""
+    manifest = read_manifest(head[1])
+    leaves: list[Any] = []
+    items: list[Item] = []
+    flats: list[Any] = []
+    for index, spec in enumerate(manifest.specs):
+        primary = manifest.aliases.get(index)
+        flat = _leaves.empty(spec, device_type, pool) if primary is None else flats[primary]
+        flats.append(flat)
+        items.append(_leaves.item_of(flat) if primary is None else items[primary])
+        leaves.append(_leaves.dress(flat, spec, shared=primary is not None))
+    devices = {item.data.device for item in items if type(item) is Staged}
+    return Parcel(head, leaves, items, fence(devices))
+
+
+def leaf(index: int) -> Any:
+    """Stands for a leaf in a skeleton."""
+    raise pickle.UnpicklingError("a skeleton can't be read without its leaves")
+
+
+def load_class(pickled: bytes) -> Any:
+    """Stands for a class that travels by value."""
+    return pickle.loads(pickled)
+
+
+# Checkpoints hold skeletons, so these names are a stored format, wherever the functions live.
+_PARTS: dict[str, Callable[..., Any]] = {
+    "_sparse": _kinds._sparse,
+    "_subclassed": _kinds._subclassed,
+    "_array_subclassed": _kinds._array_subclassed,
+    "_set_attributes": _kinds._set_attributes,
+    "_overlapping": _kinds._overlapping,
+    "_device_mesh": _pieces._device_mesh,
+}
+
+
+class Joiner(pickle.Unpickler):
+    parts: dict[str, Callable[..., Any]]
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name in self.parts and module.startswith("raymesh."):
+            return self.parts[name]
+        return super().find_class(module, name)

@@ -1,0 +1,170 @@
+"""Splits any picklable value into a parcel."""
+
+import functools
+import io
+import pickle
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+from raymesh.errors import ConfigError
+from raymesh.transport._memory.buffers import ADDRESS_SPACE
+from raymesh.transport._memory.pins import check_extents
+from raymesh.transport._values import pieces as _pieces
+from raymesh.transport._values import tensor_kinds as _kinds
+from raymesh.transport._values import tensors as _leaves
+from raymesh.transport._values.contents import contents, start_of
+from raymesh.transport._values.packed import Parcel, leaf, load_class
+from raymesh.transport._values.split_cache import Shortcuts
+from raymesh.transport._values.staging import Item, Staged, fence
+
+
+@functools.cache
+def splitter(base: Any = pickle.Pickler) -> Callable[..., Parcel]:
+    """The function that splits values. Members pass Ray's pickler, which knows their classes."""
+    kind = splitter_class(base)
+
+    def split(value: Any, filling: bool) -> Parcel:
+        try:
+            return kind(filling).split(value)  # type: ignore[no-any-return]
+        except ConfigError:
+            raise
+        except Exception as error:
+            what = "`into`" if filling else "the value"
+            raise ConfigError(f"{what} can't be pickled: {error}") from error
+
+    return Shortcuts(split)
+
+
+@functools.cache
+def splitter_class(base: Any) -> Any:
+    plain_specs: dict[Any, tuple[Any, ...]] = {}
+
+    class Splitter(base):  # type: ignore[misc]
+        fall_back = getattr(base, "reducer_override", lambda _self, _value: NotImplemented)
+
+        def __init__(self, filling: bool, buffer_callback: Any = None) -> None:
+            self.file = io.BytesIO()
+            super().__init__(self.file, protocol=5, buffer_callback=buffer_callback)
+            self.wrappers: _kinds.Wrappers | None = {} if filling else None
+            self.has_objects = False
+            self.tensor_types = _leaves.plain_tensor_types()
+            self.leaves: list[Any] = []
+            self.items: list[Item] = []
+            self.specs: list[tuple[Any, ...]] = []
+            self.places: list[Any] = []
+            self.unchecked: list[Any] = []
+            self.ends: list[int] = []
+            self.devices: set[Any] = set()
+
+        def split(self, value: Any) -> Parcel:
+            self.dump(value)
+            check_extents(self.unchecked, self.ends)
+            aliases = self.find_aliases()
+            manifest = pickle.dumps((self.specs, aliases), 5) if self.specs else b""
+            head = (self.file.getvalue(), manifest)
+            parcel = Parcel(head, self.leaves, self.items, fence(self.devices))
+            if self.wrappers is not None:
+                parcel.filling, parcel.wrappers = True, self.wrappers
+                if not self.has_objects or _is_filled_in_place(value, parcel):
+                    parcel.value = value
+                    parcel.is_simple = not aliases and Staged not in map(type, self.items)
+            return parcel
+
+        def reducer_override(self, value: Any) -> Any:
+            kind = type(value)
+            if kind in self.tensor_types:
+                # A kind of host tensor seen before. This runs for each of thousands of tensors.
+                try:
+                    key = (value.dtype, value.shape, value.requires_grad, kind)
+                    plain = value.is_cpu and value.is_contiguous() and not value.is_neg()
+                    start = value.data_ptr()
+                except RuntimeError:  # Sparse and nested tensors lack some of these.
+                    plain = False
+                if plain and not value.__dict__:
+                    if spec := plain_specs.get(key):
+                        self.unchecked.append(value)
+                        self.ends.append(start + spec[0])
+                        self.leaves.append(value)
+                        self.items.append(ADDRESS_SPACE[start : start + spec[0]])
+                        self.specs.append(spec)
+                        self.places.append(start)
+                        return leaf, (len(self.places) - 1,)
+                    if not (value.is_quantized or value.is_complex()):
+                        if len(plain_specs) > 10_000:
+                            plain_specs.clear()
+                        plain_specs[key] = tuple(_leaves.describe(value)[0])
+                        return self.reducer_override(value)
+            elif value is leaf:
+                return NotImplemented
+            elif _leaves.is_plain_array(value):
+                return self.add(value)
+            elif not isinstance(value, self.tensor_types):
+                return self.reduce_object(value)
+            reduced = _kinds.reduce_tensor(value, self.add, self.wrappers)
+            self.has_objects |= reduced is NotImplemented
+            return reduced
+
+        def reduce_object(self, value: Any) -> Any:
+            if isinstance(value, type):
+                return self.reduce_class(value)
+            if _pieces.is_device_mesh(value):
+                return _pieces.reduce_device_mesh(value)
+            self.has_objects |= type(value) is not OrderedDict
+            if isinstance(value, _leaves.array_types()):
+                return _kinds.reduce_array_subclass(value, self.wrappers)
+            return self.fall_back(value)
+
+        def reduce_class(self, kind: type) -> Any:
+            """One that goes by value is pickled apart: tensors in its code aren't the value's."""
+            if self.fall_back(kind) is NotImplemented:
+                return NotImplemented
+            file = io.BytesIO()
+            base(file, protocol=5).dump(kind)
+            return load_class, (file.getvalue(),)
+
+        def add(self, value: Any) -> tuple[Any, ...]:
+            if self.wrappers is not None:
+                _leaves.check_fillable(value)
+            spec, item, place = _leaves.describe(value)
+            if spec.device != "cpu":
+                self.devices.add(value.device)
+            self.leaves.append(value)
+            self.items.append(item)
+            self.specs.append(tuple(spec))
+            self.places.append(place)
+            return leaf, (len(self.places) - 1,)
+
+        def find_aliases(self) -> dict[int, int]:
+            aliases: dict[int, int] = {}
+            if len(set(self.places)) < len(self.places):
+                first: dict[Any, int] = {}
+                for index, (place, spec) in enumerate(zip(self.places, self.specs, strict=True)):
+                    primary = first.setdefault((place, spec[0]), index)
+                    if primary != index and spec[0]:
+                        aliases[index] = primary
+                        if type(self.items[index]) is memoryview:
+                            self.items[index] = self.items[primary]
+            return aliases
+
+    return Splitter
+
+
+def _is_filled_in_place(into: Any, parcel: Parcel) -> bool:
+    """Whether writing to the leaves updates all of `into`. Raises if it would miss a tensor.
+
+    A class may hand pickle copies of its tensors, or tensors that it makes for the occasion.
+    """
+    held = {path: (start_of(tensor), type(tensor)) for path, tensor in contents(into)}
+    written = set(map(start_of, parcel.leaves))
+    missed = {path: start for path, (start, _) in held.items() if start not in written}
+    if missed:
+        # What doesn't come back from pickling, such as a cache, isn't part of the value.
+        for path, tensor in contents(parcel.join()):
+            if path in missed and missed[path] != start_of(tensor):
+                raise ConfigError(
+                    f"`into` can't be filled in place: the {held[path][1].__name__} at {path} is "
+                    "pickled as a copy. Nothing was consumed. Put plain tensors or arrays in "
+                    "`into`, or receive without it."
+                )
+    return written - {0} <= {start for start, _ in held.values()}

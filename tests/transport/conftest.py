@@ -1,0 +1,16 @@
+import pytest
+from two_ends import Ends
+
+from raymesh.transport import _registry
+from raymesh.transport._harness import stop_endpoint
+from raymesh.transport._messaging import endpoint as _endpoint
+
+
+@pytest.fixture
+def ends(monkeypatch):
+    monkeypatch.setattr(_registry, "_backends", dict(_registry._backends))
+    monkeypatch.setattr(_endpoint, "TICK", 0.5)
+    ends = Ends()
+    yield ends
+    stop_endpoint(ends.a)
+    stop_endpoint(ends.b)

@@ -1,0 +1,123 @@
+"""Connections between live endpoints break, and messages still arrive once and in order."""
+
+import contextlib
+import os
+import random
+import socket
+
+import numpy
+import psutil
+import pytest
+from two_ends import MIB, block, on_its_loop
+from waiting import WAIT, until
+
+from raymesh import MemberLostError, TransportError
+from raymesh._future import launch
+from raymesh.transport._harness import Remote, echo
+from raymesh.transport._messaging import peer as _peer
+
+
+def connections():
+    found = psutil.Process().net_connections("tcp")
+    return {(each.laddr, each.raddr): each.fd for each in found if each.status == "ESTABLISHED"}
+
+
+def reset_new_connections(before):
+    for key, descriptor in connections().items():
+        if key not in before:
+            with contextlib.suppress(OSError), socket.socket(fileno=os.dup(descriptor)) as own:
+                own.shutdown(socket.SHUT_RDWR)
+
+
+def reset_links(endpoint):
+    def reset():
+        for peer in endpoint._peers.values():
+            for link in peer._links:
+                with contextlib.suppress(OSError):
+                    link._socket.shutdown(socket.SHUT_RDWR)
+
+    on_its_loop(endpoint, reset)
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_resets_lose_repeat_and_reorder_nothing(ends, seed):
+    chance = random.Random(seed)
+    sizes = [chance.choice([1, 1, 50_000, 50_000, MIB, 3 * MIB]) for _ in range(200)]
+    receives = [ends.recv() for _ in sizes[:150]]
+    sends = []
+    for number, size in enumerate(sizes):
+        sends.append(ends.send(block(number, size)))
+        if chance.random() < 0.15:
+            chance.choice(sends[-3:]).result(WAIT)
+            reset_links(chance.choice([ends.a, ends.b]))
+    receives += [ends.recv() for _ in sizes[150:]]
+    for number, (size, receive) in enumerate(zip(sizes, receives, strict=True)):
+        assert numpy.array_equal(receive.result(WAIT), block(number, size))
+    assert [send.result(WAIT) for send in sends] == [None] * len(sends)
+    assert ends.pass_on("the end") == "the end"
+    until(lambda: len(ends.a.peer(ends.b.local.address, dial=False)._unacknowledged) < 10)
+
+
+@pytest.mark.parametrize("transport", ["tcp", "gloo", "nixl"])
+def test_a_back_end_works_again_after_its_connections_broke(ends, transport, monkeypatch, caplog):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    before, child = connections(), Remote()
+    child.start(echo, ends.a.local.address, transport, 3)
+    for fill in range(3):
+        ends.a.send(block(fill, 5 * MIB), child.address, transport=transport).result(WAIT)
+        assert ends.a.recv(child.address).result(WAIT).min() == fill
+        if fill < 2:
+            reset_new_connections(before)
+    child.result()
+    child.kill()
+    assert "dropped" not in caplog.text
+
+
+def test_after_an_outage_the_calls_in_flight_have_failed_and_later_ones_work(ends, monkeypatch):
+    async def unreachable(*_):
+        raise OSError(113, "No route to host")
+
+    ends.send("before").result(WAIT)
+    waiting = ends.recv(tag="other")
+    ends.route()
+    with monkeypatch.context() as outage:
+        outage.setattr(_peer, "dial", unreachable)
+        reset_links(ends.a)
+        with pytest.raises(MemberLostError, match="No route"):
+            waiting.result(WAIT)
+        for value in ("small", block(1, 3 * MIB)):
+            with pytest.raises(MemberLostError):
+                ends.send(value).result(WAIT)
+    ends.send(block(2, 3 * MIB))
+    assert ends.recv().result(WAIT) == "before"
+    assert ends.recv().result(WAIT).min() == 2
+
+
+def test_a_message_that_cant_be_handled_is_an_error_and_spares_the_rest_of_its_batch(ends, caplog):
+    class Unloadable:
+        def __reduce__(self):
+            return int, ("not a number",)
+
+    def post_batch():
+        peer = ends.a.peer(ends.b.local.address)
+        peer.post(("credit", Unloadable()))
+        peer.post(("credit", "not a number"))
+        ends.send("behind them")
+
+    waiting = ends.recv(tag="other")
+    ends.route()
+    on_its_loop(ends.a, post_batch)
+    with pytest.raises(TransportError, match="not a number"):
+        waiting.result(WAIT)
+    until(lambda: caplog.text.count("a message was lost") == 2)
+    assert ends.recv().result(WAIT) == "behind them"
+
+
+@pytest.mark.parametrize("bits", [47, 48, 52])
+def test_nixl_covers_every_address_that_a_process_can_have(ends, bits):
+    nixl = launch(ends.a.local.transport("nixl"), ends.a.loop).result(WAIT)
+    if nixl.everything is None:
+        pytest.skip("on RDMA hardware only the arenas are registered")
+    top = nixl.api.nixlXferDList(nixl.api.DRAM_SEG, [(2**bits - MIB, 4096, 0)])
+    nixl.agent.releasedDlistH(prepared := nixl.agent.prepXferDlist(top, nixl.backends))
+    assert prepared
