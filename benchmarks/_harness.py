@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import ray
 
-from raymesh._cli.bench.timing import take_turns
+from raymesh._bench.timing import take_turns
 from raymesh.testing import Cluster
 
 MIB = 2**20

@@ -12,10 +12,10 @@ import torch
 from _harness import against, local_ray, medians, report
 
 import raymesh
-from raymesh._cli.bench.members import BenchMember, MemberPair
-from raymesh._cli.bench.payloads import Endpoint, parse_payload
-from raymesh._cli.bench.peers import interface_of
-from raymesh._cli.bench.timing import time_rounds
+from raymesh._bench.members import BenchMember, MemberPair
+from raymesh._bench.payloads import Endpoint, parse_payload
+from raymesh._bench.peers import interface_of
+from raymesh._bench.timing import time_rounds
 
 PAYLOAD = parse_payload("64MiB")
 

@@ -9,7 +9,7 @@ import ray
 from _harness import against, local_ray, medians, report
 
 import raymesh
-from raymesh._cli.bench.timing import time_rounds
+from raymesh._bench.timing import time_rounds
 
 
 class Echo:

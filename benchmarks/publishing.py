@@ -13,8 +13,8 @@ import ray
 from _harness import against, local_ray, medians, report
 
 import raymesh
-from raymesh._cli.bench.payloads import Endpoint, parse_payload
-from raymesh._cli.bench.timing import time_rounds
+from raymesh._bench.payloads import Endpoint, parse_payload
+from raymesh._bench.timing import time_rounds
 
 PAYLOAD = parse_payload("gpt2")
 READERS = 4

@@ -11,7 +11,7 @@ from pathlib import Path
 from _harness import MIB, against, local_ray, medians, report
 
 import raymesh
-from raymesh._cli.bench.payloads import Endpoint, parse_payload
+from raymesh._bench.payloads import Endpoint, parse_payload
 
 
 def resident(field):

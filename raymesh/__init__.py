@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from raymesh import lightgbm as lightgbm
     from raymesh import testing as testing
     from raymesh import transport as transport
-    from raymesh._cli.bench import BenchResult, bench
+    from raymesh._bench import BenchResult, bench
     from raymesh._driver.group import Group
     from raymesh._driver.mesh import Mesh, start
     from raymesh._future import Future
@@ -65,8 +65,8 @@ _HOMES = {
     "Scale": "_scaling.scale",
     "Status": "_status",
     "TpuSlice": "_scaling.scale",
-    "BenchResult": "_cli.bench",
-    "bench": "_cli.bench",
+    "BenchResult": "_bench",
+    "bench": "_bench",
     "context": "_member.context",
     "start": "_driver.mesh",
 }

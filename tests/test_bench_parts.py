@@ -11,13 +11,13 @@ import structlog
 from click.testing import CliRunner
 
 from raymesh import ConfigError
+from raymesh._bench import BenchResult
+from raymesh._bench.limits import PlainSocket
+from raymesh._bench.payloads import parse_payload
+from raymesh._bench.timing import take_turns
 from raymesh._cli import main
-from raymesh._cli.bench import BenchResult
-from raymesh._cli.bench.limits import PlainSocket
-from raymesh._cli.bench.payloads import parse_payload
-from raymesh._cli.bench.timing import take_turns
 
-SAMPLE = Path(__file__).parent / "data" / "bench-v1.json"
+SAMPLE = Path(__file__).parent / "stored" / "bench-v1.json"
 
 
 @pytest.fixture(autouse=True)

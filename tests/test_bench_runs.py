@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 import raymesh
-from raymesh._cli.bench import BenchResult, members, peers, run
+from raymesh._bench import BenchResult, members, peers, run
 
 COMMAND = [Path(sys.executable).with_name("raymesh"), "bench", "--seconds", "0.01"]
 

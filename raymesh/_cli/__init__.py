@@ -11,7 +11,7 @@ import structlog
 from raymesh.errors import RaymeshError
 
 # Members import this package for the benchmark's classes, so commands load only when asked for.
-_COMMANDS = {"bench": "bench.command", "doctor": "doctor", "status": "status"}
+_COMMANDS = {"bench": "bench", "doctor": "doctor", "status": "status"}
 
 
 class _Commands(click.Group):

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, TextIO
 
 import click
 
-from raymesh._cli.connection import address_option, connected
+from raymesh._connection import address_option, connected
 from raymesh._status import plain, text_table
 
 if TYPE_CHECKING:
-    from raymesh._cli.checks import Check
+    from raymesh._doctor import Check
 
 _FORMAT_VERSION = 1
 _COLORS = {"passed": "green", "skipped": "yellow", "failed": "red"}
@@ -30,7 +30,7 @@ _COLORS = {"passed": "green", "skipped": "yellow", "failed": "red"}
 def doctor(address: str | None, as_json: bool, timeout: float) -> None:
     """Check a cluster's GPU bindings and transports. Exits with 1 if a check fails."""
     import raymesh
-    from raymesh._cli.checks import Examination
+    from raymesh._doctor import Examination
 
     checks = []
     with connected(address) as out, raymesh.start() as mesh:

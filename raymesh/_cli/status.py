@@ -7,7 +7,7 @@ import time
 
 import click
 
-from raymesh._cli.connection import address_option, connected
+from raymesh._connection import address_option, connected
 from raymesh._status import Status, plain
 from raymesh.errors import RaymeshError
 

@@ -148,7 +148,7 @@ class Cluster:
         own_host = self._network is not None and host > 1
         orders = json.dumps({"head": self._head_address, "own_host": own_host, "options": options})
         links = self._network.links(1) if self._network and host == 1 else []
-        command = [sys.executable, "-m", "raymesh.testing._keeper", str(os.getpid())]
+        command = [sys.executable, "-m", "raymesh.testing._supervisor", str(os.getpid())]
         log_path = self._directory / f"node-{host}.log"
         with log_path.open("w") as log:
             keeper = subprocess.Popen(

@@ -11,11 +11,11 @@ from dataclasses import dataclass, field
 from typing import Protocol
 
 import raymesh
-from raymesh._cli.bench.members import AUTO, BenchMember, MemberPair
-from raymesh._cli.bench.payloads import DEFAULT_SIZES, Payload, parse_payload
-from raymesh._cli.bench.result import BenchResult, Row, Scope
-from raymesh._cli.bench.timing import Path, PeerFailed, take_turns
-from raymesh._cli.connection import connected
+from raymesh._bench.members import AUTO, BenchMember, MemberPair
+from raymesh._bench.payloads import DEFAULT_SIZES, Payload, parse_payload
+from raymesh._bench.result import BenchResult, Row, Scope
+from raymesh._bench.timing import Path, PeerFailed, take_turns
+from raymesh._connection import connected
 from raymesh.errors import ConfigError, TransportError
 from raymesh.transport._registry import lookup
 
@@ -141,7 +141,7 @@ class _Run:
                 self.notes.append(_NIXL_HINT if missing else f"No {name} {scope}: {problem}")
             pairs: list[_Pair] = [members]
             if self.peers:
-                from raymesh._cli.bench.peers import PEERS, PeerPair
+                from raymesh._bench.peers import PEERS, PeerPair
 
                 quiet = [name for name in PEERS if name != "ray-nixl"]
                 pairs += [stack.enter_context(closing(PeerPair(n, members.nodes))) for n in quiet]

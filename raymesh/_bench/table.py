@@ -11,7 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 if TYPE_CHECKING:
-    from raymesh._cli.bench.result import Row
+    from raymesh._bench.result import Row
 
 _STYLES = {"limit": "dim", "raymesh": "", "ray": "cyan"}
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from raymesh.errors import ConfigError
 
 if TYPE_CHECKING:
-    from raymesh._cli.bench.result import Row
+    from raymesh._bench.result import Row
 
 _LINES: dict[str, dict[str, Any]] = {
     "limit": {"linestyle": ":", "color": "black"},

@@ -5,7 +5,7 @@ import os
 from dataclasses import asdict, dataclass, fields
 from typing import Literal
 
-from raymesh._cli.bench.timing import Kind
+from raymesh._bench.timing import Kind
 from raymesh.errors import ConfigError
 
 Scope = Literal["within a node", "between nodes"]
@@ -61,11 +61,11 @@ class BenchResult:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw throughput against size, in the format that the file's extension names."""
-        from raymesh._cli.bench.plot import plot
+        from raymesh._bench.plot import plot
 
         plot(self.rows, path)
 
     def __repr__(self) -> str:
-        from raymesh._cli.bench.table import as_text
+        from raymesh._bench.table import as_text
 
         return as_text(self.rows, self.notes)

@@ -10,10 +10,10 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from raymesh._cli.bench import run
-from raymesh._cli.bench.payloads import DEFAULT_SIZES
-from raymesh._cli.bench.plot import check_can_plot
-from raymesh._cli.bench.table import render
+from raymesh._bench import run
+from raymesh._bench.payloads import DEFAULT_SIZES
+from raymesh._bench.plot import check_can_plot
+from raymesh._bench.table import render
 from raymesh.errors import ConfigError
 
 _FILE = click.Path(dir_okay=False, writable=True, allow_dash=True)

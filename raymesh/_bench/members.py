@@ -7,9 +7,9 @@ from functools import partial
 from typing import Any
 
 import raymesh
-from raymesh._cli.bench.limits import PlainSocket, copy_rounds
-from raymesh._cli.bench.payloads import Endpoint, Payload
-from raymesh._cli.bench.timing import Path
+from raymesh._bench.limits import PlainSocket, copy_rounds
+from raymesh._bench.payloads import Endpoint, Payload
+from raymesh._bench.timing import Path
 
 AUTO = "auto"
 

@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 import ray
 
-from raymesh._cli.bench.payloads import Endpoint, Payload
-from raymesh._cli.bench.timing import Path, PeerFailed, time_rounds
+from raymesh._bench.payloads import Endpoint, Payload
+from raymesh._bench.timing import Path, PeerFailed, time_rounds
 
 if TYPE_CHECKING:
     import torch

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from raymesh._cli.bench.timing import time_rounds
+from raymesh._bench.timing import time_rounds
 
 _TIMEOUT = 300.0
 _MAX_BUFFERS = 512  # For one system call; Linux and macOS take 1,024.
