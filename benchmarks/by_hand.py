@@ -13,14 +13,14 @@ from _harness import against, local_ray, medians, report
 
 import raymesh
 from raymesh._bench.members import BenchMember, MemberPair
-from raymesh._bench.payloads import Endpoint, parse_payload
+from raymesh._bench.payloads import TensorHolder, parse_payload
 from raymesh._bench.peers import interface_of
 from raymesh._bench.timing import time_rounds
 
 PAYLOAD = parse_payload("64MiB")
 
 
-class ByHand(Endpoint):
+class ByHand(TensorHolder):
     def __init__(self, rank):
         self.rank = rank
         self.load(PAYLOAD, sender=rank == 0)

@@ -13,7 +13,7 @@ import ray
 from _harness import against, local_ray, medians, report
 
 import raymesh
-from raymesh._bench.payloads import Endpoint, parse_payload
+from raymesh._bench.payloads import TensorHolder, parse_payload
 from raymesh._bench.timing import time_rounds
 
 PAYLOAD = parse_payload("gpt2")
@@ -21,7 +21,7 @@ READERS = 4
 STORE_BYTES = 4 * PAYLOAD.nbytes
 
 
-class Member(Endpoint):
+class Member(TensorHolder):
     def __init__(self, publisher):
         self.load(PAYLOAD, publisher)
 
@@ -33,7 +33,7 @@ class Member(Endpoint):
 
 
 @ray.remote(runtime_env={"env_vars": {"RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"}})
-class Actor(Endpoint):
+class Actor(TensorHolder):
     def __init__(self, publisher):
         warnings.simplefilter("ignore")  # Zero-copy tensors are read-only.
         self.load(PAYLOAD, publisher)

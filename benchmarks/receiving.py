@@ -11,7 +11,7 @@ from pathlib import Path
 from _harness import MIB, against, local_ray, medians, report
 
 import raymesh
-from raymesh._bench.payloads import Endpoint, parse_payload
+from raymesh._bench.payloads import TensorHolder, parse_payload
 
 
 def resident(field):
@@ -20,7 +20,7 @@ def resident(field):
     return int(status[field].split()[0]) * 1024
 
 
-class Pair(Endpoint):
+class Pair(TensorHolder):
     def prepare(self, size, transposed=False):
         self.load(parse_payload(size), sender=raymesh.context().rank == 0)
         if transposed:

@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from raymesh import lightgbm as lightgbm
     from raymesh import testing as testing
     from raymesh import transport as transport
-    from raymesh._bench import BenchResult, bench
+    from raymesh._bench.result import BenchResult
+    from raymesh._bench.run import bench
     from raymesh._driver.group import Group
     from raymesh._driver.mesh import Mesh, start
     from raymesh._future import Future
@@ -65,8 +66,8 @@ _HOMES = {
     "Scale": "_scaling.scale",
     "Status": "_status",
     "TpuSlice": "_scaling.scale",
-    "BenchResult": "_bench",
-    "bench": "_bench",
+    "BenchResult": "_bench.result",
+    "bench": "_bench.run",
     "context": "_member.context",
     "start": "_driver.mesh",
 }

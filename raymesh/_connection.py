@@ -12,12 +12,6 @@ import click
 
 from raymesh._status import plain
 
-address_option = click.option(
-    "--address",
-    metavar="HOST:PORT",
-    help="The Ray cluster. Default: RAY_ADDRESS, else the one started on this machine.",
-)
-
 
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[TextIO]:
@@ -36,7 +30,7 @@ def _joined(address: str | None) -> Iterator[None]:
         return
     address = address or os.environ.get("RAY_ADDRESS") or "auto"
     if address != "auto":
-        _knock(address)
+        _check_reachable(address)
     try:
         ray.init(address, logging_level=logging.ERROR, log_to_driver=False)
     except ConnectionError as error:
@@ -49,7 +43,7 @@ def _joined(address: str | None) -> Iterator[None]:
         ray.shutdown()
 
 
-def _knock(address: str) -> None:
+def _check_reachable(address: str) -> None:
     """Fails within seconds where `ray.init` would retry for minutes."""
     host, _, port = address.rpartition(":")
     if "/" in host or not host or not port.isdecimal() or int(port) > 65535:

@@ -9,16 +9,19 @@ from typing import Any, Literal
 import numpy as np
 import ray
 
-import raymesh
-from raymesh import Group, Mesh, Scale
 from raymesh._accelerators import count_intel_gpus, read_binding
+from raymesh._driver.group import Group
+from raymesh._driver.mesh import Mesh
+from raymesh._member.context import context
+from raymesh._scaling.scale import Scale
+from raymesh.errors import RaymeshError, TransportError
 from raymesh.transport import available
 
 _PAYLOAD_BYTES = 4 << 20
 
 
 @dataclass(frozen=True)
-class Probe:
+class GpuProbe:
     """What a member that holds a GPU says about itself."""
 
     node_id: str
@@ -34,17 +37,17 @@ class Check:
     name: str
     outcome: Literal["passed", "skipped", "failed"]
     detail: str
-    probes: tuple[Probe, ...] = ()
+    probes: tuple[GpuProbe, ...] = ()
 
 
-class _MissingError(Exception):
+class _SkipCheckError(Exception):
     """The cluster lacks what a check needs."""
 
 
-_Finding = tuple[str, list[Probe]]
+_Finding = tuple[str, list[GpuProbe]]
 
 
-class Examination:
+class ClusterChecks:
     def __init__(self, mesh: Mesh, timeout: float) -> None:
         self._mesh = mesh
         self._timeout = timeout
@@ -66,12 +69,12 @@ class Examination:
             try:
                 detail, probes = step()
                 yield Check(name, "passed", detail, tuple(probes))
-            except _MissingError as missing:
+            except _SkipCheckError as missing:
                 yield Check(name, "skipped", str(missing))
             except TimeoutError:
                 yield Check(name, "failed", f"no answer within {self._timeout:g} s")
                 self._discard_group()
-            except raymesh.RaymeshError as error:
+            except RaymeshError as error:
                 yield Check(name, "failed", str(error.args[0]))
                 self._discard_group()
         self._discard_group()
@@ -95,32 +98,32 @@ class Examination:
     def _gpu_spread(self) -> _Finding:
         probes = self._probe(self._gpu_nodes(), placement="strict_spread")
         if len({probe.node_id for probe in probes}) < len(probes):
-            raise raymesh.RaymeshError(f"spread members share a node: {probes}")
+            raise RaymeshError(f"spread members share a node: {probes}")
         return f"members on {len(probes)} distinct nodes hold a GPU each", probes
 
     def _transport(self, name: str) -> _Finding:
         if name == "shm":  # hosts don't share memory, so this one is proved within a node
             with self._spawn(Scale(2, cpus=0, labels=self._one_node())) as pair:
-                self._carry(pair, name, on_gpu=False)
+                self._check_ring(pair, name, on_gpu=False)
             return "carried a tensor both ways within a node", []
         _need(2, len(self._resources), "node")
         if name == "nccl":
             scale = Scale(self._gpu_nodes(), cpus=0, gpus=1, placement="strict_spread")
             with self._spawn(scale) as group:
-                self._carry(group, name, on_gpu=True)
+                self._check_ring(group, name, on_gpu=True)
         else:
             group = self._on_every_node()
-            self._carry(group, name, on_gpu=False)
+            self._check_ring(group, name, on_gpu=False)
         return f"carried a tensor around a ring of {len(group)} nodes", []
 
-    def _carry(self, group: Group, name: str, *, on_gpu: bool) -> None:
+    def _check_ring(self, group: Group, name: str, *, on_gpu: bool) -> None:
         reasons = group.call(_unavailable, name).result(self._timeout)
         for member, reason in zip(group, reasons, strict=True):
             if reason:
-                raise _MissingError(f"on node {member.node_id[:8]}: {reason}")
-        group.call(_pass_around, name, on_gpu).result(self._timeout)
+                raise _SkipCheckError(f"on node {member.node_id[:8]}: {reason}")
+        group.call(_send_around_ring, name, on_gpu).result(self._timeout)
 
-    def _probe(self, count: int, **options: Any) -> list[Probe]:
+    def _probe(self, count: int, **options: Any) -> list[GpuProbe]:
         """Spawning is the test: it refuses a group whose bindings are wrong."""
         _need(count, sum(self._gpus.values()), "GPU")
         _need(count, self._free_gpus, "free GPU")
@@ -154,7 +157,7 @@ class Examination:
             self._everywhere = None
 
     def _spawn(self, scale: Scale) -> Group:
-        pending = self._mesh.spawn(_Prober, scale=replace(scale, timeout=self._timeout))
+        pending = self._mesh.spawn(_CheckMember, scale=replace(scale, timeout=self._timeout))
         try:
             return pending.result(2 * self._timeout)  # for the capacity, then for the processes
         finally:
@@ -163,33 +166,33 @@ class Examination:
 
 def _need(count: int, found: int, thing: str, condition: str = "") -> None:
     if found < count:
-        raise _MissingError(f"needs {count} {thing}{'s' * (count > 1)}{condition}, found {found}")
+        raise _SkipCheckError(f"needs {count} {thing}{'s' * (count > 1)}{condition}, found {found}")
 
 
-class _Prober:
+class _CheckMember:
     """Holds nothing: the checks are plain functions."""
 
 
-def _count_intel(_: _Prober) -> tuple[str, int]:
-    return raymesh.context().node_id, count_intel_gpus()
+def _count_intel(_: _CheckMember) -> tuple[str, int]:
+    return context().node_id, count_intel_gpus()
 
 
-def _unavailable(_: _Prober, name: str) -> str | None:
+def _unavailable(_: _CheckMember, name: str) -> str | None:
     return available().get(name, "not registered there")
 
 
-def _describe(_: _Prober, resources: dict[str, dict[str, float]]) -> Probe:
-    me = raymesh.context()
+def _describe(_: _CheckMember, resources: dict[str, dict[str, float]]) -> GpuProbe:
+    me = context()
     ids = {"GPU": me.devices}
     binding = read_binding(ids, os.environ, resources.get(me.node_id, {}))
     worker_id = ray.get_runtime_context().get_worker_id()
-    return Probe(me.node_id, me.address, worker_id, binding.ids, binding.variable, binding.mask)
+    return GpuProbe(me.node_id, me.address, worker_id, binding.ids, binding.variable, binding.mask)
 
 
-def _pass_around(_: _Prober, name: str, on_gpu: bool) -> None:
+def _send_around_ring(_: _CheckMember, name: str, on_gpu: bool) -> None:
     import torch
 
-    me = raymesh.context()
+    me = context()
 
     def payload(rank: int) -> torch.Tensor:
         data = np.random.default_rng(rank).integers(256, size=_PAYLOAD_BYTES, dtype=np.uint8)
@@ -199,4 +202,4 @@ def _pass_around(_: _Prober, name: str, on_gpu: bool) -> None:
     arriving = me.recv(source, tag=name)
     me.send(payload(me.rank), (me.rank + 1) % me.size, tag=name, transport=name).result()
     if not torch.equal(arriving.result(), payload(source)):
-        raise raymesh.TransportError(f"{name} delivered wrong bytes to node {me.node_id}")
+        raise TransportError(f"{name} delivered wrong bytes to node {me.node_id}")

@@ -9,7 +9,9 @@ import pkgutil
 import sys
 import types
 
-_MOVED: dict[str, dict[str, str]] = {}
+_MOVED: dict[str, dict[str, str]] = {
+    "_cli.bench.result": {"BenchResult": "_bench.result:BenchResult", "Row": "_bench.row:Row"},
+}
 """By old module and old name, where each class is now."""
 
 

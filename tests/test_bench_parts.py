@@ -10,8 +10,7 @@ import pytest
 import structlog
 from click.testing import CliRunner
 
-from raymesh import ConfigError
-from raymesh._bench import BenchResult
+from raymesh import BenchResult, ConfigError
 from raymesh._bench.limits import PlainSocket
 from raymesh._bench.payloads import parse_payload
 from raymesh._bench.timing import take_turns

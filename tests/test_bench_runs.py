@@ -8,7 +8,8 @@ from pathlib import Path
 import pytest
 
 import raymesh
-from raymesh._bench import BenchResult, members, peers, run
+from raymesh import BenchResult
+from raymesh._bench import members, peers, run
 
 COMMAND = [Path(sys.executable).with_name("raymesh"), "bench", "--seconds", "0.01"]
 

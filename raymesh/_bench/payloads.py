@@ -61,7 +61,7 @@ def _gpt2_shapes() -> tuple[tuple[int, ...], ...]:
     return (50257, width), (1024, width), *block * 12, *norm
 
 
-class Endpoint:
+class TensorHolder:
     """One end of a path. The sender's tensors are random, and the receiver's start at zero."""
 
     tensors: "list[torch.Tensor]"

@@ -12,8 +12,8 @@ import numpy as np
 import psutil
 import ray
 
-from raymesh._bench.payloads import Endpoint, Payload
-from raymesh._bench.timing import Path, PeerFailed, time_rounds
+from raymesh._bench.payloads import Payload, TensorHolder
+from raymesh._bench.timing import PeerFailed, TransferPath, time_rounds
 
 if TYPE_CHECKING:
     import torch
@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 _TIMEOUT = 300.0
 
 
-class _ObjectStore(Endpoint):
+class _RayStore(TensorHolder):
     """Passes the value as an argument: small ones ride the call, large ones the store."""
 
     reason = "torch's own pickling, then copy_"
@@ -44,14 +44,14 @@ class _ObjectStore(Endpoint):
         array[::4096].sum()
 
 
-class _ZeroCopy(_ObjectStore):
+class _RayZeroCopy(_RayStore):
     reason = "RAY_ENABLE_ZERO_COPY_TORCH_TENSORS=1, then copy_"
 
     def __init__(self) -> None:
         warnings.simplefilter("ignore")  # The tensors are read-only, and are only read.
 
 
-class _NumpyViews(_ObjectStore):
+class _RayNumpy(_RayStore):
     reason = "NumPy views made once, then copyto"
 
     def _one_round(self, receiver: Any) -> None:
@@ -62,7 +62,7 @@ class _NumpyViews(_ObjectStore):
             np.copyto(own, arrived)
 
 
-class _Gloo(_ObjectStore):
+class _RayGloo(_RayStore):
     reason = "Direct Transport, then copy_; timed by the group's creator"
 
     def __init__(self) -> None:
@@ -73,7 +73,7 @@ class _Gloo(_ObjectStore):
         return self.tensors
 
 
-class _GlooConductor:
+class _GlooGroupCreator:
     """Only the process that made a collective group can start its transfers."""
 
     def __init__(self, sender: Any, receiver: Any) -> None:
@@ -87,7 +87,7 @@ class _GlooConductor:
         return time_rounds(lambda: ray.get(receiver.take.remote(give.remote())), rounds)
 
 
-class _Nixl(_ObjectStore):
+class _RayNixl(_RayStore):
     reason = "Direct Transport, pre-registered, with target buffers and large TCP segments"
 
     def __init__(self) -> None:
@@ -110,12 +110,12 @@ class _Nixl(_ObjectStore):
         ray.get(refs[0])
 
 
-PEERS: dict[str, type[_ObjectStore]] = {
-    "ray-store": _ObjectStore,
-    "ray-zero-copy": _ZeroCopy,
-    "ray-numpy": _NumpyViews,
-    "ray-gloo": _Gloo,
-    "ray-nixl": _Nixl,
+PEERS: dict[str, type[_RayStore]] = {
+    "ray-store": _RayStore,
+    "ray-zero-copy": _RayZeroCopy,
+    "ray-numpy": _RayNumpy,
+    "ray-gloo": _RayGloo,
+    "ray-nixl": _RayNixl,
 }
 
 
@@ -134,18 +134,18 @@ class PeerPair:
     def __init__(self, name: str, nodes: tuple[str, str]) -> None:
         cls = PEERS[name]
         options: dict[str, Any] = {}
-        if cls in (_Gloo, _Nixl):
+        if cls in (_RayGloo, _RayNixl):
             options["enable_tensor_transport"] = True
-        if cls is _ZeroCopy:
+        if cls is _RayZeroCopy:
             options["runtime_env"] = {"env_vars": {"RAY_ENABLE_ZERO_COPY_TORCH_TENSORS": "1"}}
         self._sender, self._receiver = (_actor(cls, node, **options).remote() for node in nodes)
         self._timer = self._sender
-        if cls is _Gloo:
-            self._timer = _actor(_GlooConductor, nodes[0]).remote(self._sender, self._receiver)
-        self._path = Path(name, "ray", cls.reason, self._run, self._arrives_intact)
-        self._untouched = 0 if cls in (_Gloo, _Nixl) else _usable_store(nodes)
+        if cls is _RayGloo:
+            self._timer = _actor(_GlooGroupCreator, nodes[0]).remote(self._sender, self._receiver)
+        self._path = TransferPath(name, "ray", cls.reason, self._run, self._arrives_intact)
+        self._untouched = 0 if cls in (_RayGloo, _RayNixl) else _usable_store(nodes)
 
-    def load(self, payload: Payload) -> list[Path]:
+    def load(self, payload: Payload) -> list[TransferPath]:
         if self._untouched:
             self._get(self._sender.touch_store.remote(self._receiver, self._untouched))
             self._untouched = 0

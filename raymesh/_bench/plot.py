@@ -3,12 +3,10 @@
 import os
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from raymesh._bench.row import Row
 from raymesh.errors import ConfigError
-
-if TYPE_CHECKING:
-    from raymesh._bench.result import Row
 
 _LINES: dict[str, dict[str, Any]] = {
     "limit": {"linestyle": ":", "color": "black"},
@@ -26,7 +24,7 @@ def check_can_plot(path: str | os.PathLike[str]) -> None:
         raise ConfigError(f"can't draw to {path}: end the name with .png, .svg or .pdf")
 
 
-def plot(rows: "Sequence[Row]", path: str | os.PathLike[str]) -> None:
+def plot(rows: Sequence[Row], path: str | os.PathLike[str]) -> None:
     check_can_plot(path)
     from matplotlib.figure import Figure
 

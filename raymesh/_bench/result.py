@@ -3,35 +3,12 @@
 import json
 import os
 from dataclasses import asdict, dataclass, fields
-from typing import Literal
 
-from raymesh._bench.timing import Kind
+from raymesh._bench.plot import plot
+from raymesh._bench.row import Row
 from raymesh.errors import ConfigError
 
-Scope = Literal["within a node", "between nodes"]
-
 _FORMAT_VERSION = 1
-
-
-@dataclass(frozen=True)
-class Row:
-    """One path's rounds with one payload. A round ends when the sender knows that it arrived.
-
-    `kind` is "raymesh", "ray" for one of Ray's own paths, or "limit" for memcpy or a plain socket.
-    `throughput` is in bytes a second, and `share` is its fraction of the limit's.
-    """
-
-    scope: Scope
-    payload: str
-    nbytes: int
-    path: str
-    kind: Kind
-    reason: str
-    rounds: int
-    median_seconds: float
-    p99_seconds: float
-    throughput: float
-    share: float
 
 
 @dataclass(frozen=True, repr=False)
@@ -61,8 +38,6 @@ class BenchResult:
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw throughput against size, in the format that the file's extension names."""
-        from raymesh._bench.plot import plot
-
         plot(self.rows, path)
 
     def __repr__(self) -> str:

@@ -10,13 +10,19 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass, field
 from typing import Protocol
 
-import raymesh
+import ray
+
 from raymesh._bench.members import AUTO, BenchMember, MemberPair
 from raymesh._bench.payloads import DEFAULT_SIZES, Payload, parse_payload
-from raymesh._bench.result import BenchResult, Row, Scope
-from raymesh._bench.timing import Path, PeerFailed, take_turns
+from raymesh._bench.result import BenchResult
+from raymesh._bench.row import Row, Scope
+from raymesh._bench.timing import PeerFailed, TransferPath, take_turns
 from raymesh._connection import connected
+from raymesh._driver.mesh import Mesh, start
+from raymesh._scaling.scale import Scale
 from raymesh.errors import ConfigError, TransportError
+from raymesh.testing import Cluster
+from raymesh.transport import available
 from raymesh.transport._registry import lookup
 
 _CPUS = 0.01  # Two members fit on a node with one CPU.
@@ -43,7 +49,7 @@ def bench(
     is timed for about `seconds`. `progress(step, fraction_done)` is called as each step starts.
     """
     payloads = [parse_payload(size) for size in _items(sizes, DEFAULT_SIZES, "sizes")]
-    known = [AUTO, *raymesh.transport.available()]
+    known = [AUTO, *available()]
     for_host_tensors = [name for name in known if name == AUTO or "cpu" in lookup(name).devices]
     names = _items(transports, for_host_tensors, "transports")
     if unknown := [name for name in names if name not in known]:
@@ -51,9 +57,9 @@ def bench(
     if not 0 < seconds < math.inf:
         raise ConfigError(f"seconds must be a positive number, not {seconds!r}")
 
-    run = _Run(payloads, names, peers, seconds, progress or (lambda *_: None))
+    run = _BenchRun(payloads, names, peers, seconds, progress or (lambda *_: None))
     run.progress("starting Ray", 0)
-    with _cluster(address, hosts, payloads, peers), raymesh.start() as mesh:
+    with _cluster(address, hosts, payloads, peers), start() as mesh:
         scales = _scales(hosts)
         if len(scales) == 1 and not hosts:
             run.notes.append("There is one node. To measure between two, use --address or --hosts.")
@@ -75,8 +81,6 @@ def _items(given: Sequence[str | int] | str | None, default: Sequence[str], what
 def _cluster(
     address: str | None, hosts: bool, payloads: Sequence[Payload], peers: bool
 ) -> Iterator[None]:
-    import ray
-
     address = address or (None if hosts else os.environ.get("RAY_ADDRESS"))
     with ExitStack() as stack:
         if ray.is_initialized() or address not in (None, "", "local"):
@@ -87,9 +91,7 @@ def _cluster(
             store = 2**28 + peers * 3 * max(payload.nbytes for payload in payloads)
             env = {"RAY_worker_maximum_startup_concurrency": "16"}  # Or Ray warns of many actors.
             cluster = stack.enter_context(
-                raymesh.testing.Cluster(
-                    hosts=hosts, num_cpus=0 if hosts else 1, env=env, object_store_memory=store
-                )
+                Cluster(hosts=hosts, num_cpus=0 if hosts else 1, env=env, object_store_memory=store)
             )
             for _ in range(2 * hosts):
                 cluster.add_node(env=env, object_store_memory=store)
@@ -98,29 +100,25 @@ def _cluster(
             yield
 
 
-def _scales(only_between: bool) -> "dict[Scope, raymesh.Scale]":
-    import ray
-
+def _scales(only_between: bool) -> dict[Scope, Scale]:
     nodes = [node["NodeID"] for node in ray.nodes() if node["Alive"] and "CPU" in node["Resources"]]
     if not nodes:
         raise ConfigError("the benchmark needs a node with a CPU, and this cluster has none")
-    scales: dict[Scope, raymesh.Scale] = {}
+    scales: dict[Scope, Scale] = {}
     if not only_between:
         labels = {"ray.io/node-id": nodes[0]}
-        scales["within a node"] = raymesh.Scale(2, cpus=_CPUS, labels=labels, timeout=60)
+        scales["within a node"] = Scale(2, cpus=_CPUS, labels=labels, timeout=60)
     if len(nodes) > 1:
-        scales["between nodes"] = raymesh.Scale(
-            2, cpus=_CPUS, placement="strict_spread", timeout=60
-        )
+        scales["between nodes"] = Scale(2, cpus=_CPUS, placement="strict_spread", timeout=60)
     return scales
 
 
-class _Pair(Protocol):
-    def load(self, payload: Payload) -> list[Path]: ...
+class _MeasuredPair(Protocol):
+    def load(self, payload: Payload) -> list[TransferPath]: ...
 
 
 @dataclass
-class _Run:
+class _BenchRun:
     payloads: list[Payload]
     transports: list[str]
     peers: bool
@@ -131,7 +129,7 @@ class _Run:
     rows: list[Row] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
-    def measure_scope(self, mesh: "raymesh.Mesh", scope: Scope, scale: "raymesh.Scale") -> None:
+    def measure_scope(self, mesh: Mesh, scope: Scope, scale: Scale) -> None:
         self.progress(f"{scope}: starting members", self.steps_done / self.steps)
         with ExitStack() as stack:
             group = stack.enter_context(closing(mesh.spawn(BenchMember, scale=scale).result()))
@@ -139,7 +137,7 @@ class _Run:
             for name, problem in members.unusable.items():
                 missing = name == "nixl" and not members.has_nixl
                 self.notes.append(_NIXL_HINT if missing else f"No {name} {scope}: {problem}")
-            pairs: list[_Pair] = [members]
+            pairs: list[_MeasuredPair] = [members]
             if self.peers:
                 from raymesh._bench.peers import PEERS, PeerPair
 
@@ -155,7 +153,7 @@ class _Run:
         order = [payload.name for payload in self.payloads]
         self.rows.sort(key=lambda row: (row.scope != "within a node", order.index(row.payload)))
 
-    def _measure(self, scope: Scope, pairs: list[_Pair]) -> None:
+    def _measure(self, scope: Scope, pairs: list[_MeasuredPair]) -> None:
         for payload in self.payloads:
             self.progress(f"{scope}: {payload.name}", self.steps_done / self.steps)
             while True:
@@ -174,7 +172,7 @@ class _Run:
                 self.rows.append(self._row(scope, payload, path, of_path))
             self.steps_done += 1
 
-    def _row(self, scope: Scope, payload: Payload, path: Path, times: list[float]) -> Row:
+    def _row(self, scope: Scope, payload: Payload, path: TransferPath, times: list[float]) -> Row:
         median = statistics.median(times)
         limits = (
             row.median_seconds

@@ -3,30 +3,28 @@
 import io
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 from rich import box
 from rich.console import Console, Group, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-if TYPE_CHECKING:
-    from raymesh._bench.result import Row
+from raymesh._bench.row import Row
 
 _STYLES = {"limit": "dim", "raymesh": "", "ray": "cyan"}
 
 
-def render(rows: "Sequence[Row]", notes: Sequence[str]) -> Group:
+def render(rows: Sequence[Row], notes: Sequence[str]) -> Group:
     return Group(*_sections(rows), *map(Text, notes))
 
 
-def as_text(rows: "Sequence[Row]", notes: Sequence[str]) -> str:
+def as_text(rows: Sequence[Row], notes: Sequence[str]) -> str:
     text = io.StringIO()
     Console(file=text, width=100, color_system=None, force_jupyter=False).print(render(rows, notes))
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
-def _sections(rows: "Sequence[Row]") -> Iterator[RenderableType]:
+def _sections(rows: Sequence[Row]) -> Iterator[RenderableType]:
     for scope, scoped in groupby(rows, lambda row: row.scope):
         of_scope = list(scoped)
         yield Text(scope.capitalize(), style="bold")
@@ -38,7 +36,7 @@ def _sections(rows: "Sequence[Row]") -> Iterator[RenderableType]:
         yield Text()
 
 
-def _figures(rows: "Sequence[Row]") -> Table:
+def _figures(rows: Sequence[Row]) -> Table:
     table = Table("payload", "path", box=box.HORIZONTALS, collapse_padding=True, pad_edge=False)
     with_peers = any(row.kind == "ray" for row in rows)
     for title in ["median ms", "p99 ms", "GB/s", "of limit", *["vs Ray"] * with_peers]:

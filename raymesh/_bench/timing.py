@@ -4,9 +4,8 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
 
-Kind = Literal["raymesh", "ray", "limit"]
+from raymesh._bench.row import Kind
 
 _TURN_SECONDS = 0.05
 _MIN_ROUNDS = 5
@@ -14,7 +13,7 @@ _SLOW_ROUND = 0.1
 
 
 @dataclass(frozen=True)
-class Path:
+class TransferPath:
     """A way to move the loaded payload.
 
     `run(rounds)` gives each round's seconds. `arrives_intact()` zeroes the receiver, runs one more

@@ -10,8 +10,8 @@ import structlog
 
 from raymesh.errors import RaymeshError
 
-# Members import this package for the benchmark's classes, so commands load only when asked for.
-_COMMANDS = {"bench": "bench", "doctor": "doctor", "status": "status"}
+# Each is in a module of its name, loaded on demand so that none pays for another's imports.
+_COMMANDS = ("bench", "doctor", "status")
 
 
 class _Commands(click.Group):
@@ -21,7 +21,7 @@ class _Commands(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _COMMANDS:
             return None
-        module = importlib.import_module(f"{__name__}.{_COMMANDS[cmd_name]}")
+        module = importlib.import_module(f"{__name__}.{cmd_name}")
         command: click.Command = getattr(module, cmd_name)
         return command
 

@@ -10,7 +10,6 @@ import click
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from raymesh._bench import run
 from raymesh._bench.payloads import DEFAULT_SIZES
 from raymesh._bench.plot import check_can_plot
 from raymesh._bench.table import render
@@ -54,6 +53,8 @@ def bench(
     plot: str | None,
 ) -> None:
     """Measure tensor transfers within a node and between nodes."""
+    from raymesh._bench import run
+
     if plot:
         check_can_plot(plot)
     for file in (json_file, plot):

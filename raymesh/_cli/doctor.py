@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, TextIO
 
 import click
 
-from raymesh._connection import address_option, connected
+from raymesh._cli.options import address_option
+from raymesh._connection import connected
 from raymesh._status import plain, text_table
 
 if TYPE_CHECKING:
@@ -29,12 +30,12 @@ _COLORS = {"passed": "green", "skipped": "yellow", "failed": "red"}
 )
 def doctor(address: str | None, as_json: bool, timeout: float) -> None:
     """Check a cluster's GPU bindings and transports. Exits with 1 if a check fails."""
-    import raymesh
-    from raymesh._doctor import Examination
+    from raymesh._doctor import ClusterChecks
+    from raymesh._driver.mesh import start
 
     checks = []
-    with connected(address) as out, raymesh.start() as mesh:
-        for check in Examination(mesh, timeout).run():
+    with connected(address) as out, start() as mesh:
+        for check in ClusterChecks(mesh, timeout).run():
             checks.append(check)
             if not as_json:
                 _show(check, out)

@@ -7,7 +7,8 @@ import time
 
 import click
 
-from raymesh._connection import address_option, connected
+from raymesh._cli.options import address_option
+from raymesh._connection import connected
 from raymesh._status import Status, plain
 from raymesh.errors import RaymeshError
 

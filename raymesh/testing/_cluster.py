@@ -41,8 +41,8 @@ class Cluster:
     """
 
     def __init__(self, *, hosts: bool = False, **head_node_options: Any) -> None:
-        self._network = _network.Network() if hosts else None
-        self._keepers: list[subprocess.Popen[bytes]] = []
+        self._network = _network.HostNetwork() if hosts else None
+        self._supervisors: list[subprocess.Popen[bytes]] = []
         self._hosts: dict[Node, int] = {}
         self._head_address = ""
         self._closed = False
@@ -83,7 +83,7 @@ class Cluster:
         with self._lock:
             if self._closed:
                 raise ConfigError("this cluster is closed")
-            host = len(self._keepers) + 1
+            host = len(self._supervisors) + 1
             address = self._network.address(host) if self._network else "127.0.0.1"
             options = {
                 "num_cpus": num_cpus,
@@ -103,14 +103,14 @@ class Cluster:
 
     def kill_node(self, node: Node) -> None:
         """SIGKILL every process of the node, workers included."""
-        _processes.kill(self._keeper(node))
+        _processes.kill(self._supervisor(node))
 
     def freeze_node(self, node: Node) -> None:
         """SIGSTOP every process of the node. Its sockets stay open."""
-        _processes.freeze(self._keeper(node))
+        _processes.freeze(self._supervisor(node))
 
     def thaw_node(self, node: Node) -> None:
-        _processes.thaw(self._keeper(node))
+        _processes.thaw(self._supervisor(node))
 
     def cut_node(self, node: Node) -> None:
         """Drop every packet to and from the node. Needs `hosts=True`."""
@@ -128,14 +128,14 @@ class Cluster:
         try:
             self._disconnect()
         finally:
-            for keeper in self._keepers:
-                _processes.kill(keeper.pid)
+            for supervisor in self._supervisors:
+                _processes.kill(supervisor.pid)
             if self._network:
-                _network.remove_links(self._network.links(max(1, len(self._keepers))))
-            for keeper in self._keepers:
-                keeper.terminate()
-            for keeper in self._keepers:
-                keeper.communicate()
+                _network.remove_links(self._network.links(max(1, len(self._supervisors))))
+            for supervisor in self._supervisors:
+                supervisor.terminate()
+            for supervisor in self._supervisors:
+                supervisor.communicate()
             shutil.rmtree(self._directory, ignore_errors=True)
 
     def __enter__(self) -> Self:
@@ -146,12 +146,12 @@ class Cluster:
 
     def _start(self, host: int, options: dict[str, Any], env: dict[str, str]) -> dict[str, str]:
         own_host = self._network is not None and host > 1
-        orders = json.dumps({"head": self._head_address, "own_host": own_host, "options": options})
+        request = json.dumps({"head": self._head_address, "own_host": own_host, "options": options})
         links = self._network.links(1) if self._network and host == 1 else []
         command = [sys.executable, "-m", "raymesh.testing._supervisor", str(os.getpid())]
         log_path = self._directory / f"node-{host}.log"
         with log_path.open("w") as log:
-            keeper = subprocess.Popen(
+            supervisor = subprocess.Popen(
                 [*(_network.UNSHARE if own_host else []), *command, self._directory, *links],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -159,19 +159,19 @@ class Cluster:
                 env=env,
                 start_new_session=True,
             )
-        self._keepers.append(keeper)
+        self._supervisors.append(supervisor)
         answer: dict[str, str] = {"error": f"it died, or took over {_START_TIMEOUT:.0f} s"}
         try:
-            if _read_line(keeper):  # By now it is in its own namespace.
+            if _read_line(supervisor):  # By now it is in its own namespace.
                 if self._network and own_host:
-                    self._network.plug(host, keeper.pid)
-                assert keeper.stdin
+                    self._network.plug(host, supervisor.pid)
+                assert supervisor.stdin
                 with suppress(BrokenPipeError):
-                    os.write(keeper.stdin.fileno(), f"{orders}\n".encode())
-                answer = json.loads(_read_line(keeper) or "null") or answer
+                    os.write(supervisor.stdin.fileno(), f"{request}\n".encode())
+                answer = json.loads(_read_line(supervisor) or "null") or answer
         finally:
             if "error" in answer:
-                _processes.kill(keeper.pid)
+                _processes.kill(supervisor.pid)
         if "error" in answer:
             raise RaymeshError(f"a test node didn't start: {answer['error']}{_tail(log_path)}")
         return answer
@@ -189,10 +189,10 @@ class Cluster:
             raise ConfigError(f"{node!r} isn't a node of this cluster, or the cluster is closed")
         return self._hosts[node]
 
-    def _keeper(self, node: Node) -> int:
-        return self._keepers[self._host(node) - 1].pid
+    def _supervisor(self, node: Node) -> int:
+        return self._supervisors[self._host(node) - 1].pid
 
-    def _network_of(self, node: Node) -> _network.Network:
+    def _network_of(self, node: Node) -> _network.HostNetwork:
         if self._network is None:
             raise ConfigError("only the nodes of a Cluster(hosts=True) have links to cut")
         if node == self.head:
@@ -200,11 +200,11 @@ class Cluster:
         return self._network
 
 
-def _read_line(keeper: subprocess.Popen[bytes]) -> bytes:
-    assert keeper.stdout
+def _read_line(supervisor: subprocess.Popen[bytes]) -> bytes:
+    assert supervisor.stdout
     with selectors.DefaultSelector() as selector:
-        selector.register(keeper.stdout, selectors.EVENT_READ)
-        return keeper.stdout.readline() if selector.select(_START_TIMEOUT) else b""
+        selector.register(supervisor.stdout, selectors.EVENT_READ)
+        return supervisor.stdout.readline() if selector.select(_START_TIMEOUT) else b""
 
 
 def _tail(log: Path) -> str:

@@ -24,7 +24,7 @@ def _run(command: str, *paths: str | Path) -> str:
     return done.stdout
 
 
-class Network:
+class HostNetwork:
     """A bridge in the caller's namespace. The head is host 1, and stays in that namespace."""
 
     def __init__(self) -> None:
@@ -83,7 +83,7 @@ def remove_links(names: list[str]) -> None:
 
 
 def become_host(address: str, scratch: Path) -> None:
-    """Furnish this process's fresh namespaces like a machine of its own."""
+    """Set up this process's fresh namespaces like a machine of its own."""
     _run(f"ip address add {address}/24 dev eth0")
     _run("ip link set eth0 up")
     _run("ip link set lo up")

@@ -1,4 +1,4 @@
-"""Find and signal the processes of one node, which all stem from its keeper."""
+"""Find and signal the processes of one node, which all stem from its supervisor."""
 
 import os
 import signal
@@ -8,14 +8,14 @@ from contextlib import suppress
 import psutil
 
 
-def _alive(keeper: int) -> set[psutil.Process]:
-    """The keeper's session and descendants: an orphan leaves the one, a daemon the other."""
+def _alive(supervisor: int) -> set[psutil.Process]:
+    """The supervisor's session and descendants: an orphan leaves the one, a daemon the other."""
     found = set()
     with suppress(psutil.NoSuchProcess):
-        found.update(psutil.Process(keeper).children(recursive=True))
+        found.update(psutil.Process(supervisor).children(recursive=True))
     for pid in psutil.pids():
         with suppress(OSError, psutil.Error):
-            if pid not in (0, keeper) and os.getsid(pid) == keeper:
+            if pid not in (0, supervisor) and os.getsid(pid) == supervisor:
                 found.add(psutil.Process(pid))
     return {process for process in found if _is_running(process)}
 
@@ -34,21 +34,21 @@ def _send(processes: set[psutil.Process], number: signal.Signals) -> None:
             process.send_signal(number)
 
 
-def freeze(keeper: int) -> None:
+def freeze(supervisor: int) -> None:
     stopped: set[psutil.Process] = set()
-    while running := _alive(keeper) - stopped:  # One may have forked since the last look.
+    while running := _alive(supervisor) - stopped:  # One may have forked since the last look.
         _send(running, signal.SIGSTOP)
         stopped |= running
 
 
-def thaw(keeper: int) -> None:
-    _send(_alive(keeper), signal.SIGCONT)
+def thaw(supervisor: int) -> None:
+    _send(_alive(supervisor), signal.SIGCONT)
 
 
-def kill(keeper: int) -> None:
-    freeze(keeper)  # As in a power cut, no process gets to report the death of another.
+def kill(supervisor: int) -> None:
+    freeze(supervisor)  # As in a power cut, no process gets to report the death of another.
     deadline = time.monotonic() + 30
-    while running := _alive(keeper):
+    while running := _alive(supervisor):
         if time.monotonic() > deadline:
             raise TimeoutError(f"processes {sorted(p.pid for p in running)} outlive SIGKILL")
         _send(running, signal.SIGKILL)

@@ -1,7 +1,7 @@
 """The process that starts one node, and removes its traces when the cluster's creator is gone.
 
-It says hello, reads one line of orders from stdin, and answers with one line on stdout. It
-outlives a killed node, and is never frozen with it.
+It prints an empty line, reads a one-line request from stdin, and answers with one line on stdout.
+It outlives a killed node, and is never frozen with it.
 """
 
 import ctypes
@@ -23,18 +23,18 @@ from raymesh.testing import _network, _processes
 _PR_SET_CHILD_SUBREAPER = 36
 
 
-def _start_node(orders: dict[str, Any]) -> dict[str, str]:
-    if orders["own_host"]:
-        scratch = Path(tempfile.mkdtemp(dir=orders["directory"]))
-        _network.become_host(orders["options"]["node_ip_address"], scratch)
+def _start_node(request: dict[str, Any]) -> dict[str, str]:
+    if request["own_host"]:
+        scratch = Path(tempfile.mkdtemp(dir=request["directory"]))
+        _network.become_host(request["options"]["node_ip_address"], scratch)
 
     from ray.cluster_utils import Cluster
 
     token_auth = os.environ.get("RAY_AUTH_MODE", "token").lower() != "disabled"
     cluster: Any = Cluster(shutdown_at_exit=False, enable_token_auth=token_auth)
-    if orders["head"]:  # The head belongs to another process; only its address is needed.
-        cluster.head_node = SimpleNamespace(gcs_address=orders["head"])
-    node = cluster.add_node(wait=False, **orders["options"])
+    if request["head"]:  # The head belongs to another process; only its address is needed.
+        cluster.head_node = SimpleNamespace(gcs_address=request["head"])
+    node = cluster.add_node(wait=False, **request["options"])
     return {"node_id": node.node_id, "head": node.gcs_address}
 
 
@@ -59,10 +59,10 @@ def main() -> None:
         with open(os.dup(1), "w") as answers:
             os.dup2(2, 1)
             print(file=answers, flush=True)
-            orders = json.loads(sys.stdin.readline()) | {"directory": directory}
-            if os.fork() == 0:  # Ray stays out of the keeper, which must not crash or block.
+            request = json.loads(sys.stdin.readline()) | {"directory": directory}
+            if os.fork() == 0:  # Ray stays out of this process, which must not crash or block.
                 try:
-                    answer = _start_node(orders)
+                    answer = _start_node(request)
                 except BaseException:
                     answer = {"error": traceback.format_exc()}
                 with suppress(OSError):
