@@ -14,7 +14,7 @@ from raymesh._driver.checkpoints import FORMAT, Checkpoints
 from raymesh._log import Log
 from raymesh.transport._packing import load_state
 
-STORED = Path(__file__).parent / "stored"
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def load(directory):

@@ -16,7 +16,7 @@ from raymesh._bench.payloads import parse_payload
 from raymesh._bench.timing import take_turns
 from raymesh._cli import main
 
-SAMPLE = Path(__file__).parent / "stored" / "bench-v1.json"
+SAMPLE = Path(__file__).parents[1] / "stored" / "bench-v1.json"
 
 
 @pytest.fixture(autouse=True)
