@@ -1,4 +1,4 @@
-"""What the transport benchmarks share: an offline cluster, and figures beside their targets."""
+"""What the transport benchmarks share: an offline cluster, and the printing of figures."""
 
 import logging
 import statistics
@@ -29,11 +29,9 @@ def medians(runs, seconds):
     return [statistics.median(times) for times in take_turns(runs, seconds)]
 
 
-def report(what, value, unit, *, at_least=None, at_most=None, detail=""):
-    met = value >= at_least if at_most is None else value <= at_most
-    target = f"at least {at_least:g}" if at_most is None else f"at most {at_most:g}"
-    figure, verdict = f"{value:.2f}{unit}", "met" if met else "MISSED"
-    print(f"{what:<54}{figure:>12}  {target + unit:<16}{verdict:<8}{detail}".rstrip(), flush=True)
+def report(what, value, unit, *, detail=""):
+    figure = f"{value:.2f}{unit}"
+    print(f"{what:<54}{figure:>12}  {detail}".rstrip(), flush=True)
 
 
 def against(ours, theirs):

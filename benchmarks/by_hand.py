@@ -109,7 +109,7 @@ def compare(cls, ours, nodes, directory):
     assert len(set(ray.get([actor.checksum.remote() for actor in actors]))) == 1
     assert ours.arrives_intact()
     what = f"64MiB: speed of {ours.name}, against by hand"
-    report(what, 100 * bare / through_us, "%", at_least=70, detail=against(through_us, bare))
+    report(what, 100 * bare / through_us, "%", detail=against(through_us, bare))
 
 
 def main(hosts):

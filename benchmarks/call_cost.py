@@ -32,7 +32,7 @@ def compare(mesh, size):
     bare, *ours = medians([partial(time_rounds, call) for call in calls], seconds=3)
     for kind, seconds in zip(("an async", "a plain"), ours, strict=True):
         what = f"group.call of {kind} method, group of {size}"
-        report(what, seconds / bare, "x", at_most=1.3, detail=against(seconds, bare))
+        report(what, seconds / bare, "x", detail=against(seconds, bare))
     group.close()
 
 

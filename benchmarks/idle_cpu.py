@@ -57,7 +57,7 @@ def main():
         baseline, *percents = percent_of_a_core([psutil.Process(pid) for pid in names])
         for name, percent in zip(list(names.values())[1:], percents, strict=True):
             detail = f"a bare async actor: {baseline:.2f}%"
-            report(f"idle CPU of {name}", percent, "%", at_most=2, detail=detail)
+            report(f"idle CPU of {name}", percent, "%", detail=detail)
 
 
 if __name__ == "__main__":

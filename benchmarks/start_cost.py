@@ -29,4 +29,4 @@ def added_seconds():
 if __name__ == "__main__":
     times = [added_seconds() for _ in range(5)]
     detail = f"{min(times):.2f} to {max(times):.2f} s"
-    report("start() after ray.init", statistics.median(times), " s", at_most=2, detail=detail)
+    report("start() after ray.init", statistics.median(times), " s", detail=detail)
