@@ -9,6 +9,7 @@ import os
 import pytest
 import ray
 from click.testing import CliRunner
+from samples import assert_has_the_fields_of
 
 import raymesh
 from raymesh import ConfigError, Scale
@@ -59,7 +60,8 @@ def node_options(vendor, folder):
     if vendor in STAND_INS:
         module, source = STAND_INS[vendor]
         (folder / f"{module}.py").write_text(source)
-        options["env"] = {"PYTHONPATH": str(folder)}
+        path = [str(folder), os.environ.get("PYTHONPATH")]
+        options["env"] = {"PYTHONPATH": os.pathsep.join(filter(None, path))}
     return options | {"num_gpus": 2}
 
 
@@ -154,6 +156,7 @@ def test_doctor_passes_a_healthy_cluster(mesh):
     if HARDWARE:  # one machine: its devices decide which of the other checks can run
         assert checks["one-gpu"]["outcome"] == ("skipped" if HARDWARE == "tpu" else "passed")
         return
+    assert_has_the_fields_of("doctor-v1", json.loads(result.stdout))
     assert [name for name in checks if checks[name]["outcome"] != "passed"] == ["transport-nccl"]
     assert "dpctl counts 2 Intel" in checks["nodes"]["detail"]
     distinct, spread = checks["distinct-gpus"]["probes"], checks["gpu-spread"]["probes"]

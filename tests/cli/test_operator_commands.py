@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import ray
 from click.testing import CliRunner
+from samples import assert_has_the_fields_of
 
 import raymesh
 from raymesh._cli.doctor import doctor
@@ -91,6 +92,7 @@ class TestOnACluster:
                 watcher.send_signal(signal.SIGINT)
         assert watcher.returncode == 0
         assert [reading["version"] for reading in readings] == [1, 1]
+        assert_has_the_fields_of("status-v1", readings[1])
         (shown,) = readings[1]["meshes"]
         assert [member["rank"] for member in shown["groups"][0]["members"]] == [0, 1]
         assert max(route["bytes_moved"] for route in shown["routes"]) >= 1 << 20

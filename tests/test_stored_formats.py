@@ -1,0 +1,118 @@
+"""What release 0.1.0 pickled still loads, wherever its classes have moved."""
+
+import dataclasses
+import json
+import pickle
+import subprocess
+import sys
+
+import pytest
+from samples import PICKLES, STORED, assert_has_the_fields_of, stored_json, unpickled
+from waiting import WAIT
+
+import raymesh
+from raymesh import ConfigError, MemberError, Scale, TpuSlice, TransportError
+from raymesh.testing import Node
+from raymesh.transport import Ability, Host
+
+(STATUS,) = stored_json("status-v1")["meshes"]
+VALUES = {
+    "scale": Scale(1, 2, cpus=0.5, labels={"zone": "!a"}, priority=3, grace=7.0),
+    "scale-resources": Scale(2, gpus=1, resources={"disk": 2}, stuck_timeout=5.0),
+    "scale-tpu": Scale(4, 12, cpus=0, tpu=TpuSlice("v6e", "4x4")),
+    "tpu-slice": TpuSlice("v6e", "4x4"),
+    "ability": Ability(problem="no port", speed=10, domain="a", distinct_gpus=True, note="slow"),
+    "host": Host("127.0.0.1", "cuda", "GPU-8f2a"),
+    "node": Node(STATUS["nodes"][0]["node_id"], "127.0.0.1"),
+    "route": raymesh.Route(
+        "shm",
+        "the fastest that both ends can use (both ends share memory)",
+        STATUS["routes"][0]["rejected"],
+    ),
+    "bench-result": raymesh.BenchResult.from_json((STORED / "bench-v1.json").read_text()),
+}
+
+
+@pytest.mark.parametrize("name", VALUES)
+def test_a_value_equals_one_made_today(name):
+    loaded = unpickled(name)
+    assert (loaded, repr(loaded)) == (VALUES[name], repr(VALUES[name]))
+
+
+def test_a_published_version():
+    published = unpickled("published")
+    assert type(published) is raymesh.Published
+    assert (published.version, published.value["step"]) == (1, 7)
+    assert published.value["weights"].tolist() == [0, 1, 2, 3]
+
+
+def test_a_status_with_every_part():
+    status = unpickled("status")
+    assert type(status) is raymesh.Status
+    fields = json.loads(json.dumps(dataclasses.asdict(status)))
+    fields["leases"][0]["expires_in"] = STATUS["leases"][0]["expires_in"]  # Read a moment apart.
+    assert all(fields.values()) and fields == STATUS
+    assert [member.rank for member in status.members] == [0, 1]
+    assert "pair[0]" in str(status)
+
+
+@pytest.mark.parametrize(
+    ("name", "kind", "message", "attributes"),
+    [
+        ("raymesh-error", raymesh.RaymeshError, "closed", {}),
+        ("config-error", ConfigError, "a bad argument", {}),
+        ("capacity-error", raymesh.CapacityError, "no room", {}),
+        ("transport-error", TransportError, "it broke", {}),
+        ("member-lost-error", raymesh.MemberLostError, "it is gone", {"group": "pair", "rank": 1}),
+    ],
+)
+def test_an_error(name, kind, message, attributes):
+    error = unpickled(name)
+    assert (type(error), str(error), vars(error)) == (kind, message, attributes)
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("member-error", KeyError("boom")),
+        ("member-config-error", ConfigError("a bad argument")),
+        ("member-transport-error", TransportError("it broke")),
+    ],
+)
+def test_an_error_from_a_member_is_still_of_both_kinds(name, cause):
+    loaded = unpickled(name)
+    for error in (loaded, pickle.loads(pickle.dumps(loaded))):
+        assert isinstance(error, MemberError)
+        for kind in (ConfigError, TransportError):
+            assert isinstance(error, kind) == isinstance(cause, kind)
+        assert (error.group, error.rank, repr(error.cause)) == ("pair", 1, repr(cause))
+        assert error.remote_traceback.startswith("Traceback")
+        assert str(error).startswith("rank 1 of group 'pair' raised") and str(cause) in str(error)
+
+
+@pytest.mark.parametrize("path", sorted(PICKLES.iterdir()), ids=lambda path: path.stem)
+def test_a_process_that_has_not_imported_raymesh_loads_it(path):
+    program = "import pickle, sys; print(repr(pickle.load(sys.stdin.buffer)))"
+    shown = subprocess.check_output([sys.executable, "-c", program], input=path.read_bytes())
+    assert shown.decode() == f"{unpickled(path.stem)!r}\n"
+
+
+def test_a_loaded_scale_is_checked_like_a_new_one():
+    assert dataclasses.replace(unpickled("scale-tpu"), max=8).max == 8
+    with pytest.raises(ConfigError, match="multiples of 4"):
+        dataclasses.replace(unpickled("scale-tpu"), max=7)
+
+
+def test_a_loaded_scale_starts_a_group(mesh):
+    with mesh.spawn(object, scale=unpickled("scale")).result(WAIT) as group:
+        assert len(group) == 2 and group.refresh().result(WAIT) is group
+        (lease,) = mesh.status().result(WAIT).leases
+    assert (lease.resources, lease.labels, lease.priority) == ({"CPU": 0.5}, {"zone": "!a"}, 3)
+
+
+def test_a_missing_json_field_would_be_noticed():
+    output = stored_json("doctor-v1")
+    assert_has_the_fields_of("doctor-v1", output)
+    del output["checks"][1]["probes"][0]["mask"]
+    with pytest.raises(AssertionError):
+        assert_has_the_fields_of("doctor-v1", output)
