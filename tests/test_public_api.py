@@ -1,18 +1,28 @@
 """Released names and signatures never change. Add lines to public_api.txt, and remove none."""
 
+import ast
 import dataclasses
 import inspect
 import subprocess
 import sys
+import typing
 from pathlib import Path
 
 import click
 
 import raymesh
+from raymesh import errors
 from raymesh._cli import main
+from raymesh.transport import conformance
 
 ROOT = Path(__file__).parent.parent
-MODULES = [raymesh, raymesh.lightgbm, raymesh.testing, raymesh.transport]
+MODULES = [raymesh, errors, raymesh.lightgbm, raymesh.testing, raymesh.transport, conformance]
+# The others are only ever made by raymesh.
+CONSTRUCTED = {"Scale", "TpuSlice", "Cluster", "Ability", "Transport", "Host", *errors.__all__}
+PROTOCOLS = {
+    *("__enter__", "__exit__", "__aenter__", "__aexit__", "__await__", "__aiter__", "__iter__"),
+    *("__len__", "__getitem__", "__contains__", "__call__", "_repr_html_"),
+}
 
 
 def signature(function):
@@ -21,28 +31,69 @@ def signature(function):
     return str(bare.replace(parameters=parameters, return_annotation=bare.empty))
 
 
+def own_bases(cls):
+    return [base for base in cls.__mro__ if base.__module__.startswith("raymesh")]
+
+
+def attributes(cls):
+    """Those of the class, those that it only declares, and those that its constructor sets."""
+    for base in own_bases(cls):
+        yield from vars(base)
+        yield from inspect.get_annotations(base)
+        for node in ast.walk(ast.parse(inspect.getsource(base))):
+            if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
+                yield from [node.attr] * (ast.unparse(node.value) == "self")
+
+
+def parts(name, cls):
+    """The fields of the records in a record's tuples, whose classes have no public name."""
+    for field in dataclasses.fields(cls):
+        for part in filter(dataclasses.is_dataclass, typing.get_args(field.type)):
+            if typing.get_origin(field.type) is tuple:
+                yield from (f"{name}.{field.name}[].{f.name}" for f in dataclasses.fields(part))
+                yield from parts(f"{name}.{field.name}[]", part)
+
+
 def describe(name, value):
     if not inspect.isclass(value):
         yield name + (signature(value) if inspect.isfunction(value) else "")
         return
     yield name
-    # The others are only ever made by raymesh.
-    if value.__name__ in ("Scale", "TpuSlice", "Cluster", "Ability", "Transport"):
+    if value.__name__ in CONSTRUCTED and inspect.isfunction(value.__init__):
         yield name + signature(value)
-    fields = dataclasses.fields(value) if dataclasses.is_dataclass(value) else []
-    for attribute in sorted({*vars(value), *(field.name for field in fields)}):
-        if not attribute.startswith("_"):
-            member = getattr(value, attribute, None)
+    if issubclass(value, Exception):
+        yield f"{name} derives from {' and '.join(base.__name__ for base in value.__bases__)}"
+    if dataclasses.is_dataclass(value):
+        yield from parts(name, value)
+    for attribute in set(attributes(value)):
+        member = getattr(value, attribute, None)
+        if value is conformance.Conformance and attribute not in inspect.get_annotations(value):
+            continue  # Its tests and fixtures may change; what a subclass sets may not.
+        if attribute in PROTOCOLS:
+            yield f"{name}.{attribute}"
+        elif not attribute.startswith("_"):
             yield f"{name}.{attribute}" + (signature(member) if inspect.isroutine(member) else "")
+
+
+def flags(name, command):
+    context = command.make_context(name, [], resilient_parsing=True)
+    for parameter in command.params:
+        for flag in parameter.opts:
+            yield f"{name} {flag}"
+            if parameter.expose_value:
+                yield f"{name} {flag} defaults to {context.params[parameter.name]!r}"
 
 
 def public_api():
     for module in MODULES:
         for name in module.__all__:
             yield from describe(f"{module.__name__}.{name}", getattr(module, name))
+    yield from flags("raymesh", main)
     for name in main.list_commands(click.Context(main)):
-        for parameter in main.get_command(click.Context(main), name).params:
-            yield from (f"raymesh {name} {flag}" for flag in parameter.opts)
+        yield from flags(f"raymesh {name}", main.get_command(click.Context(main), name))
+    rendezvous = typing.get_type_hints(raymesh.Context.rendezvous)["return"]
+    for protocol in PROTOCOLS.intersection(dir(rendezvous)):
+        yield f"raymesh.Context.rendezvous().{protocol}"
 
 
 def test_the_public_names_and_signatures_are_the_pinned_ones():
@@ -58,5 +109,5 @@ def test_importing_raymesh_loads_nothing_heavy_and_starts_nothing():
 
 
 def test_the_documented_back_end_is_the_tested_one():
-    tested = (ROOT / "tests/transport_suite/test_own_backend.py").read_text().split("\n", 2)[2]
-    assert tested in (ROOT / "docs/transports.md").read_text()
+    (tested,) = ROOT.glob("tests/*/test_own_backend.py")
+    assert tested.read_text().split("\n", 2)[2] in (ROOT / "docs/transports.md").read_text()
