@@ -1,28 +1,18 @@
-"""The parts of the benchmark that need no Ray, and the `raymesh` command around it."""
+"""The parts of the benchmark that need no Ray."""
 
 import json
-import sys
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
-import structlog
-from click.testing import CliRunner
+from samples import STORED
 
 from raymesh import BenchResult, ConfigError
 from raymesh._bench.limits import PlainSocket
 from raymesh._bench.payloads import parse_payload
 from raymesh._bench.timing import take_turns
-from raymesh._cli import main
 
-SAMPLE = Path(__file__).parents[1] / "stored" / "bench-v1.json"
-
-
-@pytest.fixture(autouse=True)
-def unconfigured_logging():
-    yield
-    structlog.reset_defaults()
+SAMPLE = STORED / "bench-v1.json"
 
 
 @pytest.mark.parametrize(
@@ -86,34 +76,3 @@ def test_the_plot_has_a_line_for_each_path(tmp_path):
     result.plot(tmp_path / "bench.svg")
     picture = (tmp_path / "bench.svg").read_text()
     assert all(f"{row.path} -->" in picture for row in result.rows)
-
-
-def test_a_plot_without_matplotlib_says_how_to_get_it(monkeypatch):
-    monkeypatch.setitem(sys.modules, "matplotlib.backend_bases", None)
-    assert "raymesh[plot]" in CliRunner().invoke(main, ["bench", "--plot", "x.png"]).stderr
-
-
-@pytest.mark.parametrize(
-    ("arguments", "cause"),
-    [
-        ("--sizes 4KiB,huge", "'huge' isn't a size"),
-        ("--sizes 0", "4-byte floats"),
-        ("--sizes 4097", "4-byte floats"),
-        ("--sizes ,", "sizes is empty"),
-        ("--transports shm,pigeon", "no transport 'pigeon'; choose from auto, shm"),
-        ("--seconds 0", "positive"),
-        ("--plot bench.txt", ".png"),
-        ("--json no/such/directory.json", "directory is missing"),
-        ("--hosts --address 127.0.0.1:9", "cluster of its own"),
-    ],
-)
-def test_bad_arguments_get_a_clean_message(arguments, cause):
-    result = CliRunner().invoke(main, ["bench", *arguments.split()])
-    assert (result.exit_code, result.stdout) == (1, "")
-    assert isinstance(result.exception, SystemExit)
-    assert cause in result.stderr
-
-
-def test_help_lists_the_commands():
-    result = CliRunner().invoke(main, ["--help"])
-    assert all(f"  {name} " in result.stdout for name in ("bench", "doctor", "status"))

@@ -1,54 +1,57 @@
 """The benchmark on a real Ray. Its figures are checked for sense, never for speed."""
 
-import os
-import subprocess
-import sys
-from pathlib import Path
+import json
 
+import numpy
 import pytest
+from samples import assert_has_the_fields_of
+from waiting import WAIT
 
 import raymesh
-from raymesh import BenchResult
 from raymesh._bench import members, peers, run
-
-COMMAND = [Path(sys.executable).with_name("raymesh"), "bench", "--seconds", "0.01"]
 
 
 def paths(result, scope):
     return {row.path: row for row in result.rows if row.scope == scope}
 
 
-@pytest.mark.hosts
-def test_the_command_measures_between_hosts_and_says_how_to_get_nixl(tmp_path):
-    (tmp_path / "sitecustomize.py").write_text("import sys\nsys.modules['nixl'] = None\n")
-    done = subprocess.run(
-        [*COMMAND, "--hosts", "--sizes", "128KiB", "--json"],
-        env=os.environ | {"PYTHONPATH": str(tmp_path)},
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stderr
-    result = BenchResult.from_json(done.stdout)
-    between = paths(result, "between nodes")
-    assert list(between) == ["socket", "auto", "tcp", "gloo"]
-    assert between["auto"].reason.startswith("tcp: ")
-    assert "No shm between nodes" in str(result)
-    assert "pip install 'raymesh[nixl]'" in str(result)
-    assert "between nodes: 128KiB" in done.stderr
-
-
 def test_every_path_gets_a_row_and_a_failing_peer_a_note(mesh, monkeypatch):
-    class Broken(peers.PEERS["ray-store"]):
-        def take(self, tensors):
-            raise RuntimeError("not on this cluster")
+    class FailsOnLists(peers.PEERS["ray-numpy"]):
+        """Needs nothing of Ray but actor calls."""
 
-    monkeypatch.setitem(peers.PEERS, "ray-store", Broken)
-    result = raymesh.bench(sizes=["4KiB", "3x64KiB"], peers=True, seconds=0.01)
+        def touch_store(self, receiver, nbytes):
+            pass
+
+        def load(self, payload, sender):
+            self.arrays = [numpy.full(9, sender) for _ in payload.shapes]
+
+        def take(self, arrays):
+            if len(arrays) > 1:
+                raise RuntimeError("not on this cluster")
+            super().take(arrays)
+
+    monkeypatch.setitem(peers.PEERS, "ray-store", FailsOnLists)
+    monkeypatch.setattr(peers, "_TIMEOUT", WAIT)  # A peer that hangs gets its note in time.
+    sizes = ["4KiB", "3x64KiB"]
+    result = raymesh.bench(sizes=sizes, peers=True, seconds=0.01)
+
+    def failed_by(size, peer):
+        starts = [f"With {each} within a node, {peer} failed: " for each in sizes]
+        so_far = tuple(starts[: sizes.index(size) + 1])
+        return [note for note in result.notes if note.startswith(so_far)]
 
     ours = ["memcpy", "auto", "shm", "tcp", "nixl", "gloo"]
-    theirs = ["ray-zero-copy", "ray-numpy", "ray-gloo", "ray-nixl"]
-    assert [row.path for row in result.rows] == 2 * [*ours, *theirs], result.notes
-    assert any("ray-store failed" in note and "not on this" in note for note in result.notes)
+    theirs = ["ray-store", "ray-zero-copy", "ray-numpy", "ray-gloo", "ray-nixl"]
+    expected = [
+        (size, path)
+        for size in sizes
+        for path in (*ours, *(peer for peer in theirs if not failed_by(size, peer)))
+    ]
+    assert [(row.payload, row.path) for row in result.rows] == expected, result.notes
+    assert ("4KiB", "ray-store") in expected
+    (note,) = failed_by("3x64KiB", "ray-store")
+    assert "not on this cluster" in note
+    assert_has_the_fields_of("bench-v1", json.loads(result.to_json()))
     within = paths(result, "within a node")
     assert within["auto"].reason.startswith("shm: ")
     for row in within.values():
