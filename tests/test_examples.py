@@ -1,11 +1,14 @@
 """Every example and the README's program, run as a user would run them."""
 
+import json
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+
+pytestmark = pytest.mark.cluster
 
 ROOT = Path(__file__).parent.parent
 TEST_SOURCES = "".join(path.read_text() for path in ROOT.glob("tests/**/*.py"))
@@ -26,13 +29,17 @@ def test_an_example_runs_and_shows_a_result(name, tmp_path):
     assert output_of(ROOT / "examples" / name, tmp_path).strip()
 
 
-def test_the_readmes_program_runs(tmp_path):
+def test_the_readmes_program_makes_two_checksums_agree(tmp_path):
     program = re.search(r"^```python\n(.*?)^```", (ROOT / "README.md").read_text(), re.M | re.S)
     assert program, "the README has no Python block"
     assert "raymesh.start" in program[1]
-    if not any(program[1] in (ROOT / "examples" / name).read_text() for name in UNCLAIMED):
-        (tmp_path / "program.py").write_text(program[1])
-        output_of("program.py", tmp_path)
+    example = ROOT / "examples/first_mesh.py"
+    docstring, code = example.read_text().split("\n\n", 1)
+    assert code == program[1] and docstring.endswith('"""')
+    shown = dict(re.findall(r"^(before|after): +(.*)", output_of(example, tmp_path), re.M))
+    before, after = json.loads(shown["before"]), json.loads(shown["after"])
+    assert before[0] != before[1]
+    assert after == [before[0], before[0]]
 
 
 def test_rollouts_improve_with_the_published_weights(tmp_path):
