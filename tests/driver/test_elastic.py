@@ -145,7 +145,10 @@ def test_priority_takes_extras_at_a_safe_point_or_by_force_but_never_a_minimum(m
 
 
 def test_two_minimums_dont_deadlock_on_halves(mesh):
-    first, second = (mesh.spawn(Keeper, scale=Scale(2, cpus=1.5)) for _ in range(2))
+    spawns = {name: mesh.spawn(Keeper, scale=Scale(2, cpus=1.5), name=name) for name in "ab"}
+    # Ray may deliver the two requests in either order. The status lists the older first.
+    leases = until(lambda: len(found := mesh.status().result(WAIT).leases) == 2 and found)
+    first, second = (spawns[lease.group] for lease in leases)
     with first.result(WAIT):
         assert not second.done()
     with second.result(WAIT) as group:
