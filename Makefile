@@ -1,13 +1,17 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
-.PHONY: bench test lint
+.PHONY: bench quick test lint compiled
 
-bench: .venv/installed
+bench: compiled
 	$(BIN)/raymesh bench $(ARGS)
 
-test: .venv/installed
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+quick: compiled
+	$(PYTEST) -m 'not cluster and not slow' $(ARGS)
+
+test: compiled
+	$(PYTEST) $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -15,8 +19,11 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Or, under PYTHONDONTWRITEBYTECODE, every actor compiles each edited file as it starts.
+compiled: .venv/installed
+	@$(BIN)/python -m compileall -q raymesh
+
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
-	$(BIN)/python -m compileall -q raymesh  # Or PYTHONDONTWRITEBYTECODE slows every actor's start.
 	touch $@

@@ -1,5 +1,6 @@
 """What every test shares: an offline Ray, pickling by value, a cluster and a mesh."""
 
+import functools
 import importlib.util
 import os
 import secrets
@@ -7,18 +8,31 @@ import shutil
 import site
 import sys
 import tempfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+from waiting import WAIT, until
 
 import raymesh
 
 TESTS = Path(__file__).parent
 
+# Each process takes the next group when it is nearly done with its own, so the longest come first.
+# Those of many short tests come last, where they even the load out.
+GROUP_ORDER = [
+    "lightgbm",
+    "common cluster",
+    "test_examples.py",
+    "test_tpu_slices_on_ray.py",
+    "test_faults.py",
+    "any other file",
+    "transport",
+    "no cluster",
+]
+
 
 def pytest_configure(config):
-    config.addinivalue_line("markers", "hosts: needs root, for test hosts in network namespaces")
-
     # Before Ray is imported, and in the environment, so that subprocesses stay offline too.
     home = Path(tempfile.mkdtemp(prefix="raymesh-", dir="/tmp"))
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
@@ -39,15 +53,28 @@ def pytest_configure(config):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    """The tests of a file or a suite share a cluster, so they stay in one process."""
-    if config.pluginmanager.hasplugin("xdist"):
-        for item in items:
-            item.add_marker(pytest.mark.xdist_group(item.path.relative_to(TESTS).parts[0]))
+    for item in items:
+        if {"cluster", "mesh"} & {*item.fixturenames} or item.get_closest_marker("hosts"):
+            item.add_marker(pytest.mark.cluster)
+        if config.pluginmanager.hasplugin("xdist"):
+            item.add_marker(pytest.mark.xdist_group(group_of(item)))
+    places = {group: place for place, group in enumerate(GROUP_ORDER)}
+    items.sort(key=lambda item: places.get(group_of(item), places["any other file"]))
+
+
+def group_of(item):
+    """The tests of a group share a cluster or other processes, so they run together."""
+    folder = item.path.relative_to(TESTS).parts[0]
+    if folder in ("lightgbm", "transport"):
+        return folder
+    if "common_cluster" in item.fixturenames:
+        return "common cluster"
+    return item.path.name if item.get_closest_marker("cluster") else "no cluster"
 
 
 def pytest_collection_finish(session):
     """Members can't import test modules, so their functions and classes travel by value."""
-    may_use_ray = any(TESTS / "transport_suite" not in item.path.parents for item in session.items)
+    may_use_ray = any(TESTS / "transport" not in item.path.parents for item in session.items)
     if may_use_ray and importlib.util.find_spec("ray"):
         from ray import cloudpickle
 
@@ -64,13 +91,63 @@ def pytest_runtest_setup(item):
         refuse("test hosts are network namespaces, which need root on Linux")
 
 
-@pytest.fixture(scope="module")
-def cluster():
-    with raymesh.testing.Cluster(num_cpus=4) as cluster:
-        yield cluster
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_protocol(item):
+    """Keeps Ray out of `make quick`. A hook, so that it covers fixtures of every scope."""
+
+    def forbid(owner, name):
+        @functools.wraps(getattr(owner, name))
+        def refuse(*_args, **_kwargs):
+            pytest.fail("a test that starts Ray needs @pytest.mark.cluster")
+
+        patch.setattr(owner, name, refuse)
+
+    with pytest.MonkeyPatch.context() as patch:
+        if not item.get_closest_marker("cluster"):
+            forbid(raymesh.testing.Cluster, "add_node")
+            if "ray" in sys.modules:
+                forbid(sys.modules["ray"], "init")
+        return (yield)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown(nextitem):
+    try:
+        return (yield)
+    finally:
+        # A process can use only one Ray at a time.
+        if nextitem is None or "common_cluster" not in nextitem.fixturenames:
+            _start_common.cache_clear()
+            _common.close()
+
+
+_common = ExitStack()
+
+
+@functools.cache
+def _start_common():
+    cluster = _common.enter_context(raymesh.testing.Cluster(num_cpus=4))
+    return cluster, _common.enter_context(raymesh.start(cluster.address))
 
 
 @pytest.fixture(scope="module")
-def mesh(cluster):
-    with raymesh.start(cluster.address) as mesh:
+def common_cluster():
+    return _start_common()[0]
+
+
+@pytest.fixture(scope="module")
+def cluster(common_cluster):
+    """One node with four CPUs, shared among files. A file that changes nodes overrides this."""
+    return common_cluster
+
+
+@pytest.fixture(scope="module")
+def mesh(cluster, request):
+    """On the common cluster, the mesh is shared too: a file closes the groups that it spawns."""
+    if "common_cluster" in request.fixturenames:
+        mesh = _start_common()[1]
+        until(lambda: not mesh.status().result(WAIT).leases)
         yield mesh
+    else:
+        with raymesh.start(cluster.address) as mesh:
+            yield mesh

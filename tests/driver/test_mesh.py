@@ -252,7 +252,10 @@ def test_status_lists_the_mesh(mesh, group):
         (member.rank, member.pid) for member in group
     ]
     assert [(lease.group, lease.reserved) for lease in status.leases] == [("pair", 2)]
-    assert any(each.action == "start" and each.reason for each in status.decisions)
+    assert any(
+        (each.subject, each.action) == ("pair", "start") and each.reason
+        for each in status.decisions
+    )
     for pid in (status.coordinator_pid, status.nodes[0].agent_pid):
         libraries = [region.path for region in psutil.Process(pid).memory_maps()]
         assert not [path for path in libraries if "torch" in path or "lightgbm" in path]

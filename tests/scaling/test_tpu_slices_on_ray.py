@@ -10,6 +10,12 @@ from ray.util.tpu import get_num_tpu_slices
 import raymesh
 
 
+@pytest.fixture(scope="module")
+def cluster():
+    with raymesh.testing.Cluster(num_cpus=0) as cluster:
+        yield cluster
+
+
 class Host:
     def slice_name(self):
         assert len(raymesh.context().devices) == 4

@@ -34,6 +34,7 @@ def is_gone(process):
         return True
 
 
+@pytest.mark.cluster
 def test_a_node_is_added_frozen_thawed_and_killed():
     with Cluster(num_cpus=0) as cluster:
         node = cluster.add_node(resources={"TPU": 4}, labels={"a": "b"}, env={"TPU_NAME": "mine"})
