@@ -1,0 +1,1 @@
+"""The transport benchmark, behind `raymesh bench` and `raymesh.bench`."""
