@@ -3,6 +3,7 @@
 import asyncio
 import copy
 import itertools
+from pathlib import Path
 from unittest import mock
 
 import lightgbm
@@ -11,6 +12,8 @@ import pandas as pd
 
 import raymesh
 from raymesh.lightgbm import _fit, _scores
+
+STORED = Path(__file__).parents[1] / "stored"
 
 
 def table(rows=1200, seed=0):

@@ -1,12 +1,11 @@
 """The committed state: what it resumes, and what it refuses."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import pytest
-from lightgbm_helpers import labelled, split
+from lightgbm_helpers import STORED, labelled, split
 
 from raymesh import ConfigError
 
@@ -15,7 +14,7 @@ PARAMS = {"objective": "binary", "learning_rate": 0.2}
 
 
 def sample_training():
-    """What samples/state-1.json was trained on for three rounds. No random numbers: they change."""
+    """What the stored state was trained on for three rounds. No random numbers: they change."""
     number = np.arange(300)
     frame = pd.DataFrame({"x": number * 37 % 101 / 8, "word": [f"w{n % 7}" for n in number]})
     frame["y"] = np.where((frame["x"] > 6) ^ (number % 7 < 2), "yes", "no")
@@ -26,7 +25,7 @@ def sample_training():
 def test_a_stored_state_of_version_1_resumes(warm):
     params, frame, options = sample_training()
     expected = warm.train(params, frame, 2, num_boost_round=6, **options)
-    warm.stored = json.loads((Path(__file__).parent / "samples/state-1.json").read_text())
+    warm.stored = json.loads((STORED / "lightgbm-state-1.json").read_text())
     rounds = []
 
     result = warm.train(
