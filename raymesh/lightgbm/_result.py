@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raymesh.lightgbm._arrays import is_sparse
-from raymesh.lightgbm._blocks import Roles
-from raymesh.lightgbm._schema import Schema
-from raymesh.lightgbm._sources import read_whole
+from raymesh.lightgbm._data.blocks import Roles
+from raymesh.lightgbm._data.schema import Schema
+from raymesh.lightgbm._data.sources import read_whole
+from raymesh.lightgbm._engine.arrays import is_sparse
 
 if TYPE_CHECKING:
     import lightgbm

@@ -13,17 +13,17 @@ from raymesh._driver.loop import driver_loop
 from raymesh._future import Future, launch
 from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh.errors import ConfigError, MemberError
-from raymesh.lightgbm._blocks import Roles
-from raymesh.lightgbm._caveats import warn_of_caveats
-from raymesh.lightgbm._fit import Outcome, fit
-from raymesh.lightgbm._forced import read_files
-from raymesh.lightgbm._job import Job
-from raymesh.lightgbm._model import Model
-from raymesh.lightgbm._native import spell
-from raymesh.lightgbm._params import RANKING, Params, read_params
-from raymesh.lightgbm._progress import OnRound, Progress
+from raymesh.lightgbm._data.blocks import Roles
+from raymesh.lightgbm._data.sources import find_pieces
+from raymesh.lightgbm._engine.c_api import spell
+from raymesh.lightgbm._engine.model_text import Model
+from raymesh.lightgbm._engine.params import RANKING, Params, read_params
 from raymesh.lightgbm._result import TrainResult
-from raymesh.lightgbm._sources import find_pieces
+from raymesh.lightgbm._training.forced_files import read_files
+from raymesh.lightgbm._training.job import Job
+from raymesh.lightgbm._training.loop import Outcome, fit
+from raymesh.lightgbm._training.param_warnings import warn_of_caveats
+from raymesh.lightgbm._training.progress import OnRound, Progress
 
 if TYPE_CHECKING:
     import lightgbm

@@ -11,7 +11,8 @@ import numpy as np
 import pandas as pd
 
 import raymesh
-from raymesh.lightgbm import _fit, _scores
+from raymesh.lightgbm._training import loop as _fit
+from raymesh.lightgbm._training import scores as _scores
 
 STORED = Path(__file__).parents[1] / "stored"
 

@@ -6,8 +6,8 @@ from lightgbm_helpers import labelled
 
 from raymesh import ConfigError
 from raymesh.lightgbm import train
-from raymesh.lightgbm._caveats import warn_of_caveats
-from raymesh.lightgbm._params import read_params
+from raymesh.lightgbm._engine.params import read_params
+from raymesh.lightgbm._training.param_warnings import warn_of_caveats
 
 DATA = np.eye(3), np.arange(3)
 

@@ -12,9 +12,9 @@ from lightgbm_helpers import labelled, stock_dataset
 
 from raymesh import ConfigError
 from raymesh.lightgbm import train
-from raymesh.lightgbm._caveats import warn_of_caveats
-from raymesh.lightgbm._native import aliases
-from raymesh.lightgbm._params import read_params
+from raymesh.lightgbm._engine.c_api import aliases
+from raymesh.lightgbm._engine.params import read_params
+from raymesh.lightgbm._training.param_warnings import warn_of_caveats
 
 MONOTONE = {"monotone_constraints": [-1, 0, 1, 0, 0, 0, 0]}
 DROP_ALL = {"uniform_drop": True, "boost_from_average": False}

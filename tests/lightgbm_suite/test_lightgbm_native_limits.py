@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from raymesh import ConfigError
-from raymesh.lightgbm import _limits
-from raymesh.lightgbm._limits import check_row_count, check_score_count
+from raymesh.lightgbm._engine import limits as _limits
+from raymesh.lightgbm._engine.limits import check_row_count, check_score_count
 
 RNG = np.random.default_rng(1)
 X = RNG.normal(size=(4000, 6))
@@ -197,7 +197,7 @@ def test_the_library_is_found_where_lightgbm_looks_for_it(tmp_path):
     package.mkdir()
     (package / "__init__.py").write_text("raise ImportError('members must not import it')")
     (package / "libpath.py").write_text(f"import ctypes\n_LIB = ctypes.CDLL({str(library)!r})")
-    program = "from raymesh.lightgbm._native import aliases; print(aliases()['num_class'])"
+    program = "from raymesh.lightgbm._engine.c_api import aliases; print(aliases()['num_class'])"
 
     environment = os.environ | {"PYTHONPATH": str(tmp_path)}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)

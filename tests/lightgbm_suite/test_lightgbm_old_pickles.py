@@ -12,7 +12,7 @@ from lightgbm_helpers import STORED
 
 from raymesh import ConfigError, MemberError
 from raymesh.lightgbm import TrainResult
-from raymesh.lightgbm._native import NativeError
+from raymesh.lightgbm._engine.c_api import NativeError
 
 FOLDER = STORED / "lightgbm-result-0.1"
 EXPECTED = json.loads((FOLDER / "expected.json").read_text())

@@ -7,7 +7,7 @@ from lightgbm_helpers import labelled, loaders, split, table
 from scipy import sparse
 from sklearn import datasets
 
-from raymesh.lightgbm._params import _CHOICES
+from raymesh.lightgbm._engine.params import _CHOICES
 
 OBJECTIVES = [spellings.split()[0] for spellings in _CHOICES["objective"]]
 UNSEEN = table(500, seed=9)[0]

@@ -264,9 +264,9 @@ def test_arrays_need_neither_pandas_nor_pyarrow_nor_the_python_package():
 import sys
 sys.modules["pandas"] = sys.modules["pyarrow"] = None
 import numpy, raymesh, scipy.sparse
-from raymesh.lightgbm._blocks import Roles
-from raymesh.lightgbm._params import read_params
-from raymesh.lightgbm._sources import read_whole
+from raymesh.lightgbm._data.blocks import Roles
+from raymesh.lightgbm._engine.params import read_params
+from raymesh.lightgbm._data.sources import read_whole
 
 read_params({"eta": 1}, 1, 1)
 parts = [(numpy.eye(3), ["a", "b", "a"]), (scipy.sparse.eye(3), numpy.arange(3))]

@@ -10,9 +10,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import raymesh
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._blocks import Block, Roles, cut
-from raymesh.lightgbm._limits import check_row_count
-from raymesh.lightgbm._parquet import ParquetFile, find_files
+from raymesh.lightgbm._data.blocks import Block, Roles, cut
+from raymesh.lightgbm._data.parquet import ParquetFile, find_files
+from raymesh.lightgbm._engine.limits import check_row_count
 
 
 @dataclass(frozen=True)

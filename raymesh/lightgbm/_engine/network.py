@@ -15,7 +15,7 @@ import psutil
 import raymesh
 from raymesh._log import Log
 from raymesh.errors import ConfigError, RaymeshError, TransportError
-from raymesh.lightgbm._native import call
+from raymesh.lightgbm._engine.c_api import call
 
 if TYPE_CHECKING:
     from raymesh import Context

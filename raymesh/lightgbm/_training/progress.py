@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from raymesh._log import Log
-from raymesh.lightgbm._fit import Report
+from raymesh.lightgbm._training.loop import Report
 
 OnRound = Callable[[int, dict[str, dict[str, float]]], object]
 

@@ -4,12 +4,12 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from raymesh.lightgbm._arrays import Array, stable_hash, writable
-from raymesh.lightgbm._model import EMPTY_TREE, Model, leaf_values, with_leaf_values
-from raymesh.lightgbm._native import Booster, Dataset
-from raymesh.lightgbm._objectives import Objective
-from raymesh.lightgbm._params import QUANTILES, Params
-from raymesh.lightgbm._shares import Share
+from raymesh.lightgbm._data.shards import Share
+from raymesh.lightgbm._engine.arrays import Array, stable_hash, writable
+from raymesh.lightgbm._engine.c_api import Booster, Dataset
+from raymesh.lightgbm._engine.model_text import EMPTY_TREE, Model, leaf_values, with_leaf_values
+from raymesh.lightgbm._engine.params import QUANTILES, Params
+from raymesh.lightgbm._training.objectives import Objective
 
 _SEEDS = ("feature_fraction_seed", "extra_seed", "bagging_seed", "objective_seed")
 

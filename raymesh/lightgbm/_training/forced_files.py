@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._params import Params
+from raymesh.lightgbm._engine.params import Params
 
 BINS, SPLITS = "forcedbins_filename", "forcedsplits_filename"
 _SHAPES = {

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._arrays import Array, Matrix, is_sparse
+from raymesh.lightgbm._engine.arrays import Array, Matrix, is_sparse
 
 _TYPE_CODES = {"float32": 0, "float64": 1, "int32": 2, "int64": 3}
 _RAW_SCORE, _LEAF_INDEX = 1, 2

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from raymesh.lightgbm._arrays import Array
-from raymesh.lightgbm._crew import Crew
+from raymesh.lightgbm._engine.arrays import Array
+from raymesh.lightgbm._engine.communicator import Crew
 
 
 def round_to_grid(values: Array, magnitude: float) -> None:

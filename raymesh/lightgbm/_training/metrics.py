@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._arrays import Array
-from raymesh.lightgbm._native import Booster, Dataset, NativeError, Sample, spell
-from raymesh.lightgbm._params import RANKING, Params
+from raymesh.lightgbm._engine.arrays import Array
+from raymesh.lightgbm._engine.c_api import Booster, Dataset, NativeError, Sample, spell
+from raymesh.lightgbm._engine.params import RANKING, Params
 
 Evals = dict[str, dict[str, list[float]]]
 

@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._arrays import Array, spans, uniform
-from raymesh.lightgbm._crew import Crew
-from raymesh.lightgbm._exact import exact_sum, on_grid, quantiles, round_to_grid
-from raymesh.lightgbm._params import MULTICLASS, QUANTILES, RANKING, Params
-from raymesh.lightgbm._ranking import Queries
-from raymesh.lightgbm._validation import stock_dataset
+from raymesh.lightgbm._engine.arrays import Array, spans, uniform
+from raymesh.lightgbm._engine.communicator import Crew
+from raymesh.lightgbm._engine.params import MULTICLASS, QUANTILES, RANKING, Params
+from raymesh.lightgbm._training.exact_sums import exact_sum, on_grid, quantiles, round_to_grid
+from raymesh.lightgbm._training.metrics import stock_dataset
+from raymesh.lightgbm._training.ranking import Queries
 
 _CHUNK = 32_768  # rows whose temporaries stay in the cache
 _TINY = 1e-15

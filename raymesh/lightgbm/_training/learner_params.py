@@ -1,8 +1,8 @@
 """The parameters of the booster that grows the trees, as against those that the user gave."""
 
-from raymesh.lightgbm._model import used_features
-from raymesh.lightgbm._objectives import Objective, bags_itself
-from raymesh.lightgbm._params import MOST_CATEGORIES_A_SPLIT, Params
+from raymesh.lightgbm._engine.model_text import used_features
+from raymesh.lightgbm._engine.params import MOST_CATEGORIES_A_SPLIT, Params
+from raymesh.lightgbm._training.objectives import Objective, bags_itself
 
 
 def learner_params(objective: Objective, workers: int, trees: list[str]) -> Params:

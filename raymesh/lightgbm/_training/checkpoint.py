@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._native import spell
-from raymesh.lightgbm._params import Params
-from raymesh.lightgbm._validation import Evals
+from raymesh.lightgbm._engine.c_api import spell
+from raymesh.lightgbm._engine.params import Params
+from raymesh.lightgbm._training.metrics import Evals
 
 _FORMAT = "raymesh.lightgbm"
 _VERSION = 1

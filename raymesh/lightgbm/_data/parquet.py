@@ -12,8 +12,8 @@ from urllib.parse import unquote
 import numpy as np
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._blocks import Block, Roles, block_rows, cut, index_columns
-from raymesh.lightgbm._listing import Location, list_files
+from raymesh.lightgbm._data.blocks import Block, Roles, block_rows, cut, index_columns
+from raymesh.lightgbm._data.listing import Location, list_files
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 

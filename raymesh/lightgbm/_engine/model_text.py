@@ -9,8 +9,8 @@ from urllib.parse import quote, unquote
 
 import numpy as np
 
-from raymesh.lightgbm._arrays import Array
-from raymesh.lightgbm._params import NETWORK
+from raymesh.lightgbm._engine.arrays import Array
+from raymesh.lightgbm._engine.params import NETWORK
 
 _VOCABULARIES = "\npandas_categorical:"
 _NETWORK_LINE = re.compile(rf"^\[({'|'.join(NETWORK)}|time_out): .*\n", re.MULTILINE)

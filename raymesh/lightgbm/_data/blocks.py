@@ -8,8 +8,7 @@ from typing import Any
 import numpy as np
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._arrays import Matrix, is_sparse, spans
-from raymesh.lightgbm._columns import (
+from raymesh.lightgbm._data.columns import (
     Column,
     Kind,
     UnusableColumnError,
@@ -17,6 +16,7 @@ from raymesh.lightgbm._columns import (
     library_of,
     to_column,
 )
+from raymesh.lightgbm._engine.arrays import Matrix, is_sparse, spans
 
 _MOST_ROWS = 65_536
 _MOST_CELLS = 1 << 19

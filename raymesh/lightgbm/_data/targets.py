@@ -5,11 +5,11 @@ from dataclasses import dataclass
 import numpy as np
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._arrays import Array, scramble, stable_hash
-from raymesh.lightgbm._blocks import Block, Roles
-from raymesh.lightgbm._columns import look_up
-from raymesh.lightgbm._crew import Crew
-from raymesh.lightgbm._params import MULTICLASS, RANKING, Params
+from raymesh.lightgbm._data.blocks import Block, Roles
+from raymesh.lightgbm._data.columns import look_up
+from raymesh.lightgbm._engine.arrays import Array, scramble, stable_hash
+from raymesh.lightgbm._engine.communicator import Crew
+from raymesh.lightgbm._engine.params import MULTICLASS, RANKING, Params
 
 _LARGEST = float(np.finfo(np.float32).max)
 

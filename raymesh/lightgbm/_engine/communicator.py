@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
-from raymesh.lightgbm._arrays import Array
+from raymesh.lightgbm._engine.arrays import Array
 
 if TYPE_CHECKING:
     from raymesh import Context

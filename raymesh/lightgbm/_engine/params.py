@@ -8,7 +8,7 @@ import numpy as np
 
 from raymesh._log import Log
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._native import aliases, spell
+from raymesh.lightgbm._engine.c_api import aliases, spell
 
 NETWORK = ("machines", "num_machines", "local_listen_port", "machine_list_filename")
 RANKING = ("lambdarank", "rank_xendcg")

@@ -12,22 +12,22 @@ import numpy as np
 
 import raymesh
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._arrays import writable
-from raymesh.lightgbm._bins import draw_sample, find_bins
-from raymesh.lightgbm._crew import Crew
-from raymesh.lightgbm._forced import BINS, SPLITS, as_file, split_features
-from raymesh.lightgbm._grower import Grower
-from raymesh.lightgbm._job import Job, fingerprint, load
-from raymesh.lightgbm._learner import learner_params
-from raymesh.lightgbm._memory import trim_heap, unmap_large_blocks_when_freed
-from raymesh.lightgbm._model import Model, with_bias
-from raymesh.lightgbm._native import Booster, Dataset, NativeError
-from raymesh.lightgbm._network import is_socket_failure, linked
-from raymesh.lightgbm._objectives import Objective
-from raymesh.lightgbm._schema import Schema, model_names
-from raymesh.lightgbm._scores import catch_up, remember, starting_scores
-from raymesh.lightgbm._state import resume
-from raymesh.lightgbm._validation import EarlyStopping, Evals, Scorer
+from raymesh.lightgbm._data.schema import Schema, model_names
+from raymesh.lightgbm._engine.arrays import writable
+from raymesh.lightgbm._engine.c_api import Booster, Dataset, NativeError
+from raymesh.lightgbm._engine.communicator import Crew
+from raymesh.lightgbm._engine.heap import trim_heap, unmap_large_blocks_when_freed
+from raymesh.lightgbm._engine.model_text import Model, with_bias
+from raymesh.lightgbm._engine.network import is_socket_failure, linked
+from raymesh.lightgbm._training.bins import draw_sample, find_bins
+from raymesh.lightgbm._training.checkpoint import resume
+from raymesh.lightgbm._training.forced_files import BINS, SPLITS, as_file, split_features
+from raymesh.lightgbm._training.grower import Grower
+from raymesh.lightgbm._training.job import Job, fingerprint, load
+from raymesh.lightgbm._training.learner_params import learner_params
+from raymesh.lightgbm._training.metrics import EarlyStopping, Evals, Scorer
+from raymesh.lightgbm._training.objectives import Objective
+from raymesh.lightgbm._training.scores import catch_up, remember, starting_scores
 
 _LONGEST_INTERVAL = 2.0  # seconds of work that a loss can undo, besides the round under way
 _QUIET_INTERVAL = 0.5  # between commits when nobody is waiting for each round

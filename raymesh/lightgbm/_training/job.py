@@ -7,20 +7,20 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._arrays import stable_hash
-from raymesh.lightgbm._blocks import Block, Roles
-from raymesh.lightgbm._crew import Crew
-from raymesh.lightgbm._forced import check_files, read_files
-from raymesh.lightgbm._init_model import doubts
-from raymesh.lightgbm._limits import check_score_count
-from raymesh.lightgbm._model import Model
-from raymesh.lightgbm._native import spell
-from raymesh.lightgbm._params import PER_FEATURE, Params
-from raymesh.lightgbm._schema import Schema, agree_on_schema
-from raymesh.lightgbm._shares import Share, make_share
-from raymesh.lightgbm._sources import Piece, read_share
-from raymesh.lightgbm._state import describe
-from raymesh.lightgbm._targets import TargetReader, count_classes
+from raymesh.lightgbm._data.blocks import Block, Roles
+from raymesh.lightgbm._data.init_model import doubts
+from raymesh.lightgbm._data.schema import Schema, agree_on_schema
+from raymesh.lightgbm._data.shards import Share, make_share
+from raymesh.lightgbm._data.sources import Piece, read_share
+from raymesh.lightgbm._data.targets import TargetReader, count_classes
+from raymesh.lightgbm._engine.arrays import stable_hash
+from raymesh.lightgbm._engine.c_api import spell
+from raymesh.lightgbm._engine.communicator import Crew
+from raymesh.lightgbm._engine.limits import check_score_count
+from raymesh.lightgbm._engine.model_text import Model
+from raymesh.lightgbm._engine.params import PER_FEATURE, Params
+from raymesh.lightgbm._training.checkpoint import describe
+from raymesh.lightgbm._training.forced_files import check_files, read_files
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 
 from raymesh._log import Log
-from raymesh.lightgbm._native import spell
-from raymesh.lightgbm._params import MOST_CATEGORIES_A_SPLIT, QUANTILES, Params
+from raymesh.lightgbm._engine.c_api import spell
+from raymesh.lightgbm._engine.params import MOST_CATEGORIES_A_SPLIT, QUANTILES, Params
 
 # For LightGBM's command line, its text files, or `predict` and `save_model`.
 _NOT_FOR_TRAINING = (

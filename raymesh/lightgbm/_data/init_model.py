@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._model import Model
-from raymesh.lightgbm._params import BY_POSITION, Params
+from raymesh.lightgbm._engine.model_text import Model
+from raymesh.lightgbm._engine.params import BY_POSITION, Params
 
 
 def extended_vocabularies(

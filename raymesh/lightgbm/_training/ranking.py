@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from raymesh.lightgbm._arrays import Array, spans, uniform
-from raymesh.lightgbm._params import Params
+from raymesh.lightgbm._engine.arrays import Array, spans, uniform
+from raymesh.lightgbm._engine.params import Params
 
 _BATCH = 32_768  # documents whose temporaries stay in the cache
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from raymesh.lightgbm._arrays import Array
+from raymesh.lightgbm._engine.arrays import Array
 
 Kind = Literal["numbers", "text", "numbered categories", "blank"]
 

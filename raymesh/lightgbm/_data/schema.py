@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._arrays import Array, Matrix, is_sparse
-from raymesh.lightgbm._blocks import Block, Roles
-from raymesh.lightgbm._columns import Kind, look_up
-from raymesh.lightgbm._crew import Crew
-from raymesh.lightgbm._init_model import extended_vocabularies, kept_classes
-from raymesh.lightgbm._model import Model
+from raymesh.lightgbm._data.blocks import Block, Roles
+from raymesh.lightgbm._data.columns import Kind, look_up
+from raymesh.lightgbm._data.init_model import extended_vocabularies, kept_classes
+from raymesh.lightgbm._engine.arrays import Array, Matrix, is_sparse
+from raymesh.lightgbm._engine.communicator import Crew
+from raymesh.lightgbm._engine.model_text import Model
 
 
 @dataclass(frozen=True)

@@ -4,14 +4,14 @@ from typing import Any
 
 import numpy as np
 
-from raymesh.lightgbm._arrays import Array, Matrix, is_sparse, stable_hash, uniform, waves
-from raymesh.lightgbm._crew import Crew
-from raymesh.lightgbm._forced import BINS, as_file
-from raymesh.lightgbm._memory import trim_heap
-from raymesh.lightgbm._native import Dataset, Sample
-from raymesh.lightgbm._params import Params
-from raymesh.lightgbm._schema import Schema
-from raymesh.lightgbm._shares import Share
+from raymesh.lightgbm._data.schema import Schema
+from raymesh.lightgbm._data.shards import Share
+from raymesh.lightgbm._engine.arrays import Array, Matrix, is_sparse, stable_hash, uniform, waves
+from raymesh.lightgbm._engine.c_api import Dataset, Sample
+from raymesh.lightgbm._engine.communicator import Crew
+from raymesh.lightgbm._engine.heap import trim_heap
+from raymesh.lightgbm._engine.params import Params
+from raymesh.lightgbm._training.forced_files import BINS, as_file
 
 _ZERO = np.float32(1e-35)  # LightGBM takes anything this small for zero
 

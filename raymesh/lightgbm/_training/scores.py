@@ -11,12 +11,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raymesh.lightgbm._arrays import Array, spans, waves, writable
-from raymesh.lightgbm._crew import Crew
-from raymesh.lightgbm._model import Model, leaf_values
-from raymesh.lightgbm._native import Booster
-from raymesh.lightgbm._params import Params
-from raymesh.lightgbm._shares import Share
+from raymesh.lightgbm._data.shards import Share
+from raymesh.lightgbm._engine.arrays import Array, spans, waves, writable
+from raymesh.lightgbm._engine.c_api import Booster
+from raymesh.lightgbm._engine.communicator import Crew
+from raymesh.lightgbm._engine.model_text import Model, leaf_values
+from raymesh.lightgbm._engine.params import Params
 
 
 @dataclass(frozen=True)

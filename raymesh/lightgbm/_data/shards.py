@@ -6,13 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._arrays import Array, Matrix, hash_rows, scramble
-from raymesh.lightgbm._blocks import Block
-from raymesh.lightgbm._crew import Crew
-from raymesh.lightgbm._limits import check_row_count
-from raymesh.lightgbm._params import Params
-from raymesh.lightgbm._schema import Schema, check_codes
-from raymesh.lightgbm._targets import TargetReader
+from raymesh.lightgbm._data.blocks import Block
+from raymesh.lightgbm._data.schema import Schema, check_codes
+from raymesh.lightgbm._data.targets import TargetReader
+from raymesh.lightgbm._engine.arrays import Array, Matrix, hash_rows, scramble
+from raymesh.lightgbm._engine.communicator import Crew
+from raymesh.lightgbm._engine.limits import check_row_count
+from raymesh.lightgbm._engine.params import Params
 
 _Rows = tuple[Matrix, dict[str, Array]]
 _SMALLEST_BAG = 32  # rows that a rank draws on average, since LightGBM fails if it draws none

@@ -1,0 +1,1 @@
+"""From the user's tables, arrays and files to each member's shard of encoded rows."""

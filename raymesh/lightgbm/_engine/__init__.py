@@ -1,0 +1,1 @@
+"""What training runs on: LightGBM's library, parameters and model text, and the network."""

@@ -1,0 +1,1 @@
+"""Boosting on the members: the job, its rounds, their metrics and their commits."""
