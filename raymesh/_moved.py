@@ -9,7 +9,10 @@ import pkgutil
 import sys
 import types
 
-_MOVED: dict[str, dict[str, str]] = {}
+_MOVED: dict[str, dict[str, str]] = {
+    "lightgbm._native": {"NativeError": "lightgbm._engine.c_api:NativeError"},
+    "lightgbm._schema": {"Schema": "lightgbm._data.schema:Schema"},
+}
 """By old module and old name, where each class is now."""
 
 
