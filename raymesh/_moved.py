@@ -11,7 +11,7 @@ import types
 
 _MOVED: dict[str, dict[str, str]] = {
     "lightgbm._native": {"NativeError": "lightgbm._engine.c_api:NativeError"},
-    "lightgbm._schema": {"Schema": "lightgbm._data.schema:Schema"},
+    "lightgbm._schema": {"Schema": "lightgbm._data.schema:FeatureSchema"},
 }
 """By old module and old name, where each class is now."""
 

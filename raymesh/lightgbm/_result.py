@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from raymesh.lightgbm._data.blocks import Roles
-from raymesh.lightgbm._data.schema import Schema
+from raymesh.lightgbm._data.blocks import ColumnRoles
+from raymesh.lightgbm._data.schema import FeatureSchema
 from raymesh.lightgbm._data.sources import read_whole
 from raymesh.lightgbm._engine.arrays import is_sparse
 
@@ -27,7 +27,7 @@ class TrainResult:
     evals: dict[str, dict[str, list[float]]] = field(repr=False)
     num_rows: int
     restarts: int
-    _schema: Schema = field(repr=False)
+    _schema: FeatureSchema = field(repr=False)
 
     @property
     def classes(self) -> list[str] | None:
@@ -36,7 +36,7 @@ class TrainResult:
 
     def predict(self, table: Any, **options: Any) -> Any:
         """`booster.predict` for data as it was trained on. An unknown category counts as null."""
-        roles = Roles(features=tuple(self._schema.names))
+        roles = ColumnRoles(features=tuple(self._schema.names))
         blocks = read_whole(table, roles, "the table")
         parts = [self.booster.predict(self._schema.encode(block), **options) for block in blocks]
         if not parts:

@@ -13,17 +13,17 @@ from raymesh._driver.loop import driver_loop
 from raymesh._future import Future, launch
 from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh.errors import ConfigError, MemberError
-from raymesh.lightgbm._data.blocks import Roles
-from raymesh.lightgbm._data.sources import find_pieces
-from raymesh.lightgbm._engine.c_api import spell
-from raymesh.lightgbm._engine.model_text import Model
-from raymesh.lightgbm._engine.params import RANKING, Params, read_params
+from raymesh.lightgbm._data.blocks import ColumnRoles
+from raymesh.lightgbm._data.sources import find_fragments
+from raymesh.lightgbm._engine.c_api import format_param
+from raymesh.lightgbm._engine.model_text import ModelText
+from raymesh.lightgbm._engine.params import RANKING, TrainParams, read_params
 from raymesh.lightgbm._result import TrainResult
 from raymesh.lightgbm._training.forced_files import read_files
-from raymesh.lightgbm._training.job import Job
-from raymesh.lightgbm._training.loop import Outcome, fit
-from raymesh.lightgbm._training.param_warnings import warn_of_caveats
-from raymesh.lightgbm._training.progress import OnRound, Progress
+from raymesh.lightgbm._training.job import TrainingJob
+from raymesh.lightgbm._training.loop import FitOutcome, fit
+from raymesh.lightgbm._training.param_warnings import warn_about_params
+from raymesh.lightgbm._training.progress import OnRound, ProgressReporter
 
 if TYPE_CHECKING:
     import lightgbm
@@ -53,38 +53,40 @@ def train(
 ) -> Future[TrainResult]:
     """Trains one LightGBM model on an elastic group. docs/lightgbm.md describes the arguments."""
     scale = as_scale(scale)
-    most_members = scale.max or scale.min
-    settings = read_params(params, num_boost_round, most_members)
+    max_members = scale.max or scale.min
+    settings = read_params(params, num_boost_round, max_members)
     if not isinstance(valid_sets, Mapping | None):
         raise ConfigError("valid_sets maps names to data, as in {'valid': table}")
     valid = dict(valid_sets or {})
     functions = list(feval) if isinstance(feval, Sequence) else [feval] if feval else []
     if not all(map(callable, [*functions, on_round or print])):
         raise ConfigError("feval and on_round take functions")
-    job = Job(
+    job = TrainingJob(
         params=settings.without("categorical_feature"),
         roles=_read_roles(features, label, weight, group, init_score),
         categorical=_read_categorical(categorical_feature, settings),
         feval=functions,
-        earlier=_read_model(init_model),
+        init_model=_read_model(init_model),
         reports_each_round=on_round is not None,
-        unwatched=[name for name, some in valid.items() if some is data],
+        same_as_training=[name for name, some in valid.items() if some is data],
         forced=read_files(settings, {}),
     )
     _check_combination(job, valid)
-    warn_of_caveats(settings, most_members)
+    warn_about_params(settings, max_members)
 
-    def locate() -> Job:
+    def locate() -> TrainingJob:
         return dataclasses.replace(
             job,
-            data=find_pieces(data, job.roles, "data"),
+            data=find_fragments(data, job.roles, "data"),
             valid={
-                name: find_pieces(some, job.roles, f"valid_sets[{name!r}]")
+                name: find_fragments(some, job.roles, f"valid_sets[{name!r}]")
                 for name, some in valid.items()
             },
         )
 
-    progress = Progress(settings.rounds, on_round)  # on this thread, so in the caller's cell
+    progress = ProgressReporter(
+        settings.rounds, on_round
+    )  # on this thread, so in the caller's cell
 
     async def drive() -> TrainResult:
         located = await asyncio.to_thread(locate)
@@ -100,7 +102,7 @@ def train(
             # The import takes seconds, which the members' start hides.
             asyncio.get_running_loop().run_in_executor(None, importlib.import_module, "lightgbm")
             try:
-                outcome: Outcome = (await run)[0]
+                outcome: FitOutcome = (await run)[0]
             except MemberError as error:
                 if isinstance(error.cause, ConfigError):
                     raise error.cause from None
@@ -110,7 +112,7 @@ def train(
     return launch(drive(), driver_loop())
 
 
-def _result(outcome: Outcome) -> TrainResult:
+def _result(outcome: FitOutcome) -> TrainResult:
     import lightgbm
 
     booster = lightgbm.Booster(model_str=outcome.model)
@@ -134,12 +136,12 @@ def _name(argument: str, value: object) -> str:
     return str(value)
 
 
-def _read_roles(features: Any, label: Any, weight: Any, group: Any, init_score: Any) -> Roles:
+def _read_roles(features: Any, label: Any, weight: Any, group: Any, init_score: Any) -> ColumnRoles:
     if isinstance(features, str):
         raise ConfigError(f"features takes a list of names, not {features!r}")
     if not isinstance(init_score, list | tuple):
         init_score = [] if init_score is None else [init_score]
-    roles = Roles(
+    roles = ColumnRoles(
         None if features is None else tuple(_name("features", name) for name in features),
         None if label is None else _name("label", label),
         None if weight is None else _name("weight", weight),
@@ -156,20 +158,20 @@ def _read_roles(features: Any, label: Any, weight: Any, group: Any, init_score: 
     return roles
 
 
-def _read_categorical(given: Any, params: Params) -> list[str | int] | None:
+def _read_categorical(given: Any, params: TrainParams) -> list[str | int] | None:
     if isinstance(given, str):
         if given != "auto":
             raise ConfigError(f"categorical_feature takes a list or 'auto', not {given!r}")
         if (given := params.get("categorical_feature")) is None:
             return None
     if isinstance(given, str | Integral):  # as LightGBM spells it: "0,2" or "name:a,b"
-        if spell(given).startswith("name:"):
-            return list(spell(given).removeprefix("name:").split(","))
+        if format_param(given).startswith("name:"):
+            return list(format_param(given).removeprefix("name:").split(","))
         return [int(position) for position in params.numbers("categorical_feature")]
     return [int(item) if isinstance(item, Integral) else str(item) for item in given]
 
 
-def _read_model(model: Any) -> Model | None:
+def _read_model(model: Any) -> ModelText | None:
     if model is None:
         return None
     if hasattr(model, "model_to_string"):
@@ -183,16 +185,16 @@ def _read_model(model: Any) -> Model | None:
         raise ConfigError(f"init_model takes a Booster or a path, not a {type(model).__name__}")
     if not text.startswith("tree\n") or "\nend of trees\n" not in text:
         raise ConfigError(f"init_model {model} isn't a whole LightGBM model")
-    return Model.parse(text)
+    return ModelText.parse(text)
 
 
-def _check_combination(job: Job, valid: Mapping[str, Any]) -> None:
+def _check_combination(job: TrainingJob, valid: Mapping[str, Any]) -> None:
     params = job.params
     if job.roles.group is None and (params.objective in RANKING or params.flag("bagging_by_query")):
         raise ConfigError("ranking needs group=, the column with each row's query id")
-    if params.number("early_stopping_round", 0) > 0 and len(valid) == len(job.unwatched):
+    if params.number("early_stopping_round", 0) > 0 and len(valid) == len(job.same_as_training):
         raise ConfigError("early stopping needs valid_sets with data that isn't trained on")
-    if params["boosting"] == "rf" and (job.earlier or job.roles.init_score):
+    if params["boosting"] == "rf" and (job.init_model or job.roles.init_score):
         raise ConfigError("rf averages its trees, so it can't start from init_model or init_score")
-    if job.earlier is not None and job.earlier.is_forest:
+    if job.init_model is not None and job.init_model.is_forest:
         raise ConfigError("init_model is a random forest, whose average more trees can't add to")

@@ -11,8 +11,7 @@ import numpy as np
 import pandas as pd
 
 import raymesh
-from raymesh.lightgbm._training import loop as _fit
-from raymesh.lightgbm._training import scores as _scores
+from raymesh.lightgbm._training import loop, scores
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -106,10 +105,10 @@ class ScriptedContext:
 def one_generation(_, fit, job, stored, stop_at, forget):
     me = ScriptedContext(stored, stop_at)
     if me.rank in forget:
-        _scores._kept.clear()
+        scores._snapshots.clear()
     with (
         mock.patch.object(raymesh, "context", lambda: me),
-        mock.patch.multiple(_fit, _BYTES_A_SECOND=np.inf, _SNAPSHOT_INTERVAL=0),
+        mock.patch.multiple(loop, _COMMIT_BYTES_PER_SECOND=np.inf, _SNAPSHOT_INTERVAL=0),
     ):
         try:
             return fit(job), me.stored, me.commits

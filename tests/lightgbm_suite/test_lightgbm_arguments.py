@@ -7,7 +7,7 @@ from lightgbm_helpers import labelled
 from raymesh import ConfigError
 from raymesh.lightgbm import train
 from raymesh.lightgbm._engine.params import read_params
-from raymesh.lightgbm._training.param_warnings import warn_of_caveats
+from raymesh.lightgbm._training.param_warnings import warn_about_params
 
 DATA = np.eye(3), np.arange(3)
 
@@ -51,7 +51,7 @@ def test_refused_at_the_call(params, options, message):
 def test_aliases_become_main_names(caplog):
     given = {"application": "MAE", "n_estimators": 7, "eta": 1, "learning_rate": 0.5, "leafs": 3}
 
-    params = read_params(given | {"tree_type": "serial", "max_depth": None}, 100, most_members=1)
+    params = read_params(given | {"tree_type": "serial", "max_depth": None}, 100, max_members=1)
 
     assert (params.objective, params.rounds, params["learning_rate"]) == ("regression_l1", 7, 0.5)
     assert not {"eta", "leafs", "max_depth"} & params.keys()
@@ -81,7 +81,7 @@ def test_a_misspelt_metric_is_named_in_the_driver(warm, caplog):
     ],
 )
 def test_a_fallback_is_announced(caplog, params, members, message):
-    warn_of_caveats(read_params(params, 1, members), members)
+    warn_about_params(read_params(params, 1, members), members)
     assert message in caplog.text
 
 
@@ -94,5 +94,5 @@ def test_a_fallback_is_announced(caplog, params, members, message):
     ],
 )
 def test_what_works_gets_no_warning(caplog, params, members):
-    warn_of_caveats(read_params(params, 1, members), members)
+    warn_about_params(read_params(params, 1, members), members)
     assert not caplog.records

@@ -14,7 +14,7 @@ from raymesh import ConfigError
 from raymesh.lightgbm import train
 from raymesh.lightgbm._engine.c_api import aliases
 from raymesh.lightgbm._engine.params import read_params
-from raymesh.lightgbm._training.param_warnings import warn_of_caveats
+from raymesh.lightgbm._training.param_warnings import warn_about_params
 
 MONOTONE = {"monotone_constraints": [-1, 0, 1, 0, 0, 0, 0]}
 DROP_ALL = {"uniform_drop": True, "boost_from_average": False}
@@ -249,7 +249,7 @@ def test_some_parameters_change_no_model(warm, tmp_path):
 
 @pytest.mark.parametrize("name", WARNS)
 def test_the_driver_warns(caplog, name):
-    warn_of_caveats(read_params({name: WARNS[name]}, 1, 2), 2)
+    warn_about_params(read_params({name: WARNS[name]}, 1, 2), 2)
     assert name in caplog.text
 
 

@@ -6,7 +6,7 @@ import pytest
 from pyarrow import fs
 
 from raymesh import ConfigError
-from raymesh.lightgbm._data.blocks import Roles
+from raymesh.lightgbm._data.blocks import ColumnRoles
 from raymesh.lightgbm._data.listing import _resolve
 from raymesh.lightgbm._data.sources import read_whole
 
@@ -22,7 +22,7 @@ def write(*paths):
 
 
 def read(data, **roles):
-    return list(read_whole(data, Roles(label="y", **roles), "data"))
+    return list(read_whole(data, ColumnRoles(label="y", **roles), "data"))
 
 
 @pytest.fixture

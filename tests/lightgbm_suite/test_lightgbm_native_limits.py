@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from raymesh import ConfigError
-from raymesh.lightgbm._engine import limits as _limits
+from raymesh.lightgbm._engine import limits
 from raymesh.lightgbm._engine.limits import check_row_count, check_score_count
 
 RNG = np.random.default_rng(1)
@@ -176,7 +176,7 @@ def test_too_many_rows_are_refused_before_any_is_read(warm, tmp_path):
 )
 def test_a_loaders_rows_and_all_classes_scores_are_counted(warm, rows, held, message):
     def set_limit(_, most):
-        _limits._MOST = most
+        limits._MAX_COUNT = most
 
     def loader(count):
         return lambda: (np.eye(count, 2), np.arange(count) % 3)
@@ -188,7 +188,7 @@ def test_a_loaders_rows_and_all_classes_scores_are_counted(warm, rows, held, mes
             options = {"valid_sets": {"v": loader(held)}, "label": None}
             warm.train({"objective": "multiclass"}, loader(rows), 1, **options)
     finally:
-        warm.groups[1].call(set_limit, _limits._MOST).result()
+        warm.groups[1].call(set_limit, limits._MAX_COUNT).result()
 
 
 def test_the_library_is_found_where_lightgbm_looks_for_it(tmp_path):

@@ -264,15 +264,15 @@ def test_arrays_need_neither_pandas_nor_pyarrow_nor_the_python_package():
 import sys
 sys.modules["pandas"] = sys.modules["pyarrow"] = None
 import numpy, raymesh, scipy.sparse
-from raymesh.lightgbm._data.blocks import Roles
+from raymesh.lightgbm._data.blocks import ColumnRoles
 from raymesh.lightgbm._engine.params import read_params
 from raymesh.lightgbm._data.sources import read_whole
 
 read_params({"eta": 1}, 1, 1)
 parts = [(numpy.eye(3), ["a", "b", "a"]), (scipy.sparse.eye(3), numpy.arange(3))]
-assert [len(block) for block in read_whole(parts, Roles(), "data")] == [3, 3]
+assert [len(block) for block in read_whole(parts, ColumnRoles(), "data")] == [3, 3]
 assert not {"lightgbm", "sklearn", "torch"} & set(sys.modules)
-next(read_whole("x.parquet", Roles(), "data"))
+next(read_whole("x.parquet", ColumnRoles(), "data"))
 """
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     assert ran.stderr.endswith("reading Parquet needs pyarrow: pip install 'raymesh[tables]'\n")

@@ -9,8 +9,8 @@ import numpy as np
 
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.columns import (
-    Column,
-    Kind,
+    ColumnKind,
+    NumericColumn,
     UnusableColumnError,
     float_type,
     library_of,
@@ -18,12 +18,12 @@ from raymesh.lightgbm._data.columns import (
 )
 from raymesh.lightgbm._engine.arrays import Matrix, is_sparse, spans
 
-_MOST_ROWS = 65_536
-_MOST_CELLS = 1 << 19
+_MAX_ROWS = 65_536
+_MAX_CELLS = 1 << 19
 
 
 @dataclass(frozen=True)
-class Roles:
+class ColumnRoles:
     """The columns that the user named. Without `features`, all the others are features."""
 
     features: tuple[str, ...] | None = None
@@ -55,28 +55,33 @@ class Roles:
 
 
 @dataclass
-class Block:
+class RowBlock:
     """Some rows of one source. An array's columns have no `names`, and count by position."""
 
     source: str
     features: Matrix
     names: list[str] | None = None
-    targets: dict[str, Column] = field(default_factory=dict)
-    kinds: dict[str, Kind] = field(default_factory=dict)
-    words: dict[str, list[Any]] = field(default_factory=dict)
+    targets: dict[str, NumericColumn] = field(default_factory=dict)
+    kinds: dict[str, ColumnKind] = field(default_factory=dict)
+    categories: dict[str, list[Any]] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return int(self.features.shape[0])
 
-    def part(self, span: slice) -> "Block":
+    def part(self, span: slice) -> "RowBlock":
         if span == slice(0, len(self)):
             return self
-        targets = {name: Column(old.values[span], old.words) for name, old in self.targets.items()}
-        return Block(self.source, self.features[span], self.names, targets, self.kinds, self.words)
+        targets = {
+            name: NumericColumn(old.values[span], old.categories)
+            for name, old in self.targets.items()
+        }
+        return RowBlock(
+            self.source, self.features[span], self.names, targets, self.kinds, self.categories
+        )
 
 
 def block_rows(width: int) -> int:
-    return min(_MOST_ROWS, max(1024, _MOST_CELLS // max(width, 1)))
+    return min(_MAX_ROWS, max(1024, _MAX_CELLS // max(width, 1)))
 
 
 def index_columns(schema: Any) -> list[str]:
@@ -85,7 +90,7 @@ def index_columns(schema: Any) -> list[str]:
     return [name for name in stored if isinstance(name, str)]
 
 
-def cut(data: Any, roles: Roles, source: str) -> Iterator[Block]:
+def to_blocks(data: Any, roles: ColumnRoles, source: str) -> Iterator[RowBlock]:
     """The blocks of a table, a matrix or `(X, y)`."""
     if isinstance(data, tuple) and len(data) != 2:
         raise ConfigError(f"{source} is a tuple but not (X, y); partitions go in a list")
@@ -107,11 +112,11 @@ def cut(data: Any, roles: Roles, source: str) -> Iterator[Block]:
             features = _join([found[name] for name in names], span.stop - span.start)
         targets = {name: found[name].decoded() for name in roles.targets if name in found}
         kinds = {name: column.kind for name, column in (found | targets).items()}
-        words = {name: some for name in names or () if (some := found[name].words)}
-        yield Block(source, features, names, targets, kinds, words)
+        categories = {name: some for name in names or () if (some := found[name].categories)}
+        yield RowBlock(source, features, names, targets, kinds, categories)
 
 
-def _columns_of(table: Any, roles: Roles, source: str) -> dict[str, Any] | None:
+def _columns_of(table: Any, roles: ColumnRoles, source: str) -> dict[str, Any] | None:
     """The columns to read by name, or None if this is no table."""
     index: list[str] = []
     if isinstance(table, Mapping) or (library_of(table) == "pandas" and table.ndim == 2):
@@ -127,10 +132,10 @@ def _columns_of(table: Any, roles: Roles, source: str) -> dict[str, Any] | None:
     }
 
 
-def _targets_of(y: Any, roles: Roles, source: str) -> dict[str, Any]:
+def _targets_of(y: Any, roles: ColumnRoles, source: str) -> dict[str, Any]:
     if y is None:
         return {}
-    table = _columns_of(y, Roles(), source)
+    table = _columns_of(y, ColumnRoles(), source)
     if table is None:
         column = y if library_of(y) else np.atleast_1d(y)
         return {
@@ -164,7 +169,7 @@ def _as_floats(matrix: Matrix, source: str) -> Matrix:
         raise ConfigError(f"X of {source} isn't all numbers ({error}); pass a table") from None
 
 
-def _read(column: Any, span: slice, name: str, source: str) -> Column:
+def _read(column: Any, span: slice, name: str, source: str) -> NumericColumn:
     try:
         return to_column(getattr(column, "iloc", column)[span])
     except UnusableColumnError as error:
@@ -174,7 +179,7 @@ def _read(column: Any, span: slice, name: str, source: str) -> Column:
         ) from None
 
 
-def _join(columns: list[Column], rows: int) -> Matrix:
+def _join(columns: list[NumericColumn], rows: int) -> Matrix:
     dtype = np.result_type(np.float32, *{float_type(column.values) for column in columns})
     matrix = np.empty((rows, len(columns)), dtype)
     for position, column in enumerate(columns):

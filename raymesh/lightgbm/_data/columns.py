@@ -10,7 +10,7 @@ import numpy as np
 
 from raymesh.lightgbm._engine.arrays import Array
 
-Kind = Literal["numbers", "text", "numbered categories", "blank"]
+ColumnKind = Literal["numbers", "text", "numbered categories", "blank"]
 
 
 class UnusableColumnError(Exception):
@@ -18,23 +18,23 @@ class UnusableColumnError(Exception):
 
 
 @dataclass(frozen=True)
-class Column:
-    """NaN marks a null. With `words`, the values are positions in it."""
+class NumericColumn:
+    """NaN marks a null. With `categories`, the values are positions in it."""
 
     values: Array
-    words: list[Any] | None = None
+    categories: list[Any] | None = None
 
     @property
-    def kind(self) -> Kind:
-        if self.words:
-            return "text" if isinstance(self.words[0], str) else "numbered categories"
+    def kind(self) -> ColumnKind:
+        if self.categories:
+            return "text" if isinstance(self.categories[0], str) else "numbered categories"
         return "blank" if np.isnan(self.values).all() else "numbers"
 
-    def decoded(self) -> "Column":
+    def decoded(self) -> "NumericColumn":
         """With numbered categories as the numbers that they stand for."""
         if self.kind != "numbered categories":
             return self
-        return Column(look_up(self.values, np.array(self.words)))
+        return NumericColumn(look_up(self.values, np.array(self.categories)))
 
 
 def look_up(positions: Array, table: Array) -> Array:
@@ -53,11 +53,11 @@ def float_type(values: Array) -> type[np.float32 | np.float64]:
 
 def library_of(value: object) -> str:
     """Which of pandas and pyarrow a value is from, found without importing either."""
-    homes = {base.__module__.partition(".")[0] for base in type(value).__mro__}
-    return next(iter(homes & {"pandas", "pyarrow"}), "")
+    packages = {base.__module__.partition(".")[0] for base in type(value).__mro__}
+    return next(iter(packages & {"pandas", "pyarrow"}), "")
 
 
-def to_column(data: Any) -> Column:
+def to_column(data: Any) -> NumericColumn:
     if library_of(data) == "pyarrow":
         return _from_arrow(data)
     if library_of(data) == "pandas":
@@ -65,11 +65,11 @@ def to_column(data: Any) -> Column:
     return _from_numpy(np.asarray(data))
 
 
-def _from_numpy(array: Array) -> Column:
+def _from_numpy(array: Array) -> NumericColumn:
     if array.ndim != 1:
         raise UnusableColumnError(f"an array of shape {array.shape}")
     if array.dtype.kind in "biuf":
-        return Column(array)
+        return NumericColumn(array)
     if array.dtype.kind not in "OUST":
         raise UnusableColumnError(f"values of type {array.dtype}")
     seen: dict[Any, int] = {}
@@ -80,7 +80,7 @@ def _from_numpy(array: Array) -> Column:
     return _from_codes(codes, list(seen)).decoded()
 
 
-def _from_pandas(series: Any) -> Column:
+def _from_pandas(series: Any) -> NumericColumn:
     if series.dtype.name == "category":
         return _from_codes(series.array.codes, series.array.categories.tolist())
     if hasattr(series.dtype, "pyarrow_dtype"):
@@ -88,26 +88,26 @@ def _from_pandas(series: Any) -> Column:
     if series.dtype.kind in "biuf":
         if isinstance(series.dtype, np.dtype) or not series.hasnans:
             return _from_numpy(series.to_numpy())
-        return Column(series.to_numpy(np.float64, na_value=np.nan))
+        return NumericColumn(series.to_numpy(np.float64, na_value=np.nan))
     try:
-        codes, words = series.factorize()
+        codes, categories = series.factorize()
     except TypeError:
         raise UnusableColumnError("lists or other nested values") from None
-    return _from_codes(codes, words.tolist()).decoded()
+    return _from_codes(codes, categories.tolist()).decoded()
 
 
-def _from_arrow(array: Any) -> Column:
+def _from_arrow(array: Any) -> NumericColumn:
     import pyarrow as pa
 
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
     kind, types = array.type, pa.types
     if array.null_count == len(array):
-        return Column(np.full(len(array), np.nan, np.float32))
+        return NumericColumn(np.full(len(array), np.nan, np.float32))
     if types.is_boolean(kind) or types.is_decimal(kind):
         array = array.cast(pa.float32() if types.is_boolean(kind) else pa.float64())
     if types.is_integer(array.type) or types.is_floating(array.type):
-        return Column(_arrow_numbers(array))
+        return NumericColumn(_arrow_numbers(array))
     if not types.is_dictionary(kind):
         if not str(kind).removeprefix("large_").startswith(("string", "binary")):
             raise UnusableColumnError(f"values of type {kind}")
@@ -133,19 +133,19 @@ def _arrow_numbers(array: Any) -> Array:
     return np.where(bits[span.start % 8 :], values, np.nan)
 
 
-def _from_codes(codes: Array, dictionary: Sequence[Any]) -> Column:
-    """Keeps the words that occur: which others a shard declares mustn't change the model."""
+def _from_codes(codes: Array, dictionary: Sequence[Any]) -> NumericColumn:
+    """Keeps the categories that occur: which others a shard declares mustn't change the model."""
     used, codes = np.unique(codes, return_inverse=True)
-    words = [_word(dictionary[code]) if code >= 0 else None for code in used.tolist()]
-    present = np.array([word is not None for word in words])
-    words = [word for word in words if word is not None]
-    if len({isinstance(word, str) for word in words}) > 1:
+    categories = [_category(dictionary[code]) if code >= 0 else None for code in used.tolist()]
+    present = np.array([category is not None for category in categories])
+    categories = [category for category in categories if category is not None]
+    if len({isinstance(category, str) for category in categories}) > 1:
         raise UnusableColumnError("both text and numbers")
     positions = np.where(present, np.cumsum(present) - 1, np.nan).astype(np.float32)
-    return Column(positions[codes], words or None)
+    return NumericColumn(positions[codes], categories or None)
 
 
-def _word(value: Any) -> str | float | None:
+def _category(value: Any) -> str | float | None:
     if isinstance(value, np.generic):
         value = value.item()
     if value is None or type(value).__name__ == "NAType" or value != value:

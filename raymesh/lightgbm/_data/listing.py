@@ -17,7 +17,7 @@ from urllib.parse import quote
 from raymesh._log import Log
 from raymesh.errors import ConfigError
 
-Location = str | os.PathLike[str]
+ParquetLocation = str | os.PathLike[str]
 
 # A `?` begins the query only before `option=`. Any other is the glob's.
 _URI = re.compile(r"(?P<host>.*?://[^/?]*)(?P<path>.*?)(?P<query>\?[A-Za-z_]\w*=[^?]*)?", re.DOTALL)
@@ -32,19 +32,19 @@ _ICEBERG_VERSION = re.compile(r"v?\d.*\.metadata\.json(\.gz)?")
 
 
 @dataclass(frozen=True)
-class Listing:
+class FileListing:
     """`root` is the location up to its first wildcard.
 
-    `suspects` are the folders above the files that may be a table's.
+    `table_candidates` are the folders above the files that may be a table's.
     """
 
     filesystem: Any
     root: str
     paths: list[str]
-    suspects: list[str]
+    table_candidates: list[str]
 
 
-def list_files(locations: Sequence[Location], pool: Executor) -> list[Listing]:
+def list_files(locations: Sequence[ParquetLocation], pool: Executor) -> list[FileListing]:
     try:
         import pyarrow.fs  # noqa: F401
     except ImportError:
@@ -55,7 +55,7 @@ def list_files(locations: Sequence[Location], pool: Executor) -> list[Listing]:
     return listings
 
 
-def _list(location: str) -> Listing:
+def _list(location: str) -> FileListing:
     import pyarrow as pa
 
     try:
@@ -77,27 +77,27 @@ def _resolve(location: str) -> tuple[Any, str]:
     return filesystem, pattern.rstrip("/")
 
 
-def _search(filesystem: Any, pattern: str) -> Listing:
+def _search(filesystem: Any, pattern: str) -> FileListing:
     from pyarrow.fs import FileSelector, FileType
 
     found = filesystem.get_file_info(pattern)
     if found.is_file:
-        return Listing(filesystem, pattern, [pattern], _folders_above(pattern))
+        return FileListing(filesystem, pattern, [pattern], _folders_above(pattern))
     parts = pattern.split("/")
     literal = parts
     if found.type == FileType.NotFound:
         literal = list(itertools.takewhile(lambda part: not glob.has_magic(part), parts))
     root = "/".join(literal)
-    paths, marked = [], set()
+    paths, with_log = [], set()
     for file in filesystem.get_file_info(FileSelector(root, allow_not_found=True, recursive=True)):
         below = file.path.removeprefix(root).strip("/").split("/")
         hidden = any(part[0] == "." or (part[0] == "_" and "=" not in part) for part in below)
         if file.is_file and not hidden and _matches(below, parts[len(literal) :]):
             paths.append(file.path)
         elif file.base_name in _TABLE_FORMATS:
-            marked.add(posixpath.dirname(file.path))
-    marked &= {folder for path in paths for folder in _folders_above(path)}
-    return Listing(filesystem, root, sorted(paths), [*sorted(marked), *_folders_above(root)])
+            with_log.add(posixpath.dirname(file.path))
+    with_log &= {folder for path in paths for folder in _folders_above(path)}
+    return FileListing(filesystem, root, sorted(paths), [*sorted(with_log), *_folders_above(root)])
 
 
 def _folders_above(path: str) -> list[str]:
@@ -113,33 +113,33 @@ def _matches(path: Sequence[str], pattern: Sequence[str]) -> bool:
     return fnmatch.fnmatchcase(path[0], pattern[0]) and _matches(path[1:], pattern[1:])
 
 
-def _refuse_tables(listings: list[Listing], pool: Executor) -> None:
+def _refuse_tables(listings: list[FileListing], pool: Executor) -> None:
     """Files that are named one by one may come from the table's log, so they only get a warning."""
-    filesystems = {folder: each.filesystem for each in listings for folder in each.suspects}
+    filesystems = {folder: each.filesystem for each in listings for folder in each.table_candidates}
     searched = {
-        folder for each in listings if each.paths != [each.root] for folder in each.suspects
+        folder for each in listings if each.paths != [each.root] for folder in each.table_candidates
     }
-    marks = pool.map(_table_mark, filesystems.values(), filesystems)
-    for folder, mark in zip(filesystems, marks, strict=True):
-        if mark is not None:
-            name, reader = _TABLE_FORMATS[mark]
+    log_folders = pool.map(_table_log_folder, filesystems.values(), filesystems)
+    for folder, log_folder in zip(filesystems, log_folders, strict=True):
+        if log_folder is not None:
+            name, reader = _TABLE_FORMATS[log_folder]
             problem = f"the {name} table {folder} keeps the files of removed and changed rows"
             if folder in searched:
                 raise ConfigError(f"{problem}; read it with {reader}, and pass that Dataset")
             Log().warning(f"{problem}; name only current files, or read it with {reader}")
 
 
-def _table_mark(filesystem: Any, folder: str) -> str | None:
+def _table_log_folder(filesystem: Any, folder: str) -> str | None:
     from pyarrow.fs import FileSelector, FileType
 
-    for mark in _TABLE_FORMATS:
+    for log_folder in _TABLE_FORMATS:
         with suppress(OSError):  # a folder above the data may be closed to this user
-            path = f"{folder}/{mark}"
+            path = f"{folder}/{log_folder}"
             if filesystem.get_file_info(path).type != FileType.Directory:
                 continue
-            if mark != "metadata" or any(
+            if log_folder != "metadata" or any(
                 _ICEBERG_VERSION.fullmatch(file.base_name)
                 for file in filesystem.get_file_info(FileSelector(path))
             ):
-                return mark
+                return log_folder
     return None

@@ -12,8 +12,14 @@ from urllib.parse import unquote
 import numpy as np
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._data.blocks import Block, Roles, block_rows, cut, index_columns
-from raymesh.lightgbm._data.listing import Location, list_files
+from raymesh.lightgbm._data.blocks import (
+    ColumnRoles,
+    RowBlock,
+    block_rows,
+    index_columns,
+    to_blocks,
+)
+from raymesh.lightgbm._data.listing import ParquetLocation, list_files
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 
@@ -31,7 +37,7 @@ class ParquetFile:
     keys: dict[str, Any]
     outer: list[str]
 
-    def read(self, roles: Roles, span: slice) -> Iterator[Block]:
+    def read(self, roles: ColumnRoles, span: slice) -> Iterator[RowBlock]:
         keys = roles.choose(list(self.keys), self.path, self.outer)
         with _opened(self.filesystem, self.path) as file:
             schema = file.schema_arrow
@@ -43,7 +49,7 @@ class ParquetFile:
                 rows = max(map(len, columns.values()))
                 for key in keys:
                     columns.setdefault(key, np.full(rows, self.keys[key]))
-                yield from cut(columns, roles, self.path)
+                yield from to_blocks(columns, roles, self.path)
 
 
 def _numbered_categories(schema: Any) -> set[str]:
@@ -53,7 +59,7 @@ def _numbered_categories(schema: Any) -> set[str]:
     return named & {field.name for field in schema if not str(field.type).startswith("dictionary")}
 
 
-def find_files(locations: Sequence[Location]) -> list[list[ParquetFile]]:
+def find_files(locations: Sequence[ParquetLocation]) -> list[list[ParquetFile]]:
     """The files of each location of one set of data. Only their footers are read."""
     if not locations:
         return []
@@ -61,11 +67,11 @@ def find_files(locations: Sequence[Location]) -> list[list[ParquetFile]]:
         listings = list_files(locations, pool)
         paths = [path for listing in listings for path in listing.paths]
         filesystems = [listing.filesystem for listing in listings for _ in listing.paths]
-        facts = zip(pool.map(_count_rows, filesystems, paths), _hive_keys(paths), strict=True)
+        details = zip(pool.map(_count_rows, filesystems, paths), _hive_keys(paths), strict=True)
     shared = _partition_keys(paths) if len(locations) > 1 else set()
 
     def describe(filesystem: Any, root: str, path: str) -> ParquetFile:
-        rows, keys = next(facts)
+        rows, keys = next(details)
         inner = shared | _keys_in(path.removeprefix(root)).keys()
         return ParquetFile(filesystem, path, rows, keys, [key for key in keys if key not in inner])
 
@@ -106,13 +112,13 @@ def _hive_keys(paths: list[str]) -> list[dict[str, Any]]:
     return keys
 
 
-def _typed(words: set[str]) -> dict[str, Any]:
+def _typed(texts: set[str]) -> dict[str, Any]:
     """A folder's name carries no type, so the narrowest that fits all of a key's values counts."""
-    for parse in (int, float, lambda word: ("false", "true").index(word.lower())):
+    for parse in (int, float, lambda text: ("false", "true").index(text.lower())):
         with suppress(ValueError):
-            if not any("_" in word for word in words):  # Python reads 1_2 as twelve
-                return {word: parse(word) for word in words}
-    return {word: word for word in words}
+            if not any("_" in text for text in texts):  # Python reads 1_2 as twelve
+                return {text: parse(text) for text in texts}
+    return {text: text for text in texts}
 
 
 @contextmanager

@@ -10,25 +10,25 @@ from typing import Any
 import numpy as np
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._data.blocks import Block, Roles
-from raymesh.lightgbm._data.columns import Kind, look_up
+from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock
+from raymesh.lightgbm._data.columns import ColumnKind, look_up
 from raymesh.lightgbm._data.init_model import extended_vocabularies, kept_classes
 from raymesh.lightgbm._engine.arrays import Array, Matrix, is_sparse
-from raymesh.lightgbm._engine.communicator import Crew
-from raymesh.lightgbm._engine.model_text import Model
+from raymesh.lightgbm._engine.communicator import RankCommunicator
+from raymesh.lightgbm._engine.model_text import ModelText
 
 
 @dataclass(frozen=True)
-class Layout:
+class BlockLayout:
     """What a block looks like, without its rows."""
 
     width: int
     names: tuple[str, ...] | None
-    kinds: tuple[tuple[str, Kind], ...]
+    kinds: tuple[tuple[str, ColumnKind], ...]
 
 
 @dataclass(frozen=True)
-class Schema:
+class FeatureSchema:
     """`vocabularies` lists the values of the columns that the model sees as codes.
 
     The `categorical` columns are these, and those that hold codes already.
@@ -39,22 +39,22 @@ class Schema:
     categorical: list[int] = field(default_factory=list)
     classes: list[str] | None = None
 
-    def encode(self, block: Block) -> Matrix:
+    def encode(self, block: RowBlock) -> Matrix:
         """The block's features in the model's order, with NaN for a value that it doesn't know."""
         matrix = self._arranged(block)
-        if block.names is None or not (self.vocabularies or block.words):
+        if block.names is None or not (self.vocabularies or block.categories):
             return matrix
         matrix = matrix.astype(matrix.dtype if self._fits_float32(block) else np.float64)
         for position, name in enumerate(self.names):
-            if name in self.vocabularies or name in block.words:
+            if name in self.vocabularies or name in block.categories:
                 matrix[:, position] = self._recoded(block, name, matrix[:, position])
         return matrix
 
-    def _fits_float32(self, block: Block) -> bool:
+    def _fits_float32(self, block: RowBlock) -> bool:
         small = all(len(vocabulary) <= 2**24 for vocabulary in self.vocabularies.values())
-        return small and block.words.keys() <= self.vocabularies.keys()
+        return small and block.categories.keys() <= self.vocabularies.keys()
 
-    def _arranged(self, block: Block) -> Matrix:
+    def _arranged(self, block: RowBlock) -> Matrix:
         if block.names is None:
             if (width := block.features.shape[1]) != len(self.names):
                 raise ConfigError(f"{block.source} has {width} features, not {len(self.names)}")
@@ -67,7 +67,7 @@ class Schema:
                 raise ConfigError(f"{block.source} has no column {name!r}")
         return block.features.take([positions[name] for name in self.names], axis=1)
 
-    def _recoded(self, block: Block, name: str, values: Array) -> Array:
+    def _recoded(self, block: RowBlock, name: str, values: Array) -> Array:
         kind, vocabulary = block.kinds[name], self.vocabularies.get(name)
         if kind == "blank":
             return values
@@ -76,47 +76,47 @@ class Schema:
                 f"column {name!r} of {block.source} holds {kind}, unlike the training data"
             )
         if vocabulary is None:
-            return look_up(values, np.array(block.words[name], np.float64))
-        words = block.words.get(name)
-        if words is None:
+            return look_up(values, np.array(block.categories[name], np.float64))
+        categories = block.categories.get(name)
+        if categories is None:
             unique, values = np.unique(values, return_inverse=True)
-            words = unique.tolist()
+            categories = unique.tolist()
         codes = self._codes[name]
-        return look_up(values, np.array([codes.get(word, np.nan) for word in words]))
+        return look_up(values, np.array([codes.get(category, np.nan) for category in categories]))
 
     @functools.cached_property
     def _codes(self) -> dict[str, dict[Any, int]]:
         return {
-            name: {word: code for code, word in enumerate(vocabulary)}
+            name: {category: code for code, category in enumerate(vocabulary)}
             for name, vocabulary in self.vocabularies.items()
         }
 
 
 def agree_on_schema(
-    crew: Crew,
-    blocks: Sequence[Block],
-    roles: Roles,
+    comm: RankCommunicator,
+    blocks: Sequence[RowBlock],
+    roles: ColumnRoles,
     categorical: Sequence[str | int],
-    earlier: Model | None,
-) -> Schema:
-    layouts: dict[Layout, str] = {}
-    for found in crew.allgather(_layouts(blocks)):
+    init_model: ModelText | None,
+) -> FeatureSchema:
+    layouts: dict[BlockLayout, str] = {}
+    for found in comm.allgather(_layouts(blocks)):
         layouts |= {layout: source for layout, source in found.items() if layout not in layouts}
     if not layouts:
         raise ConfigError("the data has no rows")
-    names = _feature_names(layouts, roles, earlier)
+    names = _feature_names(layouts, roles, init_model)
     kinds = _kinds(layouts)
     coded = [name for name in names if kinds[name] & {"text", "numbered categories"}]
     text_label = [roles.label_name] if "text" in kinds[roles.label_name] else []
-    words = crew.allgather({name: _words(blocks, name) for name in coded + text_label})
-    vocabularies = {name: _sorted(found[name] for found in words) for name in words[0]}
+    categories = comm.allgather({name: _categories(blocks, name) for name in coded + text_label})
+    vocabularies = {name: _sorted(found[name] for found in categories) for name in categories[0]}
     classes = vocabularies.pop(roles.label_name, None)
-    if earlier is not None:
-        vocabularies = extended_vocabularies(earlier, names, vocabularies)
-        classes = kept_classes(earlier, classes)
+    if init_model is not None:
+        vocabularies = extended_vocabularies(init_model, names, vocabularies)
+        classes = kept_classes(init_model, classes)
     positions = {name: position for position, name in enumerate(names)}
     chosen = {_position(column, positions) for column in [*coded, *categorical]}
-    return Schema(names, vocabularies, sorted(chosen), classes)
+    return FeatureSchema(names, vocabularies, sorted(chosen), classes)
 
 
 def model_names(names: Sequence[str]) -> list[str]:
@@ -131,7 +131,7 @@ def model_names(names: Sequence[str]) -> list[str]:
     return result
 
 
-def check_codes(matrix: Matrix, schema: Schema, source: str) -> None:
+def check_codes(matrix: Matrix, schema: FeatureSchema, source: str) -> None:
     """LightGBM would truncate a fraction or an overflow, and so merge categories."""
     for position in schema.categorical:
         if (name := schema.names[position]) not in schema.vocabularies:
@@ -143,35 +143,37 @@ def check_codes(matrix: Matrix, schema: Schema, source: str) -> None:
                 )
 
 
-def _layouts(blocks: Sequence[Block]) -> dict[Layout, str]:
-    layouts: dict[Layout, str] = {}
+def _layouts(blocks: Sequence[RowBlock]) -> dict[BlockLayout, str]:
+    layouts: dict[BlockLayout, str] = {}
     for block in blocks:
         names = None if block.names is None else tuple(block.names)
-        layout = Layout(block.features.shape[1], names, tuple(block.kinds.items()))
+        layout = BlockLayout(block.features.shape[1], names, tuple(block.kinds.items()))
         layouts.setdefault(layout, block.source)
     return layouts
 
 
-def _feature_names(layouts: Iterable[Layout], roles: Roles, earlier: Model | None) -> list[str]:
+def _feature_names(
+    layouts: Iterable[BlockLayout], roles: ColumnRoles, init_model: ModelText | None
+) -> list[str]:
     named = dict.fromkeys(name for layout in layouts for name in layout.names or ())
     numbered = (f"Column_{position}" for position in range(next(iter(layouts)).width))
     names = list(roles.features or named or numbered)
     if not names:
         raise ConfigError("the data has no feature columns")
-    if earlier is None:
+    if init_model is None:
         return names
     originals = dict(zip(model_names(names), names, strict=True))
-    expected = earlier.feature_names
+    expected = init_model.feature_names
     if originals.keys() == set(expected):
         return [originals[name] for name in expected]
     if len(names) != len(expected) or (named and expected[0] != "Column_0"):
-        odd = sorted(originals.keys() ^ set(expected))[:5]
-        raise ConfigError(f"init_model and the data differ in their features, such as {odd}")
+        differing = sorted(originals.keys() ^ set(expected))[:5]
+        raise ConfigError(f"init_model and the data differ in their features, such as {differing}")
     return names
 
 
-def _kinds(layouts: Mapping[Layout, str]) -> dict[str, set[Kind]]:
-    sources: dict[str, dict[Kind, str]] = defaultdict(dict)
+def _kinds(layouts: Mapping[BlockLayout, str]) -> dict[str, set[ColumnKind]]:
+    sources: dict[str, dict[ColumnKind, str]] = defaultdict(dict)
     for layout, source in layouts.items():
         for name, kind in layout.kinds:
             if kind != "blank":
@@ -184,23 +186,26 @@ def _kinds(layouts: Mapping[Layout, str]) -> dict[str, set[Kind]]:
     return defaultdict(set, {name: set(found) for name, found in sources.items()})
 
 
-def _words(blocks: Sequence[Block], name: str) -> set[Any]:
-    words: set[Any] = set()
+def _categories(blocks: Sequence[RowBlock], name: str) -> set[Any]:
+    categories: set[Any] = set()
     for block in blocks:
         if name in block.targets:
-            words.update(block.targets[name].words or ())
-        elif name in block.words:
-            words.update(block.words[name])
+            categories.update(block.targets[name].categories or ())
+        elif name in block.categories:
+            categories.update(block.categories[name])
         elif block.names and name in block.names:
             values = block.features[:, block.names.index(name)]
-            words.update(np.unique(values[~np.isnan(values)]).tolist())
-    return words
+            categories.update(np.unique(values[~np.isnan(values)]).tolist())
+    return categories
 
 
-def _sorted(shares: Iterable[set[Any]]) -> list[Any]:
-    words = sorted(set().union(*shares))
+def _sorted(shards: Iterable[set[Any]]) -> list[Any]:
+    categories = sorted(set().union(*shards))
     # A shard with nulls has floats where the others have integers.
-    return [int(word) if isinstance(word, float) and word.is_integer() else word for word in words]
+    return [
+        int(category) if isinstance(category, float) and category.is_integer() else category
+        for category in categories
+    ]
 
 
 def _position(column: str | int, positions: Mapping[str, int]) -> int:

@@ -1,4 +1,4 @@
-"""A member's share of the rows: encoded, then evened out among the members."""
+"""A member's shard of the rows: encoded, then evened out among the members."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -6,20 +6,20 @@ from dataclasses import dataclass
 import numpy as np
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._data.blocks import Block
-from raymesh.lightgbm._data.schema import Schema, check_codes
+from raymesh.lightgbm._data.blocks import RowBlock
+from raymesh.lightgbm._data.schema import FeatureSchema, check_codes
 from raymesh.lightgbm._data.targets import TargetReader
-from raymesh.lightgbm._engine.arrays import Array, Matrix, hash_rows, scramble
-from raymesh.lightgbm._engine.communicator import Crew
+from raymesh.lightgbm._engine.arrays import Array, Matrix, hash_rows, mix_bits
+from raymesh.lightgbm._engine.communicator import RankCommunicator
 from raymesh.lightgbm._engine.limits import check_row_count
-from raymesh.lightgbm._engine.params import Params
+from raymesh.lightgbm._engine.params import TrainParams
 
 _Rows = tuple[Matrix, dict[str, Array]]
 _SMALLEST_BAG = 32  # rows that a rank draws on average, since LightGBM fails if it draws none
 
 
 @dataclass
-class Share:
+class Shard:
     """`columns` has the label and the hash of each row, and may have weight, query and offset.
 
     The hash covers all of a row's values, so it names the row whichever member holds it. Only the
@@ -41,49 +41,53 @@ class Share:
             start += matrix.shape[0]
 
 
-def make_share(
-    crew: Crew,
-    blocks: list[Block],
-    schema: Schema,
+def make_shard(
+    comm: RankCommunicator,
+    blocks: list[RowBlock],
+    schema: FeatureSchema,
     reader: TargetReader,
     name: str,
-    training: Share | None = None,
-) -> Share:
+    training: Shard | None = None,
+) -> Shard:
     """Empties `blocks` as it goes. A validation set's rows keep their order across the ranks."""
     has_weights = any(reader.roles.weight in block.targets for block in blocks)
-    facts = crew.allgather((sum(map(len, blocks)), has_weights))
-    counts = [count for count, _ in facts]
+    summaries = comm.allgather((sum(map(len, blocks)), has_weights))
+    counts = [count for count, _ in summaries]
     if not (total := sum(counts)):
         raise ConfigError(f"{name} has no rows")
     check_row_count(total, name)
-    weighted = training is None or any(found for _, found in facts)
+    weighted = training is None or any(found for _, found in summaries)
     parts = []
     while blocks:
         parts.append(_encode(blocks.pop(0), schema, reader, weighted))
 
-    most = min(crew.size, _most_workers(reader.params, total))
+    limit = min(comm.size, _max_workers(reader.params, total))
     if training is None and reader.roles.group is not None:
-        edges = _query_edges(crew, parts, most)
+        edges = _query_edges(comm, parts, limit)
         workers = len(edges) + 1
-        parts = _move(crew, parts, lambda rows, _: np.searchsorted(edges, rows["query"], "right"))
+        parts = _redistribute(
+            comm, parts, lambda rows, _: np.searchsorted(edges, rows["query"], "right")
+        )
     else:
-        workers = min(most if training is None else training.workers, total)
+        workers = min(limit if training is None else training.workers, total)
         if any(counts[workers:]) or min(counts[:workers]) < 0.9 * total / workers:
-            first = sum(counts[: crew.rank])
-            parts = _move(crew, parts, lambda _, places: (first + places) * workers // total)
+            first = sum(counts[: comm.rank])
+            parts = _redistribute(
+                comm, parts, lambda _, places: (first + places) * workers // total
+            )
 
     # Rank 0 always has rows, and shows the ranks without any which columns there are.
-    empty = crew.broadcast(
+    empty = comm.broadcast(
         {key: values[:0] for _, rows in parts[:1] for key, values in rows.items()}
     )
     columns = {
         key: np.concatenate([none, *(rows.pop(key) for _, rows in parts)])
         for key, none in empty.items()
     }
-    return Share([matrix for matrix, _ in parts], columns, total, workers)
+    return Shard([matrix for matrix, _ in parts], columns, total, workers)
 
 
-def _most_workers(params: Params, rows: int) -> int:
+def _max_workers(params: TrainParams, rows: int) -> int:
     if params.serial_only:
         return 1
     if params.number("bagging_freq", 0) > 0 and (part := params.number("bagging_fraction", 1)) < 1:
@@ -91,41 +95,43 @@ def _most_workers(params: Params, rows: int) -> int:
     return rows
 
 
-def _encode(block: Block, schema: Schema, reader: TargetReader, weighted: bool) -> _Rows:
+def _encode(block: RowBlock, schema: FeatureSchema, reader: TargetReader, weighted: bool) -> _Rows:
     rows = reader.read(block, weighted=weighted)
     matrix = schema.encode(block)
     check_codes(matrix, schema, block.source)
     numbers = np.column_stack([values for key, values in rows.items() if key != "query"])
     hashes = hash_rows(matrix) + hash_rows(numbers, first_column=matrix.shape[1])
-    rows["hash"] = scramble(scramble(hashes) + rows.get("query", np.uint64(0)))
+    rows["hash"] = mix_bits(mix_bits(hashes) + rows.get("query", np.uint64(0)))
     return matrix, rows
 
 
-def _query_edges(crew: Crew, parts: list[_Rows], most_ranks: int) -> Array:
+def _query_edges(comm: RankCommunicator, parts: list[_Rows], max_ranks: int) -> Array:
     """The first query of each rank from 1 up, which gives each about as many rows."""
     mine = np.concatenate([np.empty(0, np.uint64), *(rows["query"] for _, rows in parts)])
     edges = np.empty(0, np.uint64)
-    if found := crew.gather(np.unique(mine, return_counts=True)):
+    if found := comm.gather(np.unique(mine, return_counts=True)):
         keys, counts = map(np.concatenate, zip(*found, strict=True))
         queries, inverse = np.unique(keys, return_inverse=True)
         ends = np.cumsum(np.bincount(inverse, counts))
-        workers = min(most_ranks, len(queries))
+        workers = min(max_ranks, len(queries))
         ranks = np.arange(1, workers)
         ideal = np.searchsorted(ends, ends[-1] * ranks / workers, "right")
         # However large one query is, every rank gets at least one.
         spare = np.clip(ideal - ranks, 0, len(queries) - workers)
         edges = queries[np.maximum.accumulate(spare) + ranks]
-    return crew.broadcast(edges)
+    return comm.broadcast(edges)
 
 
-def _move(
-    crew: Crew, parts: list[_Rows], destination: Callable[[dict[str, Array], Array], Array]
+def _redistribute(
+    comm: RankCommunicator,
+    parts: list[_Rows],
+    destination: Callable[[dict[str, Array], Array], Array],
 ) -> list[_Rows]:
     """Sends each row where it belongs, a block at a time so that none is held twice for long."""
-    arrived: list[list[_Rows]] = [[] for _ in range(crew.size)]
+    arrived: list[list[_Rows]] = [[] for _ in range(comm.size)]
     start = 0
-    for _ in range(max(crew.allgather(len(parts)))):
-        outgoing: list[_Rows | None] = [None] * crew.size
+    for _ in range(max(comm.allgather(len(parts)))):
+        outgoing: list[_Rows | None] = [None] * comm.size
         if parts:
             matrix, rows = parts.pop(0)
             ranks = destination(rows, start + np.arange(matrix.shape[0]))
@@ -133,7 +139,7 @@ def _move(
             for rank in np.unique(ranks).tolist():
                 chosen = np.flatnonzero(ranks == rank)
                 outgoing[rank] = matrix[chosen], {key: rows[key][chosen] for key in rows}
-        for source, part in enumerate(crew.exchange(outgoing)):
+        for source, part in enumerate(comm.all_to_all(outgoing)):
             if part is not None:
                 arrived[source].append(part)
     return [part for source in arrived for part in source]

@@ -1,4 +1,4 @@
-"""The user's data as pieces that a member can read for itself."""
+"""The user's data as fragments that a member can read for itself."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -10,74 +10,80 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 import raymesh
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._data.blocks import Block, Roles, cut
+from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock, to_blocks
 from raymesh.lightgbm._data.parquet import ParquetFile, find_files
 from raymesh.lightgbm._engine.limits import check_row_count
 
 
 @dataclass(frozen=True)
-class Stored:
+class StoredFragment:
     """A block, a table or a loader in Ray's object store. Only a loader's rows are unknown.
 
-    `home` is the node that is known to have it.
+    `node_id` is the node that is known to have it.
     """
 
     source: str
     reference: Any
     rows: int | None
-    home: str | None = None
+    node_id: str | None = None
 
     def _fetch(self) -> Any:
-        if self.home in (None, _this_node()) or raymesh.context().generation == 0:
+        if self.node_id in (None, _this_node()) or raymesh.context().generation == 0:
             return self.reference.future().result()  # `ray.get` would warn of blocking an actor
         # A lost node may have had a copy. Ray would try that one too, and wait 10 s for it.
-        at_home = NodeAffinitySchedulingStrategy(self.home, soft=True)
-        return _copy.options(scheduling_strategy=at_home).remote(self.reference).future().result()
+        on_that_node = NodeAffinitySchedulingStrategy(self.node_id, soft=True)
+        return (
+            _copy.options(scheduling_strategy=on_that_node).remote(self.reference).future().result()
+        )
 
-    def read(self, roles: Roles, span: slice) -> Iterator[Block]:
+    def read(self, roles: ColumnRoles, span: slice) -> Iterator[RowBlock]:
         value = self._fetch()
         if self.rows is None:
             yield from read_whole(value, roles, self.source)
-        elif isinstance(value, Block):
+        elif isinstance(value, RowBlock):
             yield value.part(span)
         else:
-            yield from cut(getattr(value, "iloc", value)[span], roles, self.source)
+            yield from to_blocks(getattr(value, "iloc", value)[span], roles, self.source)
 
 
-Piece = ParquetFile | Stored
+Fragment = ParquetFile | StoredFragment
 
 
-def find_pieces(data: Any, roles: Roles, source: str) -> list[Piece]:
+def find_fragments(data: Any, roles: ColumnRoles, source: str) -> list[Fragment]:
     """Runs in the driver, which reads no file and calls no loader."""
     partitions = _with_files(data, source)
     # Arrays may be mapped from disk, so they are counted before any is copied.
     check_row_count(sum(_rows_in_memory(part) for _, part in partitions), source)
-    pieces = [piece for name, part in partitions for piece in _pieces(part, roles, name)]
-    check_row_count(sum(piece.rows or 0 for piece in pieces), source)
-    return pieces
+    fragments = [
+        fragment for name, part in partitions for fragment in _fragments(part, roles, name)
+    ]
+    check_row_count(sum(fragment.rows or 0 for fragment in fragments), source)
+    return fragments
 
 
-def read_whole(data: Any, roles: Roles, source: str) -> Iterator[Block]:
+def read_whole(data: Any, roles: ColumnRoles, source: str) -> Iterator[RowBlock]:
     for name, part in _with_files(data, source):
         if isinstance(part, ParquetFile):
             yield from part.read(roles, slice(0, part.rows))
         elif callable(part):
             yield from read_whole(part(), roles, name)
         else:
-            yield from cut(part, roles, name)
+            yield from to_blocks(part, roles, name)
 
 
-def read_share(pieces: Sequence[Piece], roles: Roles, rank: int, size: int) -> Iterator[Block]:
-    """A rank's stretch of the rows. The ranks' stretches follow each other in the data's order."""
-    known = [piece.rows for piece in pieces if piece.rows]
+def read_shard(
+    fragments: Sequence[Fragment], roles: ColumnRoles, rank: int, size: int
+) -> Iterator[RowBlock]:
+    """A rank's range of the rows. The ranks' ranges follow each other in the data's order."""
+    known = [fragment.rows for fragment in fragments if fragment.rows]
     guess = max(2, sum(known) // max(len(known), 1))
-    sizes = [guess if piece.rows is None else piece.rows for piece in pieces]
+    sizes = [guess if fragment.rows is None else fragment.rows for fragment in fragments]
     start, stop = (sum(sizes) * edge // size for edge in (rank, rank + 1))
-    for piece, rows in zip(pieces, sizes, strict=True):
+    for fragment, rows in zip(fragments, sizes, strict=True):
         span = slice(max(start, 0), min(stop, rows))
         # A loader can't be divided: it goes to the rank that has its middle.
-        if start <= rows // 2 < stop if piece.rows is None else span.start < span.stop:
-            yield from piece.read(roles, span)
+        if start <= rows // 2 < stop if fragment.rows is None else span.start < span.stop:
+            yield from fragment.read(roles, span)
         start, stop = start - rows, stop - rows
 
 
@@ -107,26 +113,26 @@ def _is_location(part: Any) -> bool:
 def _rows_in_memory(part: Any) -> int:
     x = part[0] if isinstance(part, tuple) and part else part
     rows = next(iter(getattr(x, "shape", ())), 0)
-    return rows if isinstance(rows, int) else 0  # `cut` refuses a lazy table
+    return rows if isinstance(rows, int) else 0  # `to_blocks` refuses a lazy table
 
 
-def _pieces(part: Any, roles: Roles, source: str) -> Iterator[Piece]:
+def _fragments(part: Any, roles: ColumnRoles, source: str) -> Iterator[Fragment]:
     if isinstance(part, ParquetFile):
         yield part
     elif hasattr(part, "iter_internal_ref_bundles"):
-        yield from _dataset_pieces(part, source)
+        yield from _dataset_fragments(part, source)
     elif callable(part):
-        yield Stored(source, _put_loader(part, source), None, _this_node())
+        yield StoredFragment(source, _put_loader(part, source), None, _this_node())
     else:
-        for block in cut(part, roles, source):
-            yield Stored(source, ray.put(block), len(block), _this_node())
+        for block in to_blocks(part, roles, source):
+            yield StoredFragment(source, ray.put(block), len(block), _this_node())
 
 
-def _dataset_pieces(dataset: Any, source: str) -> Iterator[Stored]:
+def _dataset_fragments(dataset: Any, source: str) -> Iterator[StoredFragment]:
     # Materialized first: the members may take the CPUs that its tasks need.
     for bundle in dataset.materialize().iter_internal_ref_bundles():
-        for reference, facts in zip(bundle.block_refs, bundle.metadata, strict=True):
-            yield Stored(f"a block of {source}", reference, facts.num_rows)
+        for reference, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
+            yield StoredFragment(f"a block of {source}", reference, metadata.num_rows)
 
 
 def _put_loader(loader: Any, source: str) -> Any:

@@ -5,21 +5,21 @@ from dataclasses import dataclass
 import numpy as np
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._data.blocks import Block, Roles
+from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock
 from raymesh.lightgbm._data.columns import look_up
-from raymesh.lightgbm._engine.arrays import Array, scramble, stable_hash
-from raymesh.lightgbm._engine.communicator import Crew
-from raymesh.lightgbm._engine.params import MULTICLASS, RANKING, Params
+from raymesh.lightgbm._engine.arrays import Array, mix_bits, stable_hash
+from raymesh.lightgbm._engine.communicator import RankCommunicator
+from raymesh.lightgbm._engine.params import MULTICLASS, RANKING, TrainParams
 
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 def count_classes(
-    crew: Crew,
-    blocks: list[Block],
-    roles: Roles,
+    comm: RankCommunicator,
+    blocks: list[RowBlock],
+    roles: ColumnRoles,
     classes: list[str] | None,
-    params: Params,
+    params: TrainParams,
     fewest: int,
 ) -> int:
     """The scores a row has. Without num_class, all shards' labels decide, from `fewest` up."""
@@ -31,27 +31,27 @@ def count_classes(
                 f"the label {label!r} of {next(iter(text), 'the data')} holds text, which needs "
                 f"the objective binary or multiclass, not {objective}"
             )
-        room = 2 if objective == "binary" else params.number("num_class", len(classes))
-        if not 2 <= len(classes) <= max(room, 2):
+        capacity = 2 if objective == "binary" else params.number("num_class", len(classes))
+        if not 2 <= len(classes) <= max(capacity, 2):
             raise ConfigError(
                 f"the label {label!r} has {len(classes)} classes ({str(classes[:5])[1:-1]}), "
-                f"but {objective} is set up for {max(room, 2):g}"
+                f"but {objective} is set up for {max(capacity, 2):g}"
             )
     if objective not in MULTICLASS or "num_class" in params:
         return params.classes
     if classes is not None:
         return len(classes)
     highest = max((int(_numbers(block, label, "label").max()) for block in blocks), default=0)
-    return max(2, fewest, 1 + max(crew.allgather(highest)))
+    return max(2, fewest, 1 + max(comm.allgather(highest)))
 
 
 @dataclass(frozen=True)
 class TargetReader:
-    roles: Roles
+    roles: ColumnRoles
     classes: list[str] | None
-    params: Params
+    params: TrainParams
 
-    def read(self, block: Block, *, weighted: bool) -> dict[str, Array]:
+    def read(self, block: RowBlock, *, weighted: bool) -> dict[str, Array]:
         targets = {"label": self._label(block).astype(np.float32)}
         if weighted and self.roles.weight is not None:
             weights = _numbers(block, self.roles.weight, "weight")
@@ -64,7 +64,7 @@ class TargetReader:
             targets["offset"] = np.stack(columns, axis=1, dtype=np.float64)
         return targets
 
-    def _label(self, block: Block) -> Array:
+    def _label(self, block: RowBlock) -> Array:
         name, objective = self.roles.label_name, self.params.objective
         if self.classes is not None:
             return self._class_numbers(block, self.classes)
@@ -87,23 +87,23 @@ class TargetReader:
             require((labels >= 0) & (labels <= 1), "from 0 to 1")
         return labels
 
-    def _class_numbers(self, block: Block, classes: list[str]) -> Array:
+    def _class_numbers(self, block: RowBlock, classes: list[str]) -> Array:
         name = self.roles.label_name
         values = _values(block, name, "label")
-        words = block.targets[name].words
-        numbers = {word: number for number, word in enumerate(classes)}
-        for word in words or values[:1].tolist():
-            if word not in numbers:
+        categories = block.targets[name].categories
+        numbers = {category: number for number, category in enumerate(classes)}
+        for category in categories or values[:1].tolist():
+            if category not in numbers:
                 raise ConfigError(
-                    f"the label {name!r} of {block.source} holds {word!r}, which isn't a class "
+                    f"the label {name!r} of {block.source} holds {category!r}, which isn't a class "
                     "of the training data"
                 )
-        return look_up(values, np.array([numbers[word] for word in words or ()]))
+        return look_up(values, np.array([numbers[category] for category in categories or ()]))
 
 
-def _values(block: Block, name: str, role: str) -> Array:
+def _values(block: RowBlock, name: str, role: str) -> Array:
     if name not in block.targets:
-        if name == Roles().label_name:
+        if name == ColumnRoles().label_name:
             raise ConfigError(f"{block.source} has no label: name its column with label=")
         raise ConfigError(f"{block.source} has no column {name!r} for the {role}")
     values = block.targets[name].values
@@ -112,25 +112,27 @@ def _values(block: Block, name: str, role: str) -> Array:
     return values
 
 
-def _numbers(block: Block, name: str, role: str) -> Array:
+def _numbers(block: RowBlock, name: str, role: str) -> Array:
     values = _values(block, name, role)
-    if block.targets[name].words:
+    if block.targets[name].categories:
         raise ConfigError(f"the {role} column {name!r} of {block.source} holds text, not numbers")
     finite = np.abs(values, dtype=np.float64) <= _LARGEST
     _require(finite, values, block, name, f"the {role} must be finite")
     return values
 
 
-def _require(valid: Array, values: Array, block: Block, name: str, rule: str) -> None:
+def _require(valid: Array, values: Array, block: RowBlock, name: str, rule: str) -> None:
     if not valid.all():
         raise ConfigError(f"column {name!r} of {block.source} holds {values[~valid][0]:g}: {rule}")
 
 
-def _query_keys(block: Block, name: str) -> Array:
+def _query_keys(block: RowBlock, name: str) -> Array:
     """A key for each query id, the same whether a shard stores 7 or 7.0."""
     values = _values(block, name, "group")
-    if words := block.targets[name].words:
-        return look_up(values, np.array([stable_hash(word) for word in words], np.uint64))
+    if categories := block.targets[name].categories:
+        return look_up(
+            values, np.array([stable_hash(category) for category in categories], np.uint64)
+        )
     if values.dtype.kind == "f":
         _require(values == np.floor(values), values, block, name, "query ids can't be fractions")
-    return scramble(values.astype(np.int64).view(np.uint64))
+    return mix_bits(values.astype(np.int64).view(np.uint64))

@@ -27,7 +27,7 @@ def stable_hash(*parts: object) -> int:
     return int.from_bytes(hashlib.blake2b(repr(parts).encode(), digest_size=8).digest())
 
 
-def scramble(bits: Array) -> Array:
+def mix_bits(bits: Array) -> Array:
     """A bijection on uint64 that spreads every bit, and leaves zero alone."""
     bits = bits ^ (bits >> np.uint64(32))
     bits *= np.uint64(0x9E3779B97F4A7C15)
@@ -37,7 +37,7 @@ def scramble(bits: Array) -> Array:
 
 def uniform(keys: Array, seed: int) -> Array:
     """A number in [0, 1) for each key."""
-    bits = scramble(scramble(keys + np.uint64(stable_hash(seed))))
+    bits = mix_bits(mix_bits(keys + np.uint64(stable_hash(seed))))
     return np.asarray((bits >> np.uint64(11)) / 2.0**53)
 
 
@@ -45,7 +45,7 @@ def hash_rows(matrix: Matrix, first_column: int = 0) -> Array:
     """A hash of each row's values, whether they are stored dense or sparse, in 32 bits or 64."""
     rows, width = matrix.shape
     columns = np.arange(first_column + 1, first_column + width + 1, dtype=np.uint64)
-    keys = scramble(scramble(columns)) | np.uint64(1)
+    keys = mix_bits(mix_bits(columns)) | np.uint64(1)
     if is_sparse(matrix):
         running = np.zeros(matrix.nnz + 1, np.uint64)
         np.cumsum(_hash_values(matrix.data) * keys[matrix.indices], out=running[1:])
@@ -59,10 +59,10 @@ def hash_rows(matrix: Matrix, first_column: int = 0) -> Array:
 def _hash_values(values: Array) -> Array:
     canonical = np.add(values, 0.0, dtype=np.float64)  # turns -0.0 into 0.0
     canonical[np.isnan(canonical)] = np.nan
-    return scramble(canonical.view(np.uint64))
+    return mix_bits(canonical.view(np.uint64))
 
 
-def waves(hashes: Array) -> Iterator[Array]:
+def hash_buckets(hashes: Array) -> Iterator[Array]:
     """The row numbers in eight parts, equal hashes together, to bound the memory of a sort."""
     parts = hashes.astype(np.uint8) % 8
     return (np.flatnonzero(parts == part) for part in range(8))

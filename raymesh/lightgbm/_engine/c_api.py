@@ -1,7 +1,7 @@
 """The part of LightGBM's C API that members use.
 
 The Python package can't fill a dataset block by block, and importing it loads scikit-learn and
-pandas, which would cost every member seconds and more memory than many a share of the data.
+pandas, which would cost every member seconds and more memory than many a shard of the data.
 """
 
 import ctypes
@@ -12,7 +12,7 @@ import runpy
 from collections.abc import Iterator, Mapping, Sequence
 from ctypes import byref, c_double, c_int, c_int64, c_size_t, c_void_p
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -53,16 +53,18 @@ def _text(function: str, *args: Any) -> str:
             return buffer.value.decode()
 
 
-def spell(value: Any) -> str:
+def format_param(value: Any) -> str:
     """A parameter's value as LightGBM reads it."""
     if isinstance(value, list | tuple | np.ndarray):
-        return ",".join(f"[{spell(item)}]" if np.ndim(item) else str(item) for item in value)
+        return ",".join(f"[{format_param(item)}]" if np.ndim(item) else str(item) for item in value)
     return str(value)
 
 
 def _encode(params: Mapping[str, Any]) -> bytes:
     """LightGBM ends a value at a space, and would drop the rest of "auc, l2"."""
-    return " ".join("".join(f"{name}={spell(params[name])}".split()) for name in params).encode()
+    return " ".join(
+        "".join(f"{name}={format_param(params[name])}".split()) for name in params
+    ).encode()
 
 
 def _csr_arguments(matrix: Matrix) -> tuple[Any, ...]:
@@ -88,7 +90,7 @@ def aliases() -> dict[str, list[str]]:
     return dict(json.loads(_text("DumpParamAliases")))
 
 
-class Sample(NamedTuple):
+class BinSample(NamedTuple):
     """The non-zero `values` of some `rows`, column after column, `counts` of them in each."""
 
     values: Array
@@ -96,7 +98,9 @@ class Sample(NamedTuple):
     rows: int
 
 
-class _Handle:
+class _NativeHandle:
+    _destructor: ClassVar[str]
+
     def __init__(self, constructor: str, *args: Any) -> None:
         self.handle = c_void_p()
         call(constructor, *args, byref(self.handle))
@@ -105,13 +109,15 @@ class _Handle:
         return self
 
     def __exit__(self, *_: object) -> None:
-        call(f"{type(self).__name__}Free", self.handle)
+        call(self._destructor, self.handle)
 
 
-class Dataset(_Handle):
+class NativeDataset(_NativeHandle):
+    _destructor = "DatasetFree"
+
     @classmethod
     def from_sample(
-        cls, sample: Sample, rows: int, total_rows: int, params: Mapping[str, Any]
+        cls, sample: BinSample, rows: int, total_rows: int, params: Mapping[str, Any]
     ) -> Self:
         """Room for `rows` of the `total_rows` that the sample was drawn from."""
         values, counts, sampled_rows = sample
@@ -128,8 +134,8 @@ class Dataset(_Handle):
             _encode({**params, "enable_bundle": False}),
         )
 
-    def with_same_bins(self, rows: int) -> "Dataset":
-        return Dataset("DatasetCreateByReference", self.handle, c_int64(rows))
+    def with_same_bins(self, rows: int) -> "NativeDataset":
+        return NativeDataset("DatasetCreateByReference", self.handle, c_int64(rows))
 
     def push(self, matrix: Matrix, start: int) -> None:
         if is_sparse(matrix):
@@ -147,11 +153,13 @@ class Dataset(_Handle):
         call("DatasetSetFeatureNames", self.handle, encoded, len(names))
 
 
-class Booster(_Handle):
+class NativeBooster(_NativeHandle):
     """Scores have one row a class. Set 0 is the training set, and validation sets follow."""
 
+    _destructor = "BoosterFree"
+
     @classmethod
-    def create(cls, dataset: Dataset, params: Mapping[str, Any]) -> Self:
+    def create(cls, dataset: NativeDataset, params: Mapping[str, Any]) -> Self:
         return cls("BoosterCreate", dataset.handle, _encode(params))
 
     @classmethod
@@ -163,7 +171,7 @@ class Booster(_Handle):
         call(function, self.handle, *args, byref(count))
         return count.value
 
-    def add_valid(self, dataset: Dataset) -> None:
+    def add_valid(self, dataset: NativeDataset) -> None:
         call("BoosterAddValidData", self.handle, dataset.handle)
 
     def reset(self, params: Mapping[str, Any]) -> None:

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _TAG = "raymesh.lightgbm"
 
 
-class Crew:
+class RankCommunicator:
     """Every rank must make the same calls in the same order."""
 
     def __init__(self, me: "Context") -> None:
@@ -23,34 +23,34 @@ class Crew:
         self.rank = me.rank
         self.size = me.size
 
-    def trade(self, outgoing: dict[int, Any], sources: Sequence[int]) -> list[Any]:
+    def send_recv(self, outgoing: dict[int, Any], sources: Sequence[int]) -> list[Any]:
         """Sends and receives at once, so that a full inbox can't hold up both sides."""
         peers = [source for source in sources if source != self.rank]
-        receipts = {source: self.me.recv(source, tag=_TAG) for source in peers}
+        recvs = {source: self.me.recv(source, tag=_TAG) for source in peers}
         sends = [
             self.me.send(value, to, tag=_TAG) for to, value in outgoing.items() if to != self.rank
         ]
         try:
             for send in sends:
                 send.result()
-            return [receipts[at].result() if at in receipts else outgoing[at] for at in sources]
+            return [recvs[at].result() if at in recvs else outgoing[at] for at in sources]
         except BaseException:
-            for future in (*sends, *receipts.values()):
+            for future in (*sends, *recvs.values()):
                 if not future.cancel():
                     _retrieve(future)
             raise
 
-    def exchange(self, outgoing: Sequence[T]) -> list[T]:
+    def all_to_all(self, outgoing: Sequence[T]) -> list[T]:
         """Gives each rank its item, and returns theirs for this one."""
-        return self.trade(dict(enumerate(outgoing)), range(self.size))
+        return self.send_recv(dict(enumerate(outgoing)), range(self.size))
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value on rank 0, and nothing on the others."""
-        return self.trade({0: value}, range(self.size) if self.rank == 0 else ())
+        return self.send_recv({0: value}, range(self.size) if self.rank == 0 else ())
 
     def broadcast(self, value: T) -> T:
         outgoing = dict.fromkeys(range(self.size), value) if self.rank == 0 else {}
-        received: T = self.trade(outgoing, [0])[0]
+        received: T = self.send_recv(outgoing, [0])[0]
         return received
 
     def allgather(self, value: T) -> list[T]:

@@ -26,14 +26,14 @@ EMPTY_TREE = (
 
 
 @dataclass(frozen=True)
-class Model:
+class ModelText:
     header: str
     trees: list[str]
     parameters: str
     vocabularies: list[list[Any]]
 
     @classmethod
-    def parse(cls, text: str) -> "Model":
+    def parse(cls, text: str) -> "ModelText":
         body, _, tail = text.partition("\nend of trees\n")
         header, *trees = re.split(r"\nTree=\d+\n", body)
         tail, _, vocabularies = tail.partition(_VOCABULARIES)
@@ -85,7 +85,7 @@ class Model:
         found = _CLASSES_LINE.search(self.parameters)
         return list(json.loads(unquote(found[1]))) if found else None
 
-    def with_class_names(self, names: list[str] | None) -> "Model":
+    def with_class_names(self, names: list[str] | None) -> "ModelText":
         if names is None:
             return self
         line = f"[raymesh_classes_v1 {quote(json.dumps(names))}: ]\n"

@@ -20,7 +20,7 @@ from raymesh.lightgbm._engine.c_api import call
 if TYPE_CHECKING:
     from raymesh import Context
 
-Address = tuple[str, int]
+HostPort = tuple[str, int]
 
 _SOCKET_FAILURE = re.compile(
     r"Binding port \d+ failed|Socket (send|recv|accept|construction) error"
@@ -57,7 +57,7 @@ def network() -> Iterator[None]:
                 yield
             finally:
                 _params = {}
-                _disarm_boosters()
+                _detach_boosters()
     finally:
         _entered.release()
 
@@ -71,7 +71,7 @@ def get_network_params() -> dict[str, Any]:
 
 
 @contextmanager
-def linked(me: "Context", workers: int, minutes: int) -> Iterator[None]:
+def native_network(me: "Context", workers: int, minutes: int) -> Iterator[None]:
     """LightGBM's network among the first `workers` ranks, on this thread."""
     if workers == 1:
         yield
@@ -85,11 +85,11 @@ def linked(me: "Context", workers: int, minutes: int) -> Iterator[None]:
 
 
 @contextmanager
-def _ports(me: "Context") -> Iterator[list[Address]]:
+def _ports(me: "Context") -> Iterator[list[HostPort]]:
     with me.rendezvous() as reserved:
         addresses = [(_ipv4(host), port) for host, port in reserved]
         try:
-            with _cut_when_broken(me, addresses):
+            with _abort_on_failure(me, addresses):
                 yield addresses
         except Exception as error:
             if isinstance(error, RaymeshError) or not is_socket_failure(error):
@@ -103,7 +103,7 @@ def is_socket_failure(error: Exception) -> bool:
     return bool(_SOCKET_FAILURE.match(str(error)))
 
 
-def _machines(addresses: list[Address]) -> str:
+def _machines(addresses: list[HostPort]) -> str:
     return ",".join(f"{host}:{port}" for host, port in addresses)
 
 
@@ -117,7 +117,7 @@ def _ipv4(host: str) -> str:
 
 
 @contextmanager
-def _cut_when_broken(me: "Context", addresses: list[Address]) -> Iterator[None]:
+def _abort_on_failure(me: "Context", addresses: list[HostPort]) -> Iterator[None]:
     """LightGBM spins forever on a closed connection, so a loss has to be made an error for it."""
     lock, inside = threading.Lock(), True
 
@@ -126,7 +126,7 @@ def _cut_when_broken(me: "Context", addresses: list[Address]) -> Iterator[None]:
             alarm.result()
         with lock:
             if inside:
-                _cut(addresses, addresses[me.rank])
+                _abort_sockets(addresses, addresses[me.rank])
 
     alarm = me._broken()
     alarm.add_done_callback(on_broken)
@@ -138,7 +138,7 @@ def _cut_when_broken(me: "Context", addresses: list[Address]) -> Iterator[None]:
         alarm.cancel()
 
 
-def _cut(addresses: list[Address], own: Address) -> None:
+def _abort_sockets(addresses: list[HostPort], own: HostPort) -> None:
     """Swaps LightGBM's sockets for a file, on which its next call fails. It still closes them."""
     with open(os.devnull, "rb") as nothing:
         for found in psutil.Process().net_connections("tcp4"):
@@ -148,7 +148,7 @@ def _cut(addresses: list[Address], own: Address) -> None:
                     connection.shutdown(socket.SHUT_RDWR)  # wakes a call that is blocked on it
 
 
-def _disarm_boosters() -> None:
+def _detach_boosters() -> None:
     """A Booster's destructor frees whichever network is up by then, perhaps the next fit's."""
     if (lightgbm := sys.modules.get("lightgbm")) is not None:
         for referrer in gc.get_referrers(lightgbm.Booster):

@@ -8,7 +8,7 @@ import numpy as np
 
 from raymesh._log import Log
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._engine.c_api import aliases, spell
+from raymesh.lightgbm._engine.c_api import aliases, format_param
 
 NETWORK = ("machines", "num_machines", "local_listen_port", "machine_list_filename")
 RANKING = ("lambdarank", "rank_xendcg")
@@ -23,7 +23,7 @@ PER_FEATURE = (
 _SERIAL_ONLY = ("interaction_constraints", "forcedsplits_filename", "cegb_penalty_feature_coupled")
 BY_POSITION = tuple(dict.fromkeys((*PER_FEATURE, *_SERIAL_ONLY, "forcedbins_filename")))
 # With more, a split's message reaches 4 KiB, which two ranks exchange in place, and garble.
-MOST_CATEGORIES_A_SPLIT = 488
+MAX_CATEGORIES_PER_SPLIT = 488
 
 # Each value's main name comes first.
 _CHOICES = {
@@ -43,12 +43,12 @@ _CHOICES = {
 }
 
 
-class Params(dict[str, Any]):
+class TrainParams(dict[str, Any]):
     """Values may be strings, as in a LightGBM configuration file."""
 
     def numbers(self, name: str) -> list[float]:
         try:
-            return [float(item) for item in spell(self.get(name, "")).split(",") if item]
+            return [float(item) for item in format_param(self.get(name, "")).split(",") if item]
         except ValueError:
             raise ConfigError(f"the parameter {name} isn't numeric: {self[name]!r}") from None
 
@@ -61,10 +61,10 @@ class Params(dict[str, Any]):
             raise ConfigError(f"the parameter {name} must be True or False, not {self[name]!r}")
         return word in ("true", "+")
 
-    def only(self, *names: str) -> "Params":
-        return Params({name: self[name] for name in names if name in self})
+    def only(self, *names: str) -> "TrainParams":
+        return TrainParams({name: self[name] for name in names if name in self})
 
-    def without(self, *names: str) -> "Params":
+    def without(self, *names: str) -> "TrainParams":
         return self.only(*(name for name in self if name not in names))
 
     @property
@@ -87,14 +87,14 @@ class Params(dict[str, Any]):
     @property
     def serial_only(self) -> list[str]:
         """The parameters for whose sake one member has to train alone."""
-        return [name for name in _SERIAL_ONLY if spell(self.get(name, ""))]
+        return [name for name in _SERIAL_ONLY if format_param(self.get(name, ""))]
 
     @property
     def uses_goss(self) -> bool:
         return str(self.get("data_sample_strategy")).lower() == "goss"
 
     @property
-    def takes_roots(self) -> bool:
+    def uses_sqrt_labels(self) -> bool:
         return self.flag("reg_sqrt") and self.objective in ("regression", "fair", *QUANTILES)
 
     @property
@@ -103,11 +103,13 @@ class Params(dict[str, Any]):
         return asked if asked > 0 else int(os.environ.get("OMP_NUM_THREADS", "1").split(",")[0])
 
 
-def read_params(given: Mapping[str, Any], rounds: int, most_members: int) -> Params:
+def read_params(given: Mapping[str, Any], rounds: int, max_members: int) -> TrainParams:
     if not isinstance(given, Mapping):
         raise ConfigError(f"params must be a dict, not {type(given).__name__}")
     defaults = {"objective": "regression", "boosting": "gbdt", "tree_learner": "data"}
-    params = Params({**defaults, "num_iterations": rounds, "verbosity": -1, **_main_names(given)})
+    params = TrainParams(
+        {**defaults, "num_iterations": rounds, "verbosity": -1, **_main_names(given)}
+    )
     for name, choices in _CHOICES.items():
         if not callable(params[name]):
             params[name] = _choose(name, params[name], choices)
@@ -116,7 +118,7 @@ def read_params(given: Mapping[str, Any], rounds: int, most_members: int) -> Par
     count = params["num_iterations"]
     if isinstance(count, bool) or not str(count).isdecimal() or int(count) < 1:
         raise ConfigError(f"num_boost_round must be a whole number from 1 up, not {count!r}")
-    _refuse_the_silently_wrong(params, most_members)
+    _refuse_unsupported(params, max_members)
     if params["boosting"] == "dart" and params.pop("early_stopping_round", 0):
         Log().warning("dart keeps changing earlier trees, so it can't stop early")
     return params
@@ -128,7 +130,7 @@ def _main_names(given: Mapping[str, Any]) -> dict[str, Any]:
     for main, others in aliases().items():
         if found := {name: left.pop(name) for name in (main, *others) if name in left}:
             params[main] = next(iter(found.values()))
-            if len({spell(value) for value in found.values()}) > 1:
+            if len({format_param(value) for value in found.values()}) > 1:
                 Log().warning("aliases of one parameter disagree, and the first counts", **found)
     if left:
         Log().warning("LightGBM has no such parameters", ignored=list(left))
@@ -152,7 +154,7 @@ def _choose(name: str, value: Any, choices: tuple[str, ...]) -> str:
     raise ConfigError(f"{name}={value!r} isn't supported; choose from {known}")
 
 
-def _refuse_the_silently_wrong(params: Params, most_members: int) -> None:
+def _refuse_unsupported(params: TrainParams, max_members: int) -> None:
     if params.flag("linear_tree"):
         raise ConfigError(
             "linear_tree forces LightGBM's serial learner, so each member would train on its "
@@ -162,7 +164,7 @@ def _refuse_the_silently_wrong(params: Params, most_members: int) -> None:
         raise ConfigError(
             "use_quantized_grad gives wrong models in distributed LightGBM; remove it"
         )
-    if params["tree_learner"] == "serial" and most_members > 1:
+    if params["tree_learner"] == "serial" and max_members > 1:
         raise ConfigError(
             "with tree_learner='serial' each member would train on its own rows only; "
             "remove it, or use scale=1"

@@ -4,50 +4,66 @@ from typing import Any
 
 import numpy as np
 
-from raymesh.lightgbm._data.schema import Schema
-from raymesh.lightgbm._data.shards import Share
-from raymesh.lightgbm._engine.arrays import Array, Matrix, is_sparse, stable_hash, uniform, waves
-from raymesh.lightgbm._engine.c_api import Dataset, Sample
-from raymesh.lightgbm._engine.communicator import Crew
+from raymesh.lightgbm._data.schema import FeatureSchema
+from raymesh.lightgbm._data.shards import Shard
+from raymesh.lightgbm._engine.arrays import (
+    Array,
+    Matrix,
+    hash_buckets,
+    is_sparse,
+    stable_hash,
+    uniform,
+)
+from raymesh.lightgbm._engine.c_api import BinSample, NativeDataset
+from raymesh.lightgbm._engine.communicator import RankCommunicator
 from raymesh.lightgbm._engine.heap import trim_heap
-from raymesh.lightgbm._engine.params import Params
+from raymesh.lightgbm._engine.params import TrainParams
 from raymesh.lightgbm._training.forced_files import BINS, as_file
 
 _ZERO = np.float32(1e-35)  # LightGBM takes anything this small for zero
 
 
-def draw_sample(crew: Crew, share: Share, schema: Schema, params: Params) -> Sample:
+def draw_sample(
+    comm: RankCommunicator, shard: Shard, schema: FeatureSchema, params: TrainParams
+) -> BinSample:
     """The same rows on every rank, but only the columns that this one bins."""
     width = len(schema.names)
-    fraction = params.number("bin_construct_sample_cnt", 200_000) / share.total
+    fraction = params.number("bin_construct_sample_cnt", 200_000) / shard.total
     seed = stable_hash(str(params.get("seed")), str(params.get("data_random_seed")))
-    chosen = _choose(crew, share.columns["hash"], fraction, seed)
-    runs = [_run(rank, share, schema) for rank in range(crew.size)]
-    outgoing: list[list[Matrix]] = [[] for _ in runs]
-    for span, matrix in share.blocks():
+    chosen = _sample_rows(comm, shard.columns["hash"], fraction, seed)
+    column_ranges = [_column_range(rank, shard, schema) for rank in range(comm.size)]
+    outgoing: list[list[Matrix]] = [[] for _ in column_ranges]
+    for span, matrix in shard.blocks():
         first, last = np.searchsorted(chosen, [span.start, span.stop])
-        for parts, run in zip(outgoing, runs, strict=True):
-            parts.append(matrix[chosen[first:last] - span.start, run])
-    parts = [part for source in crew.exchange(outgoing) for part in source]
+        for parts, columns in zip(outgoing, column_ranges, strict=True):
+            parts.append(matrix[chosen[first:last] - span.start, columns])
+    parts = [part for source in comm.all_to_all(outgoing) for part in source]
     del outgoing
     trim_heap()
     counts = np.zeros(width, np.int64)
     rows = sum(part.shape[0] for part in parts)
-    values, counts[runs[crew.rank]] = _non_zeros(parts)
-    sample = Sample(values, counts, max(rows, 1))  # LightGBM crashes on none; this one is all zeros
+    values, counts[column_ranges[comm.rank]] = _non_zeros(parts)
+    sample = BinSample(
+        values, counts, max(rows, 1)
+    )  # LightGBM crashes on none; this one is all zeros
     _zero_columns_without_codes(sample, schema.categorical)
     return sample
 
 
 def find_bins(
-    sample: Sample, rank: int, share: Share, schema: Schema, params: Params, forced: list[Any]
-) -> Dataset:
+    sample: BinSample,
+    rank: int,
+    shard: Shard,
+    schema: FeatureSchema,
+    params: TrainParams,
+    forced: list[Any],
+) -> NativeDataset:
     """Needs LightGBM's network. The result has no rows of its own, and others copy its bins.
 
-    LightGBM looks forced bins up by a column's place in this rank's run. It drops those whose place
-    is a categorical column's number, so it hears of this run's categorical columns only.
+    LightGBM looks forced bins up by a column's place in this rank's range. It drops those whose
+    place is a categorical column's number, so it hears of this range's categorical columns only.
     """
-    mine = range(len(schema.names))[_run(rank, share, schema)]
+    mine = range(len(schema.names))[_column_range(rank, shard, schema)]
     categorical = [position for position in schema.categorical if position in mine]
     shifted = [
         entry | {"feature": entry["feature"] - mine.start}
@@ -56,16 +72,16 @@ def find_bins(
     ]
     with as_file(shifted) as path:
         settings = params.stock | {"categorical_feature": categorical, BINS: path}
-        return Dataset.from_sample(sample, 1, share.total, settings)
+        return NativeDataset.from_sample(sample, 1, shard.total, settings)
 
 
-def _run(rank: int, share: Share, schema: Schema) -> slice:
+def _column_range(rank: int, shard: Shard, schema: FeatureSchema) -> slice:
     """The columns that LightGBM, with its network up, has a rank bin."""
-    step = -(-len(schema.names) // share.workers)
+    step = -(-len(schema.names) // shard.workers)
     return slice(rank * step, (rank + 1) * step)
 
 
-def _zero_columns_without_codes(sample: Sample, categorical: list[int]) -> None:
+def _zero_columns_without_codes(sample: BinSample, categorical: list[int]) -> None:
     """LightGBM crashes sending the bins of a column whose codes are all null or negative."""
     ends = np.cumsum(sample.counts)
     for position in categorical:
@@ -74,7 +90,7 @@ def _zero_columns_without_codes(sample: Sample, categorical: list[int]) -> None:
             codes[:] = 0
 
 
-def _choose(crew: Crew, hashes: Array, fraction: float, seed: int) -> Array:
+def _sample_rows(comm: RankCommunicator, hashes: Array, fraction: float, seed: int) -> Array:
     """Row numbers, repeated where a row stands for its copies on other ranks too.
 
     Equal rows have one hash. Taking all of them or none would hide whole values from the bins, so
@@ -83,15 +99,15 @@ def _choose(crew: Crew, hashes: Array, fraction: float, seed: int) -> Array:
     if fraction >= 1:
         return np.arange(len(hashes))
     chosen = []
-    for rows in waves(hashes):
+    for rows in hash_buckets(hashes):
         unique, first, copies = np.unique(hashes[rows], return_index=True, return_counts=True)
-        owned = crew.split_by_hash(unique)
-        asked = crew.exchange([(unique[some], copies[some]) for some in owned])
+        owned = comm.split_by_hash(unique)
+        asked = comm.all_to_all([(unique[some], copies[some]) for some in owned])
         keys, counts = map(np.concatenate, zip(*asked, strict=True))
         keys, holders, inverse = np.unique(keys, return_index=True, return_inverse=True)
         draws = np.zeros(len(counts), np.int32)
         draws[holders] = np.bincount(inverse, counts) * fraction + uniform(keys, seed)
-        answers = crew.exchange(np.split(draws, np.cumsum([len(some) for some, _ in asked])[:-1]))
+        answers = comm.all_to_all(np.split(draws, np.cumsum([len(some) for some, _ in asked])[:-1]))
         chosen.append(np.repeat(rows[first[np.concatenate(owned)]], np.concatenate(answers)))
     return np.sort(np.concatenate(chosen))
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._engine.c_api import spell
-from raymesh.lightgbm._engine.params import Params
+from raymesh.lightgbm._engine.c_api import format_param
+from raymesh.lightgbm._engine.params import TrainParams
 from raymesh.lightgbm._training.metrics import Evals
 
 _FORMAT = "raymesh.lightgbm"
@@ -17,7 +17,7 @@ _FREE_TO_CHANGE = (
 
 
 @dataclass
-class State:
+class BoostingState:
     """`trees` are this run's, in LightGBM's text, without init_model's and without the `bias`.
 
     `params` and `inputs` say what they were trained with. dart has rounds but no trees until its
@@ -35,7 +35,7 @@ class State:
     def dump(self) -> dict[str, Any]:
         return {"format": _FORMAT, "version": _VERSION, **vars(self)}
 
-    def keep(self, rounds: int) -> None:
+    def truncate(self, rounds: int) -> None:
         self.rounds = min(self.rounds, rounds)
         del self.trees[self.rounds * len(self.bias) :]
         for metrics in self.evals.values():
@@ -43,20 +43,22 @@ class State:
                 del values[self.rounds :]
 
 
-def describe(value: Any) -> str:
+def describe_setting(value: Any) -> str:
     if callable(value):
         return str(getattr(value, "__qualname__", type(value).__qualname__))
     try:
-        return repr(float(spell(value)))  # 1, 1.0 and "1" are one setting
+        return repr(float(format_param(value)))  # 1, 1.0 and "1" are one setting
     except ValueError:
-        return spell(value).lower()
+        return format_param(value).lower()
 
 
-def resume(stored: Any, params: Params, inputs: dict[str, str]) -> State:
+def resume(stored: Any, params: TrainParams, inputs: dict[str, str]) -> BoostingState:
     """The stored state if it belongs to this training, or a new one if there is none."""
-    settings = {name: describe(value) for name, value in params.without(*_FREE_TO_CHANGE).items()}
+    settings = {
+        name: describe_setting(value) for name, value in params.without(*_FREE_TO_CHANGE).items()
+    }
     if stored is None:
-        return State(settings, inputs)
+        return BoostingState(settings, inputs)
     advice = "use another checkpoint_dir, or empty this one"
     if not isinstance(stored, dict) or stored.get("format") != _FORMAT:
         raise ConfigError(f"the checkpoint isn't from raymesh.lightgbm.train; {advice}")
@@ -65,7 +67,7 @@ def resume(stored: Any, params: Params, inputs: dict[str, str]) -> State:
             f"the checkpoint has version {stored['version']}, and this raymesh reads version "
             f"{_VERSION}; upgrade raymesh, or {advice}"
         )
-    state = State(**{key: stored[key] for key in stored.keys() - {"format", "version"}})
+    state = BoostingState(**{key: stored[key] for key in stored.keys() - {"format", "version"}})
     for what, then, now in (("parameters", state.params, settings), ("data", state.inputs, inputs)):
         changes = [
             f"{key} was {then.get(key, 'unset')} and is now {now.get(key, 'unset')}"

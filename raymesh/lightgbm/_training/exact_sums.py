@@ -3,7 +3,7 @@
 import numpy as np
 
 from raymesh.lightgbm._engine.arrays import Array
-from raymesh.lightgbm._engine.communicator import Crew
+from raymesh.lightgbm._engine.communicator import RankCommunicator
 
 
 def round_to_grid(values: Array, magnitude: float) -> None:
@@ -18,18 +18,18 @@ def round_to_grid(values: Array, magnitude: float) -> None:
     values *= 2.0**-exponent
 
 
-def on_grid(crew: Crew, values: Array) -> Array:
+def on_grid(comm: RankCommunicator, values: Array) -> Array:
     values = values.astype(np.float64)
-    round_to_grid(values, float(crew.sum(np.abs(values).sum())))
+    round_to_grid(values, float(comm.sum(np.abs(values).sum())))
     return values
 
 
-def exact_sum(crew: Crew, values: Array) -> float:
-    return float(crew.sum(on_grid(crew, values).sum()))
+def exact_sum(comm: RankCommunicator, values: Array) -> float:
+    return float(comm.sum(on_grid(comm, values).sum()))
 
 
 def quantiles(
-    crew: Crew, values: Array, weights: Array, groups: Array, count: int, alpha: float
+    comm: RankCommunicator, values: Array, weights: Array, groups: Array, count: int, alpha: float
 ) -> Array:
     """The weighted quantile of each of `count` groups, for weights that are `on_grid`.
 
@@ -43,7 +43,7 @@ def quantiles(
     for shift in (24, 16, 8, 0):
         digits = (keys >> shift).astype(np.uint8)
         histogram = np.bincount(groups * 256 + digits, weights, count * 256)
-        running = below[:, None] + crew.sum(histogram).reshape(count, 256).cumsum(axis=1)
+        running = below[:, None] + comm.sum(histogram).reshape(count, 256).cumsum(axis=1)
         if shift == 24:
             totals = running[:, -1]
         digit = (running > alpha * totals[:, None]).argmax(axis=1)

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._engine.params import Params
+from raymesh.lightgbm._engine.params import TrainParams
 
 BINS, SPLITS = "forcedbins_filename", "forcedsplits_filename"
 _SHAPES = {
@@ -18,7 +18,7 @@ _SHAPES = {
 }
 
 
-def read_files(params: Params, known: Mapping[str, Any]) -> dict[str, Any]:
+def read_files(params: TrainParams, known: Mapping[str, Any]) -> dict[str, Any]:
     """`known`, and the contents of the other files if this node has them."""
     contents = dict(known)
     for name in _SHAPES.keys() - known.keys():
@@ -30,7 +30,7 @@ def read_files(params: Params, known: Mapping[str, Any]) -> dict[str, Any]:
     return contents
 
 
-def check_files(params: Params, contents: Mapping[str, Any], width: int) -> None:
+def check_files(params: TrainParams, contents: Mapping[str, Any], width: int) -> None:
     """LightGBM would skip a missing file, and crash on a feature that isn't there."""
     for name, shape in _SHAPES.items():
         if not params.get(name):
@@ -41,10 +41,10 @@ def check_files(params: Params, contents: Mapping[str, Any], width: int) -> None
             features = (_binned_features if name == BINS else split_features)(contents[name])
         except (AttributeError, KeyError, TypeError):
             raise ConfigError(f"{name} {params[name]} must hold {shape}") from None
-        if odd := [feature for feature in features if feature not in range(width)]:
+        if unknown := [feature for feature in features if feature not in range(width)]:
             raise ConfigError(
-                f"{name} {params[name]} names the feature {odd[0]!r}, but takes positions from 0 "
-                f"to {width - 1}"
+                f"{name} {params[name]} names the feature {unknown[0]!r}, but takes positions "
+                f"from 0 to {width - 1}"
             )
 
 

@@ -4,18 +4,18 @@ from contextlib import ExitStack
 
 import numpy as np
 
-from raymesh.lightgbm._data.shards import Share
+from raymesh.lightgbm._data.shards import Shard
 from raymesh.lightgbm._engine.arrays import Array, stable_hash, writable
-from raymesh.lightgbm._engine.c_api import Booster, Dataset
-from raymesh.lightgbm._engine.model_text import EMPTY_TREE, Model, leaf_values, with_leaf_values
-from raymesh.lightgbm._engine.params import QUANTILES, Params
+from raymesh.lightgbm._engine.c_api import NativeBooster, NativeDataset
+from raymesh.lightgbm._engine.model_text import EMPTY_TREE, ModelText, leaf_values, with_leaf_values
+from raymesh.lightgbm._engine.params import QUANTILES, TrainParams
 from raymesh.lightgbm._training.objectives import Objective
 
 _SEEDS = ("feature_fraction_seed", "extra_seed", "bagging_seed", "objective_seed")
 
 
-class Grower:
-    """The first share is the training set. Their raw rows are freed as they are binned.
+class TreeGrower:
+    """The first shard is the training set. Their raw rows are freed as they are binned.
 
     Without `bins`, for want of rows or of features that vary, it only keeps step.
     """
@@ -23,9 +23,9 @@ class Grower:
     def __init__(
         self,
         objective: Objective,
-        learner: Params,
-        bins: Dataset | None,
-        shares: list[Share],
+        learner: TrainParams,
+        bins: NativeDataset | None,
+        shards: list[Shard],
         scores: list[Array],
         bias: list[float],
         first_round: int,
@@ -35,26 +35,28 @@ class Grower:
         self.bias = np.array(bias)[:, None]
         self.rounds = first_round
         self._scores = scores
-        self._filled = [number for number, share in enumerate(shares) if len(share)]
+        self._filled = [number for number, shard in enumerate(shards) if len(shard)]
         self._stale: set[int] = set()
         self._is_forest = self.params["boosting"] == "rf"
         self._is_dart = self.params["boosting"] == "dart"
         self._sets_leaves = self.params.objective in QUANTILES
-        self._booster: Booster | None = None
+        self._booster: NativeBooster | None = None
         if bins is not None:
-            training, *valid = (self._fill(bins, shares, n, stack) for n in self._filled)
+            training, *valid = (self._fill(bins, shards, n, stack) for n in self._filled)
             # Not the columns' seed: LightGBM would then not reseed for the first round.
             seeded = learner | {"bagging_seed": self._round_seeds()["bagging_seed"]}
-            self._booster = stack.enter_context(Booster.create(training, seeded))
+            self._booster = stack.enter_context(NativeBooster.create(training, seeded))
             for dataset in valid:
                 self._booster.add_valid(dataset)
         self._scores = list(map(writable, scores))
 
-    def _fill(self, bins: Dataset, shares: list[Share], number: int, stack: ExitStack) -> Dataset:
-        share, start = shares[number], 0
-        dataset = stack.enter_context(bins.with_same_bins(len(share)))
-        while share.matrices:
-            matrix = share.matrices.pop(0)
+    def _fill(
+        self, bins: NativeDataset, shards: list[Shard], number: int, stack: ExitStack
+    ) -> NativeDataset:
+        shard, start = shards[number], 0
+        dataset = stack.enter_context(bins.with_same_bins(len(shard)))
+        while shard.matrices:
+            matrix = shard.matrices.pop(0)
             dataset.push(matrix, start)
             start += matrix.shape[0]
         if not self._sets_leaves:
@@ -62,7 +64,7 @@ class Grower:
         return dataset
 
     def scores(self, number: int) -> Array:
-        """A share's starting scores plus every tree so far."""
+        """A shard's starting scores plus every tree so far."""
         if self._booster and number in self._stale:
             self._booster.read_scores(self._filled.index(number), self._scores[number])
             self._stale.remove(number)
@@ -91,21 +93,21 @@ class Grower:
         if self._sets_leaves:
             return self._set_leaves(start[0], has_splits)
         self._stale.update(self._filled)
-        return [] if self._is_dart or self.objective.crew.rank else self._newest(has_splits)
+        return [] if self._is_dart or self.objective.comm.rank else self._newest(has_splits)
 
     def all_trees(self) -> list[str]:
-        trees = Model.parse(self._booster.text()).trees if self._booster else []
+        trees = ModelText.parse(self._booster.text()).trees if self._booster else []
         return trees + [EMPTY_TREE] * (self.rounds * len(self.bias) - len(trees))
 
     def _newest(self, has_splits: bool) -> list[str]:
         if not (self._booster and has_splits):  # LightGBM drops such a round
             return [EMPTY_TREE] * len(self.bias)
-        return Model.parse(self._booster.text(self._booster.rounds() - 1, 1)).trees
+        return ModelText.parse(self._booster.text(self._booster.rounds() - 1, 1)).trees
 
     def _set_leaves(self, start: Array, has_splits: bool) -> list[str]:
         """Gives the newest tree's leaves the quantiles of all ranks' residuals."""
-        crew = self.objective.crew
-        tree = crew.broadcast(self._newest(has_splits)[0])
+        comm = self.objective.comm
+        tree = comm.broadcast(self._newest(has_splits)[0])
         if (count := len(leaf_values(tree))) == 1:
             return [tree]
         leaves = self._leaves(count)
@@ -138,7 +140,7 @@ class Grower:
     def _round_seeds(self) -> dict[str, int]:
         """Seeds that depend on the round, and not on when this generation began."""
         columns = self._seed("columns", self.rounds)
-        rows = self._seed("rows", self.rounds, self.objective.crew.rank)
+        rows = self._seed("rows", self.rounds, self.objective.comm.rank)
         return {"feature_fraction_seed": columns, "extra_seed": columns, "bagging_seed": rows}
 
     def _seed(self, *purpose: object) -> int:

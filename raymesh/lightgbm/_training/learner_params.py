@@ -1,32 +1,32 @@
 """The parameters of the booster that grows the trees, as against those that the user gave."""
 
 from raymesh.lightgbm._engine.model_text import used_features
-from raymesh.lightgbm._engine.params import MOST_CATEGORIES_A_SPLIT, Params
-from raymesh.lightgbm._training.objectives import Objective, bags_itself
+from raymesh.lightgbm._engine.params import MAX_CATEGORIES_PER_SPLIT, TrainParams
+from raymesh.lightgbm._training.objectives import Objective, needs_own_bagging
 
 
-def learner_params(objective: Objective, workers: int, trees: list[str]) -> Params:
+def learner_params(objective: Objective, workers: int, trees: list[str]) -> TrainParams:
     """`trees` are those of earlier generations. Every rank calls it."""
     given = objective.params
     params = given.without("bagging_by_query", "early_stopping_round")
     params |= {"objective": "custom", "metric": "none", "num_machines": workers}
     if not params.flag("force_col_wise"):
         params.setdefault("force_row_wise", True)
-    if bags_itself(given):
+    if needs_own_bagging(given):
         params["bagging_freq"] = 0
     if given["boosting"] == "rf":
         params |= {"boosting": "gbdt", "learning_rate": 1}
     if not given.numbers("monotone_constraints"):  # "advanced" alone crashes on a category
         params["monotone_constraints_method"] = "basic"
     if penalties := given.numbers("cegb_penalty_feature_coupled"):
-        paid = set().union(*map(used_features, trees))
+        used = set().union(*map(used_features, trees))
         params["cegb_penalty_feature_coupled"] = [
-            0 if feature in paid else penalty for feature, penalty in enumerate(penalties)
+            0 if feature in used else penalty for feature, penalty in enumerate(penalties)
         ]
     if workers > 1:
         params |= _smallest_leaf(objective)
         asked = int(given.number("max_cat_threshold", 32))
-        params["max_cat_threshold"] = min(asked, MOST_CATEGORIES_A_SPLIT)
+        params["max_cat_threshold"] = min(asked, MAX_CATEGORIES_PER_SPLIT)
     return params
 
 

@@ -9,8 +9,14 @@ import numpy as np
 
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._engine.arrays import Array
-from raymesh.lightgbm._engine.c_api import Booster, Dataset, NativeError, Sample, spell
-from raymesh.lightgbm._engine.params import RANKING, Params
+from raymesh.lightgbm._engine.c_api import (
+    BinSample,
+    NativeBooster,
+    NativeDataset,
+    NativeError,
+    format_param,
+)
+from raymesh.lightgbm._engine.params import RANKING, TrainParams
 
 Evals = dict[str, dict[str, list[float]]]
 
@@ -22,7 +28,7 @@ _METRIC_PARAMS = (
 )
 
 
-class Scorer:
+class MetricEvaluator:
     """LightGBM's own metrics on given scores, which it takes for a dataset's initial ones.
 
     Use it on a thread where LightGBM's network is down: the other ranks take no part.
@@ -31,7 +37,7 @@ class Scorer:
     def __init__(
         self,
         rows: dict[str, Array],
-        params: Params,
+        params: TrainParams,
         functions: Sequence[Callable[..., Any]],
         stack: ExitStack,
     ) -> None:
@@ -45,9 +51,9 @@ class Scorer:
             self.order = np.argsort(first[inverse], kind="stable")
         rows = {key: values[self.order] for key, values in rows.items()}
         count = len(rows["label"])
-        no_features = Sample(np.zeros(1), np.zeros(1, int), count)
+        no_features = BinSample(np.zeros(1), np.zeros(1, int), count)
         self.dataset = stack.enter_context(
-            Dataset.from_sample(no_features, count, count, self.params)
+            NativeDataset.from_sample(no_features, count, count, self.params)
         )
         for field, values in _fields(rows).items():
             self.dataset.set(field, values)
@@ -57,20 +63,20 @@ class Scorer:
     def unknown_metrics(self) -> list[str]:
         """LightGBM drops them without a word."""
         unknown = []
-        for name in spell(self.params.get("metric", "")).replace(" ", "").split(","):
+        for name in format_param(self.params.get("metric", "")).replace(" ", "").split(","):
             if name.lower() not in _NO_METRIC:
                 with (
-                    suppress(NativeError),  # `measure` reports it
-                    Booster.create(self.dataset, self.params | {"metric": name}) as booster,
+                    suppress(NativeError),  # `evaluate` reports it
+                    NativeBooster.create(self.dataset, self.params | {"metric": name}) as booster,
                 ):
                     if not list(booster.metrics()):
                         unknown.append(name)
         return unknown
 
-    def measure(self, scores: Array) -> list[tuple[str, float, bool]]:
+    def evaluate(self, scores: Array) -> list[tuple[str, float, bool]]:
         """Each metric's name, its value, and whether higher is better."""
         self.dataset.set("init_score", scores[:, self.order])
-        with Booster.create(self.dataset, self.params) as booster:
+        with NativeBooster.create(self.dataset, self.params) as booster:
             results = [
                 (name, value, name.startswith(_HIGHER_IS_BETTER))
                 for name, value in booster.metrics()
@@ -115,7 +121,7 @@ def stock_dataset(rows: dict[str, Array]) -> Any:
 class EarlyStopping:
     """LightGBM's rule as a function of the metrics so far, so that it survives a restart."""
 
-    def __init__(self, params: Params, ignored: Sequence[str]) -> None:
+    def __init__(self, params: TrainParams, ignored: Sequence[str]) -> None:
         self.patience = int(params.number("early_stopping_round", 0))
         self.min_delta = params.number("early_stopping_min_delta", 0)
         self.first_only = params.flag("first_metric_only")
@@ -124,7 +130,7 @@ class EarlyStopping:
         self.best: dict[tuple[str, str], tuple[int, float]] = {}
         self.seen = 0
 
-    def catch_up(self, evals: Evals, higher_is_better: dict[str, bool], rounds: int) -> int:
+    def update(self, evals: Evals, higher_is_better: dict[str, bool], rounds: int) -> int:
         """The best round if training should stop within `rounds`, else 0."""
         if self.patience <= 0:
             return 0

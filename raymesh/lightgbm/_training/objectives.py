@@ -13,11 +13,11 @@ import numpy as np
 
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._engine.arrays import Array, spans, uniform
-from raymesh.lightgbm._engine.communicator import Crew
-from raymesh.lightgbm._engine.params import MULTICLASS, QUANTILES, RANKING, Params
+from raymesh.lightgbm._engine.communicator import RankCommunicator
+from raymesh.lightgbm._engine.params import MULTICLASS, QUANTILES, RANKING, TrainParams
 from raymesh.lightgbm._training.exact_sums import exact_sum, on_grid, quantiles, round_to_grid
 from raymesh.lightgbm._training.metrics import stock_dataset
-from raymesh.lightgbm._training.ranking import Queries
+from raymesh.lightgbm._training.ranking import RankingObjective
 
 _CHUNK = 32_768  # rows whose temporaries stay in the cache
 _TINY = 1e-15
@@ -26,31 +26,33 @@ _TINY = 1e-15
 class Objective:
     """Scores and gradients have one row a class."""
 
-    def __init__(self, crew: Crew, params: Params, rows: dict[str, Array], pool: Executor) -> None:
-        self.crew, self.params, self.rows, self.pool = crew, params, rows, pool
+    def __init__(
+        self, comm: RankCommunicator, params: TrainParams, rows: dict[str, Array], pool: Executor
+    ) -> None:
+        self.comm, self.params, self.rows, self.pool = comm, params, rows, pool
         self.name = params.objective
         self.label, self.weight = rows["label"], rows.get("weight")
         self.alpha = params.number("alpha", 0.9)
         self.sigmoid = params.number("sigmoid", 1)
         self.gradients = np.zeros((params.classes, len(self.label)), np.float32)
         self.hessians = np.zeros_like(self.gradients)
-        if params.takes_roots:
+        if params.uses_sqrt_labels:
             self.label = np.sign(self.label) * np.sqrt(np.abs(self.label))
         if self.name in ("binary", "multiclassova"):
             self.positive_weights = self._class_weights()
         if self.name in RANKING:
-            self.queries = Queries(rows, params)
+            self.ranking = RankingObjective(rows, params)
         if self.name in QUANTILES:
             weights = self._weights()
             if self.name == "mape":
                 weights = weights / np.maximum(1, np.abs(self.label))
-            self.quantile_weights = on_grid(crew, weights)
+            self.quantile_weights = on_grid(comm, weights)
         if not self._total(self._weights()):
             raise ConfigError("every weight is zero")
         if self.name in ("poisson", "tweedie", "gamma") and not self._total(self.label):
             raise ConfigError(f"every label is zero, so {self.name} has nothing to fit")
 
-    def best_constant(self) -> list[float]:
+    def initial_scores(self) -> list[float]:
         """The score of each class that boosting starts from."""
         if self.name in (*RANKING, "custom"):
             return [0.0] * self.params.classes
@@ -58,8 +60,8 @@ class Objective:
             return [self.best_leaves(np.zeros(1), np.zeros(len(self.label), np.intp), 1).item()]
         weights = self._weights()
         targets = self._positives(self.label) if self._is_classifier else [self.label]
-        means = np.array([exact_sum(self.crew, target * weights) for target in targets])
-        means /= exact_sum(self.crew, weights)
+        means = np.array([exact_sum(self.comm, target * weights) for target in targets])
+        means /= exact_sum(self.comm, weights)
         if self.name in ("binary", "multiclassova", "cross_entropy"):
             means = np.clip(means, _TINY, 1 - _TINY)
             means = np.log(means / (1 - means)) / (self.sigmoid if self._is_classifier else 1)
@@ -70,37 +72,37 @@ class Objective:
         return [float(mean) for mean in means]
 
     def mean_weight(self) -> float:
-        return exact_sum(self.crew, self._weights()) / self._total(np.array(len(self.label)))
+        return exact_sum(self.comm, self._weights()) / self._total(np.array(len(self.label)))
 
     def best_leaves(self, scores: Array, leaves: Array, count: int) -> Array:
         """For the objectives whose leaves are quantiles of the residuals."""
         alpha = self.alpha if self.name == "quantile" else 0.5
         residuals = self.label - scores
-        return quantiles(self.crew, residuals, self.quantile_weights, leaves, count, alpha)
+        return quantiles(self.comm, residuals, self.quantile_weights, leaves, count, alpha)
 
     def differentiate(self, scores: Array, seed: int, bag_seed: int) -> None:
         """Fills `gradients` and `hessians`."""
         chunks = list(spans(len(self.label), _CHUNK))
         if self.name == "custom":
-            self._ask_the_user(scores)
+            self._call_custom_objective(scores)
         elif self.name in RANKING:
             out = self.gradients[0], self.hessians[0]
-            self._each(lambda batch: batch(scores[0], seed, *out), self.queries.batches)
-        measure = functools.partial(self._finish, scores, self._bag(bag_seed))
+            self._each(lambda batch: batch(scores[0], seed, *out), self.ranking.batches)
+        fill_chunk = functools.partial(self._fill_chunk, scores, self._bag(bag_seed))
         zero = np.zeros((2, len(self.gradients)))
-        magnitudes = self.crew.sum(sum(self._each(measure, chunks), zero))
+        magnitudes = self.comm.sum(sum(self._each(fill_chunk, chunks), zero))
         if not np.isfinite(magnitudes).all():
             raise ConfigError(
                 f"the gradients of {self.name} are no longer finite; lower the learning_rate, "
                 "or set max_delta_step"
             )
 
-        def snap(span: slice) -> None:
+        def round_chunk(span: slice) -> None:
             for array, sizes in zip((self.gradients, self.hessians), magnitudes, strict=True):
                 for values, size in zip(array, sizes, strict=True):
                     round_to_grid(values[span], size)
 
-        self._each(snap, chunks)
+        self._each(round_chunk, chunks)
 
     @property
     def _is_classifier(self) -> bool:
@@ -116,7 +118,7 @@ class Objective:
         return self.weight.astype(np.float64)
 
     def _total(self, values: Array) -> float:
-        return float(self.crew.sum(values.sum(dtype=np.float64)))
+        return float(self.comm.sum(values.sum(dtype=np.float64)))
 
     def _positives(self, label: Array) -> Array:
         if self.name == "binary":
@@ -129,25 +131,27 @@ class Objective:
         if not self.params.flag("is_unbalance"):
             return None if factor == 1 else (np.array([[factor]]), np.ones((1, 1)))
         positives = self._positives(self.label)
-        counts = self.crew.sum(np.array([positives.sum(axis=1), (~positives).sum(axis=1)]))
+        counts = self.comm.sum(np.array([positives.sum(axis=1), (~positives).sum(axis=1)]))
         factors = np.where(counts.all(axis=0), counts.max(axis=0) / np.maximum(counts, 1), 1)
         return factors[0, :, None], factors[1, :, None]
 
     def _bag(self, seed: int) -> Array | None:
         """The kinds of bagging that LightGBM does only for its own objectives."""
-        if not bags_itself(self.params):
+        if not needs_own_bagging(self.params):
             return None
         if self.params.flag("bagging_by_query"):
             return uniform(self.rows["query"], seed) < self.params.number("bagging_fraction", 1)
         positive, negative = (self.params.number(name, 1) for name in _BALANCED)
-        draws = np.random.default_rng([seed, self.crew.rank]).random(len(self.label))
+        draws = np.random.default_rng([seed, self.comm.rank]).random(len(self.label))
         return np.less(draws, np.where(self.label > 0, positive, negative))
 
-    def _finish(self, scores: Array, bag: Array | None, span: slice) -> Array:
+    def _fill_chunk(self, scores: Array, bag: Array | None, span: slice) -> Array:
         gradients, hessians = self.gradients[:, span], self.hessians[:, span]
         weight = None if self.weight is None else self.weight[span]
         if self.name == "cross_entropy_lambda" and weight is not None:
-            gradients[:], hessians[:] = _exposed(scores[:, span], self.label[span], weight)
+            gradients[:], hessians[:] = _derivatives_with_exposure(
+                scores[:, span], self.label[span], weight
+            )
             weight = None
         elif self.name not in (*RANKING, "custom"):
             gradients[:], hessians[:] = self._derivatives(scores[:, span], self.label[span])
@@ -168,12 +172,14 @@ class Objective:
             case "multiclass":
                 odds = np.exp((score - score.max(axis=0)).astype(np.float32))
                 # Class by class: `odds.sum` would add in another order for a chunk of one row.
-                chance = odds / functools.reduce(np.add, odds)
+                probability = odds / functools.reduce(np.add, odds)
                 factor = len(score) / (len(score) - 1)
-                return chance - self._positives(label), factor * chance * (1 - chance)
+                return probability - self._positives(label), factor * probability * (
+                    1 - probability
+                )
             case "cross_entropy" | "cross_entropy_lambda":
-                chance = 1 / (1 + np.exp(-score))
-                return chance - label, chance * (1 - chance)
+                probability = 1 / (1 + np.exp(-score))
+                return probability - label, probability * (1 - probability)
             case "poisson":
                 mean = np.exp(score)
                 return mean - label, mean * np.exp(number("poisson_max_delta_step", 0.7))
@@ -199,25 +205,25 @@ class Objective:
 
     def _logistic(self, score: Array, positive: Array) -> tuple[Array, Array]:
         slope = positive * np.float32(2 * self.sigmoid) - np.float32(self.sigmoid)
-        miss = 1 / (1 + np.exp(slope * score.astype(np.float32)))
-        gradient, hessian = -slope * miss, miss * (1 - miss) * self.sigmoid**2
+        error = 1 / (1 + np.exp(slope * score.astype(np.float32)))
+        gradient, hessian = -slope * error, error * (1 - error) * self.sigmoid**2
         if self.positive_weights is None:
             return gradient, hessian
         factor = np.where(positive, *self.positive_weights)
         return gradient * factor, hessian * factor
 
     @functools.cached_property
-    def _user_view(self) -> tuple[Array, Any]:
+    def _custom_objective_view(self) -> tuple[Array, Any]:
         order = np.arange(len(self.label))
         if "query" in self.rows:
             order = np.lexsort((self.rows["hash"], self.rows["query"]))
         return order, stock_dataset({key: values[order] for key, values in self.rows.items()})
 
-    def _ask_the_user(self, scores: Array) -> None:
+    def _call_custom_objective(self, scores: Array) -> None:
         if len(self.label):
-            order, dataset = self._user_view
-            shown = scores[0, order] if len(scores) == 1 else scores[:, order].T
-            answers: Iterable[Any] = self.params["objective"](shown, dataset)
+            order, dataset = self._custom_objective_view
+            predictions = scores[0, order] if len(scores) == 1 else scores[:, order].T
+            answers: Iterable[Any] = self.params["objective"](predictions, dataset)
             for out, answer in zip((self.gradients, self.hessians), answers, strict=True):
                 out[:, order] = np.ravel(answer, "F").reshape(out.shape)
 
@@ -225,17 +231,17 @@ class Objective:
 _BALANCED = ("pos_bagging_fraction", "neg_bagging_fraction")
 
 
-def bags_itself(params: Params) -> bool:
+def needs_own_bagging(params: TrainParams) -> bool:
     if params.uses_goss:
         return False
     balanced = params.objective == "binary" and any(params.number(n, 1) < 1 for n in _BALANCED)
     return params.number("bagging_freq", 0) > 0 and (balanced or params.flag("bagging_by_query"))
 
 
-def _exposed(score: Array, label: Array, weight: Array) -> tuple[Array, Array]:
+def _derivatives_with_exposure(score: Array, label: Array, weight: Array) -> tuple[Array, Array]:
     """cross_entropy_lambda, where a weight is an exposure and not a factor."""
     odds = np.exp(score)
     growth = np.expm1(weight * np.log1p(odds))
     gradient = (1 - label * (1 + 1 / growth)) * weight * odds / (1 + odds)
-    bend = (1 + growth) / growth**2 * (weight * odds - growth)
-    return gradient, weight * odds / (1 + odds) ** 2 * (1 + label * bend)
+    curvature = (1 + growth) / growth**2 * (weight * odds - growth)
+    return gradient, weight * odds / (1 + odds) ** 2 * (1 + label * curvature)

@@ -6,12 +6,12 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from raymesh._log import Log
-from raymesh.lightgbm._training.loop import Report
+from raymesh.lightgbm._training.loop import RoundsReport
 
 OnRound = Callable[[int, dict[str, dict[str, float]]], object]
 
 
-class Progress:
+class ProgressReporter:
     def __init__(self, rounds: int, on_round: OnRound | None) -> None:
         from rich import console, progress
 
@@ -52,7 +52,7 @@ class Progress:
             self.drawn_at = time.monotonic()
 
     def on_commit(self, metrics: Mapping[str, Any]) -> None:
-        report: Report = metrics["report"]
+        report: RoundsReport = metrics["report"]
         for warning in sorted(set(report.warnings) - self.warned):
             Log().warning(warning)
             self.warned.add(warning)

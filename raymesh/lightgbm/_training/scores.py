@@ -11,122 +11,146 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from raymesh.lightgbm._data.shards import Share
-from raymesh.lightgbm._engine.arrays import Array, spans, waves, writable
-from raymesh.lightgbm._engine.c_api import Booster
-from raymesh.lightgbm._engine.communicator import Crew
-from raymesh.lightgbm._engine.model_text import Model, leaf_values
-from raymesh.lightgbm._engine.params import Params
+from raymesh.lightgbm._data.shards import Shard
+from raymesh.lightgbm._engine.arrays import Array, hash_buckets, spans, writable
+from raymesh.lightgbm._engine.c_api import NativeBooster
+from raymesh.lightgbm._engine.communicator import RankCommunicator
+from raymesh.lightgbm._engine.model_text import ModelText, leaf_values
+from raymesh.lightgbm._engine.params import TrainParams
 
 
 @dataclass(frozen=True)
-class _Snapshot:
+class _ScoreSnapshot:
     rounds: int
     origin: tuple[int, int]
     hashes: list[Array]
     scores: list[Array]
 
 
-_kept: list[_Snapshot] = []  # outlives a generation; a member's process serves one training
+_snapshots: list[
+    _ScoreSnapshot
+] = []  # outlives a generation; a member's process serves one training
 
 
-def remember(crew: Crew, rounds: int, shares: Sequence[Share], scores: list[Array]) -> None:
+def snapshot_scores(
+    comm: RankCommunicator, rounds: int, shards: Sequence[Shard], scores: list[Array]
+) -> None:
     """Call it only once `rounds` are committed."""
-    _kept.clear()
-    origin = crew.me.generation, crew.rank
-    hashes = [share.columns["hash"] for share in shares]
-    _kept.append(_Snapshot(rounds, origin, hashes, [some.copy() for some in scores]))
-    if crew.size > 1:
-        nodes = crew.allgather(crew.me.node_id)
-        ring = sorted(range(crew.size), key=nodes.__getitem__)
+    _snapshots.clear()
+    origin = comm.me.generation, comm.rank
+    hashes = [shard.columns["hash"] for shard in shards]
+    _snapshots.append(_ScoreSnapshot(rounds, origin, hashes, [some.copy() for some in scores]))
+    if comm.size > 1:
+        nodes = comm.allgather(comm.me.node_id)
+        ring = sorted(range(comm.size), key=nodes.__getitem__)
         # Far enough round the ring to leave the node, where there is another.
-        step = max(Counter(nodes).values()) % crew.size or 1
-        after, before = (ring[(ring.index(crew.rank) + way) % crew.size] for way in (step, -step))
-        _kept.extend(crew.trade({after: _kept[0]}, [before]))
+        step = max(Counter(nodes).values()) % comm.size or 1
+        after, before = (ring[(ring.index(comm.rank) + way) % comm.size] for way in (step, -step))
+        _snapshots.extend(comm.send_recv({after: _snapshots[0]}, [before]))
 
 
 def starting_scores(
-    share: Share, bias: list[float], earlier: Model | None, params: Params
+    shard: Shard, bias: list[float], init_model: ModelText | None, params: TrainParams
 ) -> Array:
     """A read-only view if all rows start alike, which takes no memory beside the raw rows."""
-    scores = np.broadcast_to(np.array(bias)[:, None], (len(bias), len(share)))
-    if "offset" in share.columns:
+    scores = np.broadcast_to(np.array(bias)[:, None], (len(bias), len(shard)))
+    if "offset" in shard.columns:
         scores = writable(scores)
-        scores += share.columns.pop("offset").T
-    if earlier is not None:
+        scores += shard.columns.pop("offset").T
+    if init_model is not None:
         scores = writable(scores)
-        with Booster.load(earlier.text()) as booster:
-            for span, matrix in share.blocks():
+        with NativeBooster.load(init_model.text()) as booster:
+            for span, matrix in shard.blocks():
                 scores[:, span] += booster.predict(matrix, params.only("num_threads")).T
     return scores
 
 
-def catch_up(
-    crew: Crew, shares: Sequence[Share], scores: list[Array], model: Model, params: Params
+def restore_scores(
+    comm: RankCommunicator,
+    shards: Sequence[Shard],
+    scores: list[Array],
+    model: ModelText,
+    params: TrainParams,
 ) -> None:
     """Turns starting scores into those after the model's trees, to the bit."""
-    rounds, snapshots = _usable_snapshots(crew, len(model.trees) // model.classes)
+    rounds, snapshots = _usable_snapshots(comm, len(model.trees) // model.classes)
     skipped = rounds * model.classes
-    for number, (share, some) in enumerate(zip(shares, scores, strict=True)):
-        unknown = np.ones(len(share), bool)
+    for number, (shard, some) in enumerate(zip(shards, scores, strict=True)):
+        unknown = np.ones(len(shard), bool)
         if rounds:
-            known = [(kept.hashes[number], kept.scores[number]) for kept in snapshots]
-            _recall(crew, known, share.columns["hash"], some, unknown)
-        _replay(
-            dataclasses.replace(model, trees=model.trees[:skipped]), share, some, params, unknown
+            known = [(snapshot.hashes[number], snapshot.scores[number]) for snapshot in snapshots]
+            _look_up_scores(comm, known, shard.columns["hash"], some, unknown)
+        _add_trees(
+            dataclasses.replace(model, trees=model.trees[:skipped]), shard, some, params, unknown
         )
-        _replay(dataclasses.replace(model, trees=model.trees[skipped:]), share, some, params, None)
+        _add_trees(
+            dataclasses.replace(model, trees=model.trees[skipped:]), shard, some, params, None
+        )
 
 
-def _usable_snapshots(crew: Crew, committed: int) -> tuple[int, list[_Snapshot]]:
+def _usable_snapshots(comm: RankCommunicator, committed: int) -> tuple[int, list[_ScoreSnapshot]]:
     """The round that most snapshots are of, and the ones that this rank is to hand out."""
     holders: dict[tuple[int, tuple[int, int]], int] = {}
-    for rank, held in enumerate(crew.allgather([(kept.rounds, kept.origin) for kept in _kept])):
+    for rank, held in enumerate(
+        comm.allgather([(snapshot.rounds, snapshot.origin) for snapshot in _snapshots])
+    ):
         holders |= {key: rank for key in held if key[0] <= committed}
     counts = Counter(rounds for rounds, _ in holders)
     best = max(counts, key=lambda rounds: rounds * counts[rounds], default=0)
     return best, [
-        kept
-        for kept in _kept
-        if holders.get((best, kept.origin)) == crew.rank and kept.rounds == best
+        snapshot
+        for snapshot in _snapshots
+        if holders.get((best, snapshot.origin)) == comm.rank and snapshot.rounds == best
     ]
 
 
-def _recall(
-    crew: Crew, known: list[tuple[Array, Array]], hashes: Array, scores: Array, unknown: Array
+def _look_up_scores(
+    comm: RankCommunicator,
+    known: list[tuple[Array, Array]],
+    hashes: Array,
+    scores: Array,
+    unknown: Array,
 ) -> None:
     """Looks rows up by their hashes, at the rank that each hash falls to."""
     known = [*known, (hashes[:0], scores[:, :0])]
-    for rows, *offered in zip(waves(hashes), *(waves(keys) for keys, _ in known), strict=True):
-        pairs = list(zip(known, offered, strict=True))
+    for rows, *known_rows in zip(
+        hash_buckets(hashes), *(hash_buckets(keys) for keys, _ in known), strict=True
+    ):
+        pairs = list(zip(known, known_rows, strict=True))
         keys = np.concatenate([keys[some] for (keys, _), some in pairs])
         values = np.hstack([values[:, some] for (_, values), some in pairs])
-        offers = crew.exchange([(keys[some], values[:, some]) for some in crew.split_by_hash(keys)])
-        keys = np.concatenate([keys for keys, _ in offers])
+        received = comm.all_to_all(
+            [(keys[some], values[:, some]) for some in comm.split_by_hash(keys)]
+        )
+        keys = np.concatenate([keys for keys, _ in received])
         order = np.argsort(keys)
-        keys, values = keys[order], np.hstack([values for _, values in offers])[:, order]
+        keys, values = keys[order], np.hstack([values for _, values in received])[:, order]
 
         rows = rows[np.argsort(hashes[rows])]  # sorted questions are answered from the cache
-        owned = [rows[some] for some in crew.split_by_hash(hashes[rows])]
+        owned = [rows[some] for some in comm.split_by_hash(hashes[rows])]
         answers = []
-        for asked in crew.exchange([hashes[some] for some in owned]):
+        for asked in comm.all_to_all([hashes[some] for some in owned]):
             places = np.searchsorted(keys, asked)
             found = places < np.searchsorted(keys, asked, "right")
             answers.append((found, values[:, places[found]]))
-        for some, (found, recalled) in zip(owned, crew.exchange(answers), strict=True):
-            scores[:, some[found]] = recalled
+        for some, (found, looked_up) in zip(owned, comm.all_to_all(answers), strict=True):
+            scores[:, some[found]] = looked_up
             unknown[some[found]] = False
 
 
-def _replay(model: Model, share: Share, scores: Array, params: Params, only: Array | None) -> None:
+def _add_trees(
+    model: ModelText, shard: Shard, scores: Array, params: TrainParams, only: Array | None
+) -> None:
     """Adds tree by tree, as training did: a sum of the trees would round differently."""
     if not model.trees or (only is not None and not only.any()):
         return
     values = [leaf_values(tree) for tree in model.trees]
     step = 64 * len(scores)
     for trees in spans(len(values), step):
-        with Booster.load(dataclasses.replace(model, trees=model.trees[trees]).text()) as booster:
-            for span, matrix in share.blocks():
+        with NativeBooster.load(
+            dataclasses.replace(model, trees=model.trees[trees]).text()
+        ) as booster:
+            for span, matrix in shard.blocks():
                 wanted = np.arange(matrix.shape[0]) if only is None else np.flatnonzero(only[span])
                 for part in spans(len(wanted), 1 + 262_144 // step):
                     rows = wanted[part]
