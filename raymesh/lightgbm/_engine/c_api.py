@@ -18,6 +18,7 @@ import numpy as np
 
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._engine.arrays import Array, Matrix, is_sparse
+from raymesh.lightgbm._engine.pointers import PointerTable
 
 _TYPE_CODES = {"float32": 0, "float64": 1, "int32": 2, "int64": 3}
 _RAW_SCORE, _LEAF_INDEX = 1, 2
@@ -38,8 +39,9 @@ def _library() -> ctypes.CDLL:
     return library
 
 
-def call(function: str, *args: Any) -> None:
-    converted = [c_void_p(arg.ctypes.data) if isinstance(arg, np.ndarray) else arg for arg in args]
+def _call(function: str, *args: Any) -> None:
+    """An array goes as its `ctypes` view, which keeps it alive while LightGBM runs."""
+    converted = [arg.ctypes if isinstance(arg, np.ndarray) else arg for arg in args]
     if getattr(_library(), f"LGBM_{function}")(*converted):
         raise NativeError(_library().LGBM_GetLastError().decode(errors="replace").strip())
 
@@ -48,7 +50,7 @@ def _text(function: str, *args: Any) -> str:
     needed = c_int64(1 << 16)
     while True:
         buffer = ctypes.create_string_buffer(needed.value)
-        call(function, *args, c_int64(len(buffer)), byref(needed), buffer)
+        _call(function, *args, c_int64(len(buffer)), byref(needed), buffer)
         if needed.value <= len(buffer):
             return buffer.value.decode()
 
@@ -90,6 +92,15 @@ def aliases() -> dict[str, list[str]]:
     return dict(json.loads(_text("DumpParamAliases")))
 
 
+def init_network(machines: str, port: int, minutes: int, count: int) -> None:
+    """Connects this thread to the other `machines`, and waits for them."""
+    _call("NetworkInit", machines.encode(), port, minutes, count)
+
+
+def free_network() -> None:
+    _call("NetworkFree")
+
+
 class BinSample(NamedTuple):
     """The non-zero `values` of some `rows`, column after column, `counts` of them in each."""
 
@@ -103,13 +114,13 @@ class _NativeHandle:
 
     def __init__(self, constructor: str, *args: Any) -> None:
         self.handle = c_void_p()
-        call(constructor, *args, byref(self.handle))
+        _call(constructor, *args, byref(self.handle))
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
-        call(self._destructor, self.handle)
+        _call(self._destructor, self.handle)
 
 
 class NativeDataset(_NativeHandle):
@@ -121,10 +132,9 @@ class NativeDataset(_NativeHandle):
     ) -> Self:
         """Room for `rows` of the `total_rows` that the sample was drawn from."""
         values, counts, sampled_rows = sample
-        starts = values.ctypes.data + values.itemsize * (np.cumsum(counts) - counts)
         return cls(
             "DatasetCreateFromSampledColumn",
-            starts.astype(np.uintp),
+            PointerTable(values, np.cumsum(counts) - counts),
             None,  # only bundling reads the values' row numbers
             len(counts),
             counts.astype(np.int32),
@@ -139,18 +149,18 @@ class NativeDataset(_NativeHandle):
 
     def push(self, matrix: Matrix, start: int) -> None:
         if is_sparse(matrix):
-            call("DatasetPushRowsByCSR", self.handle, *_csr_arguments(matrix), c_int64(start))
+            _call("DatasetPushRowsByCSR", self.handle, *_csr_arguments(matrix), c_int64(start))
         else:
-            call("DatasetPushRows", self.handle, *_dense_arguments(matrix), start)
+            _call("DatasetPushRows", self.handle, *_dense_arguments(matrix), start)
 
     def set(self, field: str, values: Array) -> None:
         dtype = {"init_score": "float64", "group": "int32"}.get(field, "float32")
         flat = np.ascontiguousarray(values, dtype)
-        call("DatasetSetField", self.handle, field.encode(), flat, flat.size, _TYPE_CODES[dtype])
+        _call("DatasetSetField", self.handle, field.encode(), flat, flat.size, _TYPE_CODES[dtype])
 
     def name_features(self, names: Sequence[str]) -> None:
         encoded = (ctypes.c_char_p * len(names))(*(name.encode() for name in names))
-        call("DatasetSetFeatureNames", self.handle, encoded, len(names))
+        _call("DatasetSetFeatureNames", self.handle, encoded, len(names))
 
 
 class NativeBooster(_NativeHandle):
@@ -168,44 +178,44 @@ class NativeBooster(_NativeHandle):
 
     def _count(self, function: str, *args: Any) -> int:
         count = c_int()
-        call(function, self.handle, *args, byref(count))
+        _call(function, self.handle, *args, byref(count))
         return count.value
 
     def add_valid(self, dataset: NativeDataset) -> None:
-        call("BoosterAddValidData", self.handle, dataset.handle)
+        _call("BoosterAddValidData", self.handle, dataset.handle)
 
     def reset(self, params: Mapping[str, Any]) -> None:
-        call("BoosterResetParameter", self.handle, _encode(params))
+        _call("BoosterResetParameter", self.handle, _encode(params))
 
     def grow(self, gradients: Array, hessians: Array) -> bool:
         """Adds a round, and says whether any of its trees has a split."""
         return not self._count("BoosterUpdateOneIterCustom", gradients, hessians)
 
     def roll_back(self) -> None:
-        call("BoosterRollbackOneIter", self.handle)
+        _call("BoosterRollbackOneIter", self.handle)
 
     def rounds(self) -> int:
         return self._count("BoosterGetCurrentIteration")
 
     def set_leaf(self, tree: int, leaf: int, value: float) -> None:
-        call("BoosterSetLeafValue", self.handle, tree, leaf, c_double(value))
+        _call("BoosterSetLeafValue", self.handle, tree, leaf, c_double(value))
 
     def text(self, start: int = 0, rounds: int = -1) -> str:
         return _text("BoosterSaveModelToString", self.handle, start, rounds, 0)
 
     def read_scores(self, dataset: int, into: Array) -> Array:
-        call("BoosterGetPredict", self.handle, dataset, byref(c_int64()), into)
+        _call("BoosterGetPredict", self.handle, dataset, byref(c_int64()), into)
         return into
 
     def metrics(self) -> Iterator[tuple[str, float]]:
         count, width = self._count("BoosterGetEvalCounts"), 256
-        names = [ctypes.create_string_buffer(width) for _ in range(count)]
-        pointers = np.array([ctypes.addressof(name) for name in names], np.uintp)
+        names = np.zeros(count, f"S{width}")
+        pointers = PointerTable(names, np.arange(count))
         sizes = byref(c_int()), c_size_t(width), byref(c_size_t())
-        call("BoosterGetEvalNames", self.handle, count, *sizes, pointers)
+        _call("BoosterGetEvalNames", self.handle, count, *sizes, pointers)
         values = np.empty(count)
-        call("BoosterGetEval", self.handle, 0, byref(c_int()), values)
-        return zip((name.value.decode() for name in names), values.tolist(), strict=True)
+        _call("BoosterGetEval", self.handle, 0, byref(c_int()), values)
+        return zip((name.decode() for name in names.tolist()), values.tolist(), strict=True)
 
     def predict(self, matrix: Matrix, params: Mapping[str, Any], *, leaves: bool = False) -> Array:
         """A row's raw scores, or its leaf in every tree."""
@@ -214,7 +224,7 @@ class NativeBooster(_NativeHandle):
         kind = _LEAF_INDEX if leaves else _RAW_SCORE
         rest = kind, 0, -1, _encode(params), byref(c_int64()), result
         if is_sparse(matrix):
-            call("BoosterPredictForCSR", self.handle, *_csr_arguments(matrix), *rest)
+            _call("BoosterPredictForCSR", self.handle, *_csr_arguments(matrix), *rest)
         else:
-            call("BoosterPredictForMat", self.handle, *_dense_arguments(matrix), 1, *rest)
+            _call("BoosterPredictForMat", self.handle, *_dense_arguments(matrix), 1, *rest)
         return result

@@ -15,7 +15,7 @@ import psutil
 import raymesh
 from raymesh._log import Log
 from raymesh.errors import ConfigError, RaymeshError, TransportError
-from raymesh.lightgbm._engine.c_api import call
+from raymesh.lightgbm._engine.c_api import free_network, init_network
 
 if TYPE_CHECKING:
     from raymesh import Context
@@ -80,7 +80,7 @@ def native_network(me: "Context", workers: int, minutes: int) -> Iterator[None]:
         if me.rank < workers:
             machines = f"{_machines(addresses[:workers])},rank={me.rank}"
             with _no_stdout():
-                call("NetworkInit", machines.encode(), addresses[me.rank][1], minutes, workers)
+                init_network(machines, addresses[me.rank][1], minutes, workers)
         yield
 
 
@@ -96,7 +96,7 @@ def _ports(me: "Context") -> Iterator[list[HostPort]]:
                 raise
             raise TransportError(f"LightGBM's network failed on rank {me.rank}: {error}") from error
         finally:
-            call("NetworkFree")
+            free_network()
 
 
 def is_socket_failure(error: Exception) -> bool:
