@@ -1,10 +1,8 @@
 """LightGBM's own sockets: ports for them, and a way out when a peer is gone."""
 
-import gc
 import os
 import re
 import socket
-import sys
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -12,8 +10,6 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
-import raymesh
-from raymesh._log import Log
 from raymesh.errors import ConfigError, RaymeshError, TransportError
 from raymesh.lightgbm._engine.c_api import free_network, init_network
 
@@ -25,49 +21,6 @@ HostPort = tuple[str, int]
 _SOCKET_FAILURE = re.compile(
     r"Binding port \d+ failed|Socket (send|recv|accept|construction) error"
 )
-_entered = threading.Lock()
-_params: dict[str, Any] = {}
-
-
-@contextmanager
-def network() -> Iterator[None]:
-    """Reserves a port for every rank, for one fit with `get_network_params()`.
-
-    Every rank must enter it. Outside a member it does nothing, so the same loop runs alone.
-    """
-    global _params
-    if not _entered.acquire(blocking=False):
-        raise ConfigError("network() can't be entered inside itself; leave it between two fits")
-    try:
-        try:
-            me = raymesh.context()
-        except RaymeshError:
-            me = None
-        if me is None:
-            yield
-            return
-        with _ports(me) as addresses:
-            _params = {
-                "num_machines": me.size,
-                "local_listen_port": addresses[me.rank][1],
-                "machines": _machines(addresses),
-                "tree_learner": "data",
-            }
-            try:
-                yield
-            finally:
-                _params = {}
-                _detach_boosters()
-    finally:
-        _entered.release()
-
-
-def get_network_params() -> dict[str, Any]:
-    """The parameters that join this rank's LightGBM to the others', or `{}` outside `network()`."""
-    params = dict(_params)  # replaced whole and never changed, so any thread may read it
-    if not params:
-        Log().warning("get_network_params() is outside a member's network(): LightGBM trains alone")
-    return params
 
 
 @contextmanager
@@ -76,16 +29,17 @@ def native_network(me: "Context", workers: int, minutes: int) -> Iterator[None]:
     if workers == 1:
         yield
         return
-    with _ports(me) as addresses:
+    with reserve_ports(me) as addresses:
         if me.rank < workers:
-            machines = f"{_machines(addresses[:workers])},rank={me.rank}"
+            machines = f"{format_machines(addresses[:workers])},rank={me.rank}"
             with _no_stdout():
                 init_network(machines, addresses[me.rank][1], minutes, workers)
         yield
 
 
 @contextmanager
-def _ports(me: "Context") -> Iterator[list[HostPort]]:
+def reserve_ports(me: "Context") -> Iterator[list[HostPort]]:
+    """An address for each rank. Inside, a loss or a failed socket is a `TransportError`."""
     with me.rendezvous() as reserved:
         addresses = [(_ipv4(host), port) for host, port in reserved]
         try:
@@ -103,7 +57,7 @@ def is_socket_failure(error: Exception) -> bool:
     return bool(_SOCKET_FAILURE.match(str(error)))
 
 
-def _machines(addresses: list[HostPort]) -> str:
+def format_machines(addresses: list[HostPort]) -> str:
     return ",".join(f"{host}:{port}" for host, port in addresses)
 
 
@@ -146,14 +100,6 @@ def _abort_sockets(addresses: list[HostPort], own: HostPort) -> None:
                 with suppress(OSError), socket.socket(fileno=os.dup(found.fd)) as connection:
                     os.dup2(nothing.fileno(), found.fd)
                     connection.shutdown(socket.SHUT_RDWR)  # wakes a call that is blocked on it
-
-
-def _detach_boosters() -> None:
-    """A Booster's destructor frees whichever network is up by then, perhaps the next fit's."""
-    if (lightgbm := sys.modules.get("lightgbm")) is not None:
-        for referrer in gc.get_referrers(lightgbm.Booster):
-            if type(referrer) is lightgbm.Booster:
-                referrer.free_network()
 
 
 @contextmanager

@@ -21,11 +21,12 @@ from raymesh.lightgbm._engine.model_text import ModelText, with_bias
 from raymesh.lightgbm._engine.network import is_socket_failure, native_network
 from raymesh.lightgbm._training.bins import draw_sample, find_bins
 from raymesh.lightgbm._training.checkpoint import resume
+from raymesh.lightgbm._training.early_stopping import EarlyStopping
 from raymesh.lightgbm._training.forced_files import BINS, SPLITS, as_file, split_features
 from raymesh.lightgbm._training.grower import TreeGrower
 from raymesh.lightgbm._training.job import TrainingJob, fingerprint, load_job
 from raymesh.lightgbm._training.learner_params import learner_params
-from raymesh.lightgbm._training.metrics import EarlyStopping, Evals, MetricEvaluator
+from raymesh.lightgbm._training.metrics import Evals, MetricEvaluator
 from raymesh.lightgbm._training.objectives import Objective
 from raymesh.lightgbm._training.scores import restore_scores, snapshot_scores, starting_scores
 
