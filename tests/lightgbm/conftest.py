@@ -30,7 +30,7 @@ def warm(shared_mesh):
 
 @pytest.hookimpl(trylast=True)
 def pytest_runtest_teardown(nextitem):
-    here = nextitem is not None and nextitem.path.parent == Path(__file__).parent
+    here = nextitem is not None and nextitem.path.is_relative_to(Path(__file__).parent)
     if not here or nextitem.get_closest_marker("hosts"):
         _start.cache_clear()
         _shared.close()
