@@ -47,6 +47,10 @@ def labelled(objective, rows=1200, seed=0):
     )
 
 
+def weighted(frame):
+    return frame.assign(w=np.random.default_rng(0).uniform(0.5, 2, len(frame)))
+
+
 def split(frame, *edges):
     bounds = [0, *edges, len(frame)]
     return [frame.iloc[start:stop] for start, stop in itertools.pairwise(bounds)]

@@ -6,6 +6,8 @@ import lightgbm
 import numpy as np
 import pandas as pd
 import pytest
+from lightgbm_helpers import labelled, stock_train, with_categories
+from sklearn import metrics
 
 from raymesh import ConfigError
 
@@ -123,3 +125,22 @@ def test_refit_gives_what_it_gives_for_a_stock_model(warm, params):
     expected = stock.refit(x[:500], y[:500]).predict(x, raw_score=True)
     refitted = ours.refit(x[:500], y[:500]).predict(x, raw_score=True)
     np.testing.assert_allclose(refitted, expected, atol=1e-4)
+
+
+def test_init_model_goes_on_with_its_columns_and_categories(warm, tmp_path):
+    frame = labelled("binary")
+    first = stock_train({"objective": "binary"}, frame[frame["city"] != "city 0"], 5)
+    first.save_model(tmp_path / "first.txt")
+    options = {"init_model": tmp_path / "first.txt", "valid_sets": {"held": frame.head(300)}}
+
+    result = warm.train({"objective": "binary"}, frame.iloc[:, ::-1], 2, script=[(3, 4)], **options)
+
+    assert result.booster.current_iteration() == 20
+    assert result.booster.pandas_categorical == [[*first.pandas_categorical[0], "city 0"]]
+    np.testing.assert_allclose(
+        result.predict(frame, num_iteration=5), first.predict(with_categories(frame))
+    )
+    loss = metrics.log_loss(frame["y"].head(300), result.predict(frame.head(300)))
+    assert result.evals["held"]["binary_logloss"][-1] == pytest.approx(loss)
+    with pytest.raises(ConfigError, match=r"init_model and the data differ.*'a'"):
+        warm.train({"objective": "binary"}, frame.drop(columns="a"), 1, init_model=first)
