@@ -1,0 +1,153 @@
+"""What the driver asks of the members, and how each turns it into its rows."""
+
+import dataclasses
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from raymesh.errors import ConfigError
+from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock
+from raymesh.lightgbm._data.init_model import assumption_warnings
+from raymesh.lightgbm._data.schema import FeatureSchema, agree_on_schema
+from raymesh.lightgbm._data.shards import Shard, make_shard
+from raymesh.lightgbm._data.sources import Fragment, read_shard
+from raymesh.lightgbm._data.targets import TargetReader, count_classes
+from raymesh.lightgbm._engine.arrays import stable_hash
+from raymesh.lightgbm._engine.c_api import format_param
+from raymesh.lightgbm._engine.communicator import RankCommunicator
+from raymesh.lightgbm._engine.limits import check_score_count
+from raymesh.lightgbm._engine.model_text import ModelText
+from raymesh.lightgbm._engine.params import PER_FEATURE, TrainParams
+from raymesh.lightgbm._training.checkpoint import describe_setting
+from raymesh.lightgbm._training.forced_files import check_files, read_files
+
+
+@dataclass(frozen=True)
+class TrainingJob:
+    """`same_as_training` names the validation sets that are the training data, and can't stop it.
+
+    `categorical` is None for "auto". `forced` has the JSON of the files that the driver found.
+    """
+
+    params: TrainParams
+    roles: ColumnRoles
+    categorical: list[str | int] | None
+    feval: list[Callable[..., Any]]
+    init_model: ModelText | None
+    reports_each_round: bool
+    same_as_training: list[str]
+    forced: dict[str, Any]
+    data: list[Fragment] = dataclasses.field(default_factory=list)
+    valid: dict[str, list[Fragment]] = dataclasses.field(default_factory=dict)
+
+
+class LoadedJob(NamedTuple):
+    """The parameters completed from the data, and this rank's training and validation shards.
+
+    `schema.categorical` adds `init_model`'s to the parameter's, as a checkpoint has them apart.
+    """
+
+    params: TrainParams
+    schema: FeatureSchema
+    shards: list[Shard]
+    forced: dict[str, Any]
+    warnings: list[str]
+
+
+def load_job(comm: RankCommunicator, job: TrainingJob) -> LoadedJob:
+    blocks = list(read_shard(job.data, job.roles, comm.rank, comm.size))
+    init_model, categorical = job.init_model, job.categorical or []
+    schema = agree_on_schema(comm, blocks, job.roles, categorical, init_model)
+    params, fewest = TrainParams(job.params), init_model.classes if init_model else 1
+    params["num_class"] = count_classes(comm, blocks, job.roles, schema.classes, params, fewest)
+    if schema.categorical:
+        params["categorical_feature"] = schema.categorical
+    warnings: list[str] = []
+    if init_model is not None:
+        given = job.roles.features or next((block.names for block in blocks), None)
+        is_reordered = any(comm.allgather(list(given or schema.names) != schema.names))
+        warnings += assumption_warnings(
+            init_model, params, categorical, schema.classes, is_reordered
+        )
+        missing = init_model.categorical - set(schema.categorical)
+        if job.categorical is None:
+            both = sorted([*schema.categorical, *missing])
+            schema = dataclasses.replace(schema, categorical=both)
+        elif missing:
+            names = [schema.names[position] for position in sorted(missing)]
+            warnings.append(f"categorical_feature leaves out {names}, which init_model had in it")
+    _check(job, params, schema)
+    forced = comm.broadcast(read_files(params, job.forced) if comm.rank == 0 else {})
+    check_files(params, forced, len(schema.names))
+    shards = _make_shards(comm, job, blocks, schema, params)
+    return LoadedJob(params, schema, shards, forced, warnings)
+
+
+def _make_shards(
+    comm: RankCommunicator,
+    job: TrainingJob,
+    blocks: list[RowBlock],
+    schema: FeatureSchema,
+    params: TrainParams,
+) -> list[Shard]:
+    reader = TargetReader(job.roles, schema.classes, params)
+    shards = [make_shard(comm, blocks, schema, reader, "the data")]
+    largest = max(comm.allgather(len(shards[0])))
+    check_score_count(largest, params.classes, "the data", "use more members")
+    roles = dataclasses.replace(job.roles, features=tuple(schema.names))
+    for key, fragments in job.valid.items():
+        blocks, name = (
+            list(read_shard(fragments, roles, comm.rank, comm.size)),
+            f"valid_sets[{key!r}]",
+        )
+        shards.append(make_shard(comm, blocks, schema, reader, name, shards[0]))
+        check_score_count(shards[-1].total, params.classes, name, "validate on fewer rows")
+    return shards
+
+
+def fingerprint(
+    comm: RankCommunicator, job: TrainingJob, schema: FeatureSchema, shards: list[Shard]
+) -> dict[str, str]:
+    """What a checkpoint must match. It is the same for any order and sharding of the rows."""
+    sums = comm.allgather([int(shard.columns["hash"].sum()) for shard in shards])
+    names = ["data", *(f"valid_sets[{name!r}]" for name in job.valid)]
+    inputs = {
+        name: f"{shard.total} rows with checksum {sum(parts) % 2**64:016x}"
+        for name, shard, *parts in zip(names, shards, *sums, strict=True)
+    }
+    columns = stable_hash(schema.names, schema.vocabularies, schema.classes)
+    inputs["the set of columns"] = f"{len(schema.names)} features with checksum {columns:016x}"
+    if job.init_model is not None:
+        inputs["init_model"] = f"a model with checksum {stable_hash(job.init_model.trees):016x}"
+    if job.feval:
+        inputs["feval"] = ", ".join(map(describe_setting, job.feval))
+    return inputs
+
+
+def _check(job: TrainingJob, params: TrainParams, schema: FeatureSchema) -> None:
+    if (given := len(job.roles.init_score)) not in (0, params.classes):
+        raise ConfigError(f"init_score needs {params.classes} columns, one a class, not {given}")
+    if job.init_model is not None and job.init_model.classes != params.classes:
+        raise ConfigError(f"init_model has {job.init_model.classes} classes, not {params.classes}")
+    width = len(schema.names)
+    for name in PER_FEATURE:
+        if (given := len(params.numbers(name))) not in (0, width):
+            raise ConfigError(f"{name} needs {width} values, one a feature, not {given}")
+    _check_interactions(format_param(params.get("interaction_constraints", "")), width)
+    constraints = dict(enumerate(params.numbers("monotone_constraints")))
+    for position in schema.categorical:
+        if constraints.get(position):
+            raise ConfigError(
+                f"the categorical column {schema.names[position]!r} can't be monotone"
+            )
+
+
+def _check_interactions(groups: str, width: int) -> None:
+    """LightGBM would ignore a flat list, and crash on a feature that isn't there."""
+    items = re.findall(r"[^\[\],\s]+", groups)
+    if items and not ("[" in groups and all(i.isdecimal() and int(i) < width for i in items)):
+        raise ConfigError(
+            f"interaction_constraints takes lists of positions from 0 to {width - 1}, such as "
+            f"[[0, 1], [2]], not {groups}"
+        )
