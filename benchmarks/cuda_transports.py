@@ -12,7 +12,7 @@ import time
 import torch
 
 from raymesh import ConfigError, TransportError
-from raymesh._future import launch
+from raymesh._tasks import launch
 from raymesh.transport import available
 from raymesh.transport._harness import Remote
 

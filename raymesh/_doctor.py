@@ -15,7 +15,7 @@ from raymesh._driver.mesh import Mesh
 from raymesh._member.context import context
 from raymesh._scaling.scale import Scale
 from raymesh.errors import RaymeshError, TransportError
-from raymesh.transport import available
+from raymesh.transport._facade import available
 
 _PAYLOAD_BYTES = 4 << 20
 

@@ -3,7 +3,6 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import contextvars
 import functools
 import os
 import threading
@@ -13,17 +12,16 @@ from collections.abc import Callable, Coroutine, Generator, Iterator
 from typing import Any, TypeVar
 
 from raymesh import _fork
+from raymesh._event_loop import on_loop, refuse_to_block, running_loop, wake
 from raymesh._log import Log
-from raymesh.errors import ConfigError
 
 T = TypeVar("T")
 
 LONG_WAIT = 30.0
-_PATROL = 1.0
+_REPORT_INTERVAL = 1.0
 
 _PENDING, _FINISHED, _FAILED, _CANCELLED = "pending", "finished", "failed", "cancelled"
 _lock = threading.RLock()  # Reentrant, because a finalizer may settle a future at any point.
-_thread = threading.local()
 _waits: dict["Future[Any]", tuple[float, float] | None] = {}
 """The pending futures to report: since when each is known, and how long until its next report."""
 
@@ -114,24 +112,6 @@ class Future(Coroutine[Any, Any, T]):
         if self._state is _FAILED and not self._retrieved:
             (self._log or Log()).warning("a failure was never retrieved", error=str(self._outcome))
 
-    @property
-    def _failed(self) -> bool:
-        return self._state is _FAILED
-
-    def _watch(self, waiting_for: Phrase, log: Log) -> "Future[T]":
-        with _lock:
-            self._waiting_for, self._log = waiting_for, log
-            if self._state is _PENDING:
-                _waits[self] = None
-        _start_wait_reporter()
-        return self
-
-    def _finish(self, value: T) -> bool:
-        return self._settle(_FINISHED, value)
-
-    def _fail(self, error: BaseException) -> bool:
-        return self._settle(_FAILED, error)
-
     def _settle(self, state: str, outcome: Any) -> bool:
         with _lock:
             if self._state is not _PENDING:
@@ -160,15 +140,15 @@ class Future(Coroutine[Any, Any, T]):
             undo(self._outcome)
 
     def _block(self, timeout: float | None) -> None:
-        gate = threading.Lock()
-        gate.acquire()
+        lock = threading.Lock()
+        lock.acquire()
 
         def release(_: object) -> None:
-            gate.release()
+            lock.release()
 
         self.add_done_callback(release)
         try:
-            opened = gate.acquire(
+            opened = lock.acquire(
                 timeout=-1 if timeout is None else min(max(timeout, 0), threading.TIMEOUT_MAX)
             )
         except KeyboardInterrupt:
@@ -187,7 +167,7 @@ class Future(Coroutine[Any, Any, T]):
         waiter: asyncio.Future[None] = asyncio.Future(loop=loop)
 
         def on_done(_: object) -> None:
-            if asyncio._get_running_loop() is not loop:
+            if running_loop() is not loop:
                 on_loop(loop, wake, waiter)
             elif not waiter.done():
                 waiter.set_result(None)
@@ -196,109 +176,59 @@ class Future(Coroutine[Any, Any, T]):
         return waiter
 
 
+def finish(future: Future[T], value: T) -> bool:
+    """Whether this ended it. These are functions because they are not for a future's user."""
+    return future._settle(_FINISHED, value)
+
+
+def fail(future: Future[Any], error: BaseException) -> bool:
+    return future._settle(_FAILED, error)
+
+
+def deliver(future: Future[T], value: T, undo: Callable[[T], object] | None) -> None:
+    """Finish it, and have `undo` take the value back if a cancellation comes between."""
+    future._undo = undo
+    if not future._settle(_FINISHED, value) and undo is not None:
+        future._undo = None
+        undo(value)
+
+
+def has_failed(future: Future[Any]) -> bool:
+    return future._state is _FAILED
+
+
+def ignore_failure(future: Future[T]) -> Future[T]:
+    """Don't warn if it fails and nobody looks."""
+    future._retrieved = True
+    return future
+
+
+def watch(future: Future[T], waiting_for: Phrase, log: Log) -> Future[T]:
+    """Report it if it takes long, or if it fails and nobody looks."""
+    with _lock:
+        future._waiting_for, future._log, future._retrieved = waiting_for, log, False
+        if future._state is _PENDING:
+            _waits[future] = None
+    _start_wait_reporter()
+    return future
+
+
+async def shield(future: Future[T]) -> T:
+    """Await it, but leave it running if the caller is cancelled."""
+    if not ignore_failure(future).done():
+        await future._waiter()
+    return future._unwrap()
+
+
 FINISHED: Future[None] = Future()
-FINISHED._finish(None)
+finish(FINISHED, None)
 
 
 def chain(source: Future[T], target: Future[T]) -> None:
     """End `target` as `source` ends. Ending `target` first cancels `source`."""
-    source._retrieved = True
+    ignore_failure(source)
     source.add_done_callback(lambda _: target._settle(source._state, source._outcome))
     target.add_done_callback(lambda _: source.cancel())
-
-
-def wake(waiter: "asyncio.Future[None]") -> None:
-    if not waiter.done():
-        waiter.set_result(None)
-
-
-def on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:
-    """Call at once if this thread runs `loop`, else as soon as the loop can."""
-    if asyncio._get_running_loop() is loop:
-        callback(*args)
-    else:
-        with contextlib.suppress(RuntimeError):  # A closed loop has nobody left to tell.
-            loop.call_soon_threadsafe(callback, *args)
-
-
-def launch(
-    coroutine: Coroutine[Any, Any, T],
-    loop: asyncio.AbstractEventLoop,
-    future: Future[T] | None = None,
-) -> Future[T]:
-    """Run `coroutine` on `loop`. Ending the returned future early cancels it."""
-    outcome: Future[T] = Future() if future is None else future
-
-    def report(task: "asyncio.Task[T]") -> None:
-        if task.cancelled():
-            outcome.cancel()
-        elif (error := task.exception()) is not None:
-            outcome._fail(error)
-        elif not outcome._finish(task.result()) and outcome._undo:
-            outcome._undo(task.result())
-
-    def begin() -> None:
-        task = background(coroutine)
-        task.add_done_callback(report)
-        outcome.add_done_callback(lambda _: on_loop(loop, task.cancel))
-
-    on_loop(loop, begin)
-    return outcome
-
-
-_tasks: set["asyncio.Task[Any]"] = set()
-
-
-def background(coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-    """Start a task that stays alive without its caller and inherits none of its context."""
-    task = asyncio.get_running_loop().create_task(coroutine, context=contextvars.Context())
-    _tasks.add(task)
-    task.add_done_callback(_tasks.discard)
-    return task
-
-
-async def outlast(work: Coroutine[Any, Any, None], patience: float = 5.0) -> None:
-    """For clean-up on the way out of a task, which further cancellations must not cut short."""
-    task, deadline = background(work), time.monotonic() + patience
-    while not task.done() and (left := deadline - time.monotonic()) > 0:
-        with contextlib.suppress(asyncio.CancelledError):
-            await asyncio.wait([task], timeout=left)
-    task.cancel()
-
-
-def in_thread(function: Callable[[], T], future: Future[T] | None = None) -> Future[T]:
-    """For the user's code, which may never return: nothing waits for its thread, not even exit."""
-    outcome: Future[T] = Future() if future is None else future
-
-    def run() -> None:
-        try:
-            end = functools.partial(outcome._finish, function())
-        except BaseException as error:
-            end = functools.partial(outcome._fail, error)
-        forbid_blocking()  # For the callbacks.
-        end()
-
-    threading.Thread(target=run, name="raymesh-user-code", daemon=True).start()
-    return outcome
-
-
-def run_forever(loop: asyncio.AbstractEventLoop) -> None:
-    """asyncio lets `sys.exit` in any task end the loop. Here it only ends that task."""
-    forbid_blocking()
-    asyncio.set_event_loop(loop)
-    while True:
-        with contextlib.suppress(SystemExit, KeyboardInterrupt):
-            return loop.run_forever()
-
-
-def forbid_blocking() -> None:
-    """Mark this thread as one that runs a raymesh event loop."""
-    _thread.unblockable = _fork.depth
-
-
-def refuse_to_block(message: str) -> None:
-    if getattr(_thread, "unblockable", None) == _fork.depth:
-        raise ConfigError(message)
 
 
 @contextlib.contextmanager
@@ -317,7 +247,7 @@ def report_long_waits(now: float) -> None:
     longest = 0.0
     with _lock:
         for future, seen in _waits.copy().items():
-            since, patience = _waits[future] = seen or (now - _PATROL, LONG_WAIT)
+            since, patience = _waits[future] = seen or (now - _REPORT_INTERVAL, LONG_WAIT)
             if now - since >= patience:
                 _waits[future] = (since, 2 * (now - since))
                 overdue[future._log, _text(future._waiting_for or "")] += 1
@@ -333,12 +263,12 @@ def _text(phrase: Phrase) -> str:
 @functools.cache
 def _start_wait_reporter() -> None:
     # A thread, so that waits are also reported while a loop is blocked.
-    def patrol() -> None:
+    def report_forever() -> None:
         while True:
-            time.sleep(_PATROL)
+            time.sleep(_REPORT_INTERVAL)
             report_long_waits(time.monotonic())
 
-    threading.Thread(target=patrol, name="raymesh-waits", daemon=True).start()
+    threading.Thread(target=report_forever, name="raymesh-waits", daemon=True).start()
 
 
 def _after_fork() -> None:

@@ -1,6 +1,7 @@
 """Structured logging that stays quiet in a program that configures none."""
 
 import logging
+import traceback
 from collections.abc import MutableMapping
 from typing import Any
 
@@ -36,6 +37,9 @@ class Log:
 
     def warning(self, event: str, **fields: Any) -> None:
         self._logger().warning(event, **fields)
+
+    def task_failed(self, error: BaseException) -> None:
+        self.warning("a task failed", traceback="".join(traceback.format_exception(error)))
 
     def _logger(self) -> Any:
         logger = structlog.get_logger("raymesh") if structlog.is_configured() else _unconfigured

@@ -13,12 +13,11 @@ from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 
 from raymesh._accelerators import Binding
 from raymesh._fork import keep_sockets_from_children
-from raymesh._future import in_thread
 from raymesh._scaling.scale import Scale
 from raymesh._status import RouteStatus
+from raymesh._tasks import in_thread
 from raymesh.errors import RaymeshError, TransportError
-from raymesh.transport._messaging.state import Address
-from raymesh.transport._net.handshake import is_listening
+from raymesh.transport._facade import Address, is_listening
 
 NAMESPACE = "raymesh"
 COORDINATOR_PREFIX = "coordinator:"

@@ -9,8 +9,9 @@ import pytest
 
 import raymesh
 from raymesh._driver.loop import driver_loop
-from raymesh._future import Future, launch, report_long_waits
+from raymesh._future import Future, fail, report_long_waits
 from raymesh._log import Log
+from raymesh._tasks import launch
 
 
 def forever():
@@ -56,8 +57,8 @@ async def test_result_and_await_both_work_under_a_running_loop():
 
 def test_only_a_failure_that_nobody_retrieves_is_logged(caplog):
     seen, unseen = Future(), Future()
-    seen._fail(KeyError("seen"))
-    unseen._fail(KeyError("overlooked"))
+    fail(seen, KeyError("seen"))
+    fail(unseen, KeyError("overlooked"))
     with pytest.raises(KeyError):
         seen.result()
     del seen, unseen

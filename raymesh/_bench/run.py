@@ -22,8 +22,7 @@ from raymesh._driver.mesh import Mesh, start
 from raymesh._scaling.scale import Scale
 from raymesh.errors import ConfigError, TransportError
 from raymesh.testing import Cluster
-from raymesh.transport import available
-from raymesh.transport._registry import lookup
+from raymesh.transport._facade import available, lookup
 
 _CPUS = 0.01  # Two members fit on a node with one CPU.
 _NIXL_HINT = "nixl isn't installed on the members: pip install 'raymesh[nixl]'"

@@ -13,7 +13,7 @@ import psutil
 
 from raymesh._messages import Heartbeat
 from raymesh.errors import CapacityError
-from raymesh.transport._backends.shm import sweep
+from raymesh.transport._facade import sweep_socket_paths
 
 # Above Ray's worker ports, and below those that Linux gives to outgoing connections, which could
 # take one between its release and its use.
@@ -42,7 +42,7 @@ class Agent:
         self._end_orphans()
         if time.monotonic() - self._swept_at >= _SWEEP_INTERVAL:
             self._swept_at = time.monotonic()
-            sweep()
+            sweep_socket_paths()
         stopped = set()
         for pid, process in self._watched.items():
             with contextlib.suppress(psutil.Error):

@@ -21,11 +21,17 @@ from raymesh._control.publishing import Versions
 from raymesh._control.rendezvous import Meetings
 from raymesh._control.scaler import Scaler
 from raymesh._control.state import Mailbox, MemberRecord, State
-from raymesh._future import background
 from raymesh._status import Status
+from raymesh._tasks import background
 from raymesh.errors import ConfigError, RaymeshError, TransportError
-from raymesh.transport._messaging.negotiation import Negotiation, Route, negotiate
-from raymesh.transport._messaging.peer import Losses, lost_error, returned_error
+from raymesh.transport._facade import (
+    Losses,
+    Negotiation,
+    Route,
+    lost_error,
+    negotiate,
+    returned_error,
+)
 
 _TICK, _BUSY_TICK = 0.5, 0.1
 _DRIVER_PATIENCE = 2.0

@@ -7,8 +7,8 @@ from typing import Any
 
 from raymesh._control.cluster import Cluster
 from raymesh._control.state import MemberRecord, Signal
-from raymesh._future import background
 from raymesh._messages import MeetingArrival
+from raymesh._tasks import background
 from raymesh.errors import RaymeshError
 
 

@@ -9,11 +9,11 @@ from typing import Any
 
 from ray.util.metrics import Counter
 
-from raymesh._future import wake
+from raymesh._event_loop import wake
 from raymesh._log import Log
 from raymesh._messages import Event, MemberArrival, Settings
 from raymesh._status import DecisionStatus, RouteStatus
-from raymesh.transport._messaging.state import Address
+from raymesh.transport._facade import Address
 
 _LONGEST_STEP = 2.0
 

@@ -2,7 +2,7 @@
 
 Each commit is a file `commit-<number>.ckpt`. Its first line is a JSON object with `format`, `size`
 and `crc32`, and the rest is the pickled state that those two describe. Format 1 has torch's own
-pickling in it, and format 2 the tensors' bare bytes: see `transport/_packing.py`.
+pickling in it, and format 2 the tensors' bare bytes: see `transport/_values/stored_state.py`.
 """
 
 import contextlib

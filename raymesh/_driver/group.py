@@ -6,8 +6,10 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from raymesh._driver.member_actor import Seat
-from raymesh._future import Future, launch, refuse_to_block
+from raymesh._event_loop import refuse_to_block
+from raymesh._future import Future, fail, finish
 from raymesh._member.handle import Member
+from raymesh._tasks import launch
 from raymesh.errors import MemberLostError, RaymeshError
 
 if TYPE_CHECKING:
@@ -123,17 +125,17 @@ class Group:
     ) -> Future[list[Any]]:
         outcome: Future[list[Any]] = Future(log=self._crew.log)
         if refusal := self._refusal():
-            outcome._fail(refusal)
+            fail(outcome, refusal)
             return outcome
         request = self._members[0]._callee.request(fn, args, kwargs)
         calls = [member._callee.call(request, watched) for member in self._members]
         futures = [future for future, _ in calls]
         finished, failed = itertools.count(1), itertools.count()
 
-        async def fail(error: RaymeshError) -> None:
+        async def fail_all(error: RaymeshError) -> None:
             error = self._crew.failure or await first_cause(error, self._seats, patience)
             error = self._crew.session.failure or error
-            outcome._fail(error)
+            fail(outcome, error)
             # The others may be waiting for the one that failed.
             for member, (_, number) in zip(self._members, calls, strict=True):
                 if self._crew.failure is None:
@@ -146,10 +148,10 @@ class Group:
                 future.result()
             except RaymeshError as error:
                 if not next(failed):
-                    launch(fail(error), self._crew.session.loop)
+                    launch(fail_all(error), self._crew.session.loop)
             else:
                 if next(finished) == len(futures):
-                    outcome._finish([each.result() for each in futures])
+                    finish(outcome, [each.result() for each in futures])
 
         def on_end(_: object) -> None:
             self._calls.discard(outcome)

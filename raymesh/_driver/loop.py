@@ -4,7 +4,7 @@ import asyncio
 import os
 import threading
 
-from raymesh._future import run_forever
+from raymesh._event_loop import run_forever
 
 _lock = threading.Lock()
 _loop: asyncio.AbstractEventLoop | None = None

@@ -15,16 +15,15 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from raymesh import _messages as messages
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import Shipment
-from raymesh._future import Future, background, in_thread, launch
+from raymesh._future import Future, fail, ignore_failure
 from raymesh._member.failure import advice
 from raymesh._member.handle import Member, declare_lost, is_lost
 from raymesh._member.host import CONTROL, MemberHost
 from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED
 from raymesh._scaling.scale import Scale
+from raymesh._tasks import background, in_thread, launch
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError
-from raymesh.transport import Transport
-from raymesh.transport._messaging.peer import lost_error
-from raymesh.transport._messaging.state import Address
+from raymesh.transport._facade import Address, Transport, lost_error
 
 _OPTIONS: Any = {"concurrency_groups": {CONTROL: messages.CONCURRENCY}}
 _MemberHost: Any = ray.remote(**_OPTIONS)(MemberHost)
@@ -108,11 +107,11 @@ class Seat:
     def answer(self, reference: Any) -> Future[Any]:
         """The result of `submit`, or an error as soon as the member is known to be lost."""
         future = launch(self._await(reference), self._session.loop)
-        future._retrieved = True  # Losses have their own way to the user.
+        ignore_failure(future)  # Losses have their own way to the user.
         self._requests.add(future)
         future.add_done_callback(self._requests.discard)
         if self.lost:
-            future._fail(self.error())
+            fail(future, self.error())
         return future
 
     def lose(
@@ -130,7 +129,7 @@ class Seat:
         declare_lost(self.address.id, reason, planned=planned)
         background(self._dismiss(messages.Loss({self.address.id: reason}, planned)))
         for request in list(self._requests):
-            request._fail(self.error())
+            fail(request, self.error())
         self._on_change()
 
     async def _dismiss(self, loss: messages.Loss) -> None:
@@ -148,7 +147,7 @@ class Seat:
             if _is_setup_error(error):
                 problem = ConfigError(f"a member of {self.address.group!r} can't start: {error}")
                 for request in list(self._requests):
-                    request._fail(problem)
+                    fail(request, problem)
         await self._note_death()
 
     async def _note_death(self) -> None:

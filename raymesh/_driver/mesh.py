@@ -20,14 +20,16 @@ from raymesh._driver.run import Run
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import Shipment
 from raymesh._driver.supervisor import Crew
-from raymesh._future import Future, background, launch, on_loop, refuse_to_block
+from raymesh._event_loop import on_loop, refuse_to_block
+from raymesh._future import Future
 from raymesh._member.attempt import Runner
 from raymesh._member.calls import refuse_generator
 from raymesh._messages import Settings
 from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh._status import Status
+from raymesh._tasks import background, launch
 from raymesh.errors import ConfigError
-from raymesh.transport._registry import registered_by_user
+from raymesh.transport._facade import registered_by_user
 
 _lock = threading.RLock()
 _open: list["Mesh"] = []

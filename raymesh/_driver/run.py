@@ -11,10 +11,12 @@ from raymesh._driver.checkpoints import Checkpoints
 from raymesh._driver.group import Group, first_cause
 from raymesh._driver.stored_call import Shipment
 from raymesh._driver.supervisor import Crew
-from raymesh._future import Future, in_thread, on_loop, waiting
+from raymesh._event_loop import on_loop
+from raymesh._future import Future, has_failed, ignore_failure, waiting
 from raymesh._member import payloads
 from raymesh._member.attempt import Commit, Verdict
 from raymesh._member.host import enter_attempt
+from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
 
 _RESIZED: Any = object()
@@ -93,7 +95,7 @@ class Run:
         except MemberLostError as error:
             raise await first_cause(error, group._seats, patience) from None
         finally:
-            call._retrieved = True
+            ignore_failure(call)
         return _RESIZED if resizing else results
 
     async def _serve_commits(self, group: Group, call: Future[Any]) -> bool:
@@ -124,7 +126,7 @@ class Run:
         for answer in answers:
             answer.add_done_callback(lambda _: self._news.set())
         while late := [rank for rank, answer in enumerate(answers) if not answer.done()]:
-            if call._failed:
+            if has_failed(call):
                 return None
             self._news.clear()
             if len(late) == len(answers):

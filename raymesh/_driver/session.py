@@ -18,9 +18,10 @@ from raymesh import _messages as messages
 from raymesh._control.cluster import HEAD
 from raymesh._control.coordinator import Coordinator
 from raymesh._driver.loop import driver_loop
-from raymesh._future import Future, background, launch, waiting
+from raymesh._future import Future, fail, waiting
 from raymesh._log import Log
 from raymesh._member.handle import declare_lost
+from raymesh._tasks import background, launch
 from raymesh.errors import RaymeshError
 
 T = TypeVar("T")
@@ -80,7 +81,7 @@ class Session:
         future.add_done_callback(self._waiting.discard)
         if self.failure is not None:
             work.close()
-            future._fail(self.failure)
+            fail(future, self.failure)
             return future
         return launch(work, self.loop, future)
 
@@ -170,7 +171,7 @@ class Session:
     async def _end(self, failure: RaymeshError) -> None:
         self.failure = self.failure or failure
         for future in list(self._waiting):
-            future._fail(self.failure)
+            fail(future, self.failure)
         await asyncio.gather(*(each.close(self.failure) for each in list(self.tenants.values())))
 
 

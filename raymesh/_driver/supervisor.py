@@ -14,7 +14,8 @@ from raymesh._accelerators import check_bindings
 from raymesh._driver.group import LOSS_PATIENCE, Group, first_cause, roll_call
 from raymesh._driver.member_actor import Recipe, Seat
 from raymesh._driver.session import Session
-from raymesh._future import background, waiting
+from raymesh._future import waiting
+from raymesh._tasks import background
 from raymesh.errors import CapacityError, ConfigError, MemberLostError, RaymeshError
 
 _MAX_FAILED_STARTS = 3

@@ -9,12 +9,13 @@ from typing import Any
 
 from ray.cloudpickle import CloudPickler
 
-from raymesh._future import Future, on_loop, refuse_to_block
+from raymesh._event_loop import on_loop, refuse_to_block
+from raymesh._future import Future, finish
 from raymesh._log import Log
 from raymesh._member import payloads
 from raymesh._member.calls import interruptible
 from raymesh.errors import ConfigError, TransportError
-from raymesh.transport._values import serialize as _packing
+from raymesh.transport._facade import dump_state, load_state
 
 _BROKEN_GLOO = re.compile(r"gloo/transport/.*(Connection (closed|reset)|Broken pipe)")
 
@@ -65,7 +66,7 @@ class Attempt:
     async def report(self, verdict: Verdict | None) -> Commit | str:
         """A commit, or how the function ended: `returned`, `resizing` or `raised`."""
         if verdict is not None and self._verdict is not None:
-            self._verdict._finish(verdict)
+            finish(self._verdict, verdict)
         return await self._reports.get()
 
     def enter(self, job: Any, last_commit: Any) -> Any:
@@ -93,7 +94,7 @@ class Attempt:
         report = Commit()
         if rank == 0:
             try:
-                report = Commit(_packing.dump_state(state, CloudPickler), payloads.pack(metrics))
+                report = Commit(dump_state(state, CloudPickler), payloads.pack(metrics))
             except ConfigError:
                 raise
             except Exception as error:
@@ -112,7 +113,7 @@ class Attempt:
         refuse_to_block("restore() blocks, so it can't be called from async code")
         if self._last_commit is None:
             return None
-        return _packing.load_state(_get(self._last_commit).state)
+        return load_state(_get(self._last_commit).state)
 
 
 def _get(reference: Any) -> Any:

@@ -15,11 +15,12 @@ from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from raymesh import _fork
-from raymesh._future import FINISHED, Future, on_loop, wake
+from raymesh._event_loop import on_loop, wake
+from raymesh._future import FINISHED, Future, fail
 from raymesh._member import payloads
 from raymesh._member.failure import Failure
 from raymesh.errors import ConfigError, RaymeshError
-from raymesh.transport._messaging.state import Address
+from raymesh.transport._facade import Address
 
 T = TypeVar("T")
 
@@ -60,7 +61,7 @@ class Call:
             self.error = self.error or error
         for wait, in_group in self.waits.copy().items():
             if in_group or not group_only:
-                wait._fail(error)
+                fail(wait, error)
 
     def cancel(self) -> None:
         self.cancelled = True
@@ -82,7 +83,7 @@ def interruptible(in_group: bool, start: Callable[..., Future[T]], *args: Any) -
         call.waits[future] = in_group
         future.add_done_callback(call.waits.pop)
         if error := call.group_error if in_group else call.error:
-            future._fail(error)
+            fail(future, error)
     return future
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from raymesh import _fork
 from raymesh._accelerators import torch_device
-from raymesh._future import Future
+from raymesh._future import Future, fail, finish, ignore_failure
 from raymesh._member.attempt import Attempt
 from raymesh._member.calls import block_on, interruptible
 from raymesh._member.handle import Member
@@ -17,9 +17,7 @@ from raymesh._member.process_group import ProcessGroup
 from raymesh._member.publishing import Published, Weights
 from raymesh._messages import CoordinatorLink, MeetingArrival, MemberFacts, Roster
 from raymesh.errors import ConfigError
-from raymesh.transport import Route
-from raymesh.transport._messaging.endpoint import Endpoint
-from raymesh.transport._messaging.state import Address
+from raymesh.transport._facade import Address, Endpoint, Route
 
 if TYPE_CHECKING:
     import torch
@@ -163,7 +161,7 @@ class Context:
     def _broken(self) -> Future[None]:
         """Fails when another rank's failure ends this call. Cancel it once it isn't needed."""
         future: Future[None] = interruptible(True, Future)
-        future._retrieved = True
+        ignore_failure(future)
         return future
 
     def _may_wait_on_others(self) -> bool:
@@ -217,9 +215,9 @@ class Context:
 
         def answered(answer: "concurrent.futures.Future[list[Any]]") -> None:
             if (error := answer.exception()) is None:
-                future._finish(answer.result())
+                finish(future, answer.result())
             else:
-                future._fail(self._coordinator.explain(error, repeated=False))
+                fail(future, self._coordinator.explain(error, repeated=False))
 
         def leave(_: object) -> None:
             if not pending.done() or pending.exception():

@@ -9,7 +9,7 @@ from pathlib import Path
 from ray import cloudpickle
 
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError, TransportError
-from raymesh.transport._messaging.state import Address
+from raymesh.transport._facade import Address
 
 _RUNNER = str(Path(__file__).with_name("calls.py"))
 _ADVICE = {

@@ -11,14 +11,16 @@ from typing import Any, NamedTuple, TypeVar, overload
 from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
 
 from raymesh import _fork
-from raymesh._future import Future, forbid_blocking, in_thread
+from raymesh._event_loop import forbid_blocking
+from raymesh._future import Future, fail, finish, ignore_failure
 from raymesh._log import Log
 from raymesh._member import payloads
 from raymesh._member.calls import refuse_generator
 from raymesh._member.failure import Failure, advice
 from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED, MemberFacts, is_alive
+from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, MemberError, RaymeshError, TransportError
-from raymesh.transport._messaging.peer import Losses, lost_error
+from raymesh.transport._facade import Losses, lost_error
 
 T = TypeVar("T")
 
@@ -75,7 +77,7 @@ class Callee:
         with self._submitting:
             number = self._count
             if is_lost(self.address.id):
-                future._fail(self.error())
+                fail(future, self.error())
                 return future, number
             try:
                 # As one list: Ray serializes each argument apart, and lists without pickling.
@@ -90,12 +92,12 @@ class Callee:
         answered = functools.partial(self._answered, number, threading.get_ident())
         answer.future().add_done_callback(answered)
         if is_lost(self.address.id):  # Since the first look.
-            future._fail(self.error())
+            fail(future, self.error())
         return future, number
 
     def interrupt(self, number: int, error: RaymeshError) -> None:
         if (future := self.pending.get(number)) is not None:
-            future._retrieved = True  # Its failure would only be an echo of `error`.
+            ignore_failure(future)  # Its failure would only be an echo of `error`.
             self.actor.interrupt.remote(_CALLER, number, error)
 
     def error(self) -> RaymeshError:
@@ -120,13 +122,13 @@ class Callee:
             self.actor.cancel.remote(_CALLER, number)  # It may never have reached its turn.
             cause = error.cause if isinstance(error, RayTaskError) else error
             message = f"a call's arguments or result didn't get through on {self.address}"
-            future._fail(MemberError(message + advice(error), *self.address[3:], str(error), cause))
+            fail(future, MemberError(message + advice(error), *self.address[3:], str(error), cause))
         elif isinstance(result := answer.result(), Failure) or payloads.may_run_code(result):
             # Unpickling may block, and this thread delivers every answer of every member.
             self.arrived.add(number)
             in_thread(functools.partial(self._open, result), future)
         else:
-            future._finish(payloads.unpack(result))
+            finish(future, payloads.unpack(result))
 
     def _open(self, result: Any) -> Any:
         if isinstance(result, Failure):
@@ -144,7 +146,7 @@ class Callee:
             self.actor.cancel.remote(_CALLER, number)
             forbid_blocking()
             problem = f"Ray's connection to {self.address} broke during a call, which may have run"
-            future._fail(TransportError(problem))
+            fail(future, TransportError(problem))
 
     def _declare_lost_soon(self) -> None:
         if self._verdict is None and not is_lost(self.address.id):
@@ -160,7 +162,7 @@ def declare_lost(member_id: str, reason: str, *, planned: bool = False) -> None:
     if (callee := _callees.pop(member_id, None)) is not None:
         for number, future in list(callee.pending.items()):
             if planned or number not in callee.arrived:
-                future._fail(callee.error())
+                fail(future, callee.error())
 
 
 def is_lost(member_id: str) -> bool:

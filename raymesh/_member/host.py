@@ -18,7 +18,7 @@ from ray.util import metrics
 
 from raymesh import _messages as messages
 from raymesh._accelerators import read_binding
-from raymesh._future import background, forbid_blocking, run_forever
+from raymesh._event_loop import forbid_blocking, run_forever
 from raymesh._log import Log
 from raymesh._member import context, main_thread, payloads
 from raymesh._member.attempt import Attempt, Commit, Verdict
@@ -26,12 +26,18 @@ from raymesh._member.calls import Calls
 from raymesh._member.failure import Failure
 from raymesh._member.handle import declare_lost
 from raymesh._status import RouteStatus
+from raymesh._tasks import background
 from raymesh.errors import RaymeshError
-from raymesh.transport import Host, Transport, register
-from raymesh.transport._backends.shm import memory_domain
-from raymesh.transport._messaging.endpoint import Endpoint
-from raymesh.transport._messaging.state import Address, Local
-from raymesh.transport._values.split import splitter
+from raymesh.transport._facade import (
+    Address,
+    Endpoint,
+    Host,
+    LocalState,
+    Transport,
+    memory_domain,
+    register,
+    splitter,
+)
 
 _REPORT_INTERVAL = 1.0
 _GC_THRESHOLD = gc.get_threshold()[0]
@@ -72,7 +78,7 @@ class MemberHost:
         runtime = ray.get_runtime_context()
         binding = read_binding(runtime.get_accelerator_ids(), os.environ, slot.node_resources)
         gpu = f"{memory_domain() or slot.node_id}:{binding.ids[0]}" if binding.ids else None
-        local = Local(
+        local = LocalState(
             self._address,
             Host(self._address.host, binding.device_type, gpu),
             secret,
@@ -180,7 +186,7 @@ class MemberHost:
 
     def _note(self, event: messages.Event) -> None:
         if isinstance(event, messages.Superseded):
-            self._endpoint.shelf.retire(event.key, below=event.version)
+            self._endpoint.snapshots.retire(event.key, below=event.version)
         elif isinstance(event, messages.Loss):
             for member_id, reason in event.reasons.items():
                 self._endpoint.declare_dead(member_id, reason)

@@ -7,7 +7,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.cloudpickle import CloudPickler
 
-from raymesh.transport._values import serialize as _packing
+from raymesh.transport._facade import deserialize, serialize
 
 _ATOMS = frozenset({type(None), bool, float, str})
 _LOADS_A_NAME = b"\x93"  # Pickle's STACK_GLOBAL.
@@ -17,7 +17,7 @@ def pack(value: Any) -> Any:
     """Ray unpickles nothing of the user's in this, but still counts the references in it."""
     if type(value) in _ATOMS or (type(value) is int and abs(value) < 2**63):
         return value
-    return _packing.pack(value, CloudPickler, (ray.ObjectRef, ActorHandle))
+    return serialize(value, CloudPickler, (ray.ObjectRef, ActorHandle))
 
 
 def unpack(payload: Any) -> Any:
@@ -25,7 +25,7 @@ def unpack(payload: Any) -> Any:
         return payload
     if not any(payload[1:]):  # Nothing but a skeleton.
         return pickle.loads(payload[0])
-    return _packing.unpack(payload, foreign_pieces=True)
+    return deserialize(payload, foreign_pieces=True)
 
 
 def may_run_code(payload: Any) -> bool:

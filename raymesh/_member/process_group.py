@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from raymesh._member import torch_state
 from raymesh.errors import ConfigError
-from raymesh.transport._backends.gloo_nccl import host_store
-from raymesh.transport._backends.libraries import interface_of
+from raymesh.transport._facade import host_store, interface_of
 
 if TYPE_CHECKING:
     from raymesh._member.context import Context

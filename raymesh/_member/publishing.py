@@ -4,12 +4,11 @@ import secrets
 from dataclasses import dataclass, replace
 from typing import Any
 
-from raymesh._future import Future, launch
+from raymesh._future import Future
 from raymesh._messages import CoordinatorLink, Search, Source
+from raymesh._tasks import launch
 from raymesh.errors import ConfigError, MemberLostError
-from raymesh.transport._backends.shm import memory_domain
-from raymesh.transport._messaging.endpoint import Endpoint
-from raymesh.transport._values.packed import Parcel
+from raymesh.transport._facade import Endpoint, PackedValue, memory_domain
 
 
 @dataclass(frozen=True)
@@ -23,21 +22,21 @@ class Published:
 class Weights:
     def __init__(self, endpoint: Endpoint, coordinator: CoordinatorLink) -> None:
         self._endpoint = endpoint
-        self._shelf = endpoint.shelf
+        self._snapshots = endpoint.snapshots
         self._coordinator = coordinator
         self._id = endpoint.local.address.id
         self._host = memory_domain() or endpoint.local.host.address
 
     def publish(self, key: str, value: Any) -> Future[int]:
         _check_key(key)
-        snapshot = self._shelf.take(key, self._endpoint.local.split(value))
+        snapshot = self._snapshots.take(key, self._endpoint.local.split(value))
 
         async def announce() -> int:
             version: int = await self._coordinator.ask("publish", self._id, key, self._host)
             return version
 
         future: Future[int] = Future(f"the coordinator to list {key!r}", self._endpoint.local.log)
-        return launch(self._shelf.publish(snapshot, announce), self._endpoint.loop, future)
+        return launch(self._snapshots.publish(snapshot, announce), self._endpoint.loop, future)
 
     def fetch(self, key: str, into: Any, min_version: int) -> Future[Published]:
         _check_key(key)
@@ -51,7 +50,7 @@ class Weights:
             target.pin(future)
         return launch(self._fetch(search, target), self._endpoint.loop, future)
 
-    async def _fetch(self, search: Search, into: Parcel | None) -> Published:
+    async def _fetch(self, search: Search, into: PackedValue | None) -> Published:
         while True:
             search = replace(search, ticket=secrets.token_hex(8))
             source = None
@@ -72,21 +71,21 @@ class Weights:
             raise
 
     async def _read(
-        self, search: Search, source: Source, into: Parcel | None
+        self, search: Search, source: Source, into: PackedValue | None
     ) -> tuple[Any, int] | None:
         """`None` if a newer version has replaced this one in the meantime."""
         key, version = search.key, source.version
         if source.replicate:
             copied = None
             try:
-                copied = await self._shelf.replicate(
+                copied = await self._snapshots.replicate(
                     self._endpoint.peer(source.holder), key, version
                 )
             finally:
                 self._coordinator.tell("finish_search", search, copied)
         if source.replicate or source.holder.id == self._id:
-            return await self._shelf.read_own(key, version, into)
-        return await self._shelf.read(self._endpoint.peer(source.holder), key, version, into)
+            return await self._snapshots.read_own(key, version, into)
+        return await self._snapshots.read(self._endpoint.peer(source.holder), key, version, into)
 
 
 def _check_key(key: object) -> None:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from raymesh._driver.loop import driver_loop
-from raymesh._future import Future, launch
+from raymesh._future import Future
 from raymesh._scaling.scale import ScaleLike, as_scale
+from raymesh._tasks import launch
 from raymesh.errors import ConfigError, MemberError
 from raymesh.lightgbm._data.blocks import ColumnRoles
 from raymesh.lightgbm._data.sources import find_fragments

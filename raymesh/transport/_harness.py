@@ -9,11 +9,13 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any
 
-from raymesh._future import Future, launch
+from raymesh._future import Future
+from raymesh._tasks import launch
 from raymesh.transport import _registry
 from raymesh.transport._interface import Host, Transport
 from raymesh.transport._messaging.endpoint import Endpoint
-from raymesh.transport._messaging.state import Address, Local
+from raymesh.transport._messaging.state import LocalState
+from raymesh.transport._net.address import Address
 
 PATIENCE = 120.0
 SECRET = secrets.token_bytes(32)
@@ -27,7 +29,7 @@ def start_endpoint(device: str = "cpu", gpu: int = 0, secret: bytes = SECRET) ->
 
     async def create() -> Endpoint:
         address = Address(secrets.token_hex(8), host.address, 0, "test", os.getpid())
-        return Endpoint(Local(address, host, secret))
+        return Endpoint(LocalState(address, host, secret))
 
     return launch(create(), loop).result(PATIENCE)
 
@@ -39,7 +41,7 @@ def stop_endpoint(endpoint: Endpoint) -> None:
         if others:
             await asyncio.wait(others, timeout=PATIENCE)
 
-    launch(close(), endpoint.loop).result()
+    asyncio.run_coroutine_threadsafe(close(), endpoint.loop).result()
     endpoint.loop.call_soon_threadsafe(endpoint.loop.stop)
 
 

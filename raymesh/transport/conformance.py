@@ -91,7 +91,7 @@ def _count_changed(endpoint: Any, peer: Any) -> int:
     return changed
 
 
-class _Pair:
+class _EchoPair:
     """An endpoint in this process, and one in a child that sends back what it gets."""
 
     def __init__(self, transport: type[Transport], device: str) -> None:
@@ -130,7 +130,7 @@ class Conformance:
 
     @pytest.fixture(scope="class")
     @classmethod
-    def pair(cls) -> Iterator[_Pair]:
+    def pair(cls) -> Iterator[_EchoPair]:
         ability = cls.transport.probe(Host("127.0.0.1", cls.device))
         if cls.device == "cuda":
             needed, found = 1 + ability.distinct_gpus, torch.cuda.device_count()
@@ -140,7 +140,7 @@ class Conformance:
             pytest.skip(ability.problem)
         with mock.patch.dict(_registry._backends):
             _registry.register(cls.transport)
-            pair = _Pair(cls.transport, cls.device)
+            pair = _EchoPair(cls.transport, cls.device)
             yield pair
             pair.there.kill()
             stop_endpoint(pair.here)
@@ -148,7 +148,7 @@ class Conformance:
     def _floats(self, nbytes: int) -> torch.Tensor:
         return torch.rand(nbytes // 4, device=self.device)
 
-    def test_generated_values_arrive_equal(self, pair: _Pair) -> None:
+    def test_generated_values_arrive_equal(self, pair: _EchoPair) -> None:
         values = st.recursive(
             _tensors(self.device) | st.integers() | st.text(max_size=5),
             lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=3), inner),
@@ -164,13 +164,13 @@ class Conformance:
 
         check()
 
-    def test_every_dtype_at_mixed_alignments(self, pair: _Pair) -> None:
+    def test_every_dtype_at_mixed_alignments(self, pair: _EchoPair) -> None:
         value = [_noise(dtype, size, device=self.device) for dtype in _DTYPES for size in (0, 3)]
         value += [_noise(dtype, device=self.device) for dtype in _DTYPES]
         _assert_same(pair.round_trip(value), value)
         assert pair.here.local.received[pair.name] > 0
 
-    def test_parameters_stay_tied_and_travel_once(self, pair: _Pair) -> None:
+    def test_parameters_stay_tied_and_travel_once(self, pair: _EchoPair) -> None:
         weight = torch.nn.Parameter(self._floats(_MIB).view(512, 512))
         value = [weight, weight, weight.detach(), weight.detach().t()]
         before = pair.here.local.received.total()
@@ -180,7 +180,7 @@ class Conformance:
         assert len({tensor.data_ptr() for tensor in got}) == 1
         assert pair.here.local.received.total() - before == _MIB
 
-    def test_sparse_lazy_and_nested_in_objects(self, pair: _Pair) -> None:
+    def test_sparse_lazy_and_nested_in_objects(self, pair: _EchoPair) -> None:
         dense = torch.eye(5, device=self.device)
         wave = torch.randn(4, dtype=torch.complex64, device=self.device)
         with warnings.catch_warnings(action="ignore"):
@@ -188,7 +188,7 @@ class Conformance:
             value = types.SimpleNamespace(sparse=sparse, lazy=(wave, wave.conj(), wave.conj().imag))
             _assert_same(pair.round_trip(value), value)
 
-    def test_numpy_arrays(self, pair: _Pair) -> None:
+    def test_numpy_arrays(self, pair: _EchoPair) -> None:
         if "cpu" not in self.transport.devices:
             pytest.skip("arrays are in host memory")
         grid = numpy.arange(600_000.0).reshape(600, 1000)
@@ -197,11 +197,11 @@ class Conformance:
         value += [numpy.arange(4).astype(kind) for kind in (">i4", "M8[s]", object, bool)]
         _assert_same(pair.round_trip(value), value)
 
-    def test_ten_thousand_small_tensors(self, pair: _Pair) -> None:
+    def test_ten_thousand_small_tensors(self, pair: _EchoPair) -> None:
         value = {f"w{index}": self._floats(4 * (index % 50)) for index in range(10_000)}
         _assert_same(pair.round_trip(value), value)
 
-    def test_a_tensor_above_2_gib(self, pair: _Pair) -> None:
+    def test_a_tensor_above_2_gib(self, pair: _EchoPair) -> None:
         block = _noise(torch.int64, 1_000_003, device=self.device)
         value = block.repeat(2**31 // block.nbytes + 1)
         pair.echo()
@@ -211,7 +211,7 @@ class Conformance:
         pair.there.result()
         assert all(torch.equal(row, block) for row in value.view(-1, len(block)))
 
-    def test_into_fills_strided_tensors_in_place(self, pair: _Pair) -> None:
+    def test_into_fills_strided_tensors_in_place(self, pair: _EchoPair) -> None:
         value = {"a": self._floats(24 * _MIB).view(3, 2048, 1024), "b": self._floats(64), "step": 7}
         backing = torch.zeros(1024, 3, 4096, device=self.device)
         into = {"b": torch.zeros(16, device=self.device), "a": backing.permute(1, 2, 0)[:, ::2]}
@@ -219,7 +219,7 @@ class Conformance:
         _assert_same(got, value)
         assert got["a"] is into["a"] and not backing[:, :, 1::2].any()
 
-    def test_a_mismatch_writes_and_consumes_nothing(self, pair: _Pair) -> None:
+    def test_a_mismatch_writes_and_consumes_nothing(self, pair: _EchoPair) -> None:
         value = {"a": self._floats(_MIB), "b": self._floats(64)}
         into = {"a": torch.zeros_like(value["a"]), "b": torch.zeros(3, device=self.device)}
         with pytest.raises(ConfigError, match=r"\['b'\]"):
@@ -227,7 +227,7 @@ class Conformance:
         assert not into["a"].any()
         _assert_same(pair.recv().result(PATIENCE), value)
 
-    def test_order_holds_in_both_directions_at_once(self, pair: _Pair) -> None:
+    def test_order_holds_in_both_directions_at_once(self, pair: _EchoPair) -> None:
         values = [self._floats(size) for size in (4, 5 * _MIB, 0, 4096, 17 * _MIB) * 4]
         pair.echo(len(values))
         sends = [pair.send(value) for value in values]
@@ -235,7 +235,7 @@ class Conformance:
         pair.there.result()
         assert [send.result(PATIENCE) for send in sends] == [None] * len(values)
 
-    def test_a_cancelled_send_arrives_as_it_was_or_not_at_all(self, pair: _Pair) -> None:
+    def test_a_cancelled_send_arrives_as_it_was_or_not_at_all(self, pair: _EchoPair) -> None:
         pair.there.start(_count_changed, pair.here.local.address)
         value, delay = torch.zeros(_MIB, device=self.device), 0.005
         for _ in range(60):
@@ -246,7 +246,7 @@ class Conformance:
         pair.send(None).result(PATIENCE)
         assert pair.there.result() == 0
 
-    def test_a_peers_death_is_an_error_and_its_replacement_works(self, pair: _Pair) -> None:
+    def test_a_peers_death_is_an_error_and_its_replacement_works(self, pair: _EchoPair) -> None:
         value = self._floats(64 * _MIB)
         pair.echo(100)
         sends = [pair.send(value) for _ in range(100)]

@@ -52,7 +52,8 @@ def test_every_path_gets_a_row_and_a_failing_peer_a_note(mesh, monkeypatch):
     (note,) = failed_by("3x64KiB", "ray-store")
     assert "not on this cluster" in note
     assert_has_the_fields_of("bench-v1", json.loads(result.to_json()))
-    within = paths(result, "within a node")
+    within = {row.path: row for row in result.rows if row.payload == "3x64KiB"}
+    assert {row.scope for row in within.values()} == {"within a node"}
     assert within["auto"].reason.startswith("shm: ")
     for row in within.values():
         assert row.rounds >= 5

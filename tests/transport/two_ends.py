@@ -3,7 +3,7 @@
 import numpy
 from waiting import WAIT
 
-from raymesh._future import launch
+from raymesh._tasks import launch
 from raymesh.transport import Ability, Channel, Transport, register
 from raymesh.transport._harness import start_endpoint
 

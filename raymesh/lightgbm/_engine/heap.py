@@ -1,6 +1,6 @@
 """Making glibc give freed memory back. It would keep the raw rows' while the bins need more."""
 
-from raymesh.transport._backends.libraries import libc
+from raymesh._libc import libc
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
 

@@ -11,10 +11,12 @@ from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
 from typing import Any
 
-from raymesh._future import Future, outlast
-from raymesh.transport._backends.libraries import default_environment, interface_of, is_installed
+from raymesh._future import Future, fail, finish
+from raymesh._tasks import outlast
+from raymesh.transport._backends.libraries import default_environment, is_installed
 from raymesh.transport._interface import Ability, Channel, Host, Transport
-from raymesh.transport._memory.buffers import batches, pack, unpack
+from raymesh.transport._memory.buffers import batches, gather, scatter
+from raymesh.transport._net.address import interface_of
 from raymesh.transport._net.handshake import listen
 from raymesh.transport._net.stream import Wire
 
@@ -40,7 +42,7 @@ def host_store(address: str, timeout: timedelta) -> Any:
     )
 
 
-class _Collective(Transport):
+class _TorchBackend(Transport):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         import torch.distributed
@@ -53,22 +55,24 @@ class _Collective(Transport):
     def _group(self, store: Any, rank: int) -> Any: ...
 
     async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
-        pair = _Pair(device, rank=int(sending))
+        channel = _GroupChannel(device, rank=int(sending))
         try:
             if sending:
-                store = await pair.run(host_store, self.host.address, _TIMEOUT)
+                store = await channel.run(host_store, self.host.address, _TIMEOUT)
                 await wire.send((self.host.address, store.port))
             else:
                 address, port = await wire.recv()
-                store = await pair.run(lambda: self._dist.TCPStore(address, port, timeout=_TIMEOUT))
-            await pair.run(pair.join, self._group, store)
+                store = await channel.run(
+                    lambda: self._dist.TCPStore(address, port, timeout=_TIMEOUT)
+                )
+            await channel.run(channel.join, self._group, store)
         except BaseException:
-            pair.close()
+            channel.close()
             raise
-        return pair
+        return channel
 
 
-class Gloo(_Collective):
+class Gloo(_TorchBackend):
     name = "gloo"
 
     @classmethod
@@ -86,7 +90,7 @@ class Gloo(_Collective):
         return gloo(store, rank, 2, options)
 
 
-class Nccl(_Collective):
+class Nccl(_TorchBackend):
     name = "nccl"
     devices = frozenset({"cuda"})
 
@@ -106,7 +110,7 @@ class Nccl(_Collective):
             return self._dist.ProcessGroupNCCL(store, rank, 2, options)
 
 
-class _Pair(Channel):
+class _GroupChannel(Channel):
     """Rank 1 sends to rank 0."""
 
     def __init__(self, device: str, rank: int) -> None:
@@ -126,9 +130,9 @@ class _Pair(Channel):
 
         def job() -> None:
             try:
-                outcome._finish(function(*args))
+                finish(outcome, function(*args))
             except Exception as error:
-                outcome._fail(error)
+                fail(outcome, error)
 
         self._jobs.put(job)
         return await outcome
@@ -150,7 +154,7 @@ class _Pair(Channel):
             await self.run(self._transfer, buffers)
         except asyncio.CancelledError:
             # The thread can't be stopped, and must not write over a later message.
-            await outlast(self.run(lambda: None))
+            await outlast(lambda: self.run(lambda: None))
             raise
 
     def close(self) -> None:
@@ -178,7 +182,7 @@ class _Pair(Channel):
                     flat = self._pack_buffer(len(packs))[: sum(map(len, run))]
                     packs.append((flat, run))
                     if self._rank:
-                        pack(run, flat)
+                        gather(run, flat)
                 if isinstance(flat, memoryview):
                     flat = torch.frombuffer(flat, dtype=torch.uint8)
                 works.append(post([flat], 1 - self._rank, len(works)))
@@ -186,7 +190,7 @@ class _Pair(Channel):
                 work.wait()
             if not self._rank:
                 for flat, run in packs:
-                    unpack(flat, run)
+                    scatter(flat, run)
         while self._stream is not None and not self._stream.query():
             if self._closed:
                 raise ConnectionAbortedError("the channel was closed")

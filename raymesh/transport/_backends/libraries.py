@@ -1,13 +1,11 @@
-"""This process's C library, and the facts and settings that other libraries need."""
+"""Finding and configuring the libraries that back ends use."""
 
 import contextlib
-import ctypes
 import importlib.util
 import os
 import threading
 from collections.abc import Iterator
 
-libc = ctypes.CDLL(None, use_errno=True)
 _environment_lock = threading.Lock()
 
 
@@ -16,16 +14,6 @@ def is_installed(package: str) -> bool:
         return importlib.util.find_spec(package) is not None
     except (ImportError, ValueError):
         return False
-
-
-def interface_of(address: str) -> str | None:
-    """The network interface that has this address."""
-    import psutil
-
-    for name, assigned in psutil.net_if_addrs().items():
-        if any(entry.address.split("%")[0] == address for entry in assigned):
-            return name
-    return None
 
 
 @contextlib.contextmanager

@@ -18,10 +18,11 @@ from typing import Any, NamedTuple
 from unittest import mock
 
 from raymesh._fork import keep_from_children
-from raymesh._future import background, outlast
-from raymesh.transport._backends.libraries import default_environment, interface_of, is_installed
+from raymesh._tasks import background, outlast
+from raymesh.transport._backends.libraries import default_environment, is_installed
 from raymesh.transport._interface import Ability, Channel, Host, Transport
-from raymesh.transport._memory.buffers import Pool, address_of, batches, pack, unpack
+from raymesh.transport._memory.buffers import Pool, address_of, batches, gather, scatter
+from raymesh.transport._net.address import interface_of
 from raymesh.transport._net.stream import Wire
 
 _SLOT = 2 * 1024 * 1024
@@ -131,9 +132,9 @@ class _Arena:
         flat = self.memory[slot * _SLOT : (slot + 1) * _SLOT]
         with self.stream or contextlib.nullcontext():
             if outgoing:
-                pack(buffers, flat)
+                gather(buffers, flat)
             else:
-                unpack(flat, buffers)
+                scatter(flat, buffers)
         if self.stream is not None:
             self.stream.synchronize()
 
@@ -191,7 +192,7 @@ class _NixlChannel(Channel):
             if isinstance(error, Exception):
                 self._nixl.broken.add(self._their_name)
             # A read can't be stopped, and must not write over a later message.
-            await outlast(self._until_reads_end())
+            await outlast(self._until_reads_end)
             raise
 
     async def _read(self, buffers: Sequence[Any]) -> None:

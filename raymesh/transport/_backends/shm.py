@@ -7,57 +7,29 @@ the moment of connecting; reaching that socket is the proof that the ends share 
 
 import asyncio
 import contextlib
-import ctypes
 import mmap
 import os
 import secrets
 import socket
 import time
 from collections.abc import Sequence
-from pathlib import Path
 
-from raymesh.transport._backends.libraries import libc
+from raymesh._libc import libc
 from raymesh.transport._interface import Ability, Channel, Host, Transport
-from raymesh.transport._memory.buffers import batches, pack, unpack
+from raymesh.transport._memory.buffers import batches, gather, scatter
 from raymesh.transport._memory.copier import Copier
+from raymesh.transport._memory.shared import SHM_DIRECTORY, memory_domain, reserve
 from raymesh.transport._net.stream import Wire
 
-MEETING_PLACE = Path("/dev/shm")
 _PREFIX = "raymesh-"
 _SLOT = 512 * 1024
 _SLOTS = 8
 _BELL = [b"\x01"]
-_CLOSE_ON_EXEC = 1
 
 
-def memory_domain() -> str | None:
-    """The same for processes that see one `/dev/shm` on one kernel as one user."""
-    try:
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        place = MEETING_PLACE.stat()
-    except OSError:
-        return None
-    return f"{boot}:{place.st_dev}:{place.st_ino}:{os.geteuid()}"
-
-
-def reserve(size: int) -> int:
-    """A descriptor of `size` shared bytes, reserved now so that touching them can't SIGBUS."""
-    # Conda's Pythons are built without os.memfd_create.
-    descriptor: int = libc.memfd_create(b"raymesh", _CLOSE_ON_EXEC)
-    if descriptor < 0:
-        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-    try:
-        os.fchmod(descriptor, 0o600)
-        os.posix_fallocate(descriptor, 0, size)
-    except OSError:
-        os.close(descriptor)
-        raise
-    return descriptor
-
-
-def sweep(older_than: float = 60.0) -> None:
+def sweep_socket_paths(older_than: float = 60.0) -> None:
     """Remove the empty socket paths of pairs that were both killed while connecting."""
-    for path in MEETING_PLACE.glob(f"{_PREFIX}*.sock"):
+    for path in SHM_DIRECTORY.glob(f"{_PREFIX}*.sock"):
         with contextlib.suppress(OSError):
             if time.time() - path.stat().st_mtime > older_than:
                 path.unlink()
@@ -110,7 +82,7 @@ class ShmChannel(Channel):
         for batch in batches(buffers, _SLOT):
             if not self._free:
                 self._free = len(await self._bells._read_some(_SLOTS))
-            pack(batch, self._next_slot())
+            gather(batch, self._next_slot())
             self._free -= 1
             await self._bells.write(_BELL)
 
@@ -121,7 +93,7 @@ class ShmChannel(Channel):
             if len(batch) == 1:
                 self._copier.copy(batch[0], self._next_slot()[: len(batch[0])])
             else:
-                unpack(self._next_slot(), batch)
+                scatter(self._next_slot(), batch)
             self._full -= 1
             await self._bells.write(_BELL)
 
@@ -156,7 +128,7 @@ class ShmChannel(Channel):
 
 
 async def _answer(wire: Wire) -> Wire:
-    path = MEETING_PLACE / f"{_PREFIX}{secrets.token_hex(12)}.sock"
+    path = SHM_DIRECTORY / f"{_PREFIX}{secrets.token_hex(12)}.sock"
     await wire.send(path.name)
     try:
         with socket.socket(socket.AF_UNIX) as listener:
@@ -179,7 +151,7 @@ async def _answer(wire: Wire) -> Wire:
 
 
 async def _call(wire: Wire) -> Wire:
-    path = MEETING_PLACE / await wire.recv()
+    path = SHM_DIRECTORY / await wire.recv()
     bells = Wire(socket.socket(socket.AF_UNIX))
     try:
         await wire.recv()

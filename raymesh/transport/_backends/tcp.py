@@ -11,7 +11,7 @@ import fcntl
 import os
 from collections.abc import Sequence
 
-from raymesh.transport._backends.libraries import libc
+from raymesh._libc import libc
 from raymesh.transport._interface import Ability, Channel, Host, Transport
 from raymesh.transport._memory.buffers import address_of
 from raymesh.transport._net.stream import Wire, advance

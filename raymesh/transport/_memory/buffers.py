@@ -47,7 +47,7 @@ def batches(buffers: Sequence[Any], limit: int) -> Iterator[list[Any]]:
         index, start = stop, ends[stop - 1]
 
 
-def pack(buffers: Sequence[Any], flat: Any) -> int:
+def gather(buffers: Sequence[Any], flat: Any) -> int:
     start = 0
     for buffer in buffers:
         end = start + len(buffer)
@@ -56,7 +56,7 @@ def pack(buffers: Sequence[Any], flat: Any) -> int:
     return start
 
 
-def unpack(flat: Any, buffers: Sequence[Any]) -> None:
+def scatter(flat: Any, buffers: Sequence[Any]) -> None:
     start = 0
     for buffer in buffers:
         end = start + len(buffer)

@@ -10,7 +10,7 @@ import threading
 import weakref
 from typing import Any
 
-from raymesh._future import Future
+from raymesh._future import Future, fail
 from raymesh.errors import ConfigError
 
 resizing = threading.RLock()
@@ -78,11 +78,12 @@ class Pin:
 
     def fail(self) -> None:
         if (outcome := self._outcome()) is not None:
-            outcome._fail(
+            fail(
+                outcome,
                 ConfigError(
                     "a tensor's memory was freed or replaced while this call was pending, as FSDP "
                     "and offloading do. No message was sent or consumed. Wait for the call first."
-                )
+                ),
             )
 
     def uses(self, storage: Any) -> bool:

@@ -6,20 +6,23 @@ from numbers import Integral
 from typing import Any
 
 from raymesh import _fork
-from raymesh._future import FINISHED, Future, chain, launch, on_loop
+from raymesh._event_loop import on_loop, running_loop
+from raymesh._future import FINISHED, Future, chain, fail, watch
+from raymesh._tasks import TaskOwner, launch
 from raymesh.errors import ConfigError, TransportError
 from raymesh.transport import _registry
 from raymesh.transport._messaging.inbox import Inbox
-from raymesh.transport._messaging.incoming import Receipt
+from raymesh.transport._messaging.incoming import PendingRecv
 from raymesh.transport._messaging.negotiation import Route
 from raymesh.transport._messaging.outbox import Outbox
 from raymesh.transport._messaging.peer import Losses, Peer
 from raymesh.transport._messaging.puller import Puller
-from raymesh.transport._messaging.snapshots import Shelf
-from raymesh.transport._messaging.state import Address, Local
-from raymesh.transport._net.handshake import Gate
+from raymesh.transport._messaging.snapshots import SnapshotStore
+from raymesh.transport._messaging.state import LocalState
+from raymesh.transport._net.address import Address
+from raymesh.transport._net.handshake import Listener
 from raymesh.transport._net.stream import Wire
-from raymesh.transport._values.packed import Parcel
+from raymesh.transport._values.packed import PackedValue
 
 TICK = 5.0
 
@@ -27,11 +30,12 @@ TICK = 5.0
 class Endpoint:
     """Create it on the loop that will run it. It fills in the port of `local.address`."""
 
-    def __init__(self, local: Local) -> None:
+    def __init__(self, local: LocalState) -> None:
         self.local = local
         self.loop = asyncio.get_running_loop()
-        self._gate = Gate(local.host.address, local.secret, self._admit)
-        local.address = local.address._replace(port=self._gate.port)
+        self.tasks = TaskOwner(self.loop, local.log.task_failed)
+        self._listener = Listener(local.host.address, local.secret, self._admit)
+        local.address = local.address._replace(port=self._listener.port)
         self._peers: dict[str, Peer] = {}
         self._pullers: dict[Peer, Puller] = {}
         self._dead = Losses()
@@ -40,7 +44,7 @@ class Endpoint:
         self._returned = False
         self._outbox = outbox = Outbox(local)
         self._inbox = inbox = Inbox(local, self._puller, outbox.is_sending_to)
-        self.shelf = shelf = Shelf(local, outbox, self._puller)
+        self.snapshots = snapshots = SnapshotStore(local, outbox, self._puller)
         self._handlers: dict[str, Callable[..., Any]] = {
             "letter": inbox.on_letter,
             "offer": inbox.on_offer,
@@ -51,8 +55,8 @@ class Endpoint:
             "pull": outbox.on_pull,
             "done": outbox.on_done,
             "close": outbox.on_close,
-            "borrow": shelf.on_borrow,
-            "unmap": shelf.on_unmap,
+            "borrow": snapshots.on_borrow,
+            "unmap": snapshots.on_unmap,
             "return loans": lambda peer: outbox.fail(peer, peer.error(), loans=True),
             "returned": inbox.on_returned,
             "garbled": self._on_garbled,
@@ -76,25 +80,24 @@ class Endpoint:
     ) -> Future[None]:
         if type(tag) is not int:
             tag = _plain_tag(tag)
-        parcel = self.local.split(value)
+        packed = self.local.split(value)
         if transport is not None:
             carried = _registry.lookup(transport).devices
-            for device in parcel.manifest.lanes.keys() - carried:
+            for device in packed.manifest.by_device.keys() - carried:
                 raise ConfigError(
                     f"{transport} carries {' and '.join(sorted(carried))} tensors, not {device}. "
                     "Leave out transport= to get one that does."
                 )
 
-        if asyncio._get_running_loop() is self.loop:
-            outcome = self._begin_send(to, parcel, tag, generation, transport, None)
+        if running_loop() is self.loop:
+            outcome = self._begin_send(to, packed, tag, generation, transport, None)
             if outcome is FINISHED:
                 return outcome
-            outcome._retrieved = False
         else:
             outcome = Future()
-            parcel.pin(outcome)
-            self._later(outcome, self._send_for, outcome, to, parcel, tag, generation, transport)
-        return outcome._watch(("{} to take a message (tag {!r})", to, tag), self.local.log)
+            packed.pin(outcome)
+            self._later(outcome, self._send_for, outcome, to, packed, tag, generation, transport)
+        return watch(outcome, ("{} to take a message (tag {!r})", to, tag), self.local.log)
 
     def recv(
         self, source: Address, tag: Hashable = 0, into: Any = None, generation: int | None = None
@@ -105,8 +108,8 @@ class Endpoint:
         outcome: Future[Any] = Future(("a message from {} (tag {!r})", source, tag), self.local.log)
         if target is not None:
             target.pin(outcome)
-        receipt = Receipt(outcome, target, generation)
-        if asyncio._get_running_loop() is self.loop:
+        receipt = PendingRecv(outcome, target, generation)
+        if running_loop() is self.loop:
             self._begin_recv(source, tag, receipt)
         else:
             self._later(outcome, self._begin_recv, source, tag, receipt)
@@ -166,14 +169,14 @@ class Endpoint:
 
     def close(self) -> None:
         self._timer.cancel()
-        self._gate.close()
+        self._listener.close()
         for peer in list(self._peers.values()):
             peer.close("this endpoint was closed")
 
     def _begin_send(
         self,
         to: Address,
-        parcel: Parcel,
+        packed: PackedValue,
         tag: Hashable,
         generation: int | None,
         forced: str | None,
@@ -181,16 +184,16 @@ class Endpoint:
     ) -> Future[None]:
         if generation is not None and generation < self._generation:
             return _failed(_outdated(self._generation))
-        return self._outbox.send(self.peer(to), parcel, tag, generation, forced, caller)
+        return self._outbox.send(self.peer(to), packed, tag, generation, forced, caller)
 
     def _send_for(self, caller: Future[None], *message: Any) -> None:
         if (begun := self._begin_send(*message, caller=caller)) is not caller:  # type: ignore[misc]
             chain(begun, caller)
 
-    def _begin_recv(self, source: Address, tag: Hashable, receipt: Receipt) -> None:
+    def _begin_recv(self, source: Address, tag: Hashable, receipt: PendingRecv) -> None:
         # Another thread may have read the generation just before it changed.
         if receipt.generation is not None and receipt.generation < self._generation:
-            receipt.outcome._fail(_outdated(self._generation))
+            fail(receipt.outcome, _outdated(self._generation))
         else:
             self._inbox.recv(self.peer(source), tag, receipt)
 
@@ -208,7 +211,7 @@ class Endpoint:
                 if not outcome.done():
                     begin(*args)
             except Exception as error:
-                outcome._fail(error)
+                fail(outcome, error)
 
         on_loop(self.loop, guarded)
 
@@ -239,7 +242,7 @@ class Endpoint:
             puller.on_lost()
             if peer.closed:
                 del self._pullers[peer]
-        self.shelf.on_lost(peer)
+        self.snapshots.on_lost(peer)
         self._outbox.on_lost(peer)
         self._inbox.on_lost(peer)
 
@@ -253,7 +256,7 @@ class Endpoint:
     def _tick(self) -> None:
         self._timer = self.loop.call_later(TICK, self._tick)
         self.local.pool.trim()
-        self.shelf.trim()
+        self.snapshots.trim()
         self._inbox.sweep()
         for puller in self._pullers.values():
             puller.tick()
@@ -280,5 +283,5 @@ def _outdated(generation: int) -> TransportError:
 
 def _failed(error: Exception) -> Future[None]:
     future: Future[None] = Future()
-    future._fail(error)
+    fail(future, error)
     return future

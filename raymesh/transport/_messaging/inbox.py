@@ -7,12 +7,15 @@ from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
-from raymesh._future import background, on_loop
+from raymesh._event_loop import on_loop
+from raymesh._future import fail, finish
+from raymesh._tasks import background
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
+from raymesh.transport._messaging.flow_control import CREDIT, FIRST_CREDIT
 from raymesh.transport._messaging.incoming import (
     NOT_SO_SIMPLE,
-    Letter,
-    Receipt,
+    Incoming,
+    PendingRecv,
     give_credit,
     open_at_once,
     size_of,
@@ -21,31 +24,30 @@ from raymesh.transport._messaging.incoming import (
 from raymesh.transport._messaging.outbox import LETTER_OVERHEAD
 from raymesh.transport._messaging.peer import Peer, returned_error
 from raymesh.transport._messaging.puller import Puller
-from raymesh.transport._messaging.push_ring import CREDIT, FIRST_CREDIT
-from raymesh.transport._messaging.state import Local
-from raymesh.transport._values.into import aim
-from raymesh.transport._values.packed import Head, Parcel, allocate, read_manifest
+from raymesh.transport._messaging.state import LocalState
+from raymesh.transport._values.into import match_into
+from raymesh.transport._values.packed import Head, PackedValue, allocate, read_manifest
 from raymesh.transport._values.pieces import RegionError
-from raymesh.transport._values.staging import copy, copy_politely, passed
+from raymesh.transport._values.staging import copy, copy_yielding, wait_for_events
 
 CAPACITY = 256 * 1024 * 1024
 _LINGER_FROM = 32 * 1024 * 1024
 _LINGER_BYTES_PER_SECOND = 2e9
 
-_Origin = tuple[Peer, Hashable, int | None, Head, Parcel | None]
+_Origin = tuple[Peer, Hashable, int | None, Head, PackedValue | None]
 """A delivered message's sender, tag, generation and head, and the parcel that has its bytes."""
 
 
 @dataclass(slots=True)
 class _Queue:
-    letters: deque[Letter] = field(default_factory=deque)
-    receipts: deque[Receipt] = field(default_factory=deque)
+    letters: deque[Incoming] = field(default_factory=deque)
+    receipts: deque[PendingRecv] = field(default_factory=deque)
 
 
 class Inbox:
     def __init__(
         self,
-        local: Local,
+        local: LocalState,
         puller: Callable[[Peer], Puller],
         is_sending_to: Callable[[Peer], bool],
     ) -> None:
@@ -55,13 +57,13 @@ class Inbox:
         self._loop = asyncio.get_running_loop()
         self._generation = 0
         self._queues: dict[tuple[str, Hashable], _Queue] = {}
-        self._offered: dict[tuple[Peer, int], Letter] = {}
-        self._needing_room: dict[Letter, None] = {}
+        self._offered: dict[tuple[Peer, int], Incoming] = {}
+        self._needing_room: dict[Incoming, None] = {}
         self._used = 0
         self._without_credit: list[Peer] = []
         self._returned = False
 
-    def recv(self, peer: Peer, tag: Hashable, receipt: Receipt) -> None:
+    def recv(self, peer: Peer, tag: Hashable, receipt: PendingRecv) -> None:
         queue = self._queue(peer, tag)
         queue.receipts.append(receipt)
         if queue.letters or peer.lost is not None or peer.returned_in is not None:
@@ -93,7 +95,7 @@ class Inbox:
                 give_credit(peer, cost)
                 self._hand_over(receipt, value, (peer, tag, generation, head, receipt.into))
                 return
-        letter = Letter(peer, tag, generation, head, data, cost)
+        letter = Incoming(peer, tag, generation, head, data, cost)
         self._file(letter)
         if queue.letters:
             letter.data = bytes(data)  # Out of the tray, which the sender may reuse.
@@ -107,7 +109,7 @@ class Inbox:
         number: int,
         forced: str | None,
     ) -> None:
-        letter = Letter(peer, tag, generation, head, offer=number, forced=forced)
+        letter = Incoming(peer, tag, generation, head, offer=number, forced=forced)
         self._offered[peer, number] = letter
         self._file(letter)
         if letter.offer is None or letter.task is not None:
@@ -151,7 +153,7 @@ class Inbox:
         """Fail the receives that wait for the peer."""
         for _, queue in self._queues_of(peer):
             for receipt in list(queue.receipts):
-                receipt.outcome._fail(error)
+                fail(receipt.outcome, error)
 
     def stop_receiving(self) -> None:
         """Until the next generation no `recv` will come, and so no room."""
@@ -164,7 +166,7 @@ class Inbox:
             letters = list(queue.letters)
             for receipt in list(queue.receipts):
                 if receipt.generation is not None and receipt.generation < generation:
-                    receipt.outcome._fail(error)
+                    fail(receipt.outcome, error)
             for letter in letters:
                 if self._is_stale(letter):
                     self._remove(letter)
@@ -198,14 +200,14 @@ class Inbox:
         key = (peer.address.id, tag)
         return self._queues.get(key) or self._queues.setdefault(key, _Queue())
 
-    def _file(self, letter: Letter, *, first: bool = False) -> None:
+    def _file(self, letter: Incoming, *, first: bool = False) -> None:
         letters = self._queue(letter.peer, letter.tag).letters
         letters.insert(0 if first else len(letters), letter)
         if self._is_stale(letter):
             self._remove(letter)
         self._match(letter.peer, letter.tag)
 
-    def _is_stale(self, letter: Letter) -> bool:
+    def _is_stale(self, letter: Incoming) -> bool:
         return letter.generation is not None and letter.generation < self._generation
 
     def _match(self, peer: Peer, tag: Hashable) -> None:
@@ -217,9 +219,9 @@ class Inbox:
                 continue
             if not queue.letters:
                 if peer.lost is not None:
-                    receipt.outcome._fail(peer.error())
+                    fail(receipt.outcome, peer.error())
                 elif peer.returned_in == self._generation:
-                    receipt.outcome._fail(returned_error(peer.address, "send anything"))
+                    fail(receipt.outcome, returned_error(peer.address, "send anything"))
                 else:
                     return
                 continue
@@ -237,86 +239,86 @@ class Inbox:
             else:
                 self._deliver_now(letter, receipt)
 
-    def _deliver_now(self, letter: Letter, receipt: Receipt) -> None:
+    def _deliver_now(self, letter: Incoming, receipt: PendingRecv) -> None:
         try:
             if receipt.into is not None:
-                parcel = aim(letter.head, receipt.into)
+                packed = match_into(letter.head, receipt.into)
             else:
-                parcel = letter.held or self._allocate(letter.head)
+                packed = letter.held or self._allocate(letter.head)
         except Exception as error:
-            receipt.outcome._fail(error)
+            fail(receipt.outcome, error)
             return
         if letter.data:
-            copy(sources_of(letter), parcel.carried())
-        self._deliver(letter, receipt, parcel)
+            copy(sources_of(letter), packed.carried())
+        self._deliver(letter, receipt, packed)
 
-    def _deliver(self, letter: Letter, receipt: Receipt, parcel: Parcel) -> None:
+    def _deliver(self, letter: Incoming, receipt: PendingRecv, packed: PackedValue) -> None:
         try:
-            value = parcel.open()
+            value = packed.open()
         except ConfigError as error:
             # What no `recv` can ever take must not block the messages behind it.
             if receipt.into is None and not isinstance(error, RegionError):
                 self._remove(letter)
-            receipt.outcome._fail(error)
+            fail(receipt.outcome, error)
             return
         self._remove(letter)
-        origin = (letter.peer, letter.tag, letter.generation, letter.head, parcel)
+        origin = (letter.peer, letter.tag, letter.generation, letter.head, packed)
         self._hand_over(receipt, value, origin)
 
-    def _hand_over(self, receipt: Receipt, value: Any, origin: _Origin) -> None:
+    def _hand_over(self, receipt: PendingRecv, value: Any, origin: _Origin) -> None:
         put_back = functools.partial(self._put_back, origin)
         receipt.outcome._undo = put_back
-        if not receipt.outcome._finish(value):  # Cancelled just now, by another thread.
+        if not finish(receipt.outcome, value):  # Cancelled just now, by another thread.
             receipt.outcome._undo = None
             put_back(value)
 
-    async def _fill(self, letter: Letter, receipt: Receipt, into: Parcel) -> None:
+    async def _fill(self, letter: Incoming, receipt: PendingRecv, into: PackedValue) -> None:
         await self._complete_head(letter)
         try:
-            parcel = aim(letter.head, into)
+            packed = match_into(letter.head, into)
         except Exception as error:
-            receipt.outcome._fail(error)
+            fail(receipt.outcome, error)
             return
         if letter.offer is None:
-            await passed(parcel.events)
-            await copy_politely(sources_of(letter), parcel.carried())
+            await wait_for_events(packed.events)
+            await copy_yielding(sources_of(letter), packed.carried())
         else:
-            await self._pull(letter, letter.offer, parcel)
-        parcel.stop_unless_intact()
+            await self._pull(letter, letter.offer, packed)
+        packed.stop_unless_intact()
         letter.task = None
-        self._deliver(letter, receipt, parcel)
+        self._deliver(letter, receipt, packed)
 
-    async def _hold(self, letter: Letter) -> None:
+    async def _hold(self, letter: Incoming) -> None:
         assert letter.offer is not None
         await self._complete_head(letter)
-        parcel = self._allocate(letter.head)
-        await self._pull(letter, letter.offer, parcel)
-        letter.held = parcel
+        packed = self._allocate(letter.head)
+        await self._pull(letter, letter.offer, packed)
+        letter.held = packed
         self._release_sender(letter)
 
-    async def _complete_head(self, letter: Letter) -> None:
+    async def _complete_head(self, letter: Incoming) -> None:
         if letter.offer is not None and isinstance(letter.head[0], int):
             puller = self._puller(letter.peer)
             letter.head = await puller.pull_head(letter.offer, letter.head, letter.forced)
 
-    async def _pull(self, letter: Letter, offer: int, parcel: Parcel) -> None:
-        if parcel.events:
-            await passed(parcel.events)
+    async def _pull(self, letter: Incoming, offer: int, packed: PackedValue) -> None:
+        if packed.events:
+            await wait_for_events(packed.events)
         puller = self._puller(letter.peer)
-        for lane in parcel.manifest.lanes:
-            await puller.pull(offer, lane, parcel.carried(lane), parcel, lane, letter.forced)
+        for lane in packed.manifest.by_device:
+            await puller.pull(offer, lane, packed.carried(lane), packed, lane, letter.forced)
 
-    def _allocate(self, head: Head) -> Parcel:
+    def _allocate(self, head: Head) -> PackedValue:
         return allocate(head, self._local.host.device_type, self._local.pool)
 
     def _start(
-        self, letter: Letter, work: Coroutine[Any, Any, None], receipt: Receipt | None = None
+        self, letter: Incoming, work: Coroutine[Any, Any, None], receipt: PendingRecv | None = None
     ) -> None:
         def stop(_: object) -> None:
             if letter.task is task:
                 on_loop(self._loop, task.cancel)
 
-        def finish(_: object) -> None:
+        def on_end(_: object) -> None:
             letter.task = None
             if receipt is not None:
                 receipt.busy = False
@@ -329,12 +331,12 @@ class Inbox:
 
         self._needing_room.pop(letter, None)
         task = letter.task = background(work)
-        task.add_done_callback(finish)
+        task.add_done_callback(on_end)
         if receipt is not None:
             receipt.busy = True
             receipt.outcome.add_done_callback(stop)
 
-    def _give_up(self, letter: Letter, error: BaseException) -> None:
+    def _give_up(self, letter: Incoming, error: BaseException) -> None:
         problem = str(error)
         if not isinstance(error, TransportError):
             problem = f"{self._local.address} can't take a message: {error!r}"
@@ -345,10 +347,10 @@ class Inbox:
         # A sender that forced a transport can send again without it, so its receiver waits on.
         if awaited and letter.forced is None:
             for receipt in list(queue.receipts):
-                if receipt.outcome._fail(TransportError(problem)):
+                if fail(receipt.outcome, TransportError(problem)):
                     break
 
-    def _ask_for_room(self, letter: Letter) -> None:
+    def _ask_for_room(self, letter: Incoming) -> None:
         if letter.offer is not None and letter.task is None:
             self._needing_room[letter] = None
             self._admit()
@@ -369,18 +371,18 @@ class Inbox:
             self._used += room
             self._start(letter, self._hold(letter))
 
-    def _free_room(self, letter: Letter) -> None:
+    def _free_room(self, letter: Incoming) -> None:
         self._used -= letter.room
         letter.room = 0
         self._admit()
 
-    def _release_sender(self, letter: Letter, error: RaymeshError | None = None) -> None:
+    def _release_sender(self, letter: Incoming, error: RaymeshError | None = None) -> None:
         if letter.offer is not None:
             letter.peer.post(("done", letter.offer, error))
             del self._offered[letter.peer, letter.offer]
             letter.offer = None
 
-    def _remove(self, letter: Letter) -> None:
+    def _remove(self, letter: Incoming) -> None:
         peer = letter.peer
         letters = self._queue(peer, letter.tag).letters
         if letter not in letters:
@@ -395,12 +397,12 @@ class Inbox:
 
     def _put_back(self, origin: _Origin, _value: Any) -> None:
         """Make a value that its receiver never saw the next letter again. Runs on any thread."""
-        peer, tag, generation, head, parcel = origin
-        if parcel is None:
-            parcel = Parcel(head, [], [], [])
-        elif parcel.filling or parcel.into is not None:
+        peer, tag, generation, head, packed = origin
+        if packed is None:
+            packed = PackedValue(head, [], [], [])
+        elif packed.filling or packed.into is not None:
             # Copied now, as `into` may be reused, and outside the pool, which is the loop's.
-            theirs, parcel = parcel, allocate(parcel.head, self._local.host.device_type, None)
-            copy(theirs.carried(), parcel.carried())
-        letter = Letter(peer, tag, generation, parcel.head, held=parcel)
+            theirs, packed = packed, allocate(packed.head, self._local.host.device_type, None)
+            copy(theirs.carried(), packed.carried())
+        letter = Incoming(peer, tag, generation, packed.head, held=packed)
         on_loop(self._loop, functools.partial(self._file, letter, first=True))

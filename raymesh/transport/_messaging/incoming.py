@@ -7,17 +7,17 @@ from dataclasses import dataclass
 from typing import Any
 
 from raymesh._future import Future
-from raymesh.transport._memory.buffers import unpack
+from raymesh.transport._memory.buffers import scatter
+from raymesh.transport._messaging.flow_control import CREDIT
 from raymesh.transport._messaging.peer import Peer
-from raymesh.transport._messaging.push_ring import CREDIT
-from raymesh.transport._values.packed import Head, Parcel, read_manifest
+from raymesh.transport._values.packed import Head, PackedValue, read_manifest
 from raymesh.transport._values.staging import Item
 
 NOT_SO_SIMPLE = object()
 
 
 @dataclass(eq=False, slots=True)
-class Letter:
+class Incoming:
     """A message that is in `data`, in `held`, or still at its sender as `offer`."""
 
     peer: Peer
@@ -28,7 +28,7 @@ class Letter:
     credit: int = 0
     offer: int | None = None
     forced: str | None = None
-    held: Parcel | None = None
+    held: PackedValue | None = None
     room: int = 0
     """What it takes of the inbox's capacity."""
     task: "asyncio.Task[None] | None" = None
@@ -36,15 +36,15 @@ class Letter:
 
 
 @dataclass(eq=False, slots=True)
-class Receipt:
+class PendingRecv:
     outcome: Future[Any]
-    into: Parcel | None
+    into: PackedValue | None
     generation: int | None
     busy: bool = False
     """Whether a transfer may still write to `into`."""
 
 
-def open_at_once(head: Head, data: bytes, receipt: Receipt) -> Any:
+def open_at_once(head: Head, data: bytes, receipt: PendingRecv) -> Any:
     """The two commonest deliveries, at a fraction of the general path's cost."""
     into = receipt.into
     if receipt.outcome.done() or receipt.busy:
@@ -56,7 +56,7 @@ def open_at_once(head: Head, data: bytes, receipt: Receipt) -> Any:
             except (Exception, SystemExit):  # The general path reports it.
                 return NOT_SO_SIMPLE
     elif into.is_simple and head == into.head and into.is_intact():
-        unpack(memoryview(data), into.items)
+        scatter(memoryview(data), into.items)
         into.mark_written()
         return into.value
     return NOT_SO_SIMPLE
@@ -70,13 +70,13 @@ def give_credit(peer: Peer, cost: int) -> None:
         peer.taken = 0
 
 
-def size_of(letter: Letter) -> int:
+def size_of(letter: Incoming) -> int:
     if isinstance(letter.head[0], int):
         return int(sum(letter.head))
     return len(letter.head[0]) + read_manifest(letter.head[1]).nbytes
 
 
-def sources_of(letter: Letter) -> list[Item]:
+def sources_of(letter: Incoming) -> list[Item]:
     if letter.held is not None:
         return letter.held.carried()
     manifest = read_manifest(letter.head[1])

@@ -7,17 +7,19 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
-from raymesh._future import FINISHED, Future, on_loop
+from raymesh._event_loop import on_loop
+from raymesh._future import FINISHED, Future, fail, finish
 from raymesh.errors import RaymeshError
-from raymesh.transport._backends.shm import reserve
 from raymesh.transport._memory.buffers import batches
+from raymesh.transport._memory.shared import reserve
 from raymesh.transport._messaging import push_ring as _tray
+from raymesh.transport._messaging.flow_control import CREDIT
 from raymesh.transport._messaging.negotiation import SMALL_MESSAGE
 from raymesh.transport._messaging.peer import Peer
-from raymesh.transport._messaging.state import Local, Window
+from raymesh.transport._messaging.state import LocalState, Window
 from raymesh.transport._net.stream import Wire
-from raymesh.transport._values.packed import Head, Parcel
-from raymesh.transport._values.staging import WINDOW, Item, passed, readable
+from raymesh.transport._values.packed import Head, PackedValue
+from raymesh.transport._values.staging import WINDOW, Item, readable, wait_for_events
 
 LETTER_OVERHEAD = 512
 _MAX_HEAD = 1024 * 1024
@@ -40,7 +42,7 @@ def is_sent_from_a_copy(items: list[Item], device: str) -> bool:
 @dataclass
 class Offer:
     peer: Peer
-    parcel: Parcel
+    packed: PackedValue
     outcome: Future[None]
     generation: int | None = None
     loan: bool = False
@@ -51,7 +53,7 @@ class Offer:
 
 
 class Outbox:
-    def __init__(self, local: Local) -> None:
+    def __init__(self, local: LocalState) -> None:
         self._local = local
         self._loop = asyncio.get_running_loop()
         self._offers: dict[int, Offer] = {}
@@ -62,26 +64,26 @@ class Outbox:
     def send(
         self,
         peer: Peer,
-        parcel: Parcel,
+        packed: PackedValue,
         tag: Hashable,
         generation: int | None,
         forced: str | None,
         caller: Future[None] | None = None,
     ) -> Future[None]:
         """`caller` is the pinned future of another thread, which may cancel it at any moment."""
-        if caller is not None and not parcel.is_intact():
+        if caller is not None and not packed.is_intact():
             return FINISHED
-        head, manifest, tray = parcel.head, parcel.manifest, peer.outgoing_tray
+        head, manifest, tray = packed.head, packed.manifest, peer.outgoing_tray
         nbytes = manifest.nbytes
         cost = len(head[0]) + len(head[1]) + nbytes + LETTER_OVERHEAD
         data: bytes | int | None = None
         if (
             manifest.on_host
             and cost - nbytes <= SMALL_MESSAGE
-            and peer.in_their_inbox + cost <= _tray.CREDIT
+            and peer.in_their_inbox + cost <= CREDIT
         ):
             if nbytes <= SMALL_MESSAGE and forced is None:
-                data = b"".join(readable(parcel.carried())) if nbytes else b""
+                data = b"".join(readable(packed.carried())) if nbytes else b""
             elif (
                 tray
                 and tray.mapped
@@ -89,14 +91,14 @@ class Outbox:
                 and nbytes <= _tray.LARGEST
                 and forced in (None, "shm")
             ):
-                buffers = readable(parcel.carried())
+                buffers = readable(packed.carried())
                 data = tray.put(buffers, nbytes, empty=not peer.in_their_inbox)
         if data is None:
             outcome: Future[None] = Future()
-            number = self.offer(Offer(peer, parcel, caller or outcome, generation))
+            number = self.offer(Offer(peer, packed, caller or outcome, generation))
             peer.post(("offer", tag, generation, head_or_sizes(head), number, forced))
             if caller is None:
-                parcel.pin(outcome)  # While the offer is on its way.
+                packed.pin(outcome)  # While the offer is on its way.
             return caller or outcome
         if caller is not None and caller.done():  # Its later writes may be in the copy.
             return FINISHED
@@ -119,13 +121,13 @@ class Outbox:
     def enter_generation(self, generation: int, error: Exception) -> None:
         for offer in list(self._offers.values()):
             if offer.generation is not None and offer.generation < generation:
-                offer.outcome._fail(error)
+                fail(offer.outcome, error)
 
     def on_lost(self, peer: Peer) -> None:
         # A reader that hasn't noticed may still be copying from a loan, so that stays.
         for offer in list(self._offers.values()):
             if offer.peer is peer and (peer.closed or not offer.loan):
-                offer.outcome._fail(peer.error())
+                fail(offer.outcome, peer.error())
         for served, task, _ in self._servers.values():
             if served is peer:
                 task.cancel()
@@ -134,7 +136,7 @@ class Outbox:
         """End the peer's loans, or else the messages on offer to it."""
         for offer in list(self._offers.values()):
             if offer.peer is peer and offer.loan == loans:
-                offer.outcome._fail(error)
+                fail(offer.outcome, error)
 
     def trim(self, peer: Peer) -> None:
         if tray := peer.outgoing_tray:
@@ -155,9 +157,9 @@ class Outbox:
     def on_done(self, _peer: Peer, number: int, error: RaymeshError | None) -> None:
         if offer := self._offers.pop(number, None):
             if error is None:
-                offer.outcome._finish(None)
+                finish(offer.outcome, None)
             else:
-                offer.outcome._fail(error)
+                fail(offer.outcome, error)
 
     def on_pull(self, _peer: Peer, channel: str, number: int, lane: str) -> None:
         if channel in self._servers:
@@ -199,15 +201,15 @@ class Outbox:
     ) -> bool:
         """Whether the offer stood until its last byte was read, so that no later write is sent."""
         offer = self._offers.get(number)
-        if offer is None or not offer.parcel.is_intact():
+        if offer is None or not offer.packed.is_intact():
             return False
         if lane == SEGMENT:
             channel.share(offer.segment)
             return True
         offer.server = asyncio.current_task()
-        if offer.parcel.events:
-            await passed(offer.parcel.events)
-        items = _lane(offer.parcel, lane)
+        if offer.packed.events:
+            await wait_for_events(offer.packed.events)
+        items = _lane(offer.packed, lane)
         if copied := is_sent_from_a_copy(items, device):
             items = [memoryview(bytearray(each)) for each in readable(items)]
             if not self._stands(offer, number):
@@ -215,7 +217,7 @@ class Outbox:
         for count, window in enumerate(batches(items, WINDOW)):
             if count:
                 await asyncio.sleep(0)
-            await channel.send(Window(readable(window, device), offer.parcel))
+            await channel.send(Window(readable(window, device), offer.packed))
         offer.server = None
         if not copied:
             if not self._stands(offer, number):
@@ -236,16 +238,16 @@ class Outbox:
                 offer.server.cancel()  # The sender may now change what is being read.
 
 
-def _share_tray(channel: Any) -> _tray.Tray:
+def _share_tray(channel: Any) -> _tray.PushRing:
     descriptor = reserve(_tray.SIZE)
     try:
         channel.share(descriptor)
-        return _tray.Tray(descriptor)
+        return _tray.PushRing(descriptor)
     finally:
         os.close(descriptor)
 
 
-def _lane(parcel: Parcel, lane: str) -> list[Item]:
+def _lane(packed: PackedValue, lane: str) -> list[Item]:
     if lane == HEAD:
-        return [memoryview(bytearray(part)) for part in parcel.head if part]
-    return parcel.carried(None if lane == WHOLE else lane)
+        return [memoryview(bytearray(part)) for part in packed.head if part]
+    return packed.carried(None if lane == WHOLE else lane)

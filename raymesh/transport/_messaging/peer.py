@@ -13,11 +13,14 @@ from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from raymesh._future import FINISHED, Future, background
+from raymesh._future import FINISHED, Future, fail, finish, ignore_failure
+from raymesh._tasks import background
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
-from raymesh.transport._messaging.push_ring import CREDIT, FIRST_CREDIT, Tray
-from raymesh.transport._messaging.state import Address, Local
-from raymesh.transport._net.control_socket import Link
+from raymesh.transport._messaging.flow_control import CREDIT, FIRST_CREDIT
+from raymesh.transport._messaging.push_ring import PushRing
+from raymesh.transport._messaging.state import LocalState
+from raymesh.transport._net.address import Address
+from raymesh.transport._net.control_socket import ControlSocket
 from raymesh.transport._net.frames import frame
 from raymesh.transport._net.handshake import dial
 from raymesh.transport._net.stream import Wire
@@ -56,7 +59,7 @@ class Losses(dict[str, str]):
 class Peer:
     """Messages are tuples. The first element names a handler, which gets the peer and the rest."""
 
-    def __init__(self, local: Local, address: Address, handlers: Handlers) -> None:
+    def __init__(self, local: LocalState, address: Address, handlers: Handlers) -> None:
         self.address = address
         self.lost: str | None = None
         """Set for good once the peer is closed, and otherwise only while its calls are failed."""
@@ -68,15 +71,15 @@ class Peer:
         """Bytes of small messages that we sent and the peer hasn't reported as taken."""
         self.taken = 0
         """The same for the peer's messages, taken here and not yet reported."""
-        self.outgoing_tray: Tray | None = None
+        self.outgoing_tray: PushRing | None = None
         self.incoming_tray: memoryview | None = None
         self.moved: Counter[str] = Counter()
         self._local = local
         self._handlers = handlers
         self._reason = ""
         # If both ends dial at once there are two links. Each writes to its newest.
-        self._links: list[Link] = []
-        self.writing: Link | None = None
+        self._links: list[ControlSocket] = []
+        self.writing: ControlSocket | None = None
         self._backlog: list[tuple[Any, Future[None]]] = []
         self._unacknowledged: deque[bytes] = deque()
         self._acknowledged = 0
@@ -100,7 +103,7 @@ class Peer:
             return flushed if flushed is FINISHED else self._follow(flushed, _unwatched())
         sent = _unwatched()
         if self.closed:
-            sent._fail(self.error())
+            fail(sent, self.error())
         else:
             self._backlog.append((message, sent))
             self.connect()
@@ -137,7 +140,9 @@ class Peer:
         return wire
 
     def adopt(self, wire: Wire) -> None:
-        link = self.writing = Link(wire._detach(), self._local.vigil, self._on_frame, self._drop)
+        link = self.writing = ControlSocket(
+            wire._detach(), self._local.busy_poll, self._on_frame, self._drop
+        )
         self._links.append(link)
         flushed = link.send(frame(self._acknowledged))
         for data in self._unacknowledged:
@@ -163,7 +168,7 @@ class Peer:
             self._dialling = None
         self._handlers["lost"](self)
         for sent in [*self._unflushed, *(sent for _, sent in self._backlog)]:
-            sent._fail(self.error())
+            fail(sent, self.error())
         self._forget_ended()
         self.fail_questions(self.error())
         if not self.closed:
@@ -187,7 +192,7 @@ class Peer:
     def _follow(self, flushed: Future[None], sent: Future[None]) -> Future[None]:
         self._unflushed.add(sent)
         sent.add_done_callback(self._unflushed.discard)
-        flushed.add_done_callback(lambda _: flushed.cancelled() or sent._finish(None))
+        flushed.add_done_callback(lambda _: flushed.cancelled() or finish(sent, None))
         return sent
 
     def _forget_ended(self) -> None:
@@ -211,7 +216,7 @@ class Peer:
             self._dialling = None
             self.adopt(wire)
 
-    def _drop(self, link: Link) -> None:
+    def _drop(self, link: ControlSocket) -> None:
         """Only dialling again tells a broken connection from a dead peer."""
         self._links.remove(link)
         if link is self.writing:
@@ -219,7 +224,7 @@ class Peer:
         link.close()
         self.connect()
 
-    def _on_frame(self, link: Link, body: bytes) -> None:
+    def _on_frame(self, link: ControlSocket, body: bytes) -> None:
         if link.position is None:
             link.position = pickle.loads(body)
             return
@@ -278,5 +283,5 @@ class Peer:
 
 def _unwatched() -> Future[None]:
     future: Future[None] = Future()
-    future._retrieved = True
+    ignore_failure(future)
     return future

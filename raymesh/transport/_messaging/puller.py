@@ -9,7 +9,7 @@ import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from raymesh._future import background
+from raymesh._tasks import background
 from raymesh.errors import RaymeshError, TransportError
 from raymesh.transport._backends.shm import ShmChannel
 from raymesh.transport._interface import Channel
@@ -18,9 +18,9 @@ from raymesh.transport._messaging import push_ring as _tray
 from raymesh.transport._messaging.negotiation import Negotiation, Route
 from raymesh.transport._messaging.outbox import HEAD, SEGMENT, TRAY, is_sent_from_a_copy
 from raymesh.transport._messaging.peer import Peer
-from raymesh.transport._messaging.state import Local, Window
+from raymesh.transport._messaging.state import LocalState, Window
 from raymesh.transport._net.stream import Wire
-from raymesh.transport._values.packed import Head, Parcel
+from raymesh.transport._values.packed import Head, PackedValue
 from raymesh.transport._values.staging import WINDOW, Item, writable
 
 STALL_TICKS = 12
@@ -46,7 +46,7 @@ class _Inbound:
 
 
 class Puller:
-    def __init__(self, local: Local, peer: Peer) -> None:
+    def __init__(self, local: LocalState, peer: Peer) -> None:
         self.routes: dict[tuple[str, str | None], Route] = {}
         self._local = local
         self._peer = peer
@@ -79,7 +79,7 @@ class Puller:
         async def transfer(inbound: _Inbound, channel: Channel) -> None:
             began = time.perf_counter()
             self._peer.post(("pull", inbound.id, offer, lane))
-            if isinstance(owner, Parcel):
+            if isinstance(owner, PackedValue):
                 owner.stop_unless_intact()  # While the request is on its way.
             for count, window in enumerate(batches(items, WINDOW)):
                 if count:

@@ -3,12 +3,9 @@
 import mmap
 from collections.abc import Sequence
 
-from raymesh.transport._memory.buffers import pack
+from raymesh.transport._memory.buffers import gather
+from raymesh.transport._messaging.flow_control import CREDIT
 
-CREDIT = 4 * 1024 * 1024
-"""How many bytes of one sender's pushed messages may be on their way or wait at a receiver."""
-FIRST_CREDIT = 256 * 1024
-"""The part of that which a new sender has before its receiver has granted the rest."""
 LARGEST = 2 * 1024 * 1024
 """Above this a pull is faster, because its two ends copy at the same time."""
 SIZE = CREDIT + LARGEST
@@ -16,7 +13,7 @@ IDLE_TICKS = 3
 """After this many ticks without a message, a pair gives its shared memory back."""
 
 
-class Tray:
+class PushRing:
     """A ring that needs no bookkeeping of its own.
 
     The receiver copies each message out as its letter arrives, so the unread bytes are always the
@@ -33,7 +30,7 @@ class Tray:
     def put(self, buffers: Sequence[memoryview], nbytes: int, *, empty: bool) -> int:
         """Returns the offset. An empty tray starts again where the cache is warm."""
         start = 0 if empty or self._position + nbytes > SIZE else self._position
-        pack(buffers, self._memory[start:])
+        gather(buffers, self._memory[start:])
         return start
 
     def keep(self, start: int, nbytes: int) -> None:

@@ -11,16 +11,22 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 from typing import Any
 
-from raymesh._future import Future, background
-from raymesh.transport._backends.shm import reserve
+from raymesh._future import Future, ignore_failure
+from raymesh._tasks import background
 from raymesh.transport._memory.buffers import ADDRESS_SPACE, POOLED_FROM, address_of
+from raymesh.transport._memory.shared import reserve
 from raymesh.transport._messaging.outbox import WHOLE, Offer, Outbox, head_or_sizes
 from raymesh.transport._messaging.peer import Peer
 from raymesh.transport._messaging.puller import Puller
-from raymesh.transport._messaging.state import Local
-from raymesh.transport._values.into import aim
-from raymesh.transport._values.packed import Head, Parcel, allocate, read_manifest
-from raymesh.transport._values.staging import Item, copy_politely, copy_with_threads, passed
+from raymesh.transport._messaging.state import LocalState
+from raymesh.transport._values.into import match_into
+from raymesh.transport._values.packed import Head, PackedValue, allocate, read_manifest
+from raymesh.transport._values.staging import (
+    Item,
+    copy_with_threads,
+    copy_yielding,
+    wait_for_events,
+)
 
 _SPARE_SECONDS = 30.0
 
@@ -49,17 +55,17 @@ class _Segment:
 @dataclass(eq=False)
 class Snapshot:
     key: str
-    parcel: Parcel
+    packed: PackedValue
     segment: _Segment
     version: int = 0
     users: int = 1
     """Nothing writes to the segment until this is back at zero."""
 
 
-class Shelf:
+class SnapshotStore:
     """Holds at most one version of each key, plus those that slow readers still use."""
 
-    def __init__(self, local: Local, outbox: Outbox, puller: Callable[[Peer], Puller]) -> None:
+    def __init__(self, local: LocalState, outbox: Outbox, puller: Callable[[Peer], Puller]) -> None:
         self._local = local
         self._outbox = outbox
         self._puller = puller
@@ -69,12 +75,12 @@ class Shelf:
         self._announcing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
         self._mapped: dict[tuple[Peer, str], mmap.mmap] = {}
 
-    def take(self, key: str, parcel: Parcel) -> Snapshot:
+    def take(self, key: str, packed: PackedValue) -> Snapshot:
         """Copy a value now, on the calling thread."""
-        snapshot = self._blank(key, parcel.head)
-        for event in parcel.events:
+        snapshot = self._blank(key, packed.head)
+        for event in packed.events:
             event.synchronize()
-        copy_with_threads(parcel.carried(), snapshot.parcel.carried())
+        copy_with_threads(packed.carried(), snapshot.packed.carried())
         return snapshot
 
     async def publish(self, snapshot: Snapshot, announce: Callable[[], Awaitable[int]]) -> int:
@@ -91,31 +97,33 @@ class Shelf:
         if key in self._held and self._held[key].version < below:
             self._release(self._held.pop(key))
 
-    async def read_own(self, key: str, version: int, into: Parcel | None) -> tuple[Any, int] | None:
+    async def read_own(
+        self, key: str, version: int, into: PackedValue | None
+    ) -> tuple[Any, int] | None:
         """The value and its version, or `None` if nothing that new is here any more."""
         snapshot = await self._use(key, version)
         if snapshot is None:
             return None
         try:
-            return await self._copy_out(snapshot.parcel, into), snapshot.version
+            return await self._copy_out(snapshot.packed, into), snapshot.version
         finally:
             self._release(snapshot)
 
     async def read(
-        self, holder: Peer, key: str, version: int, into: Parcel | None
+        self, holder: Peer, key: str, version: int, into: PackedValue | None
     ) -> tuple[Any, int] | None:
         """The same from another holder, through its own memory where that is shared."""
 
         async def use(number: int, head: Head, segment: str | None, version: int) -> Any:
             puller = self._puller(holder)
             target = self._target(head, into)
-            await passed(target.events)
+            await wait_for_events(target.events)
             memory = segment and (
                 self._mapped.get((holder, segment)) or await puller.map_segment(number)
             )
             if segment and memory:
                 self._mapped[holder, segment] = memory
-                await copy_politely(_laid_out(head, memory).carried(), target.carried())
+                await copy_yielding(_laid_out(head, memory).carried(), target.carried())
                 puller.count("shm", target.manifest.nbytes)
             else:
                 await puller.pull(number, WHOLE, target.carried(), target)
@@ -129,7 +137,7 @@ class Shelf:
         async def use(number: int, head: Head, _segment: str | None, version: int) -> int:
             snapshot = await asyncio.to_thread(self._blank, key, head)
             snapshot.version = version
-            await self._puller(holder).pull(number, WHOLE, snapshot.parcel.carried(), snapshot)
+            await self._puller(holder).pull(number, WHOLE, snapshot.packed.carried(), snapshot)
             self._keep(snapshot)
             return version
 
@@ -140,16 +148,16 @@ class Shelf:
         if snapshot is None:
             return None
         loan: Future[None] = Future()
-        loan._retrieved = True
+        ignore_failure(loan)
         loan.add_done_callback(lambda _: self._release(snapshot))
         segment = snapshot.segment
         segment.mappers.add(peer)
-        offer = Offer(peer, snapshot.parcel, loan, loan=True, segment=segment.descriptor)
+        offer = Offer(peer, snapshot.packed, loan, loan=True, segment=segment.descriptor)
         number = self._outbox.offer(offer)
         if peer.closed:
             loan.cancel()
         shared = None if segment.descriptor is None else segment.id
-        return number, head_or_sizes(snapshot.parcel.head), shared, snapshot.version
+        return number, head_or_sizes(snapshot.packed.head), shared, snapshot.version
 
     def on_unmap(self, peer: Peer, segment: str) -> None:
         self._mapped.pop((peer, segment), None)
@@ -197,17 +205,17 @@ class Shelf:
         snapshot.users += 1
         return snapshot
 
-    async def _copy_out(self, source: Parcel, into: Parcel | None) -> Any:
+    async def _copy_out(self, source: PackedValue, into: PackedValue | None) -> Any:
         target = self._target(source.head, into)
-        await passed(target.events)
-        await copy_politely(source.carried(), target.carried())
+        await wait_for_events(target.events)
+        await copy_yielding(source.carried(), target.carried())
         return _open(target)
 
-    def _target(self, head: Head, into: Parcel | None) -> Parcel:
+    def _target(self, head: Head, into: PackedValue | None) -> PackedValue:
         if into is None:
             return allocate(head, self._local.host.device_type, self._local.pool)
         into.stop_unless_intact()
-        return aim(head, into)
+        return match_into(head, into)
 
     def _blank(self, key: str, head: Head) -> Snapshot:
         size = _offsets(head)[-1]
@@ -217,9 +225,9 @@ class Shelf:
         else:
             self._loop.call_soon_threadsafe(self._discard, spare)
             segment = _Segment(size)
-        parcel = _laid_out(head, segment.memory)
-        parcel.leaves = [segment]
-        return Snapshot(key, parcel, segment)
+        packed = _laid_out(head, segment.memory)
+        packed.leaves = [segment]
+        return Snapshot(key, packed, segment)
 
     def _keep(self, snapshot: Snapshot) -> None:
         self.retire(snapshot.key, below=snapshot.version)
@@ -238,7 +246,7 @@ class Shelf:
                 peer.post_when_connected(("unmap", spare[0].id))
 
 
-def _open(target: Parcel) -> Any:
+def _open(target: PackedValue) -> Any:
     target.stop_unless_intact()
     return target.open()
 
@@ -252,11 +260,11 @@ def _offsets(head: Head) -> list[int]:
     return offsets
 
 
-def _laid_out(head: Head, memory: Any) -> Parcel:
+def _laid_out(head: Head, memory: Any) -> PackedValue:
     manifest = read_manifest(head[1])
     base = address_of(memoryview(memory))
     items: list[Item] = [
         ADDRESS_SPACE[base + offset : base + offset + manifest.specs[index].nbytes]
         for index, offset in zip(manifest.carried, _offsets(head), strict=False)
     ]
-    return Parcel(head, [memory], items, [])
+    return PackedValue(head, [memory], items, [])

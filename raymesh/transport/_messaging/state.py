@@ -4,30 +4,18 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
 
-from raymesh._future import background
 from raymesh._log import Log
+from raymesh._tasks import background
 from raymesh.transport import _registry
 from raymesh.transport._interface import Host, Transport
 from raymesh.transport._memory.buffers import Pool
 from raymesh.transport._messaging.negotiation import Abilities, Negotiation, Route, negotiate
-from raymesh.transport._net.control_socket import Vigil
-from raymesh.transport._values.packed import Parcel
+from raymesh.transport._net.address import Address
+from raymesh.transport._net.control_socket import BusyPoll
+from raymesh.transport._values.packed import PackedValue
 from raymesh.transport._values.split import splitter
-
-
-class Address(NamedTuple):
-    """How to reach an endpoint, and what to call it."""
-
-    id: str
-    host: str
-    port: int
-    group: str = ""
-    rank: int = -1
-
-    def __str__(self) -> str:
-        return f"rank {self.rank} of group {self.group!r}"
 
 
 class Window(list[Any]):
@@ -43,16 +31,16 @@ async def _negotiate_here(case: Negotiation) -> Route:
 
 
 @dataclass
-class Local:
+class LocalState:
     address: Address
     host: Host
     secret: bytes = field(repr=False)
     log: Log = field(default_factory=Log)
-    split: Callable[..., Parcel] = field(default_factory=splitter)
+    split: Callable[..., PackedValue] = field(default_factory=splitter)
     negotiator: Callable[[Negotiation], Awaitable[Route]] = _negotiate_here
     on_transfer: Callable[[str, float], None] = lambda _transport, _seconds: None
     pool: Pool = field(default_factory=Pool)
-    vigil: Vigil = field(default_factory=Vigil)
+    busy_poll: BusyPoll = field(default_factory=BusyPoll)
     received: Counter[str] = field(default_factory=Counter)
     """Bytes, by transport."""
     _transports: dict[str, "asyncio.Task[Transport]"] = field(default_factory=dict)

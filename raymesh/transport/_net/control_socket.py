@@ -7,14 +7,14 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from raymesh._future import FINISHED, Future
+from raymesh._future import FINISHED, Future, finish
 from raymesh.transport._net.frames import FrameParser
 from raymesh.transport._net.stream import hang_up
 
 _READ_SIZE = 120 * 1024  # Under malloc's threshold for mapping fresh pages.
 
 
-class Vigil:
+class BusyPoll:
     """Keeps the loop polling for a moment after a send, since an answer usually follows.
 
     Waking a sleeping process for it costs as much as the message, and Linux tends to wake it on
@@ -46,20 +46,20 @@ class Vigil:
             self._loop.call_soon(self._poll)  # After whatever the answer has woken.
 
 
-class Link:
+class ControlSocket:
     """Driven by loop callbacks, not by a task, to keep a task switch off each message."""
 
     def __init__(
         self,
         connection: socket.socket,
-        vigil: Vigil,
-        on_frame: Callable[["Link", bytes], None],
-        on_close: Callable[["Link"], None],
+        busy_poll: BusyPoll,
+        on_frame: Callable[["ControlSocket", bytes], None],
+        on_close: Callable[["ControlSocket"], None],
     ) -> None:
         self.position: int | None = None
         """The number of the next message to arrive, once the other end has said where it starts."""
         self._socket = connection
-        self._vigil = vigil
+        self._busy_poll = busy_poll
         self._on_frame = on_frame
         self._on_close = on_close
         self._parser = FrameParser()
@@ -75,7 +75,7 @@ class Link:
             except OSError:  # Full, or broken, which `_flush` reports.
                 count = 0
             if count == len(data):
-                self._vigil.extend(self._read)
+                self._busy_poll.extend(self._read)
                 return FINISHED
             data = data[count:]
             self._loop.add_writer(self._socket.fileno(), self._flush)
@@ -122,4 +122,4 @@ class Link:
             self._unsent.popleft()
             if not self._unsent:
                 self._loop.remove_writer(self._socket.fileno())
-            sent._finish(None)
+            finish(sent, None)

@@ -8,11 +8,11 @@ import socket
 from collections.abc import Awaitable, Callable
 
 from raymesh._fork import keep_from_children
-from raymesh._future import background
+from raymesh._tasks import background
 from raymesh.transport._net.stream import Wire
 
 HANDSHAKE_TIMEOUT = 3.0
-MAX_STRANGERS = 128
+MAX_UNAUTHENTICATED = 128
 
 _MAGIC = b"raymesh\x01"
 _NONCE = _PROOF = 32
@@ -34,7 +34,7 @@ def is_listening(address: str, port: int) -> bool:
     return True
 
 
-class Gate:
+class Listener:
     """Accepts connections on one address and hands on those that prove the secret."""
 
     def __init__(self, address: str, secret: bytes, admit: Callable[[Wire], Awaitable[None]]):
@@ -44,7 +44,7 @@ class Gate:
         self._socket.setblocking(False)
         keep_from_children(self._socket)
         self.port: int = self._socket.getsockname()[1]
-        self._strangers: dict[Wire, None] = {}
+        self._unauthenticated: dict[Wire, None] = {}
         self._task = background(self._accept())
 
     def close(self) -> None:
@@ -59,12 +59,12 @@ class Gate:
             except OSError:  # Out of descriptors, or the caller has already hung up.
                 await asyncio.sleep(0.05)
                 continue
-            if len(self._strangers) >= MAX_STRANGERS:
-                oldest = next(iter(self._strangers))
-                del self._strangers[oldest]
+            if len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
+                oldest = next(iter(self._unauthenticated))
+                del self._unauthenticated[oldest]
                 oldest._close()
             wire = Wire(connection)
-            self._strangers[wire] = None
+            self._unauthenticated[wire] = None
             background(self._greet(wire))
             await asyncio.sleep(0)  # A flood of callers must not keep the loop to itself.
 
@@ -74,7 +74,7 @@ class Gate:
                 async with asyncio.timeout(HANDSHAKE_TIMEOUT):
                     await self._challenge(wire)
             finally:
-                self._strangers.pop(wire, None)
+                self._unauthenticated.pop(wire, None)
             await self._admit(wire)
         except OSError:
             wire._close()

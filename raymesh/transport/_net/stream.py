@@ -7,8 +7,8 @@ import socket
 from collections.abc import Sequence
 from typing import Any
 
+from raymesh._event_loop import wake
 from raymesh._fork import keep_from_children
-from raymesh._future import wake
 from raymesh.transport._net.frames import LENGTH, check_length, frame
 
 _IOV_MAX = 1024

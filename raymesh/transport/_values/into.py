@@ -6,47 +6,47 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from raymesh.errors import ConfigError
-from raymesh.transport._values import tensors as _leaves
-from raymesh.transport._values.packed import Head, Joiner, Parcel, read_manifest
+from raymesh.transport._values import tensors
+from raymesh.transport._values.packed import Head, Joiner, PackedValue, read_manifest
 from raymesh.transport._values.pieces import Region
 from raymesh.transport._values.staging import Item
 
 _CACHED_SKELETON = 256 * 1024
 
 
-def aim(head: Head, into: Parcel) -> Parcel:
+def match_into(head: Head, into: PackedValue) -> PackedValue:
     """A parcel for the message whose leaves are `into`'s. Raises on a mismatch, writing nothing."""
     if head == into.head and not into.manifest.aliases:
-        parcel = Parcel(head, into.leaves, into.items, into.events)
-        parcel.value = into.value
+        packed = PackedValue(head, into.leaves, into.items, into.events)
+        packed.value = into.value
     else:
         small = len(head[0]) + len(into.head[0]) <= _CACHED_SKELETON
-        parcel = _rearranged(head, into, (_cached_pairs if small else _pairs)(head, into.head))
-    parcel.into = into
-    return parcel
+        packed = _rearranged(head, into, (_cached_pairs if small else _pairs)(head, into.head))
+    packed.into = into
+    return packed
 
 
-def _rearranged(head: Head, into: Parcel, pairs: list[list[int]]) -> Parcel:
-    parcel = Parcel(head, [], [], into.events)
-    echoes: list[tuple[Item, Item]] = []
-    parcel.echoes = echoes
-    for index, (spec, targets) in enumerate(zip(parcel.manifest.specs, pairs, strict=True)):
+def _rearranged(head: Head, into: PackedValue, pairs: list[list[int]]) -> PackedValue:
+    packed = PackedValue(head, [], [], into.events)
+    extra_copies: list[tuple[Item, Item]] = []
+    packed.extra_copies = extra_copies
+    for index, (spec, targets) in enumerate(zip(packed.manifest.specs, pairs, strict=True)):
         items = [
             into.items[target]
             if into.manifest.specs[target].order == spec.order
-            else _leaves.item_of(into.leaves[target], spec.order)
+            else tensors.item_of(into.leaves[target], spec.order)
             for target in targets
         ]
         if targets:
-            parcel.leaves.append(into.leaves[targets[0]])
+            packed.leaves.append(into.leaves[targets[0]])
         else:
-            spare = _leaves.empty(spec, "cpu", None)
-            parcel.leaves.append(_leaves.dress(spare, spec, shared=False))
-            items = [_leaves.item_of(spare)]
-        parcel.items.append(items[0])
-        filled = parcel.items[parcel.manifest.aliases.get(index, index)]
-        echoes += [(filled, item) for item in items if item is not filled and spec.nbytes]
-    return parcel
+            spare = tensors.empty(spec, "cpu", None)
+            packed.leaves.append(tensors.restore_view(spare, spec, shared=False))
+            items = [tensors.item_of(spare)]
+        packed.items.append(items[0])
+        filled = packed.items[packed.manifest.aliases.get(index, index)]
+        extra_copies += [(filled, item) for item in items if item is not filled and spec.nbytes]
+    return packed
 
 
 def _pairs(message: Head, into: Head) -> list[list[int]]:
@@ -91,7 +91,7 @@ def _mismatch(detail: str) -> ConfigError:
     return ConfigError(f"`into` doesn't match: {detail}. Nothing was written or consumed.")
 
 
-class _Node:
+class _Outline:
     """Records how an object would be rebuilt, so that no user code runs on stand-in leaves."""
 
     parts: dict[str, Any]
@@ -102,15 +102,15 @@ class _Node:
     settings: dict[str, Any] | None = None
     """The state of a wrapper subclass of `Tensor`."""
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "_Node":
+    def __new__(cls, *arguments: Any, **keywords: Any) -> "_Outline":
         node = super().__new__(cls)
         node.arguments = arguments
         node.parts = {f"[{index}]": value for index, value in enumerate(arguments)}
         node.parts |= {f".{name}": value for name, value in keywords.items()}
         return node
 
-    def __call__(self, *arguments: Any) -> "_Node":
-        return _Node(*arguments)
+    def __call__(self, *arguments: Any) -> "_Outline":
+        return _Outline(*arguments)
 
     def __setstate__(self, state: Any) -> None:
         if isinstance(state, dict):
@@ -128,17 +128,17 @@ class _Node:
         return repr(self.arguments)
 
 
-class _Leaf(_Node):
+class _Leaf(_Outline):
     pass
 
 
-def _piece(local: _Node, region: Any, *_rest: Any) -> _Node:
+def _piece(local: _Outline, region: Any, *_rest: Any) -> _Outline:
     local.region = region and Region(*region)
     return local
 
 
-def _wrapper(*arguments: Any) -> _Node:
-    node, state = _Node(*arguments), arguments[-1]
+def _wrapper(*arguments: Any) -> _Outline:
+    node, state = _Outline(*arguments), arguments[-1]
     parts = state if isinstance(state, tuple) else (state,)  # With slots, it is two.
     node.settings = {k: v for part in parts if isinstance(part, dict) for k, v in part.items()}
     return node
@@ -148,7 +148,7 @@ def _plain(value: Any, depth: int = 8) -> Any:
     """An outline as something to compare. Leaves are all alike."""
     if isinstance(value, _Leaf) or not depth:
         return None
-    if isinstance(value, _Node):
+    if isinstance(value, _Outline):
         value = value.parts
     if isinstance(value, dict):
         return {repr(key): _plain(part, depth - 1) for key, part in value.items()}
@@ -162,7 +162,7 @@ class _Outliner(Joiner):
 
     parts = {  # noqa: RUF012 (never changed)
         "leaf": _Leaf,
-        "load_class": lambda _pickled: _Node,
+        "load_class": lambda _pickled: _Outline,
         "_subclassed": lambda _kind, inner, _requires_grad: inner,
         "_array_subclassed": lambda _kind, inner: inner,
         "_set_attributes": lambda node, attributes: setattr(node, "attributes", attributes),
@@ -172,7 +172,7 @@ class _Outliner(Joiner):
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):
             return _wrapper
-        return self.parts.get(name, _Node) if module.startswith("raymesh.") else _Node
+        return self.parts.get(name, _Outline) if module.startswith("raymesh.") else _Outline
 
 
 class _Place(NamedTuple):
@@ -203,9 +203,9 @@ def _places(skeleton: bytes) -> tuple[dict[str, _Place], dict[str, Any]]:
             continue
         seen.add(id(value))
         pending += [(path + step, child, region) for step, child in _children(value)][::-1]
-        if isinstance(value, _Node) and value.settings:
+        if isinstance(value, _Outline) and value.settings:
             settings |= {f"{path}.{name}": _plain(part) for name, part in value.settings.items()}
-        if isinstance(value, _Node) and value.attributes:
+        if isinstance(value, _Outline) and value.attributes:
             attributes += [
                 (f"{path}.{name}", value.attributes[name], None)
                 for name in sorted(value.attributes)
@@ -215,10 +215,10 @@ def _places(skeleton: bytes) -> tuple[dict[str, _Place], dict[str, Any]]:
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
     children: list[tuple[str, Any]] = []
-    if isinstance(value, _Node):
+    if isinstance(value, _Outline):
         children = sorted(value.parts.items(), key=lambda part: part[0])
     elif isinstance(value, dict):
         children = [(f"[{key!r}]", value[key]) for key in sorted(value, key=repr)]
     elif isinstance(value, list | tuple):
         children = [(f"[{index}]", child) for index, child in enumerate(value)]
-    return (each for each in children if isinstance(each[1], _Node | dict | list | tuple))
+    return (each for each in children if isinstance(each[1], _Outline | dict | list | tuple))

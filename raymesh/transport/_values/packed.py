@@ -12,9 +12,7 @@ from raymesh._future import Future
 from raymesh.errors import ConfigError
 from raymesh.transport._memory.buffers import Pool
 from raymesh.transport._memory.pins import Pin
-from raymesh.transport._values import pieces as _pieces
-from raymesh.transport._values import tensor_kinds as _kinds
-from raymesh.transport._values import tensors as _leaves
+from raymesh.transport._values import pieces, tensor_kinds, tensors
 from raymesh.transport._values.contents import contents, start_of
 from raymesh.transport._values.staging import Item, Staged, copy, fence
 from raymesh.transport._values.tensors import Spec
@@ -31,7 +29,7 @@ class Manifest(NamedTuple):
     """Maps a leaf to the earlier one whose memory it shares."""
     carried: list[int]
     """The leaves whose bytes travel."""
-    lanes: dict[str, list[int]]
+    by_device: dict[str, list[int]]
     """The same leaves, by device type."""
     nbytes: int
     on_host: bool
@@ -44,30 +42,32 @@ def read_manifest(pickled: bytes) -> Manifest:
     plain, aliases = pickle.loads(pickled) if pickled else ([], {})
     specs = [Spec(*spec) for spec in plain]
     carried = [index for index, spec in enumerate(specs) if spec.nbytes and index not in aliases]
-    lanes: dict[str, list[int]] = {}
+    by_device: dict[str, list[int]] = {}
     for index in carried:
-        lanes.setdefault(specs[index].device, []).append(index)
+        by_device.setdefault(specs[index].device, []).append(index)
     nbytes = sum(specs[index].nbytes for index in carried)
     tensors = [index for index, spec in enumerate(specs) if spec.kind != "array"]
-    return Manifest(specs, aliases, carried, lanes, nbytes, lanes.keys() <= {"cpu"}, tensors)
+    return Manifest(
+        specs, aliases, carried, by_device, nbytes, by_device.keys() <= {"cpu"}, tensors
+    )
 
 
-class Parcel:
+class PackedValue:
     """A value in parts. `items[i]` gives access to the bytes of `leaves[i]`."""
 
-    echoes: Sequence[tuple[Item, Item]] = ()
+    extra_copies: Sequence[tuple[Item, Item]] = ()
     """Copies still to make, where one carried leaf fills several tensors."""
     value: Any = None
     """The whole value, where it exists already."""
     filling = False
     """Whether the leaves are those of an `into`."""
-    wrappers: _kinds.Wrappers | None = None
+    wrappers: tensor_kinds.Wrappers | None = None
     starts: list[int] | None = None
     """The tensors' addresses, where splitting has looked them up."""
     is_simple = False
     """Whether it is an `into` that a message with the same head fills by plain copies alone."""
     pinned: Pin | None = None
-    into: "Parcel | None" = None
+    into: "PackedValue | None" = None
     """The parcel whose leaves this one has borrowed."""
 
     def __init__(self, head: Head, leaves: list[Any], items: list[Item], events: list[Any]):
@@ -78,9 +78,9 @@ class Parcel:
         self.events = events
         """Device work that must finish before the items are touched."""
 
-    def carried(self, lane: str | None = None) -> list[Item]:
+    def carried(self, device: str | None = None) -> list[Item]:
         return pick(
-            self.items, self.manifest.carried if lane is None else self.manifest.lanes[lane]
+            self.items, self.manifest.carried if device is None else self.manifest.by_device[device]
         )
 
     def pin(self, outcome: Future[Any]) -> None:
@@ -107,7 +107,7 @@ class Parcel:
 
     def open(self) -> Any:
         """The value, once the carried items are filled."""
-        for source, target in self.echoes:
+        for source, target in self.extra_copies:
             copy([source], [target])
         if self.filling or self.into is not None:
             (self.into or self).mark_written()
@@ -129,7 +129,7 @@ class Parcel:
             joiner = Joiner(io.BytesIO(self.head[0]))
             joiner.parts = self.parts(foreign_pieces=False)
             return joiner.load()
-        except _pieces.RegionError:
+        except pieces.RegionError:
             raise
         except (Exception, SystemExit) as error:
             raise ConfigError(f"the message can't be unpickled here: {error!r}") from error
@@ -139,14 +139,14 @@ class Parcel:
         parts = _PARTS | {"leaf": self.leaves.__getitem__}
         into = self.into or (self if self.filling else None)
         if into is None:
-            rebuild = _pieces.any_dtensor if foreign_pieces else _pieces.own_dtensor
+            rebuild = pieces.any_dtensor if foreign_pieces else pieces.own_dtensor
             return parts | {"_dtensor": rebuild}
         # The result holds `into`'s own objects, whatever class and attributes the sender's have.
         own = list(map(into._outermost, self.leaves))
         own_ids = set(map(id, own))
 
         def dtensor(local: Any, *rest: Any) -> Any:
-            return local if id(local) in own_ids else _pieces._dtensor(local, *rest)
+            return local if id(local) in own_ids else pieces._dtensor(local, *rest)
 
         return parts | {
             "leaf": own.__getitem__,
@@ -172,7 +172,7 @@ def pick(values: list[Any], indices: list[int]) -> list[Any]:
     return values if len(indices) == len(values) else [values[index] for index in indices]
 
 
-def allocate(head: Head, device_type: str, pool: Pool | None) -> Parcel:
+def allocate(head: Head, device_type: str, pool: Pool | None) -> PackedValue:
     """Fresh tensors and arrays for a message to be received in."""
     manifest = read_manifest(head[1])
     leaves: list[Any] = []
@@ -180,12 +180,12 @@ def allocate(head: Head, device_type: str, pool: Pool | None) -> Parcel:
     flats: list[Any] = []
     for index, spec in enumerate(manifest.specs):
         primary = manifest.aliases.get(index)
-        flat = _leaves.empty(spec, device_type, pool) if primary is None else flats[primary]
+        flat = tensors.empty(spec, device_type, pool) if primary is None else flats[primary]
         flats.append(flat)
-        items.append(_leaves.item_of(flat) if primary is None else items[primary])
-        leaves.append(_leaves.dress(flat, spec, shared=primary is not None))
+        items.append(tensors.item_of(flat) if primary is None else items[primary])
+        leaves.append(tensors.restore_view(flat, spec, shared=primary is not None))
     devices = {item.data.device for item in items if type(item) is Staged}
-    return Parcel(head, leaves, items, fence(devices))
+    return PackedValue(head, leaves, items, fence(devices))
 
 
 def leaf(index: int) -> Any:
@@ -200,12 +200,12 @@ def load_class(pickled: bytes) -> Any:
 
 # Checkpoints hold skeletons, so these names are a stored format, wherever the functions live.
 _PARTS: dict[str, Callable[..., Any]] = {
-    "_sparse": _kinds._sparse,
-    "_subclassed": _kinds._subclassed,
-    "_array_subclassed": _kinds._array_subclassed,
-    "_set_attributes": _kinds._set_attributes,
-    "_overlapping": _kinds._overlapping,
-    "_device_mesh": _pieces._device_mesh,
+    "_sparse": tensor_kinds._sparse,
+    "_subclassed": tensor_kinds._subclassed,
+    "_array_subclassed": tensor_kinds._array_subclassed,
+    "_set_attributes": tensor_kinds._set_attributes,
+    "_overlapping": tensor_kinds._overlapping,
+    "_device_mesh": pieces._device_mesh,
 }
 
 

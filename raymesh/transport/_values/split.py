@@ -1,4 +1,4 @@
-"""Splits any picklable value into a parcel."""
+"""Splits any picklable value into a packed."""
 
 import functools
 import io
@@ -10,21 +10,19 @@ from typing import Any
 from raymesh.errors import ConfigError
 from raymesh.transport._memory.buffers import ADDRESS_SPACE
 from raymesh.transport._memory.pins import check_extents
-from raymesh.transport._values import pieces as _pieces
-from raymesh.transport._values import tensor_kinds as _kinds
-from raymesh.transport._values import tensors as _leaves
+from raymesh.transport._values import pieces, tensor_kinds, tensors
 from raymesh.transport._values.contents import contents, start_of
-from raymesh.transport._values.packed import Parcel, leaf, load_class
-from raymesh.transport._values.split_cache import Shortcuts
+from raymesh.transport._values.packed import PackedValue, leaf, load_class
+from raymesh.transport._values.split_cache import SplitCache
 from raymesh.transport._values.staging import Item, Staged, fence
 
 
 @functools.cache
-def splitter(base: Any = pickle.Pickler) -> Callable[..., Parcel]:
+def splitter(base: Any = pickle.Pickler) -> Callable[..., PackedValue]:
     """The function that splits values. Members pass Ray's pickler, which knows their classes."""
     kind = splitter_class(base)
 
-    def split(value: Any, filling: bool) -> Parcel:
+    def split(value: Any, filling: bool) -> PackedValue:
         try:
             return kind(filling).split(value)  # type: ignore[no-any-return]
         except ConfigError:
@@ -33,7 +31,7 @@ def splitter(base: Any = pickle.Pickler) -> Callable[..., Parcel]:
             what = "`into`" if filling else "the value"
             raise ConfigError(f"{what} can't be pickled: {error}") from error
 
-    return Shortcuts(split)
+    return SplitCache(split)
 
 
 @functools.cache
@@ -46,9 +44,9 @@ def splitter_class(base: Any) -> Any:
         def __init__(self, filling: bool, buffer_callback: Any = None) -> None:
             self.file = io.BytesIO()
             super().__init__(self.file, protocol=5, buffer_callback=buffer_callback)
-            self.wrappers: _kinds.Wrappers | None = {} if filling else None
+            self.wrappers: tensor_kinds.Wrappers | None = {} if filling else None
             self.has_objects = False
-            self.tensor_types = _leaves.plain_tensor_types()
+            self.tensor_types = tensors.plain_tensor_types()
             self.leaves: list[Any] = []
             self.items: list[Item] = []
             self.specs: list[tuple[Any, ...]] = []
@@ -57,19 +55,19 @@ def splitter_class(base: Any) -> Any:
             self.ends: list[int] = []
             self.devices: set[Any] = set()
 
-        def split(self, value: Any) -> Parcel:
+        def split(self, value: Any) -> PackedValue:
             self.dump(value)
             check_extents(self.unchecked, self.ends)
             aliases = self.find_aliases()
             manifest = pickle.dumps((self.specs, aliases), 5) if self.specs else b""
             head = (self.file.getvalue(), manifest)
-            parcel = Parcel(head, self.leaves, self.items, fence(self.devices))
+            packed = PackedValue(head, self.leaves, self.items, fence(self.devices))
             if self.wrappers is not None:
-                parcel.filling, parcel.wrappers = True, self.wrappers
-                if not self.has_objects or _is_filled_in_place(value, parcel):
-                    parcel.value = value
-                    parcel.is_simple = not aliases and Staged not in map(type, self.items)
-            return parcel
+                packed.filling, packed.wrappers = True, self.wrappers
+                if not self.has_objects or _is_filled_in_place(value, packed):
+                    packed.value = value
+                    packed.is_simple = not aliases and Staged not in map(type, self.items)
+            return packed
 
         def reducer_override(self, value: Any) -> Any:
             kind = type(value)
@@ -93,26 +91,26 @@ def splitter_class(base: Any) -> Any:
                     if not (value.is_quantized or value.is_complex()):
                         if len(plain_specs) > 10_000:
                             plain_specs.clear()
-                        plain_specs[key] = tuple(_leaves.describe(value)[0])
+                        plain_specs[key] = tuple(tensors.describe(value)[0])
                         return self.reducer_override(value)
             elif value is leaf:
                 return NotImplemented
-            elif _leaves.is_plain_array(value):
+            elif tensors.is_plain_array(value):
                 return self.add(value)
             elif not isinstance(value, self.tensor_types):
                 return self.reduce_object(value)
-            reduced = _kinds.reduce_tensor(value, self.add, self.wrappers)
+            reduced = tensor_kinds.reduce_tensor(value, self.add, self.wrappers)
             self.has_objects |= reduced is NotImplemented
             return reduced
 
         def reduce_object(self, value: Any) -> Any:
             if isinstance(value, type):
                 return self.reduce_class(value)
-            if _pieces.is_device_mesh(value):
-                return _pieces.reduce_device_mesh(value)
+            if pieces.is_device_mesh(value):
+                return pieces.reduce_device_mesh(value)
             self.has_objects |= type(value) is not OrderedDict
-            if isinstance(value, _leaves.array_types()):
-                return _kinds.reduce_array_subclass(value, self.wrappers)
+            if isinstance(value, tensors.array_types()):
+                return tensor_kinds.reduce_array_subclass(value, self.wrappers)
             return self.fall_back(value)
 
         def reduce_class(self, kind: type) -> Any:
@@ -125,8 +123,8 @@ def splitter_class(base: Any) -> Any:
 
         def add(self, value: Any) -> tuple[Any, ...]:
             if self.wrappers is not None:
-                _leaves.check_fillable(value)
-            spec, item, place = _leaves.describe(value)
+                tensors.check_fillable(value)
+            spec, item, place = tensors.describe(value)
             if spec.device != "cpu":
                 self.devices.add(value.device)
             self.leaves.append(value)
@@ -150,17 +148,17 @@ def splitter_class(base: Any) -> Any:
     return Splitter
 
 
-def _is_filled_in_place(into: Any, parcel: Parcel) -> bool:
+def _is_filled_in_place(into: Any, packed: PackedValue) -> bool:
     """Whether writing to the leaves updates all of `into`. Raises if it would miss a tensor.
 
     A class may hand pickle copies of its tensors, or tensors that it makes for the occasion.
     """
     held = {path: (start_of(tensor), type(tensor)) for path, tensor in contents(into)}
-    written = set(map(start_of, parcel.leaves))
+    written = set(map(start_of, packed.leaves))
     missed = {path: start for path, (start, _) in held.items() if start not in written}
     if missed:
         # What doesn't come back from pickling, such as a cache, isn't part of the value.
-        for path, tensor in contents(parcel.join()):
+        for path, tensor in contents(packed.join()):
             if path in missed and missed[path] != start_of(tensor):
                 raise ConfigError(
                     f"`into` can't be filled in place: the {held[path][1].__name__} at {path} is "

@@ -10,14 +10,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from raymesh.transport._memory import pins as _storage
+from raymesh.transport._memory import pins
 from raymesh.transport._memory.buffers import ADDRESS_SPACE
-from raymesh.transport._values.packed import Head, Parcel
+from raymesh.transport._values.packed import Head, PackedValue
 from raymesh.transport._values.staging import Item
 from raymesh.transport._values.tensors import plain_tensor_types
 
 _ATOMS = frozenset({type(None), bool, int, float, str, bytes})
-_NONE = Parcel((pickle.dumps(None, 5), b""), [], [], [])
+_NONE = PackedValue((pickle.dumps(None, 5), b""), [], [], [])
 _REMEMBERED = 64
 _FACTS = [operator.attrgetter(name) for name in ("dtype", "shape", "requires_grad")]
 _IS_CPU, _ATTRIBUTES = map(operator.attrgetter, ("is_cpu", "__dict__"))
@@ -33,17 +33,17 @@ class _Known:
     """Bare views, which keep no tensor alive."""
 
 
-class Shortcuts:
-    def __init__(self, split: Callable[[Any, bool], Parcel]) -> None:
+class SplitCache:
+    def __init__(self, split: Callable[[Any, bool], PackedValue]) -> None:
         self._split = split
         self._known: dict[Any, _Known] = {}
 
-    def __call__(self, value: Any, filling: bool = False) -> Parcel:
+    def __call__(self, value: Any, filling: bool = False) -> PackedValue:
         if value is None:
             return _NONE
         kind = type(value)
         if kind in _ATOMS:
-            return Parcel((pickle.dumps(value, 5), b""), [], [], [])
+            return PackedValue((pickle.dumps(value, 5), b""), [], [], [])
         tensor_types = plain_tensor_types()
         try:
             if kind in tensor_types:
@@ -58,33 +58,33 @@ class Shortcuts:
 
     def _recall(
         self, value: Any, filling: bool, key: Any, tensors: list[Any], starts: list[int]
-    ) -> Parcel:
-        resizes = _storage.resizes
+    ) -> PackedValue:
+        resizes = pins.resizes
         known = self._known.get(key)
         moved = known is None or known.starts != starts
         if moved and not all(map(_IS_CPU, tensors)):  # Else the addresses show the device.
             return self._split(value, filling)
         if known is None:
-            _storage.watch_resizing()
-            parcel = self._split(value, filling)
-            if len(parcel.leaves) == len(tensors) and all(
-                map(operator.is_, parcel.leaves, tensors)
+            pins.watch_resizing()
+            packed = self._split(value, filling)
+            if len(packed.leaves) == len(tensors) and all(
+                map(operator.is_, packed.leaves, tensors)
             ):
                 if len(self._known) >= _REMEMBERED:
                     self._known.clear()
-                self._known[key] = _Known(parcel.head, starts, resizes, parcel.items)
-            return parcel
+                self._known[key] = _Known(packed.head, starts, resizes, packed.items)
+            return packed
         if moved or known.resizes != resizes:
             ends = list(map(operator.add, starts, map(len, known.items)))
-            _storage.check_extents(tensors, ends)
+            pins.check_extents(tensors, ends)
             items: list[Item] = list(map(ADDRESS_SPACE.__getitem__, map(slice, starts, ends)))
             known = self._known[key] = _Known(known.head, starts, resizes, items)
-        parcel = Parcel(known.head, tensors, known.items, [])
-        parcel.starts = starts
+        packed = PackedValue(known.head, tensors, known.items, [])
+        packed.starts = starts
         if filling:
-            parcel.filling, parcel.value = True, value
-            parcel.is_simple = not parcel.manifest.aliases
-        return parcel
+            packed.filling, packed.value = True, value
+            packed.is_simple = not packed.manifest.aliases
+        return packed
 
 
 def _look_at_tensor(tensor: Any) -> tuple[Any, list[Any], list[int]] | None:

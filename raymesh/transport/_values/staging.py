@@ -120,7 +120,7 @@ def copy_with_threads(sources: Sequence[Item], targets: Sequence[Item]) -> None:
         list(threads.map(copy, batches(sources, WINDOW), batches(targets, WINDOW)))
 
 
-async def copy_politely(sources: Sequence[Item], targets: Sequence[Item]) -> None:
+async def copy_yielding(sources: Sequence[Item], targets: Sequence[Item]) -> None:
     for _ in copy_by_window(sources, targets):
         await asyncio.sleep(0)
 
@@ -134,7 +134,7 @@ def fence(devices: set[Any]) -> list[Any]:
     return [torch.accelerator.current_stream(device).record_event() for device in devices]
 
 
-async def passed(events: list[Any]) -> None:
+async def wait_for_events(events: list[Any]) -> None:
     for event in events:
         while not event.query():
             await asyncio.sleep(0.0005)

@@ -118,7 +118,7 @@ def empty(spec: Spec, device_type: str, pool: Pool | None) -> Any:
     return torch.frombuffer(pool.take(spec.nbytes), dtype=dtype).view(shape).detach()
 
 
-def dress(memory: Any, spec: Spec, *, shared: bool) -> Any:
+def restore_view(memory: Any, spec: Spec, *, shared: bool) -> Any:
     """The leaf as it was sent, over its own memory or over that of the leaf it is tied to."""
     array = spec.kind == "array"
     if shared:

@@ -15,15 +15,11 @@ from two_ends import MIB, block, on_its_loop, scripted
 from waiting import WAIT, until
 
 from raymesh import ConfigError, TransportError
-from raymesh._future import outlast
-from raymesh.transport import (
-    _inbox,
-    _outbox,
-    _puller,
-    _shm,
-    _tray,
-)
+from raymesh._future import has_failed
+from raymesh._tasks import outlast
+from raymesh.transport._backends import shm
 from raymesh.transport._harness import Remote, start_endpoint, stop_endpoint
+from raymesh.transport._messaging import flow_control, inbox, outbox, puller
 
 
 def test_the_value_may_change_once_send_completes(ends):
@@ -35,7 +31,7 @@ def test_the_value_may_change_once_send_completes(ends):
 
 
 def test_a_full_inbox_slows_the_sender_but_blocks_no_other_tag(ends, monkeypatch):
-    monkeypatch.setattr(_inbox, "CAPACITY", 4 * MIB)
+    monkeypatch.setattr(inbox, "CAPACITY", 4 * MIB)
     ends.send(block(0, 5 * MIB)).result(WAIT)  # An empty inbox takes any size.
     held_up = [ends.send(block(fill, 3 * MIB)) for fill in range(1, 5)]
     wanted = ends.recv(tag="urgent")
@@ -47,7 +43,7 @@ def test_a_full_inbox_slows_the_sender_but_blocks_no_other_tag(ends, monkeypatch
 
 
 def test_small_messages_are_bounded_too_and_stay_in_order(ends, monkeypatch):
-    monkeypatch.setattr(_inbox, "CAPACITY", MIB)
+    monkeypatch.setattr(inbox, "CAPACITY", MIB)
     sends = [ends.send((number, block(0, 32 * 1024))) for number in range(400)]
     ends.route()  # Its answer follows every offer.
     assert not sends[-1].done()
@@ -56,7 +52,7 @@ def test_small_messages_are_bounded_too_and_stay_in_order(ends, monkeypatch):
 
 def test_a_cancelled_recv_or_send_consumes_nothing(ends, monkeypatch):
     assert ends.recv().cancel()
-    monkeypatch.setattr(_inbox, "CAPACITY", 1)
+    monkeypatch.setattr(inbox, "CAPACITY", 1)
     ends.send(block(1, 3 * MIB)).result(WAIT)
     assert ends.send(block(2, 3 * MIB)).cancel()  # It is waiting for room.
     ends.send(block(3))
@@ -112,7 +108,7 @@ def test_a_failing_back_end_is_dropped_and_messages_arrive_once(ends, fault, cap
     if fault == "start":
         backend.__init__ = lambda *_: 1 / 0
     if fault == "stall":
-        monkeypatch.setattr(_puller, "STALL_TICKS", 2)
+        monkeypatch.setattr(puller, "STALL_TICKS", 2)
     values = [numpy.arange(5 * MIB), "small", numpy.arange(MIB)]
     receives = [ends.recv(into=numpy.zeros_like(values[0])), ends.recv(), ends.recv()]
     sends = [ends.send(value) for value in values]
@@ -149,14 +145,14 @@ def test_without_shared_memory_the_route_falls_back_to_tcp(ends, monkeypatch, ca
 
 
 def test_shared_memory_is_private_and_has_no_name_to_outlive_a_kill(ends):
-    before = set(_shm.MEETING_PLACE.glob("raymesh-*"))
+    before = set(shm.SHM_DIRECTORY.glob("raymesh-*"))
     child = Remote()
     ends.a.send(block(1), child.address, transport="shm").result(WAIT)
     opened = list(Path(f"/proc/{child.process.pid}/fd").iterdir())
     (ring,) = [path for path in opened if "memfd:raymesh" in os.readlink(path)]
     assert (ring.stat().st_mode & 0o777, ring.stat().st_nlink) == (0o600, 0)
     child.kill()
-    assert set(_shm.MEETING_PLACE.glob("raymesh-*")) <= before
+    assert set(shm.SHM_DIRECTORY.glob("raymesh-*")) <= before
 
 
 def test_messages_to_a_rank_never_cross_generations(ends):
@@ -306,7 +302,7 @@ def test_a_send_cancelled_as_its_last_bytes_are_read_doesnt_arrive(ends):
 
 
 def test_a_small_send_cancelled_while_it_is_copied_doesnt_arrive(ends, monkeypatch):
-    value, sends, real = block(0, 100), [], _outbox.readable
+    value, sends, real = block(0, 100), [], outbox.readable
     ends.route()
 
     def cancel_meanwhile(*arguments):
@@ -315,7 +311,7 @@ def test_a_small_send_cancelled_while_it_is_copied_doesnt_arrive(ends, monkeypat
         value[:] = 1
         return real(*arguments)
 
-    monkeypatch.setattr(_outbox, "readable", cancel_meanwhile)
+    monkeypatch.setattr(outbox, "readable", cancel_meanwhile)
     sends.append(ends.send(value))
     assert ends.pass_on("next") == "next"
 
@@ -329,7 +325,7 @@ def test_a_recv_waits_out_the_late_writes_of_a_withdrawn_message(ends):
             try:
                 await asyncio.Event().wait()
             finally:
-                await outlast(asyncio.sleep(0.2))
+                await outlast(lambda: asyncio.sleep(0.2))
                 into[:] = 1
                 written.append(True)
 
@@ -345,7 +341,7 @@ def test_a_recv_waits_out_the_late_writes_of_a_withdrawn_message(ends):
 
 
 def test_the_messages_of_closed_senders_are_kept_and_count(ends, monkeypatch):
-    monkeypatch.setattr(_inbox, "CAPACITY", 8 * MIB)
+    monkeypatch.setattr(inbox, "CAPACITY", 8 * MIB)
     taken = {}
     for size in (3 * MIB, 3 * MIB, 60_000, 60_000, 60_000):
         sender = start_endpoint()
@@ -356,9 +352,9 @@ def test_the_messages_of_closed_senders_are_kept_and_count(ends, monkeypatch):
         stop_endpoint(sender)
         address = sender.local.address
         on_its_loop(ends.b, lambda address=address: ends.b.declare_dead(address.id, "closed"))
-        taken[address] = (size, sum(not send._failed for send in sends))
+        taken[address] = (size, sum(not has_failed(send) for send in sends))
     held = sum(size * count for size, count in taken.values())
-    assert 6 * MIB <= held <= 8 * MIB + 3 * _tray.FIRST_CREDIT
+    assert 6 * MIB <= held <= 8 * MIB + 3 * flow_control.FIRST_CREDIT
     for address, (_, count) in taken.items():
         assert [ends.b.recv(address).result(WAIT)[0] for _ in range(count)] == [*range(count)]
     ends.send(block(1, 5 * MIB)).result(WAIT)  # There is room again.
@@ -384,7 +380,7 @@ def test_a_tag_counts_by_its_value_whatever_its_class(ends):
 
 
 def test_nothing_waits_for_a_rank_that_has_returned(ends, monkeypatch):
-    monkeypatch.setattr(_inbox, "CAPACITY", 1)
+    monkeypatch.setattr(inbox, "CAPACITY", 1)
     waiting = ends.recv(tag=1)
     ends.send("last words")
     on_its_loop(ends.a, lambda: ends.a.announce_return(0))

@@ -12,7 +12,7 @@ from two_ends import MIB, block, on_its_loop
 from waiting import WAIT, until
 
 from raymesh import MemberLostError, TransportError
-from raymesh._future import launch
+from raymesh._tasks import launch
 from raymesh.transport._harness import Remote, echo
 from raymesh.transport._messaging import peer as _peer
 

@@ -10,7 +10,7 @@ from waiting import WAIT
 
 from raymesh import MemberLostError
 from raymesh.transport._harness import start_endpoint, stop_endpoint
-from raymesh.transport._net import handshake as _gate
+from raymesh.transport._net import handshake
 from raymesh.transport._net.frames import LENGTH, MAX_FRAME, FrameParser, frame
 
 unpickled = []
@@ -49,10 +49,10 @@ def test_it_listens_on_the_nodes_address_only(endpoint):
 
 
 def test_junk_and_stalls_are_refused_unread_and_disturb_no_transfer(endpoint, monkeypatch):
-    monkeypatch.setattr(_gate, "HANDSHAKE_TIMEOUT", 0.5)
-    greeting = _gate._MAGIC + bytes(32)
+    monkeypatch.setattr(handshake, "HANDSHAKE_TIMEOUT", 0.5)
+    greeting = handshake._MAGIC + bytes(32)
     inputs = [frame(Tripwire()), greeting + bytes(32) + frame(Tripwire()), greeting, b"\xff" * 9999]
-    strangers = [connect(endpoint) for _ in range(2 * _gate.MAX_STRANGERS)]
+    strangers = [connect(endpoint) for _ in range(2 * handshake.MAX_UNAUTHENTICATED)]
     for stranger, junk in zip(reversed(strangers), inputs, strict=False):
         stranger.sendall(junk)
     value, address = numpy.arange(3_000_000), endpoint.local.address

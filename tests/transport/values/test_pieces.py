@@ -22,7 +22,8 @@ from waiting import WAIT
 from raymesh import ConfigError
 from raymesh._member import torch_state
 from raymesh.transport._values.pieces import region_of
-from raymesh.transport._values.serialize import dump_state, load_state, pack, unpack
+from raymesh.transport._values.serialize import deserialize, serialize
+from raymesh.transport._values.stored_state import dump_state, load_state
 
 WHOLE = torch.arange(24.0).view(8, 3)
 
@@ -131,11 +132,11 @@ def test_a_call_may_carry_every_piece_but_only_its_own_mixes_with_a_members_tens
     for rank in range(2):
         with as_rank(rank, 2) as mesh:
             state = [piece(WHOLE, mesh, Replicate()), piece(WHOLE, mesh, Shard(0))]
-            packed.append(pack(state, pickle.Pickler, ()))
-    in_the_driver = [unpack(each, foreign_pieces=True) for each in packed]
+            packed.append(serialize(state, pickle.Pickler, ()))
+    in_the_driver = [deserialize(each, foreign_pieces=True) for each in packed]
     with as_rank(1, 2) as mesh:
-        (whole, other), (_, own) = unpack(
-            pack(in_the_driver, pickle.Pickler, ()), foreign_pieces=True
+        (whole, other), (_, own) = deserialize(
+            serialize(in_the_driver, pickle.Pickler, ()), foreign_pieces=True
         )
         assert torch.equal(torch.cat([other.to_local(), own.to_local()]), WHOLE)
         assert str(region_of(other)) == "the piece [0:4, 0:3] of [8, 3]"

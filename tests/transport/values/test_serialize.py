@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from raymesh import ConfigError
-from raymesh.transport._values.serialize import dump_state, load_state, pack, unpack
+from raymesh.transport._values.serialize import deserialize, serialize
+from raymesh.transport._values.stored_state import dump_state, load_state
 
 
 def as_a_commit(value):
@@ -16,8 +17,8 @@ def as_a_commit(value):
 
 
 def as_a_result(value):
-    pickled = pickle.dumps(pack(value, pickle.Pickler, ()), 5)
-    return unpack(pickle.loads(pickled), foreign_pieces=True), len(pickled)
+    pickled = pickle.dumps(serialize(value, pickle.Pickler, ()), 5)
+    return deserialize(pickle.loads(pickled), foreign_pieces=True), len(pickled)
 
 
 @pytest.mark.parametrize("travel", [as_a_commit, as_a_result])

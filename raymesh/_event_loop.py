@@ -1,0 +1,48 @@
+"""Running raymesh's event loops, reaching them from other threads, and never blocking them."""
+
+import asyncio
+import contextlib
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from raymesh import _fork
+from raymesh.errors import ConfigError
+
+running_loop = asyncio._get_running_loop
+"""This thread's running loop, or `None`."""
+
+_thread = threading.local()
+
+
+def wake(waiter: "asyncio.Future[None]") -> None:
+    if not waiter.done():
+        waiter.set_result(None)
+
+
+def on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:
+    """Call at once if this thread runs `loop`, else as soon as the loop can."""
+    if running_loop() is loop:
+        callback(*args)
+    else:
+        with contextlib.suppress(RuntimeError):  # A closed loop has nobody left to tell.
+            loop.call_soon_threadsafe(callback, *args)
+
+
+def run_forever(loop: asyncio.AbstractEventLoop) -> None:
+    """asyncio lets `sys.exit` in any task end the loop. Here it only ends that task."""
+    forbid_blocking()
+    asyncio.set_event_loop(loop)
+    while True:
+        with contextlib.suppress(SystemExit, KeyboardInterrupt):
+            return loop.run_forever()
+
+
+def forbid_blocking() -> None:
+    """Mark this thread as one that runs a raymesh event loop."""
+    _thread.unblockable = _fork.depth
+
+
+def refuse_to_block(message: str) -> None:
+    if getattr(_thread, "unblockable", None) == _fork.depth:
+        raise ConfigError(message)

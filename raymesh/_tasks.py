@@ -1,0 +1,191 @@
+"""Work in the background, each piece with an owner that ends it and hears of its errors."""
+
+import asyncio
+import contextlib
+import contextvars
+import functools
+import threading
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine
+from typing import Any, NamedTuple, TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+from raymesh._event_loop import forbid_blocking, on_loop
+from raymesh._future import Future, deliver, fail, finish, ignore_failure
+
+T = TypeVar("T")
+
+_hosts: set["asyncio.Task[None]"] = set()  # A loop holds its tasks only weakly.
+
+
+class _Operation(NamedTuple):
+    work: Coroutine[Any, Any, Any]
+    outcome: Future[Any]
+    undo: Callable[[Any], object] | None
+    awaited: bool
+
+
+class TaskOwner:
+    """The task group of a peer, an actor or a driver, which callbacks and other threads can use.
+
+    Closing it cancels its tasks. One task's error leaves the others running: it goes to that
+    task's caller, or else to `on_error`. Tasks inherit no context variables.
+    """
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, on_error: Callable[[BaseException], object]
+    ) -> None:
+        self.loop = loop
+        self.closed = False
+        self._on_error = on_error
+        self._error: BaseException | None = None
+        self._outcomes: set[Future[Any]] = set()
+        self._queued: deque[_Operation] = deque()
+        # anyio's group needs a task to host it. There is one only while there is work, so that an
+        # idle peer costs nothing.
+        self._host: asyncio.Task[None] | None = None
+        self._group: TaskGroup | None = None
+
+    def launch(
+        self,
+        work: Coroutine[Any, Any, T],
+        future: Future[T] | None = None,
+        undo: Callable[[T], object] | None = None,
+    ) -> Future[T]:
+        """Run `work` for a caller who takes its result. Ending the future early cancels it.
+
+        `undo` gets a result that its caller, being cancelled, will never see.
+        """
+        outcome: Future[T] = Future() if future is None else future
+        on_loop(self.loop, self._begin, _Operation(work, outcome, undo, True))
+        return outcome
+
+    def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
+        """Run `work` that nobody needs to wait for. Its error goes to `on_error`."""
+        outcome: Future[T] = ignore_failure(Future())
+        on_loop(self.loop, self._begin, _Operation(work, outcome, None, False))
+        return outcome
+
+    def close(self, error: BaseException | None = None) -> None:
+        """On the loop: cancel every task, later ones too. Their futures fail with any `error`."""
+        if not self.closed:
+            self.closed, self._error = True, error
+            for outcome in list(self._outcomes):
+                self._abort(outcome)
+            if self._group is not None:
+                self._group.cancel_scope.cancel()
+
+    async def wait_until_idle(self) -> None:
+        """Until every task has ended, with its clean-up. Not from one of those tasks."""
+        while self._host is not None:
+            await asyncio.wait([self._host])
+
+    def _abort(self, outcome: Future[Any]) -> None:
+        if self._error is None:
+            outcome.cancel()
+        else:
+            fail(outcome, self._error)
+
+    def _begin(self, operation: _Operation) -> None:
+        if self.closed:
+            operation.work.close()
+            return self._abort(operation.outcome)
+        self._outcomes.add(operation.outcome)
+        if self._group is not None:
+            contextvars.Context().run(self._group.start_soon, self._run, operation)
+        else:
+            self._queued.append(operation)
+            self._open_group()
+
+    def _open_group(self) -> None:
+        if self._host is None and self._queued:
+            self._host = self.loop.create_task(self._host_group(), context=contextvars.Context())
+            self._host.add_done_callback(self._on_group_end)
+            _hosts.add(self._host)
+
+    async def _host_group(self) -> None:
+        try:
+            async with anyio.create_task_group() as self._group:
+                while self._queued:
+                    self._group.start_soon(self._run, self._queued.popleft())
+        finally:
+            self._group = None
+
+    def _on_group_end(self, host: "asyncio.Task[None]") -> None:
+        _hosts.discard(host)
+        self._host = None
+        self._open_group()  # For work that came in the turn of the loop since it ended.
+
+    async def _run(self, operation: _Operation) -> None:
+        work, outcome, undo, awaited = operation
+        task = running = asyncio.current_task()
+
+        def cancel(_: object) -> None:
+            # Once, unlike a cancel scope, so that the work can still await as it cleans up.
+            if running is not None:
+                on_loop(self.loop, running.cancel)
+
+        try:
+            if not outcome.done():
+                outcome.add_done_callback(cancel)
+                try:
+                    result = await work
+                finally:
+                    running = None
+                deliver(outcome, result, undo)
+        except asyncio.CancelledError:
+            outcome.cancel()
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            fail(outcome, error)
+            if not awaited:
+                self._on_error(error)
+        finally:
+            work.close()
+            self._outcomes.discard(outcome)
+        if task is not None and task.cancelling():
+            # A request may still be undelivered, and a task that ends cancelled ends its group.
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.sleep(0)
+
+
+async def outlast(wait: Callable[[], Awaitable[object]], patience: float = 5.0) -> None:
+    """Wait on the way out of a task, calling `wait` again after each further cancellation."""
+    deadline = time.monotonic() + patience
+    while (left := deadline - time.monotonic()) > 0:
+        with contextlib.suppress(asyncio.CancelledError), anyio.move_on_after(left, shield=True):
+            await wait()
+            return
+
+
+def in_thread(function: Callable[[], T], future: Future[T] | None = None) -> Future[T]:
+    """For the user's code, which may never return: nothing waits for its thread, not even exit."""
+    outcome: Future[T] = Future() if future is None else future
+
+    def run() -> None:
+        try:
+            end = functools.partial(finish, outcome, function())
+        except BaseException as error:
+            end = functools.partial(fail, outcome, error)
+        forbid_blocking()  # For the callbacks.
+        end()
+
+    threading.Thread(target=run, name="raymesh-user-code", daemon=True).start()
+    return outcome
+
+
+def launch(
+    work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop, future: Future[T] | None = None
+) -> Future[T]:
+    return TaskOwner(loop, print).launch(work, future, None if future is None else future._undo)
+
+
+def background(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
+    _hosts.add(task)  # type: ignore[arg-type]
+    task.add_done_callback(_hosts.discard)
+    return task

@@ -1,0 +1,34 @@
+"""Memory that processes on one host can share."""
+
+import os
+from pathlib import Path
+
+from raymesh._libc import last_error, libc
+
+SHM_DIRECTORY = Path("/dev/shm")
+_CLOSE_ON_EXEC = 1
+
+
+def memory_domain() -> str | None:
+    """The same for processes that see one `/dev/shm` on one kernel as one user."""
+    try:
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+        place = SHM_DIRECTORY.stat()
+    except OSError:
+        return None
+    return f"{boot}:{place.st_dev}:{place.st_ino}:{os.geteuid()}"
+
+
+def reserve(size: int) -> int:
+    """A descriptor of `size` shared bytes, reserved now so that touching them can't SIGBUS."""
+    # Conda's Pythons are built without os.memfd_create.
+    descriptor: int = libc.memfd_create(b"raymesh", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise last_error()
+    try:
+        os.fchmod(descriptor, 0o600)
+        os.posix_fallocate(descriptor, 0, size)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
