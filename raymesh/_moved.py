@@ -11,6 +11,10 @@ import types
 
 _MOVED: dict[str, dict[str, str]] = {
     "_cli.bench.result": {"BenchResult": "_bench.result:BenchResult", "Row": "_bench.row:Row"},
+    "_member.calls": {
+        "_MemberConfigError": "_member.failure:_MemberConfigError",
+        "_MemberTransportError": "_member.failure:_MemberTransportError",
+    },
     "_member.weights": {"Published": "_member.publishing:Published"},
     "lightgbm._native": {"NativeError": "lightgbm._engine.c_api:NativeError"},
     "lightgbm._schema": {"Schema": "lightgbm._data.schema:FeatureSchema"},

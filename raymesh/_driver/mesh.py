@@ -23,7 +23,7 @@ from raymesh._driver.supervisor import Crew
 from raymesh._event_loop import on_loop, refuse_to_block
 from raymesh._future import Future
 from raymesh._member.attempt import Runner
-from raymesh._member.calls import refuse_generator
+from raymesh._member.call_runner import refuse_generator
 from raymesh._messages import Settings
 from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh._status import Status

@@ -13,7 +13,7 @@ from raymesh._event_loop import on_loop, refuse_to_block
 from raymesh._future import Future, finish
 from raymesh._log import Log
 from raymesh._member import payloads
-from raymesh._member.calls import interruptible
+from raymesh._member.call_runner import interruptible
 from raymesh.errors import ConfigError, TransportError
 from raymesh.transport._facade import dump_state, load_state
 

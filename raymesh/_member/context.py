@@ -11,7 +11,7 @@ from raymesh import _fork
 from raymesh._accelerators import torch_device
 from raymesh._future import Future, fail, finish, ignore_failure
 from raymesh._member.attempt import Attempt
-from raymesh._member.calls import block_on, interruptible
+from raymesh._member.call_runner import block_on, interruptible
 from raymesh._member.handle import Member
 from raymesh._member.process_group import ProcessGroup
 from raymesh._member.publishing import Published, Weights

@@ -11,7 +11,7 @@ from ray import cloudpickle
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._facade import Address
 
-_RUNNER = str(Path(__file__).with_name("calls.py"))
+_RUNNER = str(Path(__file__).with_name("call_runner.py"))
 _ADVICE = {
     r"No module named '[^']+'": (
         "{} on its node: install it there, or ship your code with "

@@ -15,7 +15,7 @@ from raymesh._event_loop import forbid_blocking
 from raymesh._future import Future, fail, finish, ignore_failure
 from raymesh._log import Log
 from raymesh._member import payloads
-from raymesh._member.calls import refuse_generator
+from raymesh._member.call_runner import refuse_generator
 from raymesh._member.failure import Failure, advice
 from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED, MemberFacts, is_alive
 from raymesh._tasks import in_thread

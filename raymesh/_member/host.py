@@ -22,7 +22,7 @@ from raymesh._event_loop import forbid_blocking, run_forever
 from raymesh._log import Log
 from raymesh._member import context, main_thread, payloads
 from raymesh._member.attempt import Attempt, Commit, Verdict
-from raymesh._member.calls import Calls
+from raymesh._member.call_runner import Calls
 from raymesh._member.failure import Failure
 from raymesh._member.handle import declare_lost
 from raymesh._status import RouteStatus
