@@ -1,16 +1,23 @@
-"""Generated data, and training on members that are already running."""
+"""Generated data, and training on members that are already running or need no process."""
 
 import asyncio
 import copy
 import itertools
+import pickle
+import time
+from concurrent.futures import Future
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import lightgbm
 import numpy as np
 import pandas as pd
+from ray import cloudpickle
 
 import raymesh
+from raymesh.lightgbm._data import sources
+from raymesh.lightgbm._engine import c_api, network
 from raymesh.lightgbm._training import loop, scores
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -110,8 +117,15 @@ def one_generation(_, fit, job, stored, stop_at, forget):
     me = ScriptedContext(stored, stop_at)
     if me.rank in forget:
         scores._snapshots.clear()
+
+    def init_network(*args):
+        # LightGBM dials the higher ranks, and sleeps for 200 ms if one isn't listening yet.
+        time.sleep(0.01 * (me.size - 1 - me.rank))
+        c_api.init_network(*args)
+
     with (
         mock.patch.object(raymesh, "context", lambda: me),
+        mock.patch.object(network, "init_network", init_network),
         mock.patch.multiple(loop, _COMMIT_BYTES_PER_SECOND=np.inf, _SNAPSHOT_INTERVAL=0),
     ):
         try:
@@ -120,16 +134,14 @@ def one_generation(_, fit, job, stored, stop_at, forget):
             return None, me.stored, me.commits
 
 
-class WarmMesh:
+class ScriptedMesh:
     """Stands in for `mesh.run`, so that a training costs no new processes.
 
-    The members, their messages and their LightGBM network are real. `script` lists the generations
-    before the last as (members, rounds). `stored` is the last commit.
+    `script` lists the generations before the last as (members, rounds). `stored` is the last
+    commit.
     """
 
-    def __init__(self, mesh, groups):
-        self.mesh, self.groups = mesh, groups
-        self.stored = None
+    stored = None
 
     def train(self, params, data, scale=2, *, script=(), resume=False, lose=None, **options):
         self.script, self.lose = script, lose
@@ -146,19 +158,73 @@ class WarmMesh:
 
     def _run(self, fit, job, last_size, on_commit):
         for number, (size, stop_at) in enumerate([*self.script, (last_size, None)]):
-            if size not in self.groups:
-                scale = raymesh.Scale(size, cpus=0.01)
-                self.groups[size] = self.mesh.spawn(Idle, scale=scale).result()
             forget = self.lose if number and self.lose is not None else range(size)
-            call = self.groups[size].call(one_generation, fit, job, self.stored, stop_at, forget)
-            try:
-                outcome, self.stored, commits = call.result()[0]
-            except raymesh.RaymeshError:
-                # A rank that didn't fail may be left waiting for one that did.
-                if size > 1:
-                    self.groups.pop(size).close()
-                raise
+            outcome, self.stored, commits = self._call(size, fit, job, self.stored, stop_at, forget)
             for metrics in commits:
                 on_commit(metrics)
             assert (outcome is None) == (stop_at is not None)
         return [outcome]
+
+
+class WarmMesh(ScriptedMesh):
+    """The members, their messages and their LightGBM network are real, and serve many trainings."""
+
+    def __init__(self, mesh, groups):
+        self.mesh, self.groups = mesh, groups
+
+    def group(self, size):
+        if size not in self.groups:
+            self.groups[size] = self.mesh.spawn(Idle, scale=raymesh.Scale(size, cpus=0.01)).result()
+        return self.groups[size]
+
+    def _call(self, size, *args):
+        call = self.group(size).call(one_generation, *args)
+        try:
+            return call.result()[0]
+        except raymesh.RaymeshError:
+            # A rank that didn't fail may be left waiting for one that did.
+            if size > 1:
+                self.groups.pop(size).close()
+            raise
+
+
+class SoloMesh(ScriptedMesh):
+    """One member, which talks to nobody, and so can be a thread of this process without Ray."""
+
+    def train(self, *args, **options):
+        me = SimpleNamespace(rank=0, size=1, generation=0)
+        with (
+            mock.patch.object(raymesh, "context", lambda: me),
+            mock.patch.multiple(
+                sources, ray=SimpleNamespace(put=Reference), _this_node=lambda: "here"
+            ),
+            # It would last for the whole process.
+            mock.patch.object(loop, "unmap_large_blocks_when_freed"),
+        ):
+            return super().train(*args, **options)
+
+    def _call(self, size, *args):
+        assert size == 1, "several members need the fixture `warm`"
+        try:
+            return transferred(one_generation(None, *transferred(args)))
+        except Exception as error:
+            raise raymesh.MemberError(repr(error), cause=transferred(error)) from error
+
+
+def transferred(value):
+    """A copy as another process gets it from Ray's object store, with read-only arrays."""
+    buffers = []
+    data = cloudpickle.dumps(value, protocol=5, buffer_callback=buffers.append)
+    return pickle.loads(data, buffers=[bytes(buffer.raw()) for buffer in buffers])
+
+
+class Reference:
+    """Stands in for what `ray.put` returns."""
+
+    def __init__(self, value):
+        self.value = value
+
+    def future(self):
+        future = Future()
+        future.set_result(transferred(self.value))
+        return future

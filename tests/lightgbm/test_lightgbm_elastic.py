@@ -30,19 +30,19 @@ def assert_undisturbed(result, expected):
     assert result.evals == expected.evals
 
 
-def test_a_killed_rank_0_leaves_nobody_spinning(shared_mesh, warm):
+def test_a_killed_rank_0_leaves_nobody_spinning(mesh, warm):
     expected = warm.train(PARAMS, FRAME, 2, **OPTIONS)
     rounds, pids = [], {}
 
     def on_round(done, metrics):
         rounds.append((done, metrics["held"]["binary_logloss"]))
         if done in (10, 20):
-            pids[done] = [member.pid for member in members(shared_mesh)]
+            pids[done] = [member.pid for member in members(mesh)]
         if done == 10:
             os.kill(pids[10][0], signal.SIGKILL)
 
     scale = raymesh.Scale(3, stuck_timeout=200)
-    result = train(shared_mesh, PARAMS, FRAME, scale=scale, on_round=on_round, **OPTIONS).result(60)
+    result = train(mesh, PARAMS, FRAME, scale=scale, on_round=on_round, **OPTIONS).result(60)
 
     assert_undisturbed(result, expected)
     assert result.restarts == 1
@@ -50,14 +50,14 @@ def test_a_killed_rank_0_leaves_nobody_spinning(shared_mesh, warm):
     assert pids[20][:2] == pids[10][1:]
 
 
-async def test_bad_data_on_one_rank_is_a_config_error_and_frees_the_group(shared_mesh):
+async def test_bad_data_on_one_rank_is_a_config_error_and_frees_the_group(mesh):
     first, second = split(FRAME, 1500)
-    before = len((await shared_mesh.status()).groups)
+    before = len((await mesh.status()).groups)
 
     with pytest.raises(raymesh.ConfigError, match=r"'y' of data\[1\] holds a null"):
-        await train(shared_mesh, PARAMS, [first, second.assign(y=None)], scale=2, **OPTIONS)
+        await train(mesh, PARAMS, [first, second.assign(y=None)], scale=2, **OPTIONS)
 
-    assert len((await shared_mesh.status()).groups) == before
+    assert len((await mesh.status()).groups) == before
 
 
 DRIVER = """
@@ -77,7 +77,7 @@ with raymesh.start(sys.argv[1]) as mesh:
 """
 
 
-def test_a_checkpoint_survives_a_driver_that_showed_a_bar(shared_mesh, warm, tmp_path):
+def test_a_checkpoint_survives_a_driver_that_showed_a_bar(mesh, warm, tmp_path):
     import ray
 
     address = ray.get_runtime_context().gcs_address
@@ -97,7 +97,7 @@ def test_a_checkpoint_survives_a_driver_that_showed_a_bar(shared_mesh, warm, tmp
     x, rounds = np.arange(900.0).reshape(300, 3) % 17, []
     options = {"num_boost_round": 30, "valid_sets": {"[held]": (x, x[:, 0])}}
     result = train(
-        shared_mesh,
+        mesh,
         {},
         (x, x[:, 0]),
         scale=2,

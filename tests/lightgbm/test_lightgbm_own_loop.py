@@ -51,9 +51,8 @@ def three_fits(_):
     return seen
 
 
-def test_concurrent_groups_and_back_to_back_fits_never_collide(shared_mesh):
-    spawns = [shared_mesh.spawn(Idle, scale=raymesh.Scale(2, cpus=0.01)) for _ in range(2)]
-    groups = [spawn.result() for spawn in spawns]
+def test_concurrent_groups_and_back_to_back_fits_never_collide(mesh, warm):
+    groups = [warm.group(2), mesh.spawn(Idle, scale=raymesh.Scale(2, cpus=0.01)).result()]
 
     results = [call.result() for call in [group.call(three_fits) for group in groups]]
 
@@ -70,11 +69,10 @@ def test_concurrent_groups_and_back_to_back_fits_never_collide(shared_mesh):
                 }
                 np.testing.assert_allclose(predictions, [0, 1], atol=0.05)
         assert len({params["machines"] for params, _ in first}) == 3
-    for group in groups:
-        group.close()
+    groups[1].close()
 
 
-def test_a_killed_member_frees_the_survivor_which_keeps_its_process(shared_mesh, tmp_path):
+def test_a_killed_member_frees_the_survivor_which_keeps_its_process(mesh, tmp_path):
     def loop():
         me = raymesh.context()
         (tmp_path / f"{me.generation}-{os.getpid()}").touch()
@@ -87,13 +85,13 @@ def test_a_killed_member_frees_the_survivor_which_keeps_its_process(shared_mesh,
             return fit(me.rank, callbacks=[die]).num_trees(), os.getpid()
 
     scale = raymesh.Scale(2, stuck_timeout=200)
-    (trees, survivor), _ = shared_mesh.run(loop, scale=scale).result(60)
+    (trees, survivor), _ = mesh.run(loop, scale=scale).result(60)
 
     assert trees == 5
     assert (tmp_path / f"0-{survivor}").exists()
 
 
-def test_a_stolen_port_costs_one_generation(shared_mesh):
+def test_a_stolen_port_costs_one_generation(mesh):
     def loop():
         me = raymesh.context()
         with network(), socket.socket() as thief:
@@ -102,16 +100,16 @@ def test_a_stolen_port_costs_one_generation(shared_mesh):
             return me.generation, fit(me.rank).predict([[5, 5]]).round().item()
 
     scale = raymesh.Scale(2, stuck_timeout=1)
-    assert shared_mesh.run(loop, scale=scale).result(60) == [(1, 1), (1, 1)]
+    assert mesh.run(loop, scale=scale).result(60) == [(1, 1), (1, 1)]
 
 
-def test_the_manuals_ported_loop_runs(shared_mesh, tmp_path):
+def test_the_manuals_ported_loop_runs(mesh, tmp_path):
     manual = (Path(__file__).parents[2] / "docs/lightgbm.md").read_text()
     frame = datasets.load_breast_cancer(as_frame=True).frame.rename(columns={"target": "y"})
     files = [tmp_path / f"{rank}.parquet" for rank in range(2)]
     for rank, file in enumerate(files):
         frame[rank::2].to_parquet(file)
-    names = {"raymesh": raymesh, "lightgbm": lightgbm, "pandas": pd, "mesh": shared_mesh}
+    names = {"raymesh": raymesh, "lightgbm": lightgbm, "pandas": pd, "mesh": mesh}
     names["files"] = files
 
     exec(re.search(r"becomes:\s+```python\n(.*?)```", manual, re.S)[1], names)

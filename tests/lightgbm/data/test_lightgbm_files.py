@@ -33,11 +33,11 @@ def hive(tmp_path):
 
 
 @pytest.mark.parametrize("pattern", ["*/*/*.parquet", "*/*"], ids=["files", "folders"])
-def test_a_list_from_a_hive_directory_keeps_its_keys(warm, hive, pattern):
+def test_a_list_from_a_hive_directory_keeps_its_keys(solo, hive, pattern):
     paths = sorted(hive.glob(pattern))
-    expected = warm.train({}, hive, 1)
+    expected = solo.train({}, hive, 1)
 
-    result = warm.train({}, paths, 1, valid_sets={"one shop": paths[1]})
+    result = solo.train({}, paths, 1, valid_sets={"one shop": paths[1]})
 
     assert result.booster.feature_name() == ["x", "year", "shop"]
     assert result.booster.pandas_categorical == [["1", "a", "b"]]

@@ -36,22 +36,22 @@ def test_classes_keep_their_places_when_some_are_missing(warm, tmp_path, capfd, 
     assert "raymesh_classes" not in str(capfd.readouterr())
 
 
-def test_a_class_that_the_model_lacks_is_refused(warm):
-    first = warm.train(MULTICLASS, TIERS, 1, num_boost_round=1)
-    second = warm.train(MULTICLASS, TIERS, 1, num_boost_round=1, init_model=first.booster)
+def test_a_class_that_the_model_lacks_is_refused(solo):
+    first = solo.train(MULTICLASS, TIERS, 1, num_boost_round=1)
+    second = solo.train(MULTICLASS, TIERS, 1, num_boost_round=1, init_model=first.booster)
     with pytest.raises(ConfigError, match=r"holds \['standard'\], but init_model has .*basic"):
-        warm.train(MULTICLASS, TIERS.replace(NAMES[0], "standard"), 1, init_model=second.booster)
+        solo.train(MULTICLASS, TIERS.replace(NAMES[0], "standard"), 1, init_model=second.booster)
 
 
-def test_a_model_without_class_names_goes_on_with_a_warning(warm, caplog):
+def test_a_model_without_class_names_goes_on_with_a_warning(solo, caplog):
     numbered = TIERS.assign(y=TIERS["x"].astype(int))
-    first = warm.train(MULTICLASS, numbered, 1).booster
+    first = solo.train(MULTICLASS, numbered, 1).booster
 
-    fewer = warm.train(MULTICLASS, numbered[numbered["y"] < 2], 1, init_model=first)
+    fewer = solo.train(MULTICLASS, numbered[numbered["y"] < 2], 1, init_model=first)
     assert fewer.booster.num_model_per_iteration() == 3
     assert not caplog.records
 
-    assert warm.train(MULTICLASS, TIERS, 1, init_model=first).classes == list(NAMES)
+    assert solo.train(MULTICLASS, TIERS, 1, init_model=first).classes == list(NAMES)
     assert "init_model doesn't name its classes" in caplog.text
 
 
@@ -76,30 +76,30 @@ def test_categorical_codes_stay_categorical(warm, caplog, origin):
     assert "categorical_feature leaves out ['code']" in caplog.text
 
 
-def test_text_in_another_column_than_before_is_refused(warm):
-    first = warm.train({}, CODES.astype({"code": str}), 1).booster
+def test_text_in_another_column_than_before_is_refused(solo):
+    first = solo.train({}, CODES.astype({"code": str}), 1).booster
     moved = CODES.assign(x=CODES["x"].round().astype(str))
     with pytest.raises(ConfigError, match="'x' holds text or categories, but init_model had numb"):
-        warm.train({}, moved, 1, init_model=first)
+        solo.train({}, moved, 1, init_model=first)
 
 
-def test_an_ordered_category_of_a_stock_model_goes_on(warm):
+def test_an_ordered_category_of_a_stock_model_goes_on(solo):
     frame = CODES.assign(code=pd.Categorical(CODES["code"] * 10, ordered=True))
     features = frame[["x", "code"]]
     first = lightgbm.train({"verbosity": -1}, lightgbm.Dataset(features, frame["y"]), 3)
 
-    result = warm.train({}, frame, 1, init_model=first)
+    result = solo.train({}, frame, 1, init_model=first)
 
     np.testing.assert_allclose(result.predict(frame, num_iteration=3), first.predict(features))
 
 
-def test_positions_in_another_order_than_the_datas_get_a_warning(warm, caplog):
+def test_positions_in_another_order_than_the_datas_get_a_warning(solo, caplog):
     params = {"monotone_constraints": [1, 0]}
-    first = warm.train(params, CODES, 1).booster
-    warm.train(params, CODES, 1, init_model=first)
+    first = solo.train(params, CODES, 1).booster
+    solo.train(params, CODES, 1, init_model=first)
     assert not caplog.records
 
-    warm.train(params, CODES.iloc[:, ::-1], 1, init_model=first)
+    solo.train(params, CODES.iloc[:, ::-1], 1, init_model=first)
 
     assert "positions in monotone_constraints count init_model's columns" in caplog.text
 

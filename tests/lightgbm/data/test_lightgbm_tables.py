@@ -84,9 +84,13 @@ INPUTS = {
 }
 
 
+@pytest.fixture(scope="module")
+def expected(warm):
+    return warm.train(BINARY, FRAME, 2, num_boost_round=5)
+
+
 @pytest.mark.parametrize("form", INPUTS)
-def test_every_form_gives_the_same_model(warm, tmp_path, form):
-    expected = warm.train(BINARY, FRAME, 2, num_boost_round=5)
+def test_every_form_gives_the_same_model(warm, expected, tmp_path, form):
     options = {"features": FEATURES} if "hive" in form else {}
     data = INPUTS[form](tmp_path)
 
@@ -210,10 +214,10 @@ def test_arrays_take_their_other_columns_from_y(warm):
         (lambda part: part.assign(c=pd.Timestamp(0)), r"'c' of .*part-1\.parquet holds .*timest"),
     ],
 )
-def test_a_bad_file_is_named_with_its_column(warm, tmp_path, spoil, message):
+def test_a_bad_file_is_named_with_its_column(solo, tmp_path, spoil, message):
     first, second = split(FRAME, 300)
     with pytest.raises(ConfigError, match=message):
-        warm.train(BINARY, write(tmp_path, [first, spoil(second)]), 1)
+        solo.train(BINARY, write(tmp_path, [first, spoil(second)]), 1)
 
 
 X, Y = np.arange(40.0).reshape(20, 2), np.arange(20)
@@ -249,9 +253,9 @@ X, Y = np.arange(40.0).reshape(20, 2), np.arange(20)
         (BINARY, FRAME, {"valid_sets": {"v": FRAME.assign(y="?")}}, r"'\?', which isn't a class"),
     ],
 )
-def test_bad_data_is_refused(warm, params, data, options, message):
+def test_bad_data_is_refused(solo, params, data, options, message):
     with pytest.raises(ConfigError, match=message):
-        warm.train(params, data, 1, **options)
+        solo.train(params, data, 1, **options)
 
 
 def test_a_loaders_own_error_keeps_its_traceback(warm):

@@ -57,11 +57,11 @@ def test_forced_bins_stay_with_their_columns(warm, tmp_path, members):
         ("forcedsplits_filename", '{"feature": 1, "threshold": 1}', "'Column_1', which varies"),
     ],
 )
-def test_a_bad_forced_file_is_refused(warm, tmp_path, name, content, message):
+def test_a_bad_forced_file_is_refused(solo, tmp_path, name, content, message):
     if content is not None:
         (tmp_path / "forced.json").write_text(content)
     with pytest.raises(ConfigError, match=message):
-        warm.train({name: tmp_path / "forced.json"}, (X[:, :2] * [1, 0], Z), 1)
+        solo.train({name: tmp_path / "forced.json"}, (X[:, :2] * [1, 0], Z), 1)
 
 
 @pytest.mark.parametrize(
@@ -73,9 +73,9 @@ def test_a_bad_forced_file_is_refused(warm, tmp_path, name, content, message):
         ({"monotone_constraints": [1]}, "monotone_constraints needs 6 values"),
     ],
 )
-def test_positions_that_no_feature_has_are_refused(warm, params, message):
+def test_positions_that_no_feature_has_are_refused(solo, params, message):
     with pytest.raises(ConfigError, match=message):
-        warm.train(params, (X, Z), 1)
+        solo.train(params, (X, Z), 1)
 
 
 @pytest.mark.parametrize(
@@ -117,9 +117,9 @@ def test_long_categorical_splits_arrive_whole(warm, caplog, most):
     assert ("max_cat_threshold counts as 488" in caplog.text) == (most > 488)
 
 
-def test_a_monotone_method_without_constraints_changes_nothing(warm):
+def test_a_monotone_method_without_constraints_changes_nothing(solo):
     x, options = np.column_stack([np.arange(4000) % 9, X]), {"categorical_feature": [0]}
-    result = warm.train({"mc_method": "advanced"}, (x, x[:, 0] % 2 + Z), 1, **options)
+    result = solo.train({"mc_method": "advanced"}, (x, x[:, 0] % 2 + Z), 1, **options)
     expected = stock({}, x, x[:, 0] % 2 + Z, **options)
     np.testing.assert_allclose(result.predict(x), expected.predict(x), atol=1e-5)
 
@@ -153,15 +153,15 @@ def test_gamma_has_one_processes_loss(warm, rows):
     assert loss(result) == pytest.approx(loss(stock(params, X[:3000], y[:3000], 10)), rel=0.01)
 
 
-def test_too_many_rows_are_refused_before_any_is_read(warm, tmp_path):
+def test_too_many_rows_are_refused_before_any_is_read(solo, tmp_path):
     zeros = np.zeros(2**23, np.int8)
     pq.write_table(pa.table({"x": zeros, "y": zeros}), tmp_path / "part.parquet")
     arrays = np.broadcast_to(np.float32(0), (2**31, 1)), np.broadcast_to(np.float32(0), 2**31)
     for data in ([tmp_path / "part.parquet"] * 256, arrays):
         with pytest.raises(ConfigError, match=r"data has 2,147,483,648 rows, but LightGBM counts"):
-            warm.train({}, data)
+            solo.train({}, data)
         with pytest.raises(ConfigError, match=r"valid_sets\['v'\] has 2,147,483,648 rows"):
-            warm.train({}, (X, Z), valid_sets={"v": data})
+            solo.train({}, (X, Z), valid_sets={"v": data})
     check_row_count(2**31 - 1, "data")
     check_score_count(2**30 - 1, 2, "data", "")
 
@@ -174,21 +174,14 @@ def test_too_many_rows_are_refused_before_any_is_read(warm, tmp_path):
         (30, 40, r"40 rows of valid_sets\['v'\] with 3 classes .* fewer rows"),
     ],
 )
-def test_a_loaders_rows_and_all_classes_scores_are_counted(warm, rows, held, message):
-    def set_limit(_, most):
-        limits._MAX_COUNT = most
-
+def test_a_loaders_rows_and_all_classes_scores_are_counted(solo, monkeypatch, rows, held, message):
     def loader(count):
         return lambda: (np.eye(count, 2), np.arange(count) % 3)
 
-    warm.train({}, (X, Z), 1, num_boost_round=1)
-    warm.groups[1].call(set_limit, 100).result()
-    try:
-        with pytest.raises(ConfigError, match=message):
-            options = {"valid_sets": {"v": loader(held)}, "label": None}
-            warm.train({"objective": "multiclass"}, loader(rows), 1, **options)
-    finally:
-        warm.groups[1].call(set_limit, limits._MAX_COUNT).result()
+    monkeypatch.setattr(limits, "_MAX_COUNT", 100)
+    options = {"valid_sets": {"v": loader(held)}, "label": None}
+    with pytest.raises(ConfigError, match=message):
+        solo.train({"objective": "multiclass"}, loader(rows), 1, **options)
 
 
 def test_the_library_is_found_where_lightgbm_looks_for_it(tmp_path):

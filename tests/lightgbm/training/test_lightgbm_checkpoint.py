@@ -44,14 +44,14 @@ def test_a_stored_state_of_version_1_resumes(warm):
 
 
 @pytest.mark.parametrize("rounds", [5, 15, 20])
-def test_the_model_has_exactly_the_rounds_asked_for(warm, rounds):
-    expected = warm.train(PARAMS, FRAME, 1, num_boost_round=rounds)
-    warm.train(PARAMS, FRAME, 1)
+def test_the_model_has_exactly_the_rounds_asked_for(solo, rounds):
+    expected = solo.train(PARAMS, FRAME, 1, num_boost_round=rounds)
+    solo.train(PARAMS, FRAME, 1)
     respelled = {"application": "binary", "eta": "0.2", "n_jobs": 1, "n_estimators": rounds}
 
-    result = warm.train(respelled, split(FRAME.iloc[::-1], 9), 1, resume=True)
+    result = solo.train(respelled, split(FRAME.iloc[::-1], 9), 1, resume=True)
 
-    assert warm.stored["rounds"] >= 15
+    assert solo.stored["rounds"] >= 15
     assert result.booster.current_iteration() == rounds
     np.testing.assert_array_equal(result.predict(FRAME), expected.predict(FRAME))
 
@@ -67,10 +67,10 @@ def test_the_model_has_exactly_the_rounds_asked_for(warm, rounds):
         (PARAMS, FRAME, {"valid_sets": {"v": FRAME}}, r"valid_sets\['v'\] was unset"),
     ],
 )
-def test_another_trainings_state_is_refused(warm, params, data, options, message):
-    warm.train(PARAMS, FRAME, 1)
+def test_another_trainings_state_is_refused(solo, params, data, options, message):
+    solo.train(PARAMS, FRAME, 1)
     with pytest.raises(ConfigError, match=message):
-        warm.train({"objective": "binary", **params}, data, 1, resume=True, **options)
+        solo.train({"objective": "binary", **params}, data, 1, resume=True, **options)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +80,7 @@ def test_another_trainings_state_is_refused(warm, params, data, options, message
         ({"format": "raymesh.lightgbm", "version": 2}, "has version 2, .* reads version 1"),
     ],
 )
-def test_a_foreign_state_is_refused(warm, stored, message):
-    warm.stored = stored
+def test_a_foreign_state_is_refused(solo, stored, message):
+    solo.stored = stored
     with pytest.raises(ConfigError, match=message):
-        warm.train(PARAMS, FRAME, 1, resume=True)
+        solo.train(PARAMS, FRAME, 1, resume=True)

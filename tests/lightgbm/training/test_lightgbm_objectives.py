@@ -35,10 +35,10 @@ COARSE = {"num_leaves": 4, "min_data_in_leaf": 100, "min_data_per_group": 50}
     ],
     ids=lambda params: " ".join(map(str, params.values())),
 )
-def test_one_member_trains_what_stock_lightgbm_does(warm, params):
+def test_one_member_trains_what_stock_lightgbm_does(solo, params):
     frame = weighted(labelled(params["objective"]))
 
-    result = warm.train(params | COARSE, frame, 1, weight="w")
+    result = solo.train(params | COARSE, frame, 1, weight="w")
 
     expected = stock_train(params | COARSE, frame, 15).predict(with_categories(frame))
     np.testing.assert_allclose(result.predict(frame), expected, rtol=1e-4)
@@ -49,14 +49,14 @@ def test_one_member_trains_what_stock_lightgbm_does(warm, params):
     [{}, {"lambdarank_norm": False, "sigmoid": 2, "label_gain": [0, 1, 5, 6]}],
     ids=["default", "tuned"],
 )
-def test_lambdarank_has_stock_lightgbms_gradients(warm, params):
+def test_lambdarank_has_stock_lightgbms_gradients(solo, params):
     """Distinct initial scores leave no tie that the order of the rows would break."""
     frame = weighted(labelled("lambdarank"))
     start = np.random.default_rng(1).normal(size=len(frame))
     params = {"objective": "lambdarank", "verbosity": -1, **params, **COARSE}
     options = {"weight": "w", "group": "query", "init_score": "start", "num_boost_round": 5}
 
-    result = warm.train(params, frame.assign(start=start), 1, **options)
+    result = solo.train(params, frame.assign(start=start), 1, **options)
 
     stock = lightgbm.train(params, stock_dataset(frame, init_score=start), 5)
     np.testing.assert_allclose(
