@@ -192,7 +192,8 @@ def test_the_library_is_found_where_lightgbm_looks_for_it(tmp_path):
     (package / "libpath.py").write_text(f"import ctypes\n_LIB = ctypes.CDLL({str(library)!r})")
     program = "from raymesh.lightgbm._engine.c_api import aliases; print(aliases()['num_class'])"
 
-    environment = os.environ | {"PYTHONPATH": str(tmp_path)}
+    path = os.pathsep.join(filter(None, [str(tmp_path), os.environ.get("PYTHONPATH")]))
+    environment = os.environ | {"PYTHONPATH": path}
     printed = subprocess.check_output([sys.executable, "-c", program], env=environment, text=True)
 
     assert printed == "['num_classes']\n"
