@@ -12,7 +12,6 @@ import time
 import torch
 
 from raymesh import ConfigError, TransportError
-from raymesh._tasks import launch
 from raymesh.transport import available
 from raymesh.transport._harness import Remote
 
@@ -45,7 +44,7 @@ def receive(endpoint, peer, payload):
             await endpoint.send(None, peer)
         return all(tensor.eq(7).all() for tensor in into)
 
-    return launch(rounds(), endpoint.loop)
+    return endpoint.tasks.launch(rounds())
 
 
 def send(endpoint, peer, payload, transport):
@@ -60,7 +59,7 @@ def send(endpoint, peer, payload, transport):
             times.append(time.perf_counter() - start)
         return statistics.median(times[1:])
 
-    return launch(rounds(), endpoint.loop)
+    return endpoint.tasks.launch(rounds())
 
 
 def copy(endpoint, payload):

@@ -14,6 +14,7 @@ import sys
 import weakref
 from typing import Protocol
 
+from raymesh._libc import libc
 from raymesh.errors import ConfigError
 
 depth = 0
@@ -27,7 +28,6 @@ class _File(Protocol):
 _files: "weakref.WeakSet[_File]" = weakref.WeakSet()
 _paths: set[str] = set()
 _ports: set[int] = set()
-_libc = ctypes.CDLL(None)
 
 
 def refuse_in_child(made_at: int) -> None:
@@ -52,17 +52,17 @@ def keep_sockets_from_children(*, peer_path: str, own_port: int | None = None) -
 def skip_native_clean_up() -> None:
     """At exit: end with the program's status before any library's destructor runs."""
     gc.freeze()
-    _libc.on_exit(_libc._exit, None)
+    libc.on_exit(libc._exit, None)
 
 
 def _is_kept(descriptor: int) -> bool:
     # Not through Python's socket class, which may change a mode that the parent shares.
     address, size = ctypes.create_string_buffer(128), ctypes.c_uint(128)
-    if _libc.getsockname(descriptor, address, ctypes.byref(size)):
+    if libc.getsockname(descriptor, address, ctypes.byref(size)):
         return False
     if int.from_bytes(address.raw[:2], sys.byteorder) in (socket.AF_INET, socket.AF_INET6):
         return int.from_bytes(address.raw[2:4], "big") in _ports
-    if _libc.getpeername(descriptor, address, ctypes.byref(ctypes.c_uint(128))):
+    if libc.getpeername(descriptor, address, ctypes.byref(ctypes.c_uint(128))):
         return False
     path = os.fsdecode(address.raw[2:].partition(b"\0")[0])
     return any(re.fullmatch(pattern, path) for pattern in _paths)

@@ -3,6 +3,7 @@
 from raymesh.transport._backends.gloo_nccl import host_store
 from raymesh.transport._backends.shm import sweep_socket_paths
 from raymesh.transport._interface import Host, Transport
+from raymesh.transport._memory.pointers import PointerTable
 from raymesh.transport._memory.shared import memory_domain
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.negotiation import Negotiation, Route, negotiate
@@ -25,6 +26,7 @@ __all__ = [
     "Losses",
     "Negotiation",
     "PackedValue",
+    "PointerTable",
     "Route",
     "Transport",
     "available",

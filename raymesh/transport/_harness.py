@@ -10,7 +10,6 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from raymesh._future import Future
-from raymesh._tasks import launch
 from raymesh.transport import _registry
 from raymesh.transport._interface import Host, Transport
 from raymesh.transport._messaging.endpoint import Endpoint
@@ -31,7 +30,7 @@ def start_endpoint(device: str = "cpu", gpu: int = 0, secret: bytes = SECRET) ->
         address = Address(secrets.token_hex(8), host.address, 0, "test", os.getpid())
         return Endpoint(LocalState(address, host, secret))
 
-    return launch(create(), loop).result(PATIENCE)
+    return asyncio.run_coroutine_threadsafe(create(), loop).result(PATIENCE)
 
 
 def stop_endpoint(endpoint: Endpoint) -> None:

@@ -1,11 +1,12 @@
 """What a back end implements."""
 
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
-from raymesh.transport._net.stream import Wire
+from raymesh.transport._net.wire import Wire
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,10 @@ class Ability:
     """A few words for a route's reasons."""
 
 
+class SharingAbility(Ability):
+    """That of a back end whose domain is the memory that a process can share."""
+
+
 class Channel(ABC):
     """Carries bytes one way between two members, one call at a time.
 
@@ -53,6 +58,21 @@ class Channel(ABC):
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Free what the channel holds. Its wire is closed for it."""
+
+
+class SharingChannel(Channel):
+    """One whose ends can also map the same memory, and which costs little to open again.
+
+    Messaging uses that for push rings and published values. It isn't public.
+    """
+
+    @abstractmethod
+    def share(self, descriptor: int) -> None:
+        """At the sending end, between transfers."""
+
+    @abstractmethod
+    async def map_shared(self) -> mmap.mmap:
+        """Map, read-only, the memory that the other end shares next."""
 
 
 class Transport(ABC):

@@ -1,18 +1,34 @@
 """The back ends that this process knows."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import TypeVar
 
 from raymesh.errors import ConfigError
-from raymesh.transport._backends.gloo_nccl import Gloo, Nccl
-from raymesh.transport._backends.nixl import Nixl
-from raymesh.transport._backends.shm import Shm
-from raymesh.transport._backends.tcp import Tcp
 from raymesh.transport._interface import Ability, Host, Transport
 
 Backend = TypeVar("Backend", bound=type[Transport])
 
-_BUILT_IN: dict[str, type[Transport]] = {each.name: each for each in (Shm, Tcp, Nixl, Gloo, Nccl)}
-_backends = dict(_BUILT_IN)
+_built_in: dict[str, type[Transport]] = {}
+_backends: dict[str, type[Transport]] = {}
+
+
+def register_built_in(*backends: type[Transport]) -> None:
+    for backend in backends:
+        _built_in[backend.name] = _backends[backend.name] = backend
+
+
+@contextlib.contextmanager
+def registered(backend: type[Transport]) -> Iterator[None]:
+    """Only within the block."""
+    before = dict(_backends)
+    register(backend)
+    try:
+        yield
+    finally:
+        _backends.update(before)
+        for name in _backends.keys() - before.keys():
+            del _backends[name]
 
 
 def register(backend: Backend) -> Backend:
@@ -22,7 +38,7 @@ def register(backend: Backend) -> Backend:
     name = getattr(backend, "name", None)
     if not isinstance(name, str) or not name:
         raise ConfigError(f"{backend.__name__} needs a class attribute `name`")
-    if _BUILT_IN.get(name, backend) is not backend:
+    if _built_in.get(name, backend) is not backend:
         raise ConfigError(f"{name!r} is a built-in transport; choose another name")
     _backends[name] = backend
     return backend
@@ -40,7 +56,7 @@ def lookup(name: str) -> type[Transport]:
 
 
 def registered_by_user() -> list[type[Transport]]:
-    return [backend for name, backend in _backends.items() if name not in _BUILT_IN]
+    return [backend for name, backend in _backends.items() if name not in _built_in]
 
 
 def probe_all(host: Host) -> dict[str, Ability]:

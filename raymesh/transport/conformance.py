@@ -12,7 +12,6 @@ import types
 import warnings
 from collections.abc import Iterator
 from typing import Any, ClassVar
-from unittest import mock
 
 import numpy
 import pytest
@@ -24,6 +23,7 @@ from raymesh.errors import ConfigError, MemberLostError
 from raymesh.transport import _registry
 from raymesh.transport._harness import PATIENCE, Remote, echo, start_endpoint, stop_endpoint
 from raymesh.transport._interface import Host, Transport
+from raymesh.transport._memory.addresses import start_of
 
 __all__ = ["Conformance"]
 
@@ -138,8 +138,7 @@ class Conformance:
                 pytest.skip(f"needs {needed} CUDA device(s), found {found}")
         if ability.problem:
             pytest.skip(ability.problem)
-        with mock.patch.dict(_registry._backends):
-            _registry.register(cls.transport)
+        with _registry.registered(cls.transport):
             pair = _EchoPair(cls.transport, cls.device)
             yield pair
             pair.there.kill()
@@ -177,7 +176,7 @@ class Conformance:
         got = pair.round_trip(value)
         _assert_same(got, value)
         assert got[0] is got[1]
-        assert len({tensor.data_ptr() for tensor in got}) == 1
+        assert len(set(map(start_of, got))) == 1
         assert pair.here.local.received.total() - before == _MIB
 
     def test_sparse_lazy_and_nested_in_objects(self, pair: _EchoPair) -> None:

@@ -3,7 +3,6 @@
 import numpy
 from waiting import WAIT
 
-from raymesh._tasks import launch
 from raymesh.transport import Ability, Channel, Transport, register
 from raymesh.transport._harness import start_endpoint
 
@@ -33,7 +32,7 @@ def on_its_loop(endpoint, function):
     async def step():
         return function()
 
-    return launch(step(), endpoint.loop).result(WAIT)
+    return endpoint.tasks.launch(step()).result(WAIT)
 
 
 def block(fill, size=MIB):

@@ -18,7 +18,7 @@ import numpy as np
 
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._engine.arrays import Array, Matrix, is_sparse
-from raymesh.lightgbm._engine.pointers import PointerTable
+from raymesh.transport._facade import PointerTable
 
 _TYPE_CODES = {"float32": 0, "float64": 1, "int32": 2, "int64": 3}
 _RAW_SCORE, _LEAF_INDEX = 1, 2

@@ -18,7 +18,7 @@ from raymesh.transport._interface import Ability, Channel, Host, Transport
 from raymesh.transport._memory.buffers import batches, gather, scatter
 from raymesh.transport._net.address import interface_of
 from raymesh.transport._net.handshake import listen
-from raymesh.transport._net.stream import Wire
+from raymesh.transport._net.wire import Wire
 
 # Stalls are noticed from outside. This only ends the thread of a Gloo group, which has no abort.
 _TIMEOUT = timedelta(minutes=10)

@@ -6,30 +6,34 @@ may be freed. Elsewhere it pins nothing, so there large host buffers are read in
 
 import asyncio
 import contextlib
+import functools
 import importlib
+import logging.config
 import os
 import secrets
 import socket
+import threading
 import time
 from collections import deque
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
-from unittest import mock
 
 from raymesh._fork import keep_from_children
-from raymesh._tasks import background, outlast
+from raymesh._log import Log
+from raymesh._tasks import TaskOwner, outlast
 from raymesh.transport._backends.libraries import default_environment, is_installed
 from raymesh.transport._interface import Ability, Channel, Host, Transport
-from raymesh.transport._memory.buffers import Pool, address_of, batches, gather, scatter
+from raymesh.transport._memory.addresses import USER_SPACE, Regions, regions_of
+from raymesh.transport._memory.arena import SLOT, SLOTS, Arena
+from raymesh.transport._memory.buffers import batches
 from raymesh.transport._net.address import interface_of
-from raymesh.transport._net.stream import Wire
+from raymesh.transport._net.stream import Stream
+from raymesh.transport._net.wire import Wire, stream_of
 
-_SLOT = 2 * 1024 * 1024
-_SLOTS = 8
 _IN_PLACE_FROM = 128 * 1024
-_USER_SPACE = (4096, 2**57 - 8192)  # Addresses have 47 bits on x86-64, 48 on arm64, 57 at most.
-_BELL = [b"\x01"]
+_SIGNAL = [b"\x01"]
+_import_lock = threading.Lock()
 
 
 def has_rdma() -> bool:
@@ -38,6 +42,16 @@ def has_rdma() -> bool:
             if "ACTIVE" in state.read_text():
                 return os.path.isdir("/dev/infiniband")
     return False
+
+
+def _import_bindings() -> Any:
+    # The import would otherwise reconfigure `logging` and close the program's handlers.
+    with _import_lock:
+        configure, logging.config.dictConfig = logging.config.dictConfig, lambda config: None
+        try:
+            return importlib.import_module("nixl")._bindings
+        finally:
+            logging.config.dictConfig = configure
 
 
 class Nixl(Transport):
@@ -54,9 +68,7 @@ class Nixl(Transport):
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
-        # The import would otherwise reconfigure `logging` and close the program's handlers.
-        with mock.patch("logging.config.dictConfig"):
-            self.api: Any = importlib.import_module("nixl")._bindings
+        self.api = _import_bindings()
         config = self.api.nixlAgentConfig()
         config.useProgThread = True  # Without it, reads over TCP stall until the source polls.
         config.pthrDelay = 100_000  # At the default of 0 that thread spins a core forever.
@@ -71,17 +83,22 @@ class Nixl(Transport):
             self.agent = self.api.nixlAgent(f"raymesh-{secrets.token_hex(8)}", config)
             self.backends = [self.agent.createBackend("UCX", {})]
         # Arenas stay registered and are reused, since peers keep the keys that they have loaded.
-        self.spare: dict[str, list[_Arena]] = {"cpu": [], "cuda": []}
+        self.spare: dict[str, list[_RegisteredArena]] = {"cpu": [], "cuda": []}
         self.broken: set[bytes] = set()
         """The agents from which a read has failed."""
         self.everything: bytes | None = None
         """The metadata for all of this process's host memory."""
         if not has_rdma():
             with contextlib.suppress(Exception):
-                self.everything = self.register(self.api.DRAM_SEG, *_USER_SPACE, 0)
+                self.everything = self.register(self.api.DRAM_SEG, USER_SPACE, 0)
 
-    def register(self, kind: Any, address: int, size: int, device_index: int) -> bytes:
-        region = self.api.nixlRegDList(kind, [(address, size, device_index, "")])
+    @functools.cached_property
+    def tasks(self) -> TaskOwner:
+        """For reads that outlast their channel. It is never closed, as they can't be stopped."""
+        return TaskOwner(asyncio.get_running_loop(), Log().task_failed)
+
+    def register(self, kind: Any, span: tuple[int, int], device_index: int) -> bytes:
+        region = self.api.nixlRegDList(kind, [(*span, device_index, "")])
         self.agent.registerMem(region, self.backends)
         return bytes(self.agent.getLocalPartialMD(region, True, self.backends))
 
@@ -96,72 +113,51 @@ class Nixl(Transport):
 
     async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
         spare = self.spare[device]
-        arena = spare.pop() if spare else await asyncio.to_thread(_Arena, self, device)
-        channel = _NixlChannel(self, wire, arena)
+        arena = spare.pop() if spare else await asyncio.to_thread(_RegisteredArena, self, device)
+        channel = _NixlChannel(self, stream_of(wire), arena)
         try:
-            await channel.meet(sending)
+            await channel.exchange_metadata(sending)
         except BaseException:
             channel.close()
             raise
         return channel
 
 
-class _Arena:
+class _RegisteredArena(Arena):
     def __init__(self, nixl: Nixl, device: str) -> None:
-        self.device = device
-        self.memory: Any
-        self.stream: Any = None
-        if device == "cpu":
-            self.memory = Pool().take(_SLOT * _SLOTS).data
-            self.address, self.index = address_of(self.memory), 0
-        else:
-            import torch
-
-            self.stream = torch.cuda.Stream()
-            with self.stream:
-                self.memory = torch.empty(_SLOT * _SLOTS, dtype=torch.uint8, device=device)
-            self.address, self.index = self.memory.data_ptr(), self.memory.device.index
+        super().__init__(device)
         self.kind = nixl.api.DRAM_SEG if device == "cpu" else nixl.api.VRAM_SEG
         self.in_place = device == "cpu" and nixl.everything is not None
         covering = nixl.everything if self.in_place else None
-        self.metadata = covering or nixl.register(
-            self.kind, self.address, _SLOT * _SLOTS, self.index
-        )
-
-    def copy(self, slot: int, buffers: Sequence[Any], *, outgoing: bool) -> None:
-        flat = self.memory[slot * _SLOT : (slot + 1) * _SLOT]
-        with self.stream or contextlib.nullcontext():
-            if outgoing:
-                gather(buffers, flat)
-            else:
-                scatter(flat, buffers)
-        if self.stream is not None:
-            self.stream.synchronize()
+        self.metadata = covering or nixl.register(self.kind, self.whole.spans[0], self.device_index)
 
 
 class _Read(NamedTuple):
     request: Any
+    target: Regions
     slot: int | None
     """`None` for a read in place."""
     buffers: Sequence[Any]
 
 
 class _NixlChannel(Channel):
-    """One byte on the wire says that a slot is full, and one in reply that a read has ended."""
+    """One byte on the stream says that a slot is full, and one in reply that a read has ended."""
 
-    def __init__(self, nixl: Nixl, wire: Wire, arena: _Arena) -> None:
+    def __init__(self, nixl: Nixl, stream: Stream, arena: _RegisteredArena) -> None:
         self._nixl = nixl
-        self._wire = wire
+        self._stream = stream
         self._arena = arena
         self._turn = 0
-        self._free = _SLOTS
+        self._free = SLOTS
         self._reads: deque[_Read] = deque()
-        self._lent: tuple[Sequence[Any], socket.socket] | None = None
+        self._lent: tuple[Regions, socket.socket] | None = None
 
-    async def meet(self, sending: bool) -> None:
+    async def exchange_metadata(self, sending: bool) -> None:
         arena = self._arena
-        await self._wire.send((arena.metadata, arena.address, arena.index, arena.in_place))
-        metadata, self._their_address, self._their_index, in_place = await self._wire.recv()
+        await self._stream.send(
+            (arena.metadata, arena.slots.spans, arena.device_index, arena.in_place)
+        )
+        metadata, self._their_slots, self._their_index, in_place = await self._stream.recv()
         self._in_place = in_place and arena.in_place
         if not sending:
             self._their_name = await asyncio.to_thread(self._nixl.load, metadata)
@@ -169,19 +165,19 @@ class _NixlChannel(Channel):
     async def send(self, buffers: Sequence[Any]) -> None:
         large, small = self._sort(buffers)
         if large:
-            self._lent = (buffers, self._wire._socket.dup())
+            self._lent = (regions_of(large, buffers), self._stream.connection.dup())
             keep_from_children(self._lent[1])
-            await self._wire.send(list(map(address_of, large)))
+            await self._stream.send(self._lent[0].spans)
             self._free -= 1
-        for batch in batches(small, _SLOT):
+        for batch in batches(small, SLOT):
             while self._free <= 0:
-                self._free += len(await self._wire._read_some(_SLOTS))
+                self._free += len(await self._stream.read_some(SLOTS))
             self._arena.copy(self._next_slot(), batch, outgoing=True)
             self._free -= 1
-            await self._wire.write(_BELL)
+            await self._stream.write(_SIGNAL)
         if self._lent is not None:
-            while self._free < _SLOTS:
-                self._free += len(await self._wire._read_some(_SLOTS))
+            while self._free < SLOTS:
+                self._free += len(await self._stream.read_some(SLOTS))
             self._lent[1].close()
             self._lent = None
 
@@ -198,24 +194,19 @@ class _NixlChannel(Channel):
     async def _read(self, buffers: Sequence[Any]) -> None:
         large, small = self._sort(buffers)
         if large:
-            places = zip(
-                map(address_of, large), await self._wire.recv(), map(len, large), strict=True
-            )
-            self._start_read(list(places), None, buffers)
-        for batch in batches(small, _SLOT):
-            if len(self._reads) >= _SLOTS // 2:
+            self._start_read(regions_of(large, buffers), await self._stream.recv(), None, large)
+        for batch in batches(small, SLOT):
+            if len(self._reads) >= SLOTS // 2:
                 await self._finish_read()
-            await self._wire._read(1)
-            slot = self._next_slot()
-            ours, theirs = (
-                base + slot * _SLOT for base in (self._arena.address, self._their_address)
-            )
-            self._start_read([(ours, theirs, sum(map(len, batch)))], slot, batch)
+            await self._stream.read(1)
+            slot, size = self._next_slot(), sum(map(len, batch))
+            ours = Regions([(self._arena.slots.spans[slot][0], size)], self._arena)
+            self._start_read(ours, [(self._their_slots[slot][0], size)], slot, batch)
         while self._reads:
             await self._finish_read()
 
     def close(self) -> None:
-        background(self._outlast_reads())
+        self._nixl.tasks.start(self._outlast_reads())
 
     async def _until_reads_end(self) -> None:
         agent, busy = self._nixl.agent, self._nixl.api.NIXL_IN_PROG
@@ -233,7 +224,7 @@ class _NixlChannel(Channel):
                 self._nixl.agent.releaseXferReq(read.request)
         if self._lent is not None:
             with self._lent[1] as connection, contextlib.suppress(OSError):
-                while await asyncio.get_running_loop().sock_recv(connection, _SLOTS):
+                while await asyncio.get_running_loop().sock_recv(connection, SLOTS):
                     pass
             await asyncio.sleep(5)  # For the reads that the receiver had posted before it left.
         self._nixl.spare[self._arena.device].append(self._arena)
@@ -243,17 +234,19 @@ class _NixlChannel(Channel):
         return [b for b in buffers if len(b) >= limit], [b for b in buffers if len(b) < limit]
 
     def _start_read(
-        self, places: list[tuple[int, int, int]], slot: int | None, buffers: Sequence[Any]
+        self,
+        target: Regions,
+        source: list[tuple[int, int]],
+        slot: int | None,
+        buffers: Sequence[Any],
     ) -> None:
         api, agent, arena = self._nixl.api, self._nixl.agent, self._arena
-        ours = api.nixlXferDList(arena.kind, [(at, size, arena.index) for at, _, size in places])
-        theirs = api.nixlXferDList(
-            arena.kind, [(at, size, self._their_index) for _, at, size in places]
-        )
+        ours = api.nixlXferDList(arena.kind, [(*span, arena.device_index) for span in target.spans])
+        theirs = api.nixlXferDList(arena.kind, [(*span, self._their_index) for span in source])
         request = agent.createXferReq(
             api.NIXL_READ, ours, theirs, self._their_name, b"", self._nixl.backends
         )
-        self._reads.append(_Read(request, slot, buffers))
+        self._reads.append(_Read(request, target, slot, buffers))
         agent.postXferReq(request, b"")
 
     async def _finish_read(self) -> None:
@@ -270,8 +263,8 @@ class _NixlChannel(Channel):
         self._reads.popleft()
         if read.slot is not None:
             self._arena.copy(read.slot, read.buffers, outgoing=False)
-        await self._wire.write(_BELL)
+        await self._stream.write(_SIGNAL)
 
     def _next_slot(self) -> int:
         self._turn += 1
-        return self._turn % _SLOTS
+        return self._turn % SLOTS

@@ -15,16 +15,24 @@ import time
 from collections.abc import Sequence
 
 from raymesh._libc import libc
-from raymesh.transport._interface import Ability, Channel, Host, Transport
+from raymesh.transport._interface import (
+    Ability,
+    Channel,
+    Host,
+    SharingAbility,
+    SharingChannel,
+    Transport,
+)
 from raymesh.transport._memory.buffers import batches, gather, scatter
 from raymesh.transport._memory.copier import Copier
 from raymesh.transport._memory.shared import SHM_DIRECTORY, memory_domain, reserve
-from raymesh.transport._net.stream import Wire
+from raymesh.transport._net.stream import Stream
+from raymesh.transport._net.wire import Wire
 
 _PREFIX = "raymesh-"
 _SLOT = 512 * 1024
 _SLOTS = 8
-_BELL = [b"\x01"]
+_SIGNAL = [b"\x01"]
 
 
 def sweep_socket_paths(older_than: float = 60.0) -> None:
@@ -43,10 +51,10 @@ class Shm(Transport):
         domain = memory_domain()
         if domain is None or not hasattr(libc, "memfd_create"):
             return Ability(problem="shared memory needs Linux and /dev/shm")
-        return Ability(speed=100, domain=domain, note="both ends share memory")
+        return SharingAbility(speed=100, domain=domain, note="both ends share memory")
 
     async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
-        channel = ShmChannel(await (_call(wire) if sending else _answer(wire)))
+        channel = ShmChannel(await (_dial(wire) if sending else _accept(wire)))
         try:
             if sending:
                 descriptor = reserve(_SLOT * _SLOTS)
@@ -63,11 +71,11 @@ class Shm(Transport):
         return channel
 
 
-class ShmChannel(Channel):
+class ShmChannel(SharingChannel):
     """One byte on the socket says that a slot is full, and one in reply that it is free."""
 
-    def __init__(self, bells: Wire) -> None:
-        self._bells = bells
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
         self._slots: list[memoryview] = []
         self._copier = Copier()
         self._turn = 0
@@ -81,33 +89,32 @@ class ShmChannel(Channel):
     async def send(self, buffers: Sequence[memoryview]) -> None:
         for batch in batches(buffers, _SLOT):
             if not self._free:
-                self._free = len(await self._bells._read_some(_SLOTS))
+                self._free = len(await self._stream.read_some(_SLOTS))
             gather(batch, self._next_slot())
             self._free -= 1
-            await self._bells.write(_BELL)
+            await self._stream.write(_SIGNAL)
 
     async def recv(self, buffers: Sequence[memoryview]) -> None:
         for batch in batches(buffers, _SLOT):
             if not self._full:
-                self._full = len(await self._bells._read_some(_SLOTS))
+                self._full = len(await self._stream.read_some(_SLOTS))
             if len(batch) == 1:
                 self._copier.copy(batch[0], self._next_slot()[: len(batch[0])])
             else:
                 scatter(self._next_slot(), batch)
             self._full -= 1
-            await self._bells.write(_BELL)
+            await self._stream.write(_SIGNAL)
 
     def share(self, descriptor: int) -> None:
-        socket.send_fds(self._bells._socket, _BELL, [descriptor])
+        socket.send_fds(self._stream.connection, _SIGNAL, [descriptor])
 
     async def map_shared(self) -> mmap.mmap:
-        """Map, read-only, the memory that the other end shares next."""
         while True:
             try:
-                _, descriptors, _, _ = socket.recv_fds(self._bells._socket, 1, 1)
+                _, descriptors, _, _ = socket.recv_fds(self._stream.connection, 1, 1)
                 break
             except BlockingIOError:
-                await self._bells._readable()
+                await self._stream.readable()
         if not descriptors:
             raise ConnectionResetError("the other end shared no memory")
         try:
@@ -116,7 +123,7 @@ class ShmChannel(Channel):
             os.close(descriptors[0])
 
     def close(self) -> None:
-        self._bells._close()
+        self._stream.close()
         self._slots = []
 
     def _next_slot(self) -> memoryview:
@@ -127,7 +134,7 @@ class ShmChannel(Channel):
 # Both ends know the path before it exists and both remove it, so one survivor is enough.
 
 
-async def _answer(wire: Wire) -> Wire:
+async def _accept(wire: Wire) -> Stream:
     path = SHM_DIRECTORY / f"{_PREFIX}{secrets.token_hex(12)}.sock"
     await wire.send(path.name)
     try:
@@ -138,30 +145,30 @@ async def _answer(wire: Wire) -> Wire:
             listener.setblocking(False)
             await wire.send(None)
             token = await wire.recv()
-            bells = Wire(listener.accept()[0])
+            stream = Stream(listener.accept()[0])
     finally:
         path.unlink(missing_ok=True)
     try:
-        if await bells._read(len(token)) != token:
-            raise PermissionError("a stranger connected to the shared-memory socket")
+        if await stream.read(len(token)) != token:
+            raise PermissionError("another process connected to the shared-memory socket")
     except BaseException:
-        bells._close()
+        stream.close()
         raise
-    return bells
+    return stream
 
 
-async def _call(wire: Wire) -> Wire:
+async def _dial(wire: Wire) -> Stream:
     path = SHM_DIRECTORY / await wire.recv()
-    bells = Wire(socket.socket(socket.AF_UNIX))
+    stream = Stream(socket.socket(socket.AF_UNIX))
     try:
         await wire.recv()
-        await asyncio.get_running_loop().sock_connect(bells._socket, str(path))
+        await asyncio.get_running_loop().sock_connect(stream.connection, str(path))
         token = secrets.token_bytes(16)
-        await bells.write([token])
+        await stream.write([token])
         await wire.send(token)
     except BaseException:
-        bells._close()
+        stream.close()
         raise
     finally:
         path.unlink(missing_ok=True)
-    return bells
+    return stream

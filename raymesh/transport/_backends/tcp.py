@@ -6,20 +6,19 @@ sender has answered that it held still until then.
 """
 
 import contextlib
-import ctypes
 import fcntl
 import os
 from collections.abc import Sequence
 
-from raymesh._libc import libc
 from raymesh.transport._interface import Ability, Channel, Host, Transport
-from raymesh.transport._memory.buffers import address_of
-from raymesh.transport._net.stream import Wire, advance
+from raymesh.transport._memory.addresses import lend_to_pipe
+from raymesh.transport._net.stream import Stream, advance
+from raymesh.transport._net.wire import Wire, stream_of
 
 _LENT_FROM = 4 * 1024 * 1024  # Below this, the extra round trip costs more than the copy.
 _LENT_MEAN = 64 * 1024
 _PIPE_SIZE = 1024 * 1024
-_NOD = [b"\x01"]
+_CONFIRMED = [b"\x01"]
 
 
 class Tcp(Transport):
@@ -30,29 +29,29 @@ class Tcp(Transport):
         return Ability(speed=50, note="a plain socket")
 
     async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
-        return _TcpChannel(wire)
+        return _TcpChannel(stream_of(wire))
 
 
 class _TcpChannel(Channel):
-    def __init__(self, wire: Wire) -> None:
-        self._wire = wire
+    def __init__(self, stream: Stream) -> None:
+        self._stream = stream
 
     async def send(self, buffers: Sequence[memoryview]) -> None:
         if not _worth_lending(buffers):
-            return await self._wire.write(buffers)
+            return await self._stream.write(buffers)
         rest = list(buffers)
         # Where the kernel refuses, the rest is copied. A broken connection fails that too.
         with contextlib.suppress(OSError, AttributeError):
             await self._lend(rest)
-        await self._wire.write(rest)
-        await self._wire._read(1)
-        await self._wire.write(_NOD)
+        await self._stream.write(rest)
+        await self._stream.read(1)
+        await self._stream.write(_CONFIRMED)
 
     async def recv(self, buffers: Sequence[memoryview]) -> None:
-        await self._wire.read_into(buffers)
+        await self._stream.read_into(buffers)
         if _worth_lending(buffers):
-            await self._wire.write(_NOD)
-            await self._wire._read(1)
+            await self._stream.write(_CONFIRMED)
+            await self._stream.read(1)
 
     async def _lend(self, rest: list[memoryview]) -> None:
         """Removes from `rest` what the socket has taken."""
@@ -60,12 +59,12 @@ class _TcpChannel(Channel):
         exit_end, entry = os.pipe()
         try:
             fcntl.fcntl(entry, fcntl.F_SETPIPE_SZ, _PIPE_SIZE)
-            while rest and (queued := _vmsplice(entry, rest[:16])) > 0:
+            while rest and (queued := lend_to_pipe(entry, rest[:16])) > 0:
                 while queued:
                     try:
-                        count = os.splice(exit_end, self._wire._socket.fileno(), queued)
+                        count = os.splice(exit_end, self._stream.connection.fileno(), queued)
                     except BlockingIOError:
-                        await self._wire._writable()
+                        await self._stream.writable()
                     else:
                         advance(rest, count)
                         queued -= count
@@ -76,10 +75,3 @@ class _TcpChannel(Channel):
 
 def _worth_lending(buffers: Sequence[memoryview]) -> bool:
     return sum(map(len, buffers)) >= max(_LENT_FROM, _LENT_MEAN * len(buffers))
-
-
-def _vmsplice(pipe: int, buffers: list[memoryview]) -> int:
-    """How many bytes' pages the empty pipe has taken, or -1."""
-    words = [word for buffer in buffers for word in (address_of(buffer), len(buffer))]
-    vectors = (ctypes.c_size_t * len(words))(*words)
-    return int(libc.vmsplice(pipe, vectors, ctypes.c_size_t(len(buffers)), os.SPLICE_F_NONBLOCK))

@@ -1,30 +1,18 @@
-"""Raw host memory: views of it, copies between views, and a pool for receiving."""
+"""Host buffers: grouping them, copying between them, and a pool for receiving."""
 
 import bisect
 import contextlib
-import ctypes
 import itertools
 import mmap
-import sys
 import time
 import weakref
 from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-ADDRESS_SPACE = memoryview((ctypes.c_ubyte * sys.maxsize).from_address(0)).cast("B")
-"""Slicing this by pointer views a tensor's bytes, several times faster than going through NumPy.
-A slice keeps nothing alive: whoever makes one must hold the tensor."""
-
 POOLED_FROM = 1024 * 1024
 _POOL_SECONDS = 10.0
 _POOL_FLOOR = 256 * 1024 * 1024
-
-
-def address_of(view: memoryview) -> int:
-    import numpy
-
-    return int(numpy.frombuffer(view, "u1").ctypes.data)
 
 
 def batches(buffers: Sequence[Any], limit: int) -> Iterator[list[Any]]:

@@ -2,24 +2,21 @@
 
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
 
 class PointerTable:
-    """A C array with a pointer to the element of `target` at each of `offsets`.
+    """A C array with a pointer to the element of the array `target` at each of `offsets`.
 
     The table keeps `target` alive, so pass the table itself to the function. An offset may be one
     past the last element, where an empty range begins.
     """
 
-    def __init__(self, target: NDArray[Any], offsets: NDArray[Any]) -> None:
+    def __init__(self, target: Any, offsets: Any) -> None:
         if not target.flags.c_contiguous:
             raise ValueError("C can't follow a pointer into an array that isn't contiguous")
         if offsets.min(initial=0) < 0 or offsets.max(initial=0) > target.size:
             raise ValueError(f"an offset lies outside the array of {target.size} elements")
         self._target = target
-        self._addresses = target.ctypes.data + target.itemsize * offsets.astype(np.uintp)
+        self._addresses = target.ctypes.data + target.itemsize * offsets.astype("uintp")
 
     @property
     def _as_parameter_(self) -> object:

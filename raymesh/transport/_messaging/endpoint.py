@@ -3,25 +3,26 @@
 import asyncio
 from collections.abc import Callable, Hashable, Iterator
 from numbers import Integral
-from typing import Any
+from typing import Any, assert_never
 
 from raymesh import _fork
 from raymesh._event_loop import on_loop, running_loop
 from raymesh._future import FINISHED, Future, chain, fail, watch
-from raymesh._tasks import TaskOwner, launch
+from raymesh._tasks import TaskOwner
 from raymesh.errors import ConfigError, TransportError
 from raymesh.transport import _registry
+from raymesh.transport._messaging import protocol
 from raymesh.transport._messaging.inbox import Inbox
 from raymesh.transport._messaging.incoming import PendingRecv
 from raymesh.transport._messaging.negotiation import Route
 from raymesh.transport._messaging.outbox import Outbox
-from raymesh.transport._messaging.peer import Losses, Peer
+from raymesh.transport._messaging.peer import Handlers, Losses, Peer
 from raymesh.transport._messaging.puller import Puller
 from raymesh.transport._messaging.snapshots import SnapshotStore
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.address import Address
 from raymesh.transport._net.handshake import Listener
-from raymesh.transport._net.stream import Wire
+from raymesh.transport._net.stream import Stream
 from raymesh.transport._values.packed import PackedValue
 
 TICK = 5.0
@@ -34,7 +35,7 @@ class Endpoint:
         self.local = local
         self.loop = asyncio.get_running_loop()
         self.tasks = TaskOwner(self.loop, local.log.task_failed)
-        self._listener = Listener(local.host.address, local.secret, self._admit)
+        self._listener = Listener(local.host.address, local.secret, self._admit, self.tasks)
         local.address = local.address._replace(port=self._listener.port)
         self._peers: dict[str, Peer] = {}
         self._pullers: dict[Peer, Puller] = {}
@@ -43,31 +44,9 @@ class Endpoint:
         self._generation = 0
         self._returned = False
         self._outbox = outbox = Outbox(local)
-        self._inbox = inbox = Inbox(local, self._puller, outbox.is_sending_to)
-        self.snapshots = snapshots = SnapshotStore(local, outbox, self._puller)
-        self._handlers: dict[str, Callable[..., Any]] = {
-            "letter": inbox.on_letter,
-            "offer": inbox.on_offer,
-            "withdraw": inbox.on_withdraw,
-            "credit": outbox.on_credit,
-            "tray mapped": outbox.on_tray_mapped,
-            "tray closed": lambda peer: setattr(peer, "incoming_tray", None),
-            "pull": outbox.on_pull,
-            "done": outbox.on_done,
-            "close": outbox.on_close,
-            "borrow": snapshots.on_borrow,
-            "unmap": snapshots.on_unmap,
-            "return loans": lambda peer: outbox.fail(peer, peer.error(), loans=True),
-            "returned": inbox.on_returned,
-            "garbled": self._on_garbled,
-            "sent": lambda peer, channel: self._puller(peer).on_sent(channel),
-            "broke": lambda peer, *details: self._puller(peer).on_broke(*details),
-            "drop": lambda peer, *details: self._puller(peer).drop(*details),
-            "route": lambda peer, device: self._puller(peer).route(device),
-            "abilities": lambda _peer: local.abilities(),
-            "ping": lambda _peer: None,
-            "lost": self._on_lost,
-        }
+        self._inbox = Inbox(local, self._puller, outbox.is_sending_to)
+        self.snapshots = SnapshotStore(local, outbox, self._puller, self.tasks)
+        self._handlers = Handlers(self._on_message, self._on_question, self._on_lost)
         self._timer = self.loop.call_later(TICK, self._tick)
 
     def send(
@@ -108,21 +87,20 @@ class Endpoint:
         outcome: Future[Any] = Future(("a message from {} (tag {!r})", source, tag), self.local.log)
         if target is not None:
             target.pin(outcome)
-        receipt = PendingRecv(outcome, target, generation)
+        recv = PendingRecv(outcome, target, generation)
         if running_loop() is self.loop:
-            self._begin_recv(source, tag, receipt)
+            self._begin_recv(source, tag, recv)
         else:
-            self._later(outcome, self._begin_recv, source, tag, receipt)
+            self._later(outcome, self._begin_recv, source, tag, recv)
         return outcome
 
     def route(self, to: Address, device: str = "cpu") -> Future[Route]:
         _fork.refuse_in_child(self._depth)
 
         async def ask() -> Route:
-            route: Route = await self.peer(to).ask("route", device)
-            return route
+            return await self.peer(to).ask(protocol.GetRoute(device))
 
-        return launch(ask(), self.loop, Future(f"a route to {to}", self.local.log))
+        return self.tasks.launch(ask(), Future(f"a route to {to}", self.local.log))
 
     def peer(self, address: Address, *, dial: bool = True) -> Peer:
         peer = self._peers.get(address.id)
@@ -172,6 +150,8 @@ class Endpoint:
         self._listener.close()
         for peer in list(self._peers.values()):
             peer.close("this endpoint was closed")
+        self._inbox.close()
+        self.tasks.close(TransportError("this endpoint was closed"))
 
     def _begin_send(
         self,
@@ -190,16 +170,16 @@ class Endpoint:
         if (begun := self._begin_send(*message, caller=caller)) is not caller:  # type: ignore[misc]
             chain(begun, caller)
 
-    def _begin_recv(self, source: Address, tag: Hashable, receipt: PendingRecv) -> None:
+    def _begin_recv(self, source: Address, tag: Hashable, recv: PendingRecv) -> None:
         # Another thread may have read the generation just before it changed.
-        if receipt.generation is not None and receipt.generation < self._generation:
-            fail(receipt.outcome, _outdated(self._generation))
+        if recv.generation is not None and recv.generation < self._generation:
+            fail(recv.outcome, _outdated(self._generation))
         else:
-            self._inbox.recv(self.peer(source), tag, receipt)
+            self._inbox.recv(self.peer(source), tag, recv)
 
     def _tell_of_return(self, peer: Peer) -> None:
         if peer.address.group == self.local.address.group:
-            peer.post_when_connected(("returned", self._generation))
+            peer.post_when_connected(protocol.RankReturned(self._generation))
 
     def _later(self, outcome: Future[Any], begin: Callable[..., None], *args: Any) -> None:
         if self._depth != _fork.depth:  # asyncio tells a forked child that it has no running loop.
@@ -221,21 +201,71 @@ class Endpoint:
             self._pullers[peer] = puller
         return puller
 
-    async def _admit(self, wire: Wire) -> None:
-        caller, wanted, channel = await wire.recv()
-        peer = self.peer(caller, dial=False)
-        if wanted != self.local.address.id:
-            await wire.send("another member has its port now")
+    async def _admit(self, stream: Stream) -> None:
+        hello: protocol.Hello = await stream.recv()
+        peer = self.peer(hello.caller, dial=False)
+        if hello.callee != self.local.address.id:
+            await stream.send("another member has its port now")
         elif peer.closed:
-            await wire.send("it has given this member up as lost")
-        elif channel:
-            await self._outbox.serve(peer, wire, *channel)
+            await stream.send("it has given this member up as lost")
+        elif hello.channel is not None:
+            await self._outbox.serve(peer, stream, hello.channel)
         else:
-            await wire.send(None)
+            await stream.send(None)
             if not peer.closed:
-                peer.adopt(wire)
+                peer.adopt(stream)
                 return
-        wire._close()
+        stream.close()
+
+    def _on_message(self, peer: Peer, message: protocol.Message) -> None:
+        match message:  # The commonest first.
+            case protocol.Push():
+                self._inbox.on_push(peer, message)
+            case protocol.Offer():
+                self._inbox.on_offer(peer, message)
+            case protocol.Pull():
+                self._outbox.on_pull(message)
+            case protocol.Done():
+                self._outbox.on_done(message)
+            case protocol.Sent():
+                self._puller(peer).on_sent(message)
+            case protocol.Credit():
+                peer.credit.outstanding -= message.nbytes
+            case protocol.Withdraw():
+                self._inbox.on_withdraw(peer, message)
+            case protocol.RingMapped():
+                self._outbox.on_ring_mapped(peer)
+            case protocol.RingClosed():
+                peer.incoming_ring = None
+            case protocol.CloseChannel():
+                self._outbox.on_close_channel(message)
+            case protocol.ChannelEnded():
+                self._puller(peer).on_channel_ended(message)
+            case protocol.DropTransport():
+                self._puller(peer).drop(message.name, message.reason)
+            case protocol.ReturnLoans():
+                self._outbox.fail(peer, peer.error(), loans=True)
+            case protocol.Unmap():
+                self.snapshots.on_unmap(peer, message)
+            case protocol.RankReturned():
+                self._inbox.on_returned(peer, message)
+            case protocol.MessageLost():
+                self._on_message_lost(peer, message.problem)
+            case _:
+                assert_never(message)
+
+    async def _on_question(self, peer: Peer, question: protocol.AnyQuestion) -> object:
+        match question:
+            case protocol.Borrow():
+                return await self.snapshots.on_borrow(peer, question)
+            case protocol.GetRoute():
+                return await self._puller(peer).route(question.device)
+            case protocol.GetAbilities():
+                return self.local.abilities()
+            case protocol.Ping():
+                return None
+            case _:
+                assert_never(question)
 
     def _on_lost(self, peer: Peer) -> None:
         if puller := self._pullers.get(peer):
@@ -246,7 +276,7 @@ class Endpoint:
         self._outbox.on_lost(peer)
         self._inbox.on_lost(peer)
 
-    def _on_garbled(self, peer: Peer, problem: str) -> None:
+    def _on_message_lost(self, peer: Peer, problem: str) -> None:
         """Nobody knows which call the lost message was for, so none may wait for it."""
         error = TransportError(problem)
         self._outbox.fail(peer, error, loans=False)

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from raymesh.transport._interface import Ability, Host
+from raymesh.transport._interface import Ability, Host, SharingAbility
 
 SMALL_MESSAGE = 64 * 1024
 """Host bytes up to this ride the pair's own socket, which saves the round trip of a pull."""
@@ -84,7 +84,8 @@ def _objection(case: Negotiation, name: str, device: str) -> str | None:
             return f"the {side} holds no {device} device"
     ours, theirs = case.sender.transports[name], case.receiver.transports[name]
     if ours.domain != theirs.domain:
-        return "the two ends don't share memory" if name == "shm" else "the ends' domains differ"
+        sharing = isinstance(ours, SharingAbility)
+        return "the two ends don't share memory" if sharing else "the ends' domains differ"
     if ours.distinct_gpus and case.sender.host.gpu == case.receiver.host.gpu:
         return "both ends use the same GPU"
     if name in case.dropped and not case.forced:

@@ -5,27 +5,41 @@ them. A new connection starts with those, and the reader skips the ones that it 
 """
 
 import asyncio
-import inspect
 import itertools
 import pickle
 import traceback
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple, TypeVar
 
 from raymesh._future import FINISHED, Future, fail, finish, ignore_failure
-from raymesh._tasks import background
+from raymesh._tasks import TaskOwner
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
-from raymesh.transport._messaging.flow_control import CREDIT, FIRST_CREDIT
-from raymesh.transport._messaging.push_ring import PushRing
+from raymesh.transport._messaging.flow_control import CreditBalance
+from raymesh.transport._messaging.protocol import (
+    CODES,
+    TYPES,
+    Acknowledge,
+    Answer,
+    AnyQuestion,
+    Ask,
+    ChannelRequest,
+    Hello,
+    Message,
+    MessageLost,
+    PeerMessage,
+    Push,
+    Question,
+)
+from raymesh.transport._messaging.push_ring import MappedMemory, PushRing
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.address import Address
 from raymesh.transport._net.control_socket import ControlSocket
 from raymesh.transport._net.frames import frame
 from raymesh.transport._net.handshake import dial
-from raymesh.transport._net.stream import Wire
+from raymesh.transport._net.stream import Stream
 
-Handlers = Mapping[str, Callable[..., Any]]
+T = TypeVar("T")
 
 _ACKNOWLEDGE_AT = 256 * 1024
 _FRAME_OVERHEAD = 128
@@ -56,9 +70,13 @@ class Losses(dict[str, str]):
             del self[next(iter(self))]
 
 
-class Peer:
-    """Messages are tuples. The first element names a handler, which gets the peer and the rest."""
+class Handlers(NamedTuple):
+    on_message: Callable[["Peer", Message], None]
+    on_question: Callable[["Peer", AnyQuestion], Awaitable[object]]
+    on_lost: Callable[["Peer"], None]
 
+
+class Peer:
     def __init__(self, local: LocalState, address: Address, handlers: Handlers) -> None:
         self.address = address
         self.lost: str | None = None
@@ -67,12 +85,10 @@ class Peer:
         self.losses = 0
         self.returned_in: int | None = None
         """The generation in which its part of a run has ended."""
-        self.in_their_inbox = CREDIT - FIRST_CREDIT
-        """Bytes of small messages that we sent and the peer hasn't reported as taken."""
-        self.taken = 0
-        """The same for the peer's messages, taken here and not yet reported."""
-        self.outgoing_tray: PushRing | None = None
-        self.incoming_tray: memoryview | None = None
+        self.tasks = TaskOwner(asyncio.get_running_loop(), self._on_error)
+        self.credit = CreditBalance()
+        self.outgoing_ring: PushRing | None = None
+        self.incoming_ring: MappedMemory | None = None
         self.moved: Counter[str] = Counter()
         self._local = local
         self._handlers = handlers
@@ -80,24 +96,25 @@ class Peer:
         # If both ends dial at once there are two links. Each writes to its newest.
         self._links: list[ControlSocket] = []
         self.writing: ControlSocket | None = None
-        self._backlog: list[tuple[Any, Future[None]]] = []
+        self._backlog: list[tuple[Message | PeerMessage, Future[None]]] = []
         self._unacknowledged: deque[bytes] = deque()
         self._acknowledged = 0
         self._unflushed: set[Future[None]] = set()
         self._received = 0
         self._to_acknowledge = 0
-        self._dialling: asyncio.Task[None] | None = None
-        self._questions: dict[int, asyncio.Future[Any]] = {}
+        self._dialling: Future[None] | None = None
+        self._questions: dict[int, Future[Any]] = {}
         self._numbers = itertools.count()
 
     def connect(self) -> None:
         if self.writing is None and self._dialling is None and self.lost is None:
-            self._dialling = background(self._dial_link())
+            self._dialling = self.tasks.start(self._dial_link())
 
-    def post(self, message: tuple[Any, ...]) -> Future[None]:
-        """Finishes once the message is on its way. Cancelling drops a letter that isn't."""
+    def post(self, message: Message | PeerMessage) -> Future[None]:
+        """Finishes once the message is on its way. Cancelling drops a `Push` that isn't."""
         if self.writing is not None:
-            data, self._to_acknowledge = frame((self._received, message)), 0
+            data = frame((self._received, CODES[type(message)], message[:]))
+            self._to_acknowledge = 0
             self._unacknowledged.append(data)
             flushed = self.writing.send(data)
             return flushed if flushed is FINISHED else self._follow(flushed, _unwatched())
@@ -109,39 +126,38 @@ class Peer:
             self.connect()
         return sent
 
-    def post_when_connected(self, message: tuple[Any, ...]) -> None:
+    def post_when_connected(self, message: Message) -> None:
         """The same without dialling, for what only matters to a peer that is heard from."""
         if self.writing is not None:
             self.post(message)
         elif not self.closed:
             self._backlog.append((message, _unwatched()))
 
-    async def ask(self, *question: Any) -> Any:
-        """The result of a handler at the peer."""
+    def ask(self, question: Question[T]) -> Future[T]:
+        answer: Future[T] = ignore_failure(Future())
         if self.lost is not None:
-            raise self.error()
+            fail(answer, self.error())
+            return answer
         number = next(self._numbers)
-        answer = self._questions[number] = asyncio.get_running_loop().create_future()
-        try:
-            self.post(("question", number, question))
-            return await answer
-        finally:
-            del self._questions[number]
+        self._questions[number] = answer
+        answer.add_done_callback(lambda _: self._questions.pop(number))
+        self.post(Ask(number, question))
+        return answer
 
-    async def dial(self, *purpose: Any) -> Wire:
-        wire = await dial(self.address.host, self.address.port, self._local.secret)
+    async def dial(self, channel: ChannelRequest | None = None) -> Stream:
+        stream = await dial(self.address.host, self.address.port, self._local.secret)
         try:
-            await wire.send((self._local.address, self.address.id, purpose))
-            if refusal := await wire.recv():
+            await stream.send(Hello(self._local.address, self.address.id, channel))
+            if refusal := await stream.recv():
                 raise ConnectionRefusedError(refusal)
         except BaseException:
-            wire._close()
+            stream.close()
             raise
-        return wire
+        return stream
 
-    def adopt(self, wire: Wire) -> None:
+    def adopt(self, stream: Stream) -> None:
         link = self.writing = ControlSocket(
-            wire._detach(), self._local.busy_poll, self._on_frame, self._drop
+            stream.detach(), self._local.busy_poll, self._on_frame, self._drop
         )
         self._links.append(link)
         flushed = link.send(frame(self._acknowledged))
@@ -166,7 +182,7 @@ class Peer:
         if self._dialling is not None:
             self._dialling.cancel()
             self._dialling = None
-        self._handlers["lost"](self)
+        self._handlers.on_lost(self)
         for sent in [*self._unflushed, *(sent for _, sent in self._backlog)]:
             fail(sent, self.error())
         self._forget_ended()
@@ -177,17 +193,22 @@ class Peer:
     def close(self, reason: str) -> None:
         self.closed = True
         self.lose(reason)
-        self.outgoing_tray = self.incoming_tray = None
+        self.tasks.close()
+        self.outgoing_ring = self.incoming_ring = None
         self._backlog.clear()
         self._unacknowledged.clear()
 
     def error(self) -> MemberLostError:
         return lost_error(self.address, self._reason)
 
+    def fail_questions(self, error: RaymeshError) -> None:
+        for answer in list(self._questions.values()):
+            fail(answer, error)
+
     def acknowledge(self) -> None:
         """Every message does. Alone it isn't worth one, unless the peer is keeping much."""
         if self._to_acknowledge > 8 * _FRAME_OVERHEAD and self.writing is not None:
-            self.post(("acknowledged",))
+            self.post(Acknowledge())
 
     def _follow(self, flushed: Future[None], sent: Future[None]) -> Future[None]:
         self._unflushed.add(sent)
@@ -198,23 +219,22 @@ class Peer:
     def _forget_ended(self) -> None:
         kept = []
         for message, sent in self._backlog:
-            if message[0] == "letter" and sent.done():
-                self.taken += message[-2]
-                self.in_their_inbox -= message[-1]
-            elif message[0] != "question" or not sent.done():
+            if isinstance(message, Push) and sent.done():
+                self.credit.refund(message.cost, message.credit)
+            elif not (isinstance(message, Ask) and sent.done()):
                 kept.append((message, sent))
         self._backlog = kept
 
     async def _dial_link(self) -> None:
         try:
-            wire = await self.dial()
-        except OSError as error:
+            stream = await self.dial()
+        except Exception as error:
             self._dialling = None
             if self.writing is None:
                 self.lose(f"it can't be reached ({str(error) or 'no answer'})")
         else:
             self._dialling = None
-            self.adopt(wire)
+            self.adopt(stream)
 
     def _drop(self, link: ControlSocket) -> None:
         """Only dialling again tells a broken connection from a dead peer."""
@@ -234,54 +254,44 @@ class Peer:
         self._received += 1
         self._to_acknowledge += len(body) + _FRAME_OVERHEAD
         try:
-            acknowledged, message = pickle.loads(body)
+            acknowledged, code, fields = pickle.loads(body)
             while self._acknowledged < acknowledged:
                 self._acknowledged += 1
                 self._unacknowledged.popleft()
-            if handler := self._handlers.get(message[0]):
-                handler(self, *message[1:])
+            message = tuple.__new__(TYPES[code], fields)
+            if isinstance(message, PeerMessage):
+                self._on_own_message(message)
             else:
-                self._handle_own(message)
+                self._handlers.on_message(self, message)
         except Exception as error:
-            self._local.log.warning(
-                "a message was lost", peer=str(self.address), traceback=traceback.format_exc()
-            )
-            problem = f"{self._local.address} lost a message from {self.address}: {error!r}"
-            self._handlers["garbled"](self, problem)
-            self.post(("garbled", problem))
+            self._on_error(error)
         if self._to_acknowledge >= _ACKNOWLEDGE_AT:
             self.acknowledge()
 
-    def fail_questions(self, error: RaymeshError) -> None:
-        for answer in self._questions.values():
-            if not answer.done():
-                answer.set_exception(error)
+    def _on_error(self, error: BaseException) -> None:
+        trace = "".join(traceback.format_exception(error))
+        self._local.log.warning("a message was lost", peer=str(self.address), traceback=trace)
+        lost = MessageLost(f"{self._local.address} lost a message from {self.address}: {error!r}")
+        self._handlers.on_message(self, lost)
+        self.post(lost)
 
-    def _handle_own(self, message: tuple[Any, ...]) -> None:
-        if message[0] == "question":
-            background(self._answer(*message[1:]))
-        elif message[0] == "answer":
-            _, number, result, error = message
-            answer = self._questions.get(number)
-            if answer is None or answer.done():
-                return
-            if error is None:
-                answer.set_result(result)
+    def _on_own_message(self, message: PeerMessage) -> None:
+        if isinstance(message, Ask):
+            self.tasks.start(self._answer(message))
+        elif isinstance(message, Answer) and (answer := self._questions.get(message.number)):
+            if message.error is None:
+                finish(answer, message.result)
             else:
-                answer.set_exception(error)
+                fail(answer, message.error)
 
-    async def _answer(self, number: int, question: tuple[Any, ...]) -> None:
+    async def _answer(self, ask: Ask) -> None:
         try:
-            result = self._handlers[question[0]](self, *question[1:])
-            if inspect.isawaitable(result):
-                result = await result
-            self.post(("answer", number, result, None))
+            result = await self._handlers.on_question(self, ask.question)
+            self.post(Answer(ask.number, result, None))
         except Exception as error:
             known = error if isinstance(error, RaymeshError) else TransportError(repr(error))
-            self.post(("answer", number, None, known))
+            self.post(Answer(ask.number, None, known))
 
 
 def _unwatched() -> Future[None]:
-    future: Future[None] = Future()
-    ignore_failure(future)
-    return future
+    return ignore_failure(Future())

@@ -3,23 +3,37 @@
 import asyncio
 import contextlib
 import itertools
-import mmap
 import secrets
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
-from raymesh._tasks import background
 from raymesh.errors import RaymeshError, TransportError
-from raymesh.transport._backends.shm import ShmChannel
-from raymesh.transport._interface import Channel
+from raymesh.transport._interface import Channel, SharingChannel
 from raymesh.transport._memory.buffers import batches
-from raymesh.transport._messaging import push_ring as _tray
+from raymesh.transport._messaging import push_ring
 from raymesh.transport._messaging.negotiation import Negotiation, Route
-from raymesh.transport._messaging.outbox import HEAD, SEGMENT, TRAY, is_sent_from_a_copy
+from raymesh.transport._messaging.outbox import is_sent_from_a_copy
 from raymesh.transport._messaging.peer import Peer
+from raymesh.transport._messaging.protocol import (
+    HEAD,
+    RING,
+    SEGMENT,
+    ChannelEnded,
+    ChannelRequest,
+    CloseChannel,
+    DropTransport,
+    GetAbilities,
+    HeadOrSizes,
+    Ping,
+    Pull,
+    RingMapped,
+    Sent,
+)
+from raymesh.transport._messaging.push_ring import MappedMemory
 from raymesh.transport._messaging.state import LocalState, Window
-from raymesh.transport._net.stream import Wire
+from raymesh.transport._net.stream import Stream
+from raymesh.transport._net.wire import Wire
 from raymesh.transport._values.packed import Head, PackedValue
 from raymesh.transport._values.staging import WINDOW, Item, writable
 
@@ -35,7 +49,7 @@ class _Inbound:
     id: str
     name: str
     device: str
-    wire: Wire | None = None
+    stream: Stream | None = None
     channel: Channel | None = None
     problem: str | None = None
     withdrawn: bool = False
@@ -70,7 +84,7 @@ class Puller:
     async def pull(
         self,
         offer: int,
-        lane: str,
+        part: str,
         items: list[Item],
         owner: object,
         device: str = "cpu",
@@ -78,7 +92,7 @@ class Puller:
     ) -> None:
         async def transfer(inbound: _Inbound, channel: Channel) -> None:
             began = time.perf_counter()
-            self._peer.post(("pull", inbound.id, offer, lane))
+            self._peer.post(Pull(inbound.id, offer, part))
             if isinstance(owner, PackedValue):
                 owner.stop_unless_intact()  # While the request is on its way.
             for count, window in enumerate(batches(items, WINDOW)):
@@ -93,40 +107,44 @@ class Puller:
             nbytes = sum(map(len, items))
             self.count(inbound.name, nbytes)
             self._local.on_transfer(inbound.name, time.perf_counter() - began)
-            if isinstance(channel, ShmChannel) and nbytes <= _tray.LARGEST:
-                await self._map_tray(inbound, channel)
+            if isinstance(channel, SharingChannel) and nbytes <= push_ring.LARGEST:
+                await self._map_ring(inbound, channel)
 
         await self._with_fallback(device, forced, transfer)
 
-    async def pull_head(self, offer: int, sizes: tuple[int, int], forced: str | None) -> Head:
-        skeleton, manifest = map(bytearray, sizes)
-        items: list[Item] = [memoryview(part) for part in (skeleton, manifest) if part]
+    async def pull_head(self, offer: int, head: HeadOrSizes, forced: str | None) -> Head:
+        """The head itself, where only its sizes were sent."""
+        if not isinstance(head[0], int):
+            return head
+        skeleton, manifest = map(bytearray, head)
+        items: list[Item] = [memoryview(each) for each in (skeleton, manifest) if each]
         await self.pull(offer, HEAD, items, items, forced=forced)
         return bytes(skeleton), bytes(manifest)
 
-    async def map_segment(self, offer: int) -> mmap.mmap | None:
+    async def map_segment(self, offer: int) -> MappedMemory | None:
         """The offer's own memory, if the route is shared memory."""
         mapped = None
 
         async def transfer(inbound: _Inbound, channel: Channel) -> None:
             nonlocal mapped
-            if isinstance(channel, ShmChannel):
-                self._peer.post(("pull", inbound.id, offer, SEGMENT))
-                mapped = await channel.map_shared()
+            if isinstance(channel, SharingChannel):
+                self._peer.post(Pull(inbound.id, offer, SEGMENT))
+                mapped = MappedMemory(memoryview(await channel.map_shared()), inbound.name)
 
         await self._with_fallback("cpu", None, transfer)
         return mapped
 
-    async def _map_tray(self, inbound: _Inbound, channel: ShmChannel) -> None:
-        """Once small pulls recur, and only if `shm` is the route and not just forced."""
+    async def _map_ring(self, inbound: _Inbound, channel: SharingChannel) -> None:
+        """Once small pulls recur, and only if this transport is the route and not just forced."""
         route = self.routes.get(("cpu", None))
-        if self._peer.incoming_tray is None and route and route.transport == inbound.name:
+        if self._peer.incoming_ring is None and route and route.transport == inbound.name:
             self._small_pulls += 1
             if self._small_pulls > 1:
                 self._small_pulls = 0
-                self._peer.post(("pull", inbound.id, 0, TRAY))
-                self._peer.incoming_tray = memoryview(await channel.map_shared())
-                self._peer.post(("tray mapped",))
+                self._peer.post(Pull(inbound.id, 0, RING))
+                memory = memoryview(await channel.map_shared())
+                self._peer.incoming_ring = MappedMemory(memory, inbound.name)
+                self._peer.post(RingMapped())
 
     def count(self, transport: str, nbytes: int) -> None:
         self._peer.moved[transport] += nbytes
@@ -140,16 +158,16 @@ class Puller:
         self._dropped[name], self._ticks_since_drop = reason, 0
         self.routes.clear()
 
-    def on_sent(self, channel_id: str) -> None:
+    def on_sent(self, sent: Sent) -> None:
         for inbound in self._inbound.values():
-            if inbound.id == channel_id:
+            if inbound.id == sent.channel:
                 inbound.sent.release()
 
-    def on_broke(self, channel_id: str, problem: str | None) -> None:
+    def on_channel_ended(self, ended: ChannelEnded) -> None:
         for inbound in list(self._inbound.values()):
-            if inbound.id == channel_id:
-                inbound.withdrawn = problem is None
-                self._break(inbound, f"on the sender, {problem}")
+            if inbound.id == ended.channel:
+                inbound.withdrawn = ended.problem is None
+                self._break(inbound, f"on the sender, {ended.problem}")
 
     def on_lost(self) -> None:
         for inbound in list(self._inbound.values()):
@@ -158,11 +176,13 @@ class Puller:
     def tick(self) -> None:
         if self._active is not None and not self._checking:
             self._checking = True
-            background(self._check_progress())
+            self._peer.tasks.start(self._check_progress())
         for inbound in list(self._inbound.values()):
             inbound.idle_ticks += 1
-            idle = inbound.idle_ticks >= _tray.IDLE_TICKS and not self._lock.locked()
-            if idle and isinstance(inbound.channel, ShmChannel):  # It costs little to open again.
+            idle = inbound.idle_ticks >= push_ring.IDLE_TICKS and not self._lock.locked()
+            if idle and isinstance(
+                inbound.channel, SharingChannel
+            ):  # It costs little to open again.
                 self._close(inbound)
         self._ticks_since_drop += 1
         if self._dropped and self._ticks_since_drop >= _RETRY_DROPPED_TICKS:
@@ -174,7 +194,7 @@ class Puller:
     async def _check_progress(self) -> None:
         # A peer that holds its GIL doesn't answer, so its silence isn't held against a transport.
         with contextlib.suppress(RaymeshError):
-            await self._peer.ask("ping")
+            await self._peer.ask(Ping())
             self._idle_ticks += 1
         self._checking = False
         if self._active is not None and self._idle_ticks >= STALL_TICKS:
@@ -218,9 +238,10 @@ class Puller:
                 self._active, self._idle_ticks = (inbound, alarm), 0
                 if inbound.channel is None:
                     transport = await self._local.transport(inbound.name)
-                    inbound.wire = await self._peer.dial(inbound.id, inbound.name, inbound.device)
+                    request = ChannelRequest(inbound.id, inbound.name, inbound.device)
+                    inbound.stream = await self._peer.dial(request)
                     inbound.channel = await transport.connect(
-                        inbound.wire, device=inbound.device, sending=False
+                        Wire(inbound.stream), device=inbound.device, sending=False
                     )
                 await use(inbound, inbound.channel)
         finally:
@@ -231,7 +252,7 @@ class Puller:
     async def _hear_from_sender(self, inbound: _Inbound) -> None:
         try:
             # The answer tells a dead peer from a broken transport, and follows the peer's own word.
-            await self._peer.ask("ping")
+            await self._peer.ask(Ping())
         finally:
             self._close(inbound)
 
@@ -243,10 +264,10 @@ class Puller:
                 "Without transport=, the next one that works is used."
             ) from error
         self.drop(inbound.name, reason)
-        self._peer.post(("drop", inbound.name, reason))
+        self._peer.post(DropTransport(inbound.name, reason))
 
     async def _negotiate(self, device: str, forced: str | None) -> Route:
-        sender = await self._peer.ask("abilities")
+        sender = await self._peer.ask(GetAbilities())
         case = Negotiation(sender, self._local.abilities(), device, dict(self._dropped), forced)
         route = await self._local.negotiator(case)
         if not route.transport:
@@ -269,9 +290,9 @@ class Puller:
     def _close(self, inbound: _Inbound) -> None:
         if self._inbound.get((inbound.name, inbound.device)) is inbound:
             del self._inbound[inbound.name, inbound.device]
-            self._peer.post_when_connected(("close", inbound.id))
-            if inbound.wire is not None:
-                inbound.wire._close()
+            self._peer.post_when_connected(CloseChannel(inbound.id))
+            if inbound.stream is not None:
+                inbound.stream.close()
             if inbound.channel is not None:
                 inbound.channel.close()
 

@@ -9,15 +9,18 @@ import time
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
-from raymesh._future import Future, ignore_failure
-from raymesh._tasks import background
-from raymesh.transport._memory.buffers import ADDRESS_SPACE, POOLED_FROM, address_of
+from raymesh._future import Future, has_failed, ignore_failure, shield
+from raymesh._tasks import TaskOwner
+from raymesh.transport._memory.addresses import bare_view_of
+from raymesh.transport._memory.buffers import POOLED_FROM
 from raymesh.transport._memory.shared import reserve
-from raymesh.transport._messaging.outbox import WHOLE, Offer, Outbox, head_or_sizes
+from raymesh.transport._messaging.outbox import Outbox, PendingOffer, head_or_sizes
 from raymesh.transport._messaging.peer import Peer
+from raymesh.transport._messaging.protocol import WHOLE, Borrow, Done, Loan, ReturnLoans, Unmap
 from raymesh.transport._messaging.puller import Puller
+from raymesh.transport._messaging.push_ring import MappedMemory
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._values.into import match_into
 from raymesh.transport._values.packed import Head, PackedValue, allocate, read_manifest
@@ -27,6 +30,8 @@ from raymesh.transport._values.staging import (
     copy_yielding,
     wait_for_events,
 )
+
+T = TypeVar("T")
 
 _SPARE_SECONDS = 30.0
 
@@ -65,15 +70,17 @@ class Snapshot:
 class SnapshotStore:
     """Holds at most one version of each key, plus those that slow readers still use."""
 
-    def __init__(self, local: LocalState, outbox: Outbox, puller: Callable[[Peer], Puller]) -> None:
+    def __init__(
+        self, local: LocalState, outbox: Outbox, puller: Callable[[Peer], Puller], tasks: TaskOwner
+    ) -> None:
+        self._tasks = tasks
         self._local = local
         self._outbox = outbox
         self._puller = puller
-        self._loop = asyncio.get_running_loop()
         self._held: dict[str, Snapshot] = {}
         self._spare: dict[str, tuple[_Segment, float]] = {}
         self._announcing: defaultdict[str, asyncio.Lock] = defaultdict(asyncio.Lock)
-        self._mapped: dict[tuple[Peer, str], mmap.mmap] = {}
+        self._mapped: dict[tuple[Peer, str], MappedMemory] = {}
 
     def take(self, key: str, packed: PackedValue) -> Snapshot:
         """Copy a value now, on the calling thread."""
@@ -91,7 +98,7 @@ class SnapshotStore:
             return snapshot.version
 
         # A version that the directory has heard of must be served, even after a cancellation.
-        return await asyncio.shield(background(finish()))
+        return await shield(self._tasks.launch(finish()))
 
     def retire(self, key: str, below: float) -> None:
         if key in self._held and self._held[key].version < below:
@@ -114,37 +121,37 @@ class SnapshotStore:
     ) -> tuple[Any, int] | None:
         """The same from another holder, through its own memory where that is shared."""
 
-        async def use(number: int, head: Head, segment: str | None, version: int) -> Any:
-            puller = self._puller(holder)
+        async def use(loan: Loan, head: Head) -> tuple[Any, int]:
+            puller, segment = self._puller(holder), loan.segment
             target = self._target(head, into)
             await wait_for_events(target.events)
-            memory = segment and (
-                self._mapped.get((holder, segment)) or await puller.map_segment(number)
+            mapped = segment and (
+                self._mapped.get((holder, segment)) or await puller.map_segment(loan.offer)
             )
-            if segment and memory:
-                self._mapped[holder, segment] = memory
-                await copy_yielding(_laid_out(head, memory).carried(), target.carried())
-                puller.count("shm", target.manifest.nbytes)
+            if segment and mapped:
+                self._mapped[holder, segment] = mapped
+                await copy_yielding(_laid_out(head, mapped.memory).carried(), target.carried())
+                puller.count(mapped.transport, target.manifest.nbytes)
             else:
-                await puller.pull(number, WHOLE, target.carried(), target)
-            return _open(target), version
+                await puller.pull(loan.offer, WHOLE, target.carried(), target)
+            return _open(target), loan.version
 
-        return await self._borrow(holder, key, version, use)  # type: ignore[no-any-return]
+        return await self._borrow(holder, Borrow(key, version), use)
 
     async def replicate(self, holder: Peer, key: str, version: int) -> int | None:
         """Become a holder too, of the version that is returned."""
 
-        async def use(number: int, head: Head, _segment: str | None, version: int) -> int:
+        async def use(loan: Loan, head: Head) -> int:
             snapshot = await asyncio.to_thread(self._blank, key, head)
-            snapshot.version = version
-            await self._puller(holder).pull(number, WHOLE, snapshot.packed.carried(), snapshot)
+            snapshot.version = loan.version
+            await self._puller(holder).pull(loan.offer, WHOLE, snapshot.packed.carried(), snapshot)
             self._keep(snapshot)
-            return version
+            return loan.version
 
-        return await self._borrow(holder, key, version, use)  # type: ignore[no-any-return]
+        return await self._borrow(holder, Borrow(key, version), use)
 
-    async def on_borrow(self, peer: Peer, key: str, version: int) -> tuple[Any, ...] | None:
-        snapshot = await self._use(key, version)
+    async def on_borrow(self, peer: Peer, borrow: Borrow) -> Loan | None:
+        snapshot = await self._use(borrow.key, borrow.version)
         if snapshot is None:
             return None
         loan: Future[None] = Future()
@@ -152,19 +159,19 @@ class SnapshotStore:
         loan.add_done_callback(lambda _: self._release(snapshot))
         segment = snapshot.segment
         segment.mappers.add(peer)
-        offer = Offer(peer, snapshot.packed, loan, loan=True, segment=segment.descriptor)
+        offer = PendingOffer(peer, snapshot.packed, loan, loan=True, segment=segment.descriptor)
         number = self._outbox.offer(offer)
         if peer.closed:
             loan.cancel()
         shared = None if segment.descriptor is None else segment.id
-        return number, head_or_sizes(snapshot.packed.head), shared, snapshot.version
+        return Loan(number, head_or_sizes(snapshot.packed.head), shared, snapshot.version)
 
-    def on_unmap(self, peer: Peer, segment: str) -> None:
-        self._mapped.pop((peer, segment), None)
+    def on_unmap(self, peer: Peer, unmap: Unmap) -> None:
+        self._mapped.pop((peer, unmap.segment), None)
 
     def on_lost(self, peer: Peer) -> None:
         self._mapped = {key: memory for key, memory in self._mapped.items() if key[0] is not peer}
-        peer.post_when_connected(("return loans",))
+        peer.post_when_connected(ReturnLoans())
 
     def trim(self) -> None:
         for key, (_, since) in list(self._spare.items()):
@@ -172,22 +179,20 @@ class SnapshotStore:
                 self._discard(self._spare.pop(key, None))
 
     async def _borrow(
-        self, holder: Peer, key: str, version: int, use: Callable[..., Awaitable[Any]]
-    ) -> Any:
-        def give_back(asked: "asyncio.Task[Any]") -> None:
-            if not asked.cancelled() and not asked.exception() and asked.result():
-                holder.post(("done", asked.result()[0], None))
+        self, holder: Peer, borrow: Borrow, use: Callable[[Loan, Head], Awaitable[T]]
+    ) -> T | None:
+        def give_back(asked: Future[Loan | None]) -> None:
+            if not has_failed(asked) and (loan := asked.result()):
+                holder.post(Done(loan.offer, None))
 
         losses = holder.losses
-        asking = background(holder.ask("borrow", key, version))
+        asking = holder.ask(borrow)
         try:
-            loan = await asyncio.shield(asking)
+            loan = await shield(asking)  # A loan that comes after a cancellation is given back too.
             if loan is None:
                 return None
-            number, head, *details = loan
-            if isinstance(head[0], int):
-                head = await self._puller(holder).pull_head(number, head, None)
-            result = await use(number, head, *details)
+            head = await self._puller(holder).pull_head(loan.offer, loan.head, None)
+            result = await use(loan, head)
             if holder.losses != losses:
                 # That has ended the loan, so the holder may have reused the memory.
                 raise holder.error()
@@ -223,7 +228,7 @@ class SnapshotStore:
         if spare is not None and size <= len(spare[0].memory) <= 2 * size:
             segment = spare[0]
         else:
-            self._loop.call_soon_threadsafe(self._discard, spare)
+            self._tasks.loop.call_soon_threadsafe(self._discard, spare)
             segment = _Segment(size)
         packed = _laid_out(head, segment.memory)
         packed.leaves = [segment]
@@ -243,7 +248,7 @@ class SnapshotStore:
     def _discard(self, spare: tuple[_Segment, float] | None) -> None:
         if spare is not None and spare[0].descriptor is not None:
             for peer in spare[0].mappers:
-                peer.post_when_connected(("unmap", spare[0].id))
+                peer.post_when_connected(Unmap(spare[0].id))
 
 
 def _open(target: PackedValue) -> Any:
@@ -262,9 +267,9 @@ def _offsets(head: Head) -> list[int]:
 
 def _laid_out(head: Head, memory: Any) -> PackedValue:
     manifest = read_manifest(head[1])
-    base = address_of(memoryview(memory))
+    view = bare_view_of(memory)
     items: list[Item] = [
-        ADDRESS_SPACE[base + offset : base + offset + manifest.specs[index].nbytes]
+        view[offset : offset + manifest.specs[index].nbytes]
         for index, offset in zip(manifest.carried, _offsets(head), strict=False)
     ]
     return PackedValue(head, [memory], items, [])

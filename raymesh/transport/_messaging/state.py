@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raymesh._log import Log
-from raymesh._tasks import background
 from raymesh.transport import _registry
 from raymesh.transport._interface import Host, Transport
 from raymesh.transport._memory.buffers import Pool
@@ -43,7 +42,7 @@ class LocalState:
     busy_poll: BusyPoll = field(default_factory=BusyPoll)
     received: Counter[str] = field(default_factory=Counter)
     """Bytes, by transport."""
-    _transports: dict[str, "asyncio.Task[Transport]"] = field(default_factory=dict)
+    _transports: dict[str, "asyncio.Future[Transport]"] = field(default_factory=dict)
 
     def abilities(self) -> Abilities:
         transports = _registry.probe_all(self.host)
@@ -52,6 +51,6 @@ class LocalState:
 
     async def transport(self, name: str) -> Transport:
         if name not in self._transports:
-            creation = asyncio.to_thread(_registry.lookup(name), self.host)
-            self._transports[name] = background(creation)
+            loop, backend = asyncio.get_running_loop(), _registry.lookup(name)
+            self._transports[name] = loop.run_in_executor(None, backend, self.host)
         return await asyncio.shield(self._transports[name])

@@ -11,6 +11,8 @@ from raymesh._future import FINISHED, Future, finish
 from raymesh.transport._net.frames import FrameParser
 from raymesh.transport._net.stream import hang_up
 
+COUNTED_AS = "tcp"
+"""The transport under which `status` shows the bytes that ride this socket."""
 _READ_SIZE = 120 * 1024  # Under malloc's threshold for mapping fresh pages.
 
 

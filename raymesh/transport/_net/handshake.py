@@ -8,8 +8,8 @@ import socket
 from collections.abc import Awaitable, Callable
 
 from raymesh._fork import keep_from_children
-from raymesh._tasks import background
-from raymesh.transport._net.stream import Wire
+from raymesh._tasks import TaskOwner
+from raymesh.transport._net.stream import Stream
 
 HANDSHAKE_TIMEOUT = 3.0
 MAX_UNAUTHENTICATED = 128
@@ -37,62 +37,80 @@ def is_listening(address: str, port: int) -> bool:
 class Listener:
     """Accepts connections on one address and hands on those that prove the secret."""
 
-    def __init__(self, address: str, secret: bytes, admit: Callable[[Wire], Awaitable[None]]):
+    def __init__(
+        self,
+        address: str,
+        secret: bytes,
+        admit: Callable[[Stream], Awaitable[None]],
+        tasks: TaskOwner,
+    ) -> None:
         self._secret = secret
         self._admit = admit
+        self._tasks = tasks
         self._socket = listen(address)
         self._socket.setblocking(False)
         keep_from_children(self._socket)
         self.port: int = self._socket.getsockname()[1]
-        self._unauthenticated: dict[Wire, None] = {}
-        self._task = background(self._accept())
+        self._unauthenticated: dict[Stream, None] = {}
+        self._watch()
 
     def close(self) -> None:
-        self._task.cancel()
-        self._task.add_done_callback(lambda _: self._socket.close())
+        if self._socket.fileno() >= 0:
+            self._tasks.loop.remove_reader(self._socket.fileno())
+            self._socket.close()
+        for stream in self._unauthenticated:
+            stream.close()
 
-    async def _accept(self) -> None:
-        loop = asyncio.get_running_loop()
-        while True:
-            try:
-                connection, _ = await loop.sock_accept(self._socket)
-            except OSError:  # Out of descriptors, or the caller has already hung up.
-                await asyncio.sleep(0.05)
-                continue
-            if len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
-                oldest = next(iter(self._unauthenticated))
-                del self._unauthenticated[oldest]
-                oldest._close()
-            wire = Wire(connection)
-            self._unauthenticated[wire] = None
-            background(self._greet(wire))
-            await asyncio.sleep(0)  # A flood of callers must not keep the loop to itself.
+    def _watch(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._tasks.loop.add_reader(self._socket.fileno(), self._accept)
 
-    async def _greet(self, wire: Wire) -> None:
+    def _accept(self) -> None:
+        """One in each turn, so that a flood of callers can't keep the loop to itself."""
+        try:
+            connection, _ = self._socket.accept()
+        except BlockingIOError:
+            return
+        except OSError:  # Out of descriptors, or the caller has already hung up.
+            self._tasks.loop.remove_reader(self._socket.fileno())
+            self._tasks.loop.call_later(0.05, self._watch)
+            return
+        if len(self._unauthenticated) >= MAX_UNAUTHENTICATED:
+            oldest = next(iter(self._unauthenticated))
+            del self._unauthenticated[oldest]
+            oldest.close()
+        stream = Stream(connection)
+        self._unauthenticated[stream] = None
+        self._tasks.start(self._greet(stream))
+
+    async def _greet(self, stream: Stream) -> None:
         try:
             try:
                 async with asyncio.timeout(HANDSHAKE_TIMEOUT):
-                    await self._challenge(wire)
+                    await self._challenge(stream)
             finally:
-                self._unauthenticated.pop(wire, None)
-            await self._admit(wire)
+                self._unauthenticated.pop(stream, None)
+            await self._admit(stream)
         except OSError:
-            wire._close()
+            stream.close()
+        except BaseException:
+            stream.close()
+            raise
 
-    async def _challenge(self, wire: Wire) -> None:
-        _tune(wire._socket)
-        if await wire._read(len(_MAGIC)) != _MAGIC:
+    async def _challenge(self, stream: Stream) -> None:
+        _tune(stream.connection)
+        if await stream.read(len(_MAGIC)) != _MAGIC:
             raise PermissionError("not a raymesh connection")
-        nonces = await wire._read(_NONCE) + os.urandom(_NONCE)
-        await wire.write([bytes(nonces[_NONCE:]) + _proof(self._secret, b"listener", nonces)])
+        nonces = await stream.read(_NONCE) + os.urandom(_NONCE)
+        await stream.write([bytes(nonces[_NONCE:]) + _proof(self._secret, b"listener", nonces)])
         if not hmac.compare_digest(
-            await wire._read(_PROOF), _proof(self._secret, b"dialler", nonces)
+            await stream.read(_PROOF), _proof(self._secret, b"dialler", nonces)
         ):
             raise PermissionError("wrong secret")
-        await wire.write([_ADMITTED])
+        await stream.write([_ADMITTED])
 
 
-async def dial(address: str, port: int, secret: bytes) -> Wire:
+async def dial(address: str, port: int, secret: bytes) -> Stream:
     # The listener hangs up on a slow handshake, which a busy loop at either end can cause.
     for attempt in range(_DIAL_ATTEMPTS - 1):
         with contextlib.suppress(ConnectionResetError, BrokenPipeError):
@@ -101,25 +119,25 @@ async def dial(address: str, port: int, secret: bytes) -> Wire:
     return await _dial_once(address, port, secret)
 
 
-async def _dial_once(address: str, port: int, secret: bytes) -> Wire:
-    wire = Wire(socket.socket(_family(address)))
+async def _dial_once(address: str, port: int, secret: bytes) -> Stream:
+    stream = Stream(socket.socket(_family(address)))
     try:
         # The kernel accepts for a busy process, so only a missing host takes this long.
         async with asyncio.timeout(_CONNECT_TIMEOUT):
-            await asyncio.get_running_loop().sock_connect(wire._socket, (address, port))
-        _tune(wire._socket)
+            await asyncio.get_running_loop().sock_connect(stream.connection, (address, port))
+        _tune(stream.connection)
         nonce = os.urandom(_NONCE)
-        await wire.write([_MAGIC + nonce])
-        reply = await wire._read(_NONCE + _PROOF)
+        await stream.write([_MAGIC + nonce])
+        reply = await stream.read(_NONCE + _PROOF)
         nonces = bytearray(nonce) + reply[:_NONCE]
         if not hmac.compare_digest(reply[_NONCE:], _proof(secret, b"listener", nonces)):
             raise PermissionError(f"{address}:{port} doesn't know this mesh's secret")
-        await wire.write([_proof(secret, b"dialler", nonces)])
-        await wire._read(len(_ADMITTED))
+        await stream.write([_proof(secret, b"dialler", nonces)])
+        await stream.read(len(_ADMITTED))
     except BaseException:
-        wire._close()
+        stream.close()
         raise
-    return wire
+    return stream
 
 
 def _proof(secret: bytes, role: bytes, nonces: bytearray) -> bytes:

@@ -15,16 +15,13 @@ _IOV_MAX = 1024
 _WAKE_AT = 1024 * 1024
 
 
-class Wire:
-    """A byte stream to one other member, who has proved the mesh's secret.
-
-    One task may read while another writes. A closed stream raises `ConnectionError`.
-    """
+class Stream:
+    """One task may read while another writes. A closed stream raises `ConnectionError`."""
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
         keep_from_children(connection)
-        self._socket = connection
+        self.connection = connection
         self._fd = connection.fileno()
         self._loop = asyncio.get_running_loop()
         self._reader: asyncio.Future[None] | None = None
@@ -38,52 +35,52 @@ class Wire:
 
     async def recv(self) -> Any:
         """Receive the object of one `send`."""
-        (length,) = LENGTH.unpack(await self._read(LENGTH.size))
-        return pickle.loads(await self._read(check_length(length)))
+        (length,) = LENGTH.unpack(await self.read(LENGTH.size))
+        return pickle.loads(await self.read(check_length(length)))
 
     async def write(self, buffers: Sequence[bytes | memoryview]) -> None:
         """Write all of the buffers."""
         rest = list(buffers)
         while rest:
             try:
-                advance(rest, self._socket.sendmsg(rest[:_IOV_MAX]))
+                advance(rest, self.connection.sendmsg(rest[:_IOV_MAX]))
             except BlockingIOError:
-                await self._writable()
+                await self.writable()
 
     async def read_into(self, buffers: Sequence[memoryview]) -> None:
         """Fill all of the buffers."""
         rest = [buffer for buffer in buffers if len(buffer)]
         while rest:
             try:
-                count = self._socket.recvmsg_into(rest[:_IOV_MAX])[0]
+                count = self.connection.recvmsg_into(rest[:_IOV_MAX])[0]
             except BlockingIOError:
-                await self._readable(sum(map(len, rest[:_IOV_MAX])))
+                await self.readable(sum(map(len, rest[:_IOV_MAX])))
                 continue
             if not count:
                 raise ConnectionResetError("the other end closed the connection")
             advance(rest, count)
 
-    async def _read(self, count: int) -> bytearray:
+    async def read(self, count: int) -> bytearray:
         data = bytearray(count)
         await self.read_into([memoryview(data)])
         return data
 
-    async def _read_some(self, limit: int) -> bytes:
+    async def read_some(self, limit: int) -> bytes:
         while True:
             try:
-                data = self._socket.recv(limit)
+                data = self.connection.recv(limit)
             except BlockingIOError:
-                await self._readable()
+                await self.readable()
                 continue
             if not data:
                 raise ConnectionResetError("the other end closed the connection")
             return data
 
-    def _readable(self, wanted: int = 1) -> "asyncio.Future[None]":
+    def readable(self, wanted: int = 1) -> "asyncio.Future[None]":
         # Waking for every packet of a long read would cost both ends more than the copy.
         wake_at = _WAKE_AT if wanted >= 2 * _WAKE_AT else 1
         if wake_at != self._wake_at:
-            self._socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_at)
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_at)
             self._wake_at = wake_at
         self._reader = self._loop.create_future()
         if not self._watching:
@@ -104,25 +101,25 @@ class Wire:
             self._watching = False
             self._loop.remove_reader(self._fd)
 
-    async def _writable(self) -> None:
+    async def writable(self) -> None:
         self._writer = self._loop.create_future()
         self._loop.add_writer(self._fd, wake, self._writer)
         try:
             await self._writer
         finally:
-            if self._socket.fileno() >= 0:  # A closed descriptor's number may be somebody else's.
+            if self.connection.fileno() >= 0:  # Once closed, the number may be another's.
                 self._loop.remove_writer(self._fd)
 
-    def _detach(self) -> socket.socket:
+    def detach(self) -> socket.socket:
         self._unwatch()
-        return self._socket
+        return self.connection
 
-    def _close(self) -> None:
-        if self._socket.fileno() < 0:
+    def close(self) -> None:
+        if self.connection.fileno() < 0:
             return
         self._unwatch()
         self._loop.remove_writer(self._fd)
-        hang_up(self._socket)
+        hang_up(self.connection)
         for waiter in (self._reader, self._writer):
             if waiter is not None and not waiter.done():
                 waiter.set_exception(ConnectionAbortedError("the connection was closed"))

@@ -1,14 +1,13 @@
 """Finds the tensors and arrays in an object by its attributes, whatever its pickling shows."""
 
 import inspect
-import sys
 from collections import deque
 from collections.abc import Iterator
 from types import MemberDescriptorType
 from typing import Any
 
+from raymesh.transport._memory.addresses import start_of
 from raymesh.transport._values.pieces import is_device_mesh
-from raymesh.transport._values.tensors import array_types
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
@@ -26,20 +25,6 @@ def contents(root: Any, *, through_callables: bool = True) -> Iterator[tuple[str
             yield path, value
         elif not _holds_no_data(value) and (through_callables or not callable(value)):
             pending += ((path + step, part) for step, part in _parts(value))
-
-
-def start_of(value: Any) -> int:
-    """The address of an array's or a tensor's elements; 0 for a wrapper, or anything else."""
-    if isinstance(value, array_types()):
-        return int(value.__array_interface__["data"][0]) if value.size else 0
-    tensor_type: Any = getattr(sys.modules.get("torch"), "Tensor", ())
-    if isinstance(value, tensor_type):
-        with sys.modules["torch"]._C.DisableTorchFunctionSubclass():
-            try:
-                return int(tensor_type.data_ptr(value))
-            except RuntimeError:  # Sparse tensors and some wrappers have none.
-                pass
-    return 0
 
 
 def _holds_no_data(value: Any) -> bool:

@@ -15,7 +15,7 @@ _CACHED_SKELETON = 256 * 1024
 
 
 def match_into(head: Head, into: PackedValue) -> PackedValue:
-    """A parcel for the message whose leaves are `into`'s. Raises on a mismatch, writing nothing."""
+    """The message's value over `into`'s leaves. Raises on a mismatch, writing nothing."""
     if head == into.head and not into.manifest.aliases:
         packed = PackedValue(head, into.leaves, into.items, into.events)
         packed.value = into.value

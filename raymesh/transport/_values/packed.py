@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 
 from raymesh._future import Future
 from raymesh.errors import ConfigError
+from raymesh.transport._memory.addresses import start_of
 from raymesh.transport._memory.buffers import Pool
 from raymesh.transport._memory.pins import Pin
 from raymesh.transport._values import pieces, tensor_kinds, tensors
-from raymesh.transport._values.contents import contents, start_of
+from raymesh.transport._values.contents import contents
 from raymesh.transport._values.staging import Item, Staged, copy, fence
 from raymesh.transport._values.tensors import Spec
 
@@ -68,7 +69,7 @@ class PackedValue:
     """Whether it is an `into` that a message with the same head fills by plain copies alone."""
     pinned: Pin | None = None
     into: "PackedValue | None" = None
-    """The parcel whose leaves this one has borrowed."""
+    """The `into` whose leaves this one has borrowed."""
 
     def __init__(self, head: Head, leaves: list[Any], items: list[Item], events: list[Any]):
         self.head = head
@@ -95,7 +96,7 @@ class PackedValue:
         own = self.into or self
         if own.pinned is None:
             return True
-        if own.wrappers and not all(map(own._is_still_wrapped, own.leaves)):
+        if own.wrappers and not all(map(own.is_still_wrapped, own.leaves)):
             own.pinned.fail()
             return False
         return own.pinned.is_intact(own.filling)
@@ -118,7 +119,7 @@ class PackedValue:
         if self.manifest.tensors:
             tensors = pick(self.leaves, self.manifest.tensors)
             if self.wrappers:
-                tensors = [*tensors, *map(self._outermost, tensors)]
+                tensors = [*tensors, *map(self.outermost, tensors)]
             sys.modules["torch"].autograd.graph.increment_version(tensors)
 
     def join(self) -> Any:
@@ -142,11 +143,11 @@ class PackedValue:
             rebuild = pieces.any_dtensor if foreign_pieces else pieces.own_dtensor
             return parts | {"_dtensor": rebuild}
         # The result holds `into`'s own objects, whatever class and attributes the sender's have.
-        own = list(map(into._outermost, self.leaves))
+        own = list(map(into.outermost, self.leaves))
         own_ids = set(map(id, own))
 
         def dtensor(local: Any, *rest: Any) -> Any:
-            return local if id(local) in own_ids else pieces._dtensor(local, *rest)
+            return local if id(local) in own_ids else pieces.as_sent(local, *rest)
 
         return parts | {
             "leaf": own.__getitem__,
@@ -156,13 +157,13 @@ class PackedValue:
             "_dtensor": dtensor,
         }
 
-    def _outermost(self, view: Any) -> Any:
+    def outermost(self, view: Any) -> Any:
         while self.wrappers and id(view) in self.wrappers:
             view = self.wrappers[id(view)]
         return view
 
-    def _is_still_wrapped(self, view: Any) -> bool:
-        outer, start = self._outermost(view), start_of(view)
+    def is_still_wrapped(self, view: Any) -> bool:
+        outer, start = self.outermost(view), start_of(view)
         if outer is view or not start:
             return True
         return any(start_of(inner) == start for _, inner in contents(outer))
@@ -198,14 +199,9 @@ def load_class(pickled: bytes) -> Any:
     return pickle.loads(pickled)
 
 
-# Checkpoints hold skeletons, so these names are a stored format, wherever the functions live.
+# By name alone, so that a stored skeleton loads wherever the functions live.
 _PARTS: dict[str, Callable[..., Any]] = {
-    "_sparse": tensor_kinds._sparse,
-    "_subclassed": tensor_kinds._subclassed,
-    "_array_subclassed": tensor_kinds._array_subclassed,
-    "_set_attributes": tensor_kinds._set_attributes,
-    "_overlapping": tensor_kinds._overlapping,
-    "_device_mesh": pieces._device_mesh,
+    each.__name__: each for each in (*tensor_kinds.REBUILDERS, *pieces.REBUILDERS)
 }
 
 

@@ -84,6 +84,10 @@ def _dtensor(local: Any, _region: Any, spec: Any, requires_grad: bool) -> Any:
     return DTensor(local, spec, requires_grad=requires_grad)
 
 
+as_sent = _dtensor
+"""Checkpoints name that function, so its name is a stored format."""
+
+
 def own_dtensor(local: Any, region: Any, spec: Any, requires_grad: bool) -> Any:
     """In a message or a commit, where a piece must be the one that belongs here."""
     tensor, held = _dtensor(local, region, spec, requires_grad), region and Region(*region)
@@ -185,3 +189,7 @@ def _joined(runs: _Runs) -> _Runs:
             start = joined.pop()[0]
         joined.append((start, stop))
     return joined
+
+
+REBUILDERS = [_device_mesh]
+"""Checkpoints name it too."""

@@ -8,10 +8,10 @@ from collections.abc import Callable
 from typing import Any
 
 from raymesh.errors import ConfigError
-from raymesh.transport._memory.buffers import ADDRESS_SPACE
+from raymesh.transport._memory.addresses import bare_view, start_of, start_of_leaf
 from raymesh.transport._memory.pins import check_extents
 from raymesh.transport._values import pieces, tensor_kinds, tensors
-from raymesh.transport._values.contents import contents, start_of
+from raymesh.transport._values.contents import contents
 from raymesh.transport._values.packed import PackedValue, leaf, load_class
 from raymesh.transport._values.split_cache import SplitCache
 from raymesh.transport._values.staging import Item, Staged, fence
@@ -76,7 +76,7 @@ def splitter_class(base: Any) -> Any:
                 try:
                     key = (value.dtype, value.shape, value.requires_grad, kind)
                     plain = value.is_cpu and value.is_contiguous() and not value.is_neg()
-                    start = value.data_ptr()
+                    start = start_of_leaf(value)
                 except RuntimeError:  # Sparse and nested tensors lack some of these.
                     plain = False
                 if plain and not value.__dict__:
@@ -84,7 +84,7 @@ def splitter_class(base: Any) -> Any:
                         self.unchecked.append(value)
                         self.ends.append(start + spec[0])
                         self.leaves.append(value)
-                        self.items.append(ADDRESS_SPACE[start : start + spec[0]])
+                        self.items.append(bare_view(start, spec[0]))
                         self.specs.append(spec)
                         self.places.append(start)
                         return leaf, (len(self.places) - 1,)

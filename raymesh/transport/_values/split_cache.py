@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from raymesh.transport._memory import pins
-from raymesh.transport._memory.buffers import ADDRESS_SPACE
+from raymesh.transport._memory.addresses import bare_views, start_of_leaf, starts_of_tensors
 from raymesh.transport._values.packed import Head, PackedValue
 from raymesh.transport._values.staging import Item
 from raymesh.transport._values.tensors import plain_tensor_types
@@ -77,7 +77,7 @@ class SplitCache:
         if moved or known.resizes != resizes:
             ends = list(map(operator.add, starts, map(len, known.items)))
             pins.check_extents(tensors, ends)
-            items: list[Item] = list(map(ADDRESS_SPACE.__getitem__, map(slice, starts, ends)))
+            items = bare_views(starts, ends)
             known = self._known[key] = _Known(known.head, starts, resizes, items)
         packed = PackedValue(known.head, tensors, known.items, [])
         packed.starts = starts
@@ -93,7 +93,7 @@ def _look_at_tensor(tensor: Any) -> tuple[Any, list[Any], list[int]] | None:
     if tensor.is_neg() or tensor.is_conj() or tensor.__dict__:
         return None
     key = (type(tensor), tensor.dtype, tensor.shape, tensor.requires_grad)
-    return key, [tensor], [tensor.data_ptr()]
+    return key, [tensor], [start_of_leaf(tensor)]
 
 
 def _look_at_container(
@@ -126,7 +126,7 @@ def _look_at_container(
             names = (tuple(value), pickle.dumps(getattr(value, "__dict__", None)))
         except Exception:
             return None
-    starts = list(map(base.data_ptr, tensors))
+    starts = starts_of_tensors(tensors)
     ties = None
     if len(set(starts)) < len(starts):
         if len(set(map(id, tensors))) < len(tensors):

@@ -142,3 +142,13 @@ def _array_subclassed(kind: type, array: Any) -> Any:
 
 def _set_attributes(tensor: Any, attributes: dict[str, Any]) -> None:
     vars(tensor).update(attributes)
+
+
+REBUILDERS: list[Callable[..., Any]] = [
+    _sparse,
+    _overlapping,
+    _subclassed,
+    _array_subclassed,
+    _set_attributes,
+]
+"""Checkpoints name these functions, so their names are a stored format."""

@@ -5,7 +5,8 @@ import sys
 from typing import Any, NamedTuple
 
 from raymesh.errors import ConfigError
-from raymesh.transport._memory.buffers import ADDRESS_SPACE, POOLED_FROM, Pool
+from raymesh.transport._memory.addresses import bare_view, start_of_leaf
+from raymesh.transport._memory.buffers import POOLED_FROM, Pool
 from raymesh.transport._memory.pins import check_storage
 from raymesh.transport._values.staging import Item, Staged
 
@@ -65,13 +66,12 @@ def describe(value: Any) -> tuple[Spec, Item, Any]:
         order = None
     if array:
         spec = Spec(nbytes, "array", value.dtype, shape, order, "cpu", False)
-        start = value.__array_interface__["data"][0]
     else:
         kind = "parameter" if type(value) is plain_tensor_types()[1] else "tensor"
         dtype = sys.intern(str(value.dtype).removeprefix("torch."))
         spec = Spec(nbytes, kind, dtype, shape, order, value.device.type, value.requires_grad)
-        start = value.data_ptr()
-    place = start if dense else (start, shape, strides, spec.dtype)
+    start = start_of_leaf(value)
+    place: Any = start if dense else (start, shape, strides, spec.dtype)
     if array or not value.is_cpu or _is_lazy(value):
         place = (place,) if array else (place, value.device, value.is_conj(), value.is_neg())
     return spec, item_of(value, order), place
@@ -83,12 +83,9 @@ def item_of(value: Any, order: tuple[int, ...] | None = None) -> Item:
     if is_plain_array(value):
         if not value.flags.c_contiguous:
             return Staged(value)
-        start = value.__array_interface__["data"][0]
-    else:
-        if not (value.is_cpu and value.is_contiguous()) or _is_lazy(value):
-            return Staged(value.detach())
-        start = value.data_ptr()
-    return ADDRESS_SPACE[start : start + value.nbytes]
+    elif not (value.is_cpu and value.is_contiguous()) or _is_lazy(value):
+        return Staged(value.detach())
+    return bare_view(start_of_leaf(value), value.nbytes)
 
 
 def check_fillable(value: Any) -> None:

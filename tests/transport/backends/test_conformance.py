@@ -23,10 +23,10 @@ class NixlAsOnRdma(lookup("nixl")):
 
     name = "nixl-arenas"
 
-    def register(self, kind, address, size, device_index):
-        if size > 2**40:
+    def register(self, kind, span, device_index):
+        if span[1] > 2**40:
             raise MemoryError
-        return super().register(kind, address, size, device_index)
+        return super().register(kind, span, device_index)
 
 
 class TestNixlArenas(Conformance):

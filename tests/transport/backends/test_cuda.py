@@ -4,7 +4,6 @@ import pytest
 import torch
 from waiting import WAIT
 
-from raymesh._tasks import launch
 from raymesh.transport import Ability, _registry
 from raymesh.transport._harness import Remote, echo, start_endpoint, stop_endpoint
 
@@ -77,6 +76,6 @@ def test_a_snapshot_leaves_the_gpu_and_returns_to_it(ends):
 
     value = torch.rand(SIZE, device="cuda")
     snapshot = here.snapshots.take("key", here.local.split(value))
-    launch(here.snapshots.publish(snapshot, version), here.loop).result(WAIT)
-    got, _ = launch(here.snapshots.read_own("key", 1, None), here.loop).result(WAIT)
+    here.tasks.launch(here.snapshots.publish(snapshot, version)).result(WAIT)
+    got, _ = here.tasks.launch(here.snapshots.read_own("key", 1, None)).result(WAIT)
     assert got.is_cuda and torch.equal(got, value)

@@ -8,7 +8,7 @@ from two_ends import MIB, scripted
 from waiting import WAIT, until
 
 from raymesh import ConfigError
-from raymesh.transport._memory import pins as _storage
+from raymesh.transport._memory import pins
 from raymesh.transport._messaging import inbox as _inbox
 
 
@@ -124,5 +124,5 @@ def test_resizing_keeps_its_meaning_and_frees_the_memory_after_a_call(ends):
     calls = [ends.recv(into=into, tag=1), ends.send(value, tag=1)]
     for call in calls:
         call.result(WAIT)
-    pins = [pin for pin in list(_storage._pins) if getattr(pin(), "_outcome", list)() in calls]
-    until(lambda: not any(pin() for pin in pins))
+    held = [pin for pin in list(pins._pins) if getattr(pin(), "_outcome", list)() in calls]
+    until(lambda: not any(pin() for pin in held))

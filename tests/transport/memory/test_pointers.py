@@ -6,7 +6,7 @@ import weakref
 import numpy as np
 import pytest
 
-from raymesh.lightgbm._engine.pointers import PointerTable
+from raymesh.transport._memory.pointers import PointerTable
 
 
 def test_c_follows_the_pointers_after_the_caller_drops_the_array():

@@ -245,7 +245,7 @@ def test_a_result_is_the_receivers_own_while_any_view_of_it_lives(ends):
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_pushed_messages_of_any_size_survive_the_trays_wrapping(ends, seed):
+def test_pushed_messages_of_any_size_survive_the_push_rings_wrapping(ends, seed):
     chance = numpy.random.default_rng(seed)
     for _ in range(2):
         ends.pass_on(block(0))
@@ -257,7 +257,7 @@ def test_pushed_messages_of_any_size_survive_the_trays_wrapping(ends, seed):
     receives += [ends.recv() for _ in sizes[100:]]
     for number, (size, receive) in enumerate(zip(sizes, receives, strict=True)):
         assert numpy.array_equal(receive.result(WAIT), block(number, size))
-    assert ends.a.peer(ends.b.local.address, dial=False).outgoing_tray.mapped
+    assert ends.a.peer(ends.b.local.address, dial=False).outgoing_ring.mapped
 
 
 def test_a_remembered_structure_follows_every_change_to_its_tensors(ends):

@@ -1,20 +1,22 @@
 """Connections between live endpoints break, and messages still arrive once and in order."""
 
+import asyncio
 import contextlib
 import os
 import random
 import socket
+import threading
 
 import numpy
 import psutil
 import pytest
-from two_ends import MIB, block, on_its_loop
+from two_ends import MIB, block, on_its_loop, scripted
 from waiting import WAIT, until
 
 from raymesh import MemberLostError, TransportError
-from raymesh._tasks import launch
 from raymesh.transport._harness import Remote, echo
-from raymesh.transport._messaging import peer as _peer
+from raymesh.transport._messaging import peer as peers
+from raymesh.transport._messaging.protocol import Credit
 
 
 def connections():
@@ -81,7 +83,7 @@ def test_after_an_outage_the_calls_in_flight_have_failed_and_later_ones_work(end
     waiting = ends.recv(tag="other")
     ends.route()
     with monkeypatch.context() as outage:
-        outage.setattr(_peer, "dial", unreachable)
+        outage.setattr(peers, "dial", unreachable)
         reset_links(ends.a)
         with pytest.raises(MemberLostError, match="No route"):
             waiting.result(WAIT)
@@ -100,8 +102,8 @@ def test_a_message_that_cant_be_handled_is_an_error_and_spares_the_rest_of_its_b
 
     def post_batch():
         peer = ends.a.peer(ends.b.local.address)
-        peer.post(("credit", Unloadable()))
-        peer.post(("credit", "not a number"))
+        peer.post(Credit(Unloadable()))
+        peer.post(Credit("not a number"))
         ends.send("behind them")
 
     waiting = ends.recv(tag="other")
@@ -115,9 +117,40 @@ def test_a_message_that_cant_be_handled_is_an_error_and_spares_the_rest_of_its_b
 
 @pytest.mark.parametrize("bits", [47, 48, 52])
 def test_nixl_covers_every_address_that_a_process_can_have(ends, bits):
-    nixl = launch(ends.a.local.transport("nixl"), ends.a.loop).result(WAIT)
+    nixl = ends.a.tasks.launch(ends.a.local.transport("nixl")).result(WAIT)
     if nixl.everything is None:
         pytest.skip("on RDMA hardware only the arenas are registered")
     top = nixl.api.nixlXferDList(nixl.api.DRAM_SEG, [(2**bits - MIB, 4096, 0)])
     nixl.agent.releasedDlistH(prepared := nixl.agent.prepXferDlist(top, nixl.backends))
     assert prepared
+
+
+def test_closing_an_endpoint_ends_its_tasks_and_the_calls_that_wait_on_them(ends):
+    reached = threading.Event()
+
+    async def stall(sending, _call):
+        reached.set()
+        await asyncio.Event().wait()
+
+    scripted(stall)
+    calls = [ends.send(block(1, 3 * MIB)), ends.recv()]
+    assert reached.wait(WAIT)
+    for endpoint in (ends.a, ends.b):
+        assert asyncio.all_tasks(endpoint.loop)
+        endpoint.loop.call_soon_threadsafe(endpoint.close)
+    for call in calls:
+        with pytest.raises(MemberLostError):
+            call.result(WAIT)
+    until(lambda: not asyncio.all_tasks(ends.a.loop) | asyncio.all_tasks(ends.b.loop))
+
+
+def test_an_error_in_a_peers_task_fails_the_calls_that_wait_on_the_pair(ends, caplog):
+    async def faulty():
+        raise KeyError("a fault")
+
+    waiting = ends.recv()
+    ends.route()
+    on_its_loop(ends.a, lambda: ends.a.peer(ends.b.local.address).tasks.start(faulty()))
+    with pytest.raises(TransportError, match="a fault"):
+        waiting.result(WAIT)
+    assert "in faulty" in caplog.text

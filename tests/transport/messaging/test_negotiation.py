@@ -2,6 +2,7 @@ import pytest
 
 from raymesh import ConfigError
 from raymesh.transport import Ability, Host, Transport, _registry, register
+from raymesh.transport._interface import SharingAbility
 from raymesh.transport._messaging.negotiation import Abilities, Negotiation, negotiate
 
 NAMES = {"shm", "tcp", "nixl", "gloo", "nccl"}
@@ -10,7 +11,7 @@ MISSING = Ability(problem="it isn't installed")
 
 def end(host="a", gpu=None, device="cuda", rdma=False, **overrides):
     abilities = {
-        "shm": Ability(speed=100, domain=host),
+        "shm": SharingAbility(speed=100, domain=host),
         "tcp": Ability(speed=50),
         "nixl": Ability(speed=80 if rdma else 20),
         "gloo": Ability(speed=30),
