@@ -36,7 +36,9 @@ class _Known:
 class SplitCache:
     def __init__(self, split: Callable[[Any, bool], PackedValue]) -> None:
         self._split = split
-        self._known: dict[Any, _Known] = {}
+        # Apart, since a member often sends and receives one structure, in different tensors.
+        self._sent: dict[Any, _Known] = {}
+        self._filled: dict[Any, _Known] = {}
 
     def __call__(self, value: Any, filling: bool = False) -> PackedValue:
         if value is None:
@@ -60,7 +62,8 @@ class SplitCache:
         self, value: Any, filling: bool, key: Any, tensors: list[Any], starts: list[int]
     ) -> PackedValue:
         resizes = pins.resizes
-        known = self._known.get(key)
+        cache = self._filled if filling else self._sent
+        known = cache.get(key)
         moved = known is None or known.starts != starts
         if moved and not all(map(_IS_CPU, tensors)):  # Else the addresses show the device.
             return self._split(value, filling)
@@ -70,15 +73,15 @@ class SplitCache:
             if len(packed.leaves) == len(tensors) and all(
                 map(operator.is_, packed.leaves, tensors)
             ):
-                if len(self._known) >= _REMEMBERED:
-                    self._known.clear()
-                self._known[key] = _Known(packed.head, starts, resizes, packed.items)
+                if len(cache) >= _REMEMBERED:
+                    cache.clear()
+                cache[key] = _Known(packed.head, starts, resizes, packed.items)
             return packed
         if moved or known.resizes != resizes:
             ends = list(map(operator.add, starts, map(len, known.items)))
             pins.check_extents(tensors, ends)
             items = bare_views(starts, ends)
-            known = self._known[key] = _Known(known.head, starts, resizes, items)
+            known = cache[key] = _Known(known.head, starts, resizes, items)
         packed = PackedValue(known.head, tensors, known.items, [])
         packed.starts = starts
         if filling:
