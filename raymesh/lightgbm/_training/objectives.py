@@ -201,7 +201,9 @@ class Objective:
                 return np.sign(score - label), 1
             case "mape":
                 return np.sign(score - label) / np.maximum(1, np.abs(label)), 1
-        return score - label, 1
+            case "regression":
+                return score - label, 1
+        raise ConfigError(f"raymesh has no gradients for the objective {self.name}")
 
     def _logistic(self, score: Array, positive: Array) -> tuple[Array, Array]:
         slope = positive * np.float32(2 * self.sigmoid) - np.float32(self.sigmoid)
