@@ -9,14 +9,17 @@ from _harness import report
 from raymesh import Scale
 from raymesh._scaling.allocate import Claim, allocate
 from raymesh._scaling.demand import requests
-from raymesh._scaling.nodes import Node
-from raymesh._scaling.policy import Running, decide
+from raymesh._scaling.nodes import NodeResources
+from raymesh._scaling.policy import RunningGroup, decide
 
 
 def cluster(size):
     """Ten nodes per lease. Running leases fill every GPU, so the others have to take from them."""
     chance = random.Random(0)
-    nodes = [Node(f"n{n}", {"CPU": 32, "GPU": 4}, {"zone": f"z{n % 3}"}) for n in range(10 * size)]
+    nodes = [
+        NodeResources(f"n{n}", {"CPU": 32, "GPU": 4}, {"zone": f"z{n % 3}"})
+        for n in range(10 * size)
+    ]
     places = [node.id for node in nodes for _ in range(4)]
     claims = []
     for number in range(size):
@@ -40,7 +43,7 @@ def one_decision(nodes, claims):
     for claim, grant in zip(claims, allocate(nodes, claims), strict=True):
         held = [node for block in claim.held for node in block]
         requests(claim.scale, held, grant.size, nodes, [], [])
-        decide(claim.scale, Running(len(held), 0, 0) if held else None, grant.size, now=60)
+        decide(claim.scale, RunningGroup(len(held), 0, 0) if held else None, grant.size, now=60)
     return time.perf_counter() - start
 
 

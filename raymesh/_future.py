@@ -247,8 +247,8 @@ def report_long_waits(now: float) -> None:
     longest = 0.0
     with _lock:
         for future, seen in _waits.copy().items():
-            since, patience = _waits[future] = seen or (now - _REPORT_INTERVAL, LONG_WAIT)
-            if now - since >= patience:
+            since, next_report = _waits[future] = seen or (now - _REPORT_INTERVAL, LONG_WAIT)
+            if now - since >= next_report:
                 _waits[future] = (since, 2 * (now - since))
                 overdue[future._log, _text(future._waiting_for or "")] += 1
                 longest = max(longest, now - since)

@@ -164,7 +164,7 @@ class Slot:
 
 
 @dataclass(frozen=True)
-class Offer:
+class SlotOffer:
     """The slots that a group should have members in."""
 
     lease: str
@@ -227,7 +227,7 @@ class Traffic:
 
 
 @dataclass(frozen=True)
-class MeetingArrival:
+class RendezvousArrival:
     member: str
     ticket: str
     purpose: str
@@ -274,4 +274,4 @@ class Heartbeat:
     """The watched processes that a signal has stopped."""
 
 
-Event = PresenceLost | Offer | Refusal | Loss | Superseded
+Event = PresenceLost | SlotOffer | Refusal | Loss | Superseded

@@ -32,6 +32,8 @@ def test_the_campaign_notices_a_broken_promise(event, complaint, monkeypatch):
     monkeypatch.syspath_prepend(CAMPAIGN)
     campaign = runpy.run_path(str(CAMPAIGN / "__main__.py"))
     events = [{"kind": "committed", "step": 7, "time": 1.0}, event]
-    stage = SimpleNamespace(since=lambda _, kind: [each for each in events if each["kind"] == kind])
+    testbed = SimpleNamespace(
+        since=lambda _, kind: [each for each in events if each["kind"] == kind]
+    )
     with pytest.raises(campaign["Violation"], match=complaint):
-        campaign["check_events"](stage, 0, "MemberLostError")
+        campaign["check_events"](testbed, 0, "MemberLostError")

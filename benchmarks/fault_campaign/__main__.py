@@ -27,7 +27,7 @@ from pathlib import Path
 import psutil
 import ray
 from faults import FAULTS
-from stage import Stage, Violation
+from testbed import Testbed, Violation
 from workloads import SCALE, WORKLOADS
 
 from raymesh.testing import Cluster
@@ -43,69 +43,69 @@ def plan(count, seed, workloads, kinds):
     return {w: [kind for each, kind in chosen[:count] if each == w] for w in workloads}
 
 
-def strike(stage, kind, rng):
+def strike(testbed, kind, rng):
     """One fault. Returns the longest time without progress that followed it."""
     fault = FAULTS[kind]
 
     def whole_group():
-        stage.mend()
-        members = stage.members()
+        testbed.mend()
+        members = testbed.members()
         return len(members) == SCALE.max and members
 
     while True:
-        stage.until("the group to grow", whole_group)
-        stage.progress()
+        testbed.until("the group to grow", whole_group)
+        testbed.progress()
         time.sleep(rng.uniform(0, 0.3))
         if not (before := whole_group()):
             continue
-        mark, began = stage.mark(), time.time()
+        mark, began = testbed.mark(), time.time()
         with contextlib.suppress(psutil.NoSuchProcess):  # the target's fit has just ended
-            lost = fault.inject(stage, rng, rng.choice(before)) or set()
+            lost = fault.inject(testbed, rng, rng.choice(before)) or set()
             break
-    stage.progress()
+    testbed.progress()
 
     # Inside mesh.run a loss is no error, and a survivor may be replaced for being stuck.
-    in_a_run = stage.workload in ("training", "lightgbm")
-    check_events(stage, mark, None if in_a_run and fault.spares else fault.errors)
-    if fault.spares and stage.workload != "lightgbm" and not (lost and in_a_run):
-        missing = {m.pid for m in before} - lost - {m.pid for m in stage.members()}
+    in_a_run = testbed.workload in ("training", "lightgbm")
+    check_events(testbed, mark, None if in_a_run and fault.spares else fault.errors)
+    if fault.spares and testbed.workload != "lightgbm" and not (lost and in_a_run):
+        missing = {m.pid for m in before} - lost - {m.pid for m in testbed.members()}
         if missing:
             raise Violation(f"members {sorted(missing)} were replaced for no reason")
-    moments = [began, *(event["time"] for event in stage.since(mark, "progress"))]
+    moments = [began, *(event["time"] for event in testbed.since(mark, "progress"))]
     return max(later - earlier for earlier, later in itertools.pairwise(moments))
 
 
-def check_events(stage, mark, allowed):
-    for event in stage.since(mark, "wrong"):
+def check_events(testbed, mark, allowed):
+    for event in testbed.since(mark, "wrong"):
         raise Violation(f"wrong data: {event['message']}")
-    for event in stage.since(mark, "error"):
+    for event in testbed.since(mark, "error"):
         text = f"{event['type']}: {event['message']}"
         if not (allowed and re.search(allowed, text)):
             raise Violation(f"unexpected {text}")
-    commits = stage.since(0, "committed")
-    for event in stage.since(mark, "restored"):
+    commits = testbed.since(0, "committed")
+    for event in testbed.since(mark, "restored"):
         promised = max((c["step"] for c in commits if c["time"] < event["asked"]), default=0)
         if event["step"] < promised:
             raise Violation(f"lost commits: step {event['step']} restored after {promised}")
 
 
-def episode(stage, workload, kinds, report):
+def episode(testbed, workload, kinds, report):
     """Works through `kinds` on one driver, up to the first violation."""
     kind = "start"
     try:
-        stage.begin(workload)
+        testbed.begin(workload)
         while kinds:
             kind = kinds.pop(0)
-            rng = random.Random(f"{stage.seed} {workload} {len(kinds)}")
-            report.passed(workload, kind, strike(stage, kind, rng))
-        kind, mark = "close", stage.mark()
-        stage.end((stage.folder / "stop").touch)
-        check_events(stage, mark, None)
-        check_events(stage, 0, ".")  # also the time between the faults
+            rng = random.Random(f"{testbed.seed} {workload} {len(kinds)}")
+            report.passed(workload, kind, strike(testbed, kind, rng))
+        kind, mark = "close", testbed.mark()
+        testbed.end((testbed.folder / "stop").touch)
+        check_events(testbed, mark, None)
+        check_events(testbed, 0, ".")  # also the time between the faults
     except Violation as violation:
-        report.failed(workload, kind, violation, stage)
+        report.failed(workload, kind, violation, testbed)
     finally:
-        stage.kill_driver()
+        testbed.kill_driver()
 
 
 class Report:
@@ -117,12 +117,12 @@ class Report:
         self.pauses[kind].append(pause)
         self.say(f"ok      {workload:9} {kind:24} paused {pause:4.1f} s")
 
-    def failed(self, workload, kind, violation, stage):
+    def failed(self, workload, kind, violation, testbed):
         self.violations.append(violation)
         kept = Path(tempfile.mkdtemp(prefix="raymesh-violation-"))
         for name in ("events", "driver.log"):
-            shutil.copy(stage.folder / name, kept)
-        (kept / "status").write_text(str(stage.status()))
+            shutil.copy(testbed.folder / name, kept)
+        (kept / "status").write_text(str(testbed.status()))
         self.say(f"FAILED  {workload:9} {kind:24} {violation}\n        see {kept}")
 
     def summary(self):
@@ -135,7 +135,7 @@ class Report:
 
 
 @contextlib.contextmanager
-def fresh_stage(seed):
+def fresh_testbed(seed):
     with tempfile.TemporaryDirectory() as folder, Cluster(hosts=True, num_cpus=0) as cluster:
         ray.init(cluster.address, logging_level=logging.ERROR, log_to_driver=False)
         signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # to unmount the disk
@@ -145,7 +145,7 @@ def fresh_stage(seed):
         try:
             # Ray prints pages about each node that dies.
             with open(Path(folder, "driver.log"), "a") as log, contextlib.redirect_stdout(log):
-                yield Stage(cluster, Path(folder), seed)
+                yield Testbed(cluster, Path(folder), seed)
         finally:
             subprocess.run(["umount", "--lazy", disk], check=True)
 
@@ -164,10 +164,10 @@ def main():
     remaining, report = plan(options.faults, options.seed, workloads, kinds), Report()
     while any(remaining.values()):
         known = len(report.violations)
-        with fresh_stage(options.seed) as stage:
+        with fresh_testbed(options.seed) as testbed:
             for workload, faults in remaining.items():
                 if faults and len(report.violations) == known:  # else the cluster is in doubt
-                    episode(stage, workload, faults, report)
+                    episode(testbed, workload, faults, report)
     report.summary()
     sys.exit(bool(report.violations))
 

@@ -1,6 +1,6 @@
 """The faults. Each injects itself, waits for the outcome that it should have, and undoes itself.
 
-A fault gets the stage, a seeded generator, and a member to aim at (or at whose node to aim).
+A fault gets the testbed, a seeded generator, and a member to aim at (or at whose node to aim).
 """
 
 import contextlib
@@ -18,7 +18,7 @@ from pathlib import Path
 import psutil
 import ray
 import workloads
-from stage import HANG, Violation, is_running
+from testbed import HANG, Violation, is_running
 
 import raymesh
 
@@ -46,22 +46,22 @@ def fault(errors=None, spares=None, only=tuple(workloads.WORKLOADS)):
     return register
 
 
-def replaced(stage, pids):
+def replaced(testbed, pids):
     def done():
-        members = stage.members()
+        members = testbed.members()
         return members and not pids & {member.pid for member in members}
 
-    stage.until("the lost members to be replaced", done)
-    stage.progress()
+    testbed.until("the lost members to be replaced", done)
+    testbed.progress()
     return pids
 
 
-def neighbours(stage, member):
-    return {other.pid for other in stage.members() if other.node_id == member.node_id}
+def neighbours(testbed, member):
+    return {other.pid for other in testbed.members() if other.node_id == member.node_id}
 
 
-def agent_of(stage, member):
-    (node,) = (node for node in stage.status().nodes if node.node_id == member.node_id)
+def agent_of(testbed, member):
+    (node,) = (node for node in testbed.status().nodes if node.node_id == member.node_id)
     return node.agent_pid
 
 
@@ -92,10 +92,10 @@ def filled(folder):
         (folder / "filler").unlink(missing_ok=True)
 
 
-def child_of(stage, pid):
-    mark = stage.mark()
-    (stage.folder / f"fork-{pid}").touch()
-    (event,) = stage.until("a fork", lambda: stage.since(mark, "forked"))
+def child_of(testbed, pid):
+    mark = testbed.mark()
+    (testbed.folder / f"fork-{pid}").touch()
+    (event,) = testbed.until("a fork", lambda: testbed.since(mark, "forked"))
     return psutil.Process(event["child"])
 
 
@@ -136,64 +136,64 @@ def reset_connections(pid, others):
 
 
 @fault(LOSS, spares="others")
-def kill_member(stage, rng, member):
+def kill_member(testbed, rng, member):
     psutil.Process(member.pid).kill()
-    return replaced(stage, {member.pid})
+    return replaced(testbed, {member.pid})
 
 
 @fault(LOSS, spares="others")
-def kill_member_in_recovery(stage, rng, member):
+def kill_member_in_recovery(testbed, rng, member):
     """A second death meets the recovery from the first, in a survivor or in the replacement."""
     psutil.Process(member.pid).kill()
     time.sleep(rng.choice([0.01, 0.1, 1, 3]) * rng.random())
-    status = stage.status()
+    status = testbed.status()
     others = [m.pid for m in status.members if m.pid != member.pid and m.state != "lost"]
     victims = rng.sample(others, min(len(others), 1))
     for pid in victims:
         psutil.Process(pid).kill()
-    return replaced(stage, {member.pid, *victims})
+    return replaced(testbed, {member.pid, *victims})
 
 
 @fault(LOSS, spares="others", only=("sends", "fetches", "training"))
-def kill_forked_member(stage, rng, member):
-    child = child_of(stage, member.pid)
-    stage.progress()
-    lost = kill_member(stage, rng, member)
-    stage.until("its child to end", lambda: not is_running(child))
+def kill_forked_member(testbed, rng, member):
+    child = child_of(testbed, member.pid)
+    testbed.progress()
+    lost = kill_member(testbed, rng, member)
+    testbed.until("its child to end", lambda: not is_running(child))
     return lost
 
 
 @fault(spares="all")
-def reset_between_members(stage, rng, member):
+def reset_between_members(testbed, rng, member):
     """In a run it meets Gloo's or LightGBM's sockets too, and may leave members stuck in them."""
-    in_a_run = stage.workload in ("training", "lightgbm")
-    others = [other.pid for other in stage.members() if other.pid != member.pid]
+    in_a_run = testbed.workload in ("training", "lightgbm")
+    others = [other.pid for other in testbed.members() if other.pid != member.pid]
     for _ in range(1 if in_a_run else 5):
-        stage.until("a connection", lambda: reset_connections(member.pid, others))
-        stage.progress()
+        testbed.until("a connection", lambda: reset_connections(member.pid, others))
+        testbed.progress()
     return {member.pid} if in_a_run else None
 
 
 @fault(spares="all")
-def reset_at_coordinator(stage, rng, member):
-    others = [stage.driver.pid, *(each.pid for each in stage.members())]
-    if not reset_connections(stage.status().coordinator_pid, others):
+def reset_at_coordinator(testbed, rng, member):
+    others = [testbed.driver.pid, *(each.pid for each in testbed.members())]
+    if not reset_connections(testbed.status().coordinator_pid, others):
         raise Violation("the coordinator has no connection to reset")
     time.sleep(SHORT)
 
 
 @fault(spares="all", only=("sends", "fetches"))
-def cancel_transfers(stage, rng, member):
-    mark = stage.mark()
-    (stage.folder / "cancel").touch()
+def cancel_transfers(testbed, rng, member):
+    mark = testbed.mark()
+    (testbed.folder / "cancel").touch()
     try:
-        stage.until("the cancellations", lambda: len(stage.since(mark, "cancelled")) >= 5)
+        testbed.until("the cancellations", lambda: len(testbed.since(mark, "cancelled")) >= 5)
     finally:
-        (stage.folder / "cancel").unlink()
+        (testbed.folder / "cancel").unlink()
 
 
 @fault(spares="all")
-def cancel_spawns(stage, rng, member):
+def cancel_spawns(testbed, rng, member):
     """Those of a second driver."""
     with raymesh.start(name=workloads.MESH) as mesh:
         for _ in range(10):
@@ -201,48 +201,48 @@ def cancel_spawns(stage, rng, member):
             time.sleep(rng.choice([0, 0.001, 0.01, 0.1, 1]) * rng.random())
             if not spawning.cancel():
                 spawning.result().close()
-        stage.until(
+        testbed.until(
             "their leases to be freed",
-            lambda: not any(each.group.startswith("object") for each in stage.status().leases),
+            lambda: not any(each.group.startswith("object") for each in testbed.status().leases),
         )
 
 
 @fault(LOSS, spares="others")
-def freeze_member(stage, rng, member):
+def freeze_member(testbed, rng, member):
     with frozen(member.pid):
         if rng.random() < 0.5:
-            return replaced(stage, {member.pid})
+            return replaced(testbed, {member.pid})
         time.sleep(SHORT)
     return set()
 
 
 @fault(spares="all")
-def kill_agent(stage, rng, member):
-    old = stage.until("an agent", lambda: agent_of(stage, member))
+def kill_agent(testbed, rng, member):
+    old = testbed.until("an agent", lambda: agent_of(testbed, member))
     psutil.Process(old).kill()
-    stage.until("a new agent", lambda: agent_of(stage, member) not in (None, old))
+    testbed.until("a new agent", lambda: agent_of(testbed, member) not in (None, old))
 
 
 @fault(spares="all")
-def freeze_agent(stage, rng, member):
-    with frozen(stage.until("an agent", lambda: agent_of(stage, member))):
+def freeze_agent(testbed, rng, member):
+    with frozen(testbed.until("an agent", lambda: agent_of(testbed, member))):
         time.sleep(rng.choice([SHORT, LONG]))
 
 
 @fault(LOSS, spares="others")
-def kill_node(stage, rng, member):
-    pids = neighbours(stage, member)
-    stage.cluster.kill_node(stage.nodes.pop(member.node_id))
-    return replaced(stage, pids)
+def kill_node(testbed, rng, member):
+    pids = neighbours(testbed, member)
+    testbed.cluster.kill_node(testbed.nodes.pop(member.node_id))
+    return replaced(testbed, pids)
 
 
-def outage(stage, rng, member, begin, end):
+def outage(testbed, rng, member, begin, end):
     """Either a blip that costs nothing, or the node comes back after it has been replaced."""
-    node, pids = stage.nodes[member.node_id], neighbours(stage, member)
+    node, pids = testbed.nodes[member.node_id], neighbours(testbed, member)
     begin(node)
     try:
         if rng.random() < 0.75:
-            return replaced(stage, pids)
+            return replaced(testbed, pids)
         time.sleep(SHORT)
         return set()
     finally:
@@ -250,102 +250,102 @@ def outage(stage, rng, member, begin, end):
 
 
 @fault(LOSS, spares="others")
-def freeze_node(stage, rng, member):
-    return outage(stage, rng, member, stage.cluster.freeze_node, stage.cluster.thaw_node)
+def freeze_node(testbed, rng, member):
+    return outage(testbed, rng, member, testbed.cluster.freeze_node, testbed.cluster.thaw_node)
 
 
 @fault(LOSS, spares="others")
-def cut_link(stage, rng, member):
-    return outage(stage, rng, member, stage.cluster.cut_node, stage.cluster.reconnect_node)
+def cut_link(testbed, rng, member):
+    return outage(testbed, rng, member, testbed.cluster.cut_node, testbed.cluster.reconnect_node)
 
 
 @fault("coordinator")
-def kill_coordinator(stage, rng, member):
-    mark = stage.mark()
-    psutil.Process(stage.status().coordinator_pid).kill()
-    stage.until("the driver to hear of it", lambda: stage.since(mark, "restarted"))
+def kill_coordinator(testbed, rng, member):
+    mark = testbed.mark()
+    psutil.Process(testbed.status().coordinator_pid).kill()
+    testbed.until("the driver to hear of it", lambda: testbed.since(mark, "restarted"))
 
 
 @fault(spares="all")
-def freeze_coordinator(stage, rng, member):
-    with frozen(stage.status().coordinator_pid):
+def freeze_coordinator(testbed, rng, member):
+    with frozen(testbed.status().coordinator_pid):
         time.sleep(rng.choice([SHORT, LONG]))
 
 
 @fault()
-def kill_driver(stage, rng, member):
-    stage.kill_driver()
-    stage.expect_nothing_left()
-    stage.start_driver()
+def kill_driver(testbed, rng, member):
+    testbed.kill_driver()
+    testbed.expect_nothing_left()
+    testbed.start_driver()
 
 
 @fault()
-def kill_forked_driver(stage, rng, member):
+def kill_forked_driver(testbed, rng, member):
     """The child lives until the next driver has taken the checkpoints over."""
-    child = child_of(stage, stage.driver.pid)
+    child = child_of(testbed, testbed.driver.pid)
     try:
-        kill_driver(stage, rng, member)
-        stage.progress()
+        kill_driver(testbed, rng, member)
+        testbed.progress()
     finally:
         child.kill()
 
 
 @fault()
-def kill_starting_driver(stage, rng, member):
-    kill_driver(stage, rng, member)
-    stage.until("its coordinator", lambda: ray.util.list_named_actors(all_namespaces=True))
+def kill_starting_driver(testbed, rng, member):
+    kill_driver(testbed, rng, member)
+    testbed.until("its coordinator", lambda: ray.util.list_named_actors(all_namespaces=True))
     time.sleep(rng.uniform(0, 6))
-    kill_driver(stage, rng, member)
+    kill_driver(testbed, rng, member)
 
 
 @fault()
-def kill_one_of_two_drivers(stage, rng, member):
-    theirs = [psutil.Process(other.pid) for other in stage.members()]
+def kill_one_of_two_drivers(testbed, rng, member):
+    theirs = [psutil.Process(other.pid) for other in testbed.members()]
     with raymesh.start(name=workloads.MESH) as mesh:
         ours = mesh.spawn(object, scale=raymesh.Scale(1, cpus=0), name="bystander").result(HANG)
-        stage.kill_driver()
-        stage.until("its members to die", lambda: not any(map(is_running, theirs)))
-        stage.until("its lease to be freed", lambda: len(stage.status().leases) == 1)
+        testbed.kill_driver()
+        testbed.until("its members to die", lambda: not any(map(is_running, theirs)))
+        testbed.until("its lease to be freed", lambda: len(testbed.status().leases) == 1)
         if ours.call(lambda _: raymesh.context().generation).result(HANG) != [ours.generation]:
             raise Violation("the other driver's group has changed")
-    stage.expect_nothing_left()
-    stage.start_driver()
+    testbed.expect_nothing_left()
+    testbed.start_driver()
 
 
 @fault()
-def interrupt_driver(stage, rng, member):
-    stage.end(lambda: stage.driver.send_signal(signal.SIGINT))
-    stage.start_driver()
+def interrupt_driver(testbed, rng, member):
+    testbed.end(lambda: testbed.driver.send_signal(signal.SIGINT))
+    testbed.start_driver()
 
 
 @fault(spares="all")
-def freeze_driver(stage, rng, member):
-    with frozen(stage.driver.pid):
+def freeze_driver(testbed, rng, member):
+    with frozen(testbed.driver.pid):
         time.sleep(rng.choice([SHORT, 45]))
 
 
 @fault(LOSS, spares="others")
-def fill_shm(stage, rng, member):
+def fill_shm(testbed, rng, member):
     """Also kills a member, because its replacement needs shared memory that is new."""
 
     def resize(node, size):
-        enter = ["nsenter", "--mount", "--target", str(stage.raylet(node).pid)]
+        enter = ["nsenter", "--mount", "--target", str(testbed.raylet(node).pid)]
         subprocess.run([*enter, "mount", "-o", f"remount,size={size}", "/dev/shm"], check=True)
 
     with contextlib.ExitStack() as undo:
-        for node in stage.nodes.values():
-            shm = stage.shm(node)
+        for node in testbed.nodes.values():
+            shm = testbed.shm(node)
             resize(node, shutil.disk_usage(shm).used + (64 << 20))
             undo.callback(resize, node, "50%")
             undo.enter_context(filled(shm))
-        stage.progress()
-        lost = kill_member(stage, rng, member)
-        stage.until("the group to grow", lambda: len(stage.members()) == workloads.SCALE.max)
-        stage.progress()
+        testbed.progress()
+        lost = kill_member(testbed, rng, member)
+        testbed.until("the group to grow", lambda: len(testbed.members()) == workloads.SCALE.max)
+        testbed.progress()
     return lost
 
 
 @fault(spares="all", only=("training", "lightgbm"))
-def fill_disk(stage, rng, member):
-    with filled(stage.disk):
+def fill_disk(testbed, rng, member):
+    with filled(testbed.disk):
         time.sleep(2 * SHORT)

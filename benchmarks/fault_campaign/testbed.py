@@ -24,7 +24,7 @@ class Violation(Exception):
     """raymesh broke a promise."""
 
 
-class Stage:
+class Testbed:
     def __init__(self, cluster, folder, seed):
         self.cluster, self.folder, self.seed = cluster, folder, seed
         self.disk = folder / "disk"

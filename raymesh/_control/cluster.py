@@ -14,9 +14,9 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raymesh._control.agent import Agent
-from raymesh._control.state import MemberRecord, Signal, State
+from raymesh._control.state import CoordinatorState, MemberRecord, Signal
 from raymesh._messages import CONCURRENCY, NAMESPACE
-from raymesh._scaling.nodes import Node
+from raymesh._scaling.nodes import NodeResources
 from raymesh._status import NodeStatus
 from raymesh.errors import TransportError
 
@@ -31,22 +31,25 @@ _Agent: Any = ray.remote(Agent)
 
 @dataclass(eq=False)
 class NodeRecord:
-    node: Node
+    node: NodeResources
     address: str
     needed_at: float
     state: str = "idle"
     agent: Any = None
     agent_pid: int | None = None
-    summoned_at: float = 0.0
+    agent_requested_at: float = 0.0
     heard_at: float | None = None
     """`None` until a node's first agent is up, which on a busy node takes long."""
     probing: bool = False
     members: list[MemberRecord] = field(default_factory=list)
 
 
-class Cluster:
+class ClusterView:
     def __init__(
-        self, state: State, tasks: TaskGroup, lose: Callable[[Iterable[MemberRecord], str], None]
+        self,
+        state: CoordinatorState,
+        tasks: TaskGroup,
+        lose: Callable[[Iterable[MemberRecord], str], None],
     ) -> None:
         self.records: dict[str, NodeRecord] = {}
         self._state = state
@@ -66,7 +69,7 @@ class Cluster:
     def unhealthy(self) -> list[str]:
         return [key for key, each in self.records.items() if each.state in ("silent", "lost")]
 
-    def nodes(self) -> list[Node]:
+    def nodes(self) -> list[NodeResources]:
         """The nodes that aren't lost. Nobody can reserve more on a silent one.
 
         Ray only tells what is free in the whole cluster, so other people's share is spread over
@@ -118,7 +121,7 @@ class Cluster:
             self._give_up(self.records.pop(node_id), "Ray reports it dead")
         for node_id, entry in alive.items():
             if node_id not in self.records:
-                node = Node(node_id, entry["Resources"], entry.get("Labels", {}))
+                node = NodeResources(node_id, entry["Resources"], entry.get("Labels", {}))
                 self.records[node_id] = NodeRecord(node, entry["NodeManagerAddress"], now)
                 self._state.record(entry["NodeManagerAddress"], "join", f"node {node_id[:8]}")
                 self._ours_changed_at = now
@@ -142,12 +145,12 @@ class Cluster:
                 record.needed_at = now
             needed = now - record.needed_at < settings.agent_idle_timeout or record.needed_at == now
             if needed and record.state == "idle":
-                record.state, record.summoned_at = "alive", now
+                record.state, record.agent_requested_at = "alive", now
                 self._tasks.start_soon(self._keep_agent, record)
             elif not needed and record.state == "alive" and record.agent_pid is not None:
                 self._state.record(record.address, "leave", "it has had no member for a while")
                 record.state, record.heard_at = "idle", None
-                self._dismiss(record)
+                self._stop_agent(record)
             elif record.heard_at is not None and record.state != "lost":
                 silence = now - record.heard_at
                 if silence >= settings.node_timeout:
@@ -170,12 +173,12 @@ class Cluster:
                 await self._changed.wait(0.2)
         raise TransportError(f"node {node_id} was lost during a rendezvous")
 
-    async def agents_started(self, patience: float) -> None:
+    async def agents_started(self, timeout: float) -> None:
         """A node that has just died is still listed, and its agent will never start."""
         while any(
             each.state == "alive"
             and not each.agent_pid
-            and self._state.now() - each.summoned_at < patience
+            and self._state.now() - each.agent_requested_at < timeout
             for each in self.records.values()
         ):
             await self._changed.wait(0.2)
@@ -191,7 +194,7 @@ class Cluster:
     def close(self) -> None:
         records, self.records = self.records, {}
         for record in records.values():
-            self._dismiss(record)
+            self._stop_agent(record)
 
     async def _keep_agent(self, record: NodeRecord) -> None:
         mesh, node_id = self._state.settings.mesh, record.node.id
@@ -206,7 +209,7 @@ class Cluster:
             with contextlib.suppress(RayError):
                 await self._listen(record, agent)
             if record.agent is agent:
-                self._dismiss(record)
+                self._stop_agent(record)
                 if record.state == "alive":
                     record.state = "silent"
                     self._state.record(record.address, "restart", "its agent stopped answering")
@@ -242,7 +245,7 @@ class Cluster:
             if record.probing and record.state in ("alive", "silent"):
                 record.heard_at, record.probing = self._state.now(), False
                 if record.agent_pid is not None:
-                    self._dismiss(record)
+                    self._stop_agent(record)
 
     def _give_up(self, record: NodeRecord, reason: str) -> None:
         if record.state != "lost":
@@ -250,11 +253,11 @@ class Cluster:
             self._state.record(record.address, "lose", f"node {record.node.id[:8]}: {reason}")
         members = [each for each in self._state.members.values() if each.node_id == record.node.id]
         self._lose(members, f"its node is gone ({reason})")
-        self._dismiss(record)  # If the node comes back, a new agent says so.
+        self._stop_agent(record)  # If the node comes back, a new agent says so.
         self._changed.fire()
         self.expect_change()
 
-    def _dismiss(self, record: NodeRecord) -> None:
+    def _stop_agent(self, record: NodeRecord) -> None:
         if record.agent is not None:
             ray.kill(record.agent)
         record.agent = record.agent_pid = None

@@ -15,12 +15,12 @@ import ray
 from ray.exceptions import RayError
 
 from raymesh import _messages as messages
-from raymesh._control.cluster import Cluster
+from raymesh._control.cluster import ClusterView
 from raymesh._control.lease import Lease
-from raymesh._control.publishing import Versions
-from raymesh._control.rendezvous import Meetings
+from raymesh._control.publishing import PublishingDirectory
+from raymesh._control.rendezvous import RendezvousTable
 from raymesh._control.scaler import Scaler
-from raymesh._control.state import Mailbox, MemberRecord, State
+from raymesh._control.state import CoordinatorState, Mailbox, MemberRecord
 from raymesh._status import Status
 from raymesh._tasks import background
 from raymesh.errors import ConfigError, RaymeshError, TransportError
@@ -34,9 +34,9 @@ from raymesh.transport._facade import (
 )
 
 _TICK, _BUSY_TICK = 0.5, 0.1
-_DRIVER_PATIENCE = 2.0
+_DRIVER_TIMEOUT = 2.0
 """How long a driver whose presence has failed gets to show that it is alive."""
-_FIRST_DRIVER_PATIENCE = 10.0
+_FIRST_DRIVER_TIMEOUT = 10.0
 """A shared coordinator outlives a creator that dies before attaching. A slow one makes another."""
 
 
@@ -48,14 +48,14 @@ class _Driver:
 
 class Coordinator:
     def __init__(self, settings: messages.Settings, shared: bool) -> None:
-        self._state = State(settings)
+        self._state = CoordinatorState(settings)
         self._shared = shared
         self._secret = secrets.token_bytes(32)
         self._drivers: dict[str, _Driver] = {}
         self._leases: dict[str, Lease] = {}
         self._losses = Losses()
         self._ended_leases = Losses()
-        self._versions = Versions(self._state)
+        self._published = PublishingDirectory(self._state)
         self._running = asyncio.Event()
         self._closing = False
         self._actor = ray.get_runtime_context().current_actor
@@ -120,8 +120,8 @@ class Coordinator:
             if member := lease.members.get(address.id):
                 member.address, member.admitted = address, True
         error = TransportError(f"group {lease.group!r} went on to generation {roster.generation}")
-        self._meetings.call_off(lease.id, error, before=roster.generation)
-        self._versions.moved_on(lease.id)
+        self._rendezvous.abort(lease.id, error, before=roster.generation)
+        self._published.moved_on(lease.id)
         self._state.stale.set()
 
     async def member_ready(self, member_id: str) -> None:
@@ -137,7 +137,7 @@ class Coordinator:
 
     async def status(self) -> Status:
         await self._running.wait()
-        await self._cluster.agents_started(patience=5)
+        await self._cluster.agents_started(timeout=5)
         members = self._state.members
         routes = [
             replace(route, source=_label(members[sender]), target=_label(member))
@@ -176,7 +176,7 @@ class Coordinator:
         if member := self._state.members.get(traffic.member):
             member.routes = traffic.routes
 
-    async def meet(self, arrival: messages.MeetingArrival) -> list[Any]:
+    async def rendezvous(self, arrival: messages.RendezvousArrival) -> list[Any]:
         member = self._live(arrival.member)
         lease = self._leases[member.arrival.lease]
         for other in lease.members.values():
@@ -184,36 +184,36 @@ class Coordinator:
                 raise lost_error(other.address, other.lost)
             if other.returned_in == arrival.generation:
                 raise returned_error(other.address, f"reach {arrival.purpose}")
-        member.has_met = True
-        return await self._meetings.meet(arrival, member)
+        member.had_rendezvous = True
+        return await self._rendezvous.arrive(arrival, member)
 
     async def member_returned(self, member_id: str, generation: int) -> None:
         if member := self._state.members.get(member_id):
             member.returned_in = generation
             error = returned_error(member.address, "reach this rendezvous")
-            self._meetings.call_off(member.arrival.lease, error, before=generation + 1)
+            self._rendezvous.abort(member.arrival.lease, error, before=generation + 1)
 
-    async def has_met(self, member_id: str) -> bool:
-        return member_id in self._state.members and self._state.members[member_id].has_met
+    async def had_rendezvous(self, member_id: str) -> bool:
+        return member_id in self._state.members and self._state.members[member_id].had_rendezvous
 
-    async def leave_meeting(self, ticket: str) -> None:
-        self._meetings.withdraw(ticket)
+    async def leave_rendezvous(self, ticket: str) -> None:
+        self._rendezvous.withdraw(ticket)
 
     async def publish(self, member: str, key: str, host: str) -> int:
-        return self._versions.publish(key, self._live(member), host)
+        return self._published.publish(key, self._live(member), host)
 
     async def locate(self, search: messages.Search) -> messages.Source | None:
         self._live(search.member)
-        return await self._versions.locate(search)
+        return await self._published.locate(search)
 
     async def finish_search(self, search: messages.Search, version: int | None) -> None:
-        self._versions.finish(search, version)
+        self._published.finish(search, version)
 
     async def _run(self) -> None:
         try:
             async with anyio.create_task_group() as self._tasks:
-                self._cluster = Cluster(self._state, self._tasks, self._lose)
-                self._meetings = Meetings(self._cluster)
+                self._cluster = ClusterView(self._state, self._tasks, self._lose)
+                self._rendezvous = RendezvousTable(self._cluster)
                 await self._scale()
         except Exception:
             self._state.log.warning("the coordinator failed", traceback=traceback.format_exc())
@@ -228,7 +228,7 @@ class Coordinator:
             for key, driver in list(self._drivers.items()):
                 leases = [lease for lease in self._leases.values() if lease.driver == key]
                 since = driver.missing_since
-                dead = since is not None and self._state.now() - since >= _DRIVER_PATIENCE
+                dead = since is not None and self._state.now() - since >= _DRIVER_TIMEOUT
                 if dead and not any(lease.live_members() for lease in leases):
                     self._remove_driver(key, "its driver died")
             busy = scaler.step(list(self._leases.values()))
@@ -236,7 +236,7 @@ class Coordinator:
                 self._refuse(lease)
             self._cluster.check_health()
             self._running.set()
-            if self._shared and not self._drivers and self._state.now() > _FIRST_DRIVER_PATIENCE:
+            if self._shared and not self._drivers and self._state.now() > _FIRST_DRIVER_TIMEOUT:
                 break
             with anyio.move_on_after(_BUSY_TICK if busy else _TICK):
                 await self._state.stale.wait()
@@ -272,7 +272,7 @@ class Coordinator:
             self._state.close_mailbox(member.address.id)
             lease = self._leases[member.arrival.lease]
             if member.admitted:
-                self._meetings.call_off(lease.id, lost_error(member.address, reason))
+                self._rendezvous.abort(lease.id, lost_error(member.address, reason))
             else:
                 del lease.members[member.address.id]
             if not planned:
@@ -282,7 +282,7 @@ class Coordinator:
             self._state.post(recipient, loss)
         for member in members:
             ray.kill(member.actor)
-        self._versions.forget_lost()
+        self._published.forget_lost()
         self._cluster.expect_change()
 
     def _refuse(self, lease: Lease) -> None:
@@ -295,7 +295,7 @@ class Coordinator:
         self._ended_leases.add(key, reason)
         if lease := self._leases.get(key):
             self._lose(lease.live_members(), reason, planned=True)
-            self._versions.moved_on(key)
+            self._published.moved_on(key)
             del self._leases[key]
             lease.release_all()
             self._state.record(lease.group, "release", reason)

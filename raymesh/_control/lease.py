@@ -11,10 +11,11 @@ from anyio import CancelScope
 from anyio.abc import TaskGroup
 from ray.exceptions import RayError
 
-from raymesh._control.cluster import Cluster
-from raymesh._control.state import MemberRecord, State
-from raymesh._messages import LeaseRequest, Offer, Slot
-from raymesh._scaling.demand import Request
+from raymesh._control.cluster import ClusterView
+from raymesh._control.state import CoordinatorState, MemberRecord
+from raymesh._messages import LeaseRequest, Slot, SlotOffer
+from raymesh._scaling.demand import PlacementRequest
+from raymesh._scaling.scale import bundle_of, max_size
 from raymesh._status import GroupStatus, LeaseStatus, MemberStatus
 
 LEASE_SECONDS = 15.0
@@ -25,7 +26,7 @@ _PLACEHOLDER = {"memory": 1.0}  # Ray refuses an empty bundle.
 class Block:
     """A placement group. Ray gives it and takes it back only as a whole."""
 
-    request: Request
+    request: PlacementRequest
     placement_group: Any
     watch: CancelScope = field(default_factory=CancelScope)
     slots: list[Slot] = field(default_factory=list)
@@ -43,15 +44,15 @@ class Lease:
         self,
         request: LeaseRequest,
         requester: str,
-        state: State,
-        cluster: Cluster,
+        state: CoordinatorState,
+        cluster: ClusterView,
         tasks: TaskGroup,
     ) -> None:
         self.id, self.driver = request.lease, request.driver
         self.group, self.scale = request.group, request.scale
         self.requester = requester
         self.blocks: list[Block] = []
-        self.offer = Offer(self.id, (), None)
+        self.offer = SlotOffer(self.id, (), None)
         self.members: dict[str, MemberRecord] = {}
         """The live ones, and the lost ones of the current generation."""
         self.generation: int | None = None
@@ -63,7 +64,7 @@ class Lease:
         """It left capacity unused, so it asks for no more until its next safe point."""
         self.adoption_seconds = max(self.scale.grace, 2.0)
         self.held_back_until = 0.0
-        self.modest_until = 0.0
+        self.no_extras_until = 0.0
         """It had to return a new block, and asking again at once would only get it the same."""
         self.problem: str | None = None
         """Why it can't be served."""
@@ -100,7 +101,7 @@ class Lease:
             self._state.stale.set()
         self.renewed_at, self.safe_points = self._state.now(), safe_points
 
-    def ask_for(self, requests: list[Request]) -> None:
+    def ask_for(self, requests: list[PlacementRequest]) -> None:
         """Make the pending placement groups these."""
         wanted = Counter(requests)
         for block in [block for block in self.blocks if not block.slots]:
@@ -111,7 +112,7 @@ class Lease:
             strategy = self.scale.placement.upper() if self.scale.tpu is None else "PACK"
             selectors = [dict(request.selector)] * request.members if request.selector else []
             placement_group = ray.util.placement_group(
-                [self.scale._bundle or _PLACEHOLDER] * request.members,
+                [bundle_of(self.scale) or _PLACEHOLDER] * request.members,
                 strategy,
                 bundle_label_selector=selectors or None,
             )
@@ -127,7 +128,7 @@ class Lease:
         for block in list(self.blocks):
             self.release(block)
 
-    def survey(self) -> None:
+    def update_usable_slots(self) -> None:
         """Work out which slots can hold a member, and give back the blocks that have none."""
         occupied = {member.arrival.slot for member in self.live_members()}
         for block in self.placed():
@@ -182,8 +183,8 @@ class Lease:
             group=self.group,
             requester=self.requester,
             min=scale.min,
-            max=scale._max,
-            resources=scale._bundle,
+            max=max_size(scale),
+            resources=bundle_of(scale),
             labels=dict(scale.labels or {}),
             priority=scale.priority,
             expires_in=max(self.renewed_at + LEASE_SECONDS - self._state.now(), 0),

@@ -4,7 +4,7 @@ import random
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from raymesh._control.state import MemberRecord, Signal, State
+from raymesh._control.state import CoordinatorState, MemberRecord, Signal
 from raymesh._messages import Search, Source, Superseded
 from raymesh.errors import MemberLostError
 
@@ -22,8 +22,8 @@ class _Entry:
     changed: Signal = field(default_factory=Signal)
 
 
-class Versions:
-    def __init__(self, state: State) -> None:
+class PublishingDirectory:
+    def __init__(self, state: CoordinatorState) -> None:
         self._state = state
         self._entries: defaultdict[str, _Entry] = defaultdict(_Entry)
         self._searches: dict[str, Search] = {}

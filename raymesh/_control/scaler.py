@@ -2,25 +2,29 @@
 
 from collections.abc import Callable, Sequence
 
-from raymesh._control.cluster import Cluster
+from raymesh._control.cluster import ClusterView
 from raymesh._control.lease import Block, Lease
-from raymesh._control.state import MemberRecord, State
-from raymesh._messages import Offer
+from raymesh._control.state import CoordinatorState, MemberRecord
+from raymesh._messages import SlotOffer
 from raymesh._scaling.allocate import Claim, Grant, allocate
 from raymesh._scaling.demand import requests
-from raymesh._scaling.nodes import Node, shortage
-from raymesh._scaling.policy import Running, decide
+from raymesh._scaling.nodes import NodeResources, shortage
+from raymesh._scaling.policy import RunningGroup, decide
+from raymesh._scaling.scale import bundle_of, max_size
 
-_START_PATIENCE = 3.0
+_START_TIMEOUT = 3.0
 """How long a start waits for the next extra that should fit. Ray retries with a back-off."""
-_OWED_PATIENCE, _HOLD_BACK = 10.0, 30.0
+_OWED_TIMEOUT, _HOLD_BACK = 10.0, 30.0
 """A lease that Ray doesn't give what should fit steps back, so that it can't block the others."""
-_MODESTY = 2.0
+_NO_EXTRAS_SECONDS = 2.0
 
 
 class Scaler:
     def __init__(
-        self, state: State, cluster: Cluster, take: Callable[[list[MemberRecord], str], None]
+        self,
+        state: CoordinatorState,
+        cluster: ClusterView,
+        take: Callable[[list[MemberRecord], str], None],
     ) -> None:
         self._state = state
         self._cluster = cluster
@@ -32,9 +36,9 @@ class Scaler:
             if lease.blocks and lease.expired:
                 self._state.record(lease.group, "expire", "its driver stopped renewing the lease")
                 lease.release_all()
-                self._publish(lease, Offer(lease.id, (), "its driver"))
+                self._publish(lease, SlotOffer(lease.id, (), "its driver"))
             with lease.isolated():
-                lease.survey()
+                lease.update_usable_slots()
                 self._give_back_unused(lease)
         leases = [lease for lease in leases if not (lease.expired or lease.problem)]
         self._note_reserved(leases)
@@ -61,9 +65,9 @@ class Scaler:
         # Withdrawals come first, since Ray gives a freed slot to the newest pending request.
         for lease, grant in sorted(zip(leases, grants, strict=True), key=lambda pair: pair[1].owed):
             held = [slot.node_id for block in lease.blocks for slot in block.usable]
-            size = lease.scale.min if lease.declined else lease.scale._max
+            size = lease.scale.min if lease.declined else max_size(lease.scale)
             now = self._state.now()
-            if now < lease.modest_until or (contested and now > lease.held_back_until):
+            if now < lease.no_extras_until or (contested and now > lease.held_back_until):
                 size = len(held) + grant.owed
             unhealthy = self._cluster.unhealthy()
             with lease.isolated():
@@ -73,7 +77,7 @@ class Scaler:
 
     def _note_reserved(self, leases: Sequence[Lease]) -> None:
         self._cluster.note_reserved(
-            (slot.node_id, lease.scale._bundle)
+            (slot.node_id, bundle_of(lease.scale))
             for lease in leases
             for block in lease.blocks
             for slot in block.slots
@@ -81,14 +85,14 @@ class Scaler:
 
     def _claim(self, lease: Lease, kept: list[Block]) -> Claim:
         held = [[slot.node_id for slot in block.usable] for block in kept]
-        content = lease.declined and sum(map(len, held)) >= lease.scale.min
+        satisfied = lease.declined and sum(map(len, held)) >= lease.scale.min
         fresh = any(block.usable and not block.kept for block in lease.blocks)
         held_back = self._state.now() < lease.held_back_until and not fresh
-        return Claim(lease.group, lease.scale, held, growing=not (content or held_back))
+        return Claim(lease.group, lease.scale, held, growing=not (satisfied or held_back))
 
     def _revoke(self, lease: Lease, blocks: list[Block], grant: Grant) -> None:
         now = self._state.now()
-        surplus = sum(len(block.usable) for block in blocks) - lease.scale._max
+        surplus = sum(len(block.usable) for block in blocks) - max_size(lease.scale)
         for index, block in reversed(list(enumerate(blocks))):
             members = lease.live_members(block)
             if index not in grant.revoked:
@@ -118,10 +122,10 @@ class Scaler:
                 block.kept = True
             else:
                 lease.release(block)
-                lease.modest_until = now + _MODESTY
+                lease.no_extras_until = now + _NO_EXTRAS_SECONDS
         if not grant.owed or revoking:
             lease.progress_at = now
-        elif now - lease.progress_at > _OWED_PATIENCE:
+        elif now - lease.progress_at > _OWED_TIMEOUT:
             lease.held_back_until = now + _HOLD_BACK
         held = sum(len(block.usable) for block in lease.blocks)
         if 0 < held < lease.scale.min and not lease.live_members() and not grant.owed:
@@ -147,7 +151,7 @@ class Scaler:
         if lease.declined and len(lease.offer.slots) > held:
             lease.adoption_seconds *= 2  # Its safe points may simply be far apart.
 
-    def _offer(self, lease: Lease, grant: Grant, nodes: Sequence[Node]) -> None:
+    def _offer(self, lease: Lease, grant: Grant, nodes: Sequence[NodeResources]) -> None:
         scale, now = lease.scale, self._state.now()
         blocks = [block for block in lease.blocks if block.kept and block.revoked_at is None]
         usable = [slot for block in blocks for slot in block.usable]
@@ -160,31 +164,30 @@ class Scaler:
         running = None
         if lease.started_at is not None:
             after_loss = len(slots) < max(lease.size_before_loss, scale.min)
-            running = Running(len(slots), lease.started_at, lease.considered_at, after_loss)
+            running = RunningGroup(len(slots), lease.started_at, lease.considered_at, after_loss)
         decision = decide(scale, running, len(usable), now)
         if decision.considered:
             lease.considered_at, lease.size_before_loss = now, 0
         more_is_coming = grant.owed and not lease.offer.slots
         starting = running is None and (
-            len(slots) >= scale.min
-            or (more_is_coming and now - lease.progress_at < _START_PATIENCE)
+            len(slots) >= scale.min or (more_is_coming and now - lease.progress_at < _START_TIMEOUT)
         )
         candidates = slots + [slot for slot in usable if slot.id not in staying]
         if decision.action != "none" and not starting:
             self._state.record(lease.group, decision.action, decision.reason)
             slots = candidates[: decision.size]
-        standby = candidates[len(slots) : scale._max] if running else []
+        standby = candidates[len(slots) : max_size(scale)] if running else []
         for block in blocks:
             if block.offered_at is None and any(slot in slots for slot in block.usable):
                 block.offered_at = now
         waiting_for = None
         if len(usable) < scale.min and not grant.owed:
             waiting_for = shortage(scale, nodes) or (
-                f"it needs {scale.min} x {scale._bundle}, and others hold what is missing"
+                f"it needs {scale.min} x {bundle_of(scale)}, and others hold what is missing"
             )
-        self._publish(lease, Offer(lease.id, tuple(slots), waiting_for, tuple(standby)))
+        self._publish(lease, SlotOffer(lease.id, tuple(slots), waiting_for, tuple(standby)))
 
-    def _publish(self, lease: Lease, offer: Offer) -> None:
+    def _publish(self, lease: Lease, offer: SlotOffer) -> None:
         if offer.waiting_for and offer.waiting_for != lease.offer.waiting_for:
             self._state.record(lease.group, "wait", offer.waiting_for)
         if offer != lease.offer:

@@ -1,4 +1,4 @@
-"""What the parts of the coordinator share: a clock, the members, mail and the decision log."""
+"""What the parts of the coordinator share: a clock, the members, mailboxes and the decision log."""
 
 import asyncio
 import contextlib
@@ -60,7 +60,7 @@ class MemberRecord:
     ready_at: float | None = None
     stopped_at: float | None = None
     lost: str | None = None
-    has_met: bool = False
+    had_rendezvous: bool = False
     returned_in: int | None = None
     """The generation in which its part of a run has ended."""
     routes: dict[str, RouteStatus] = field(default_factory=dict)
@@ -82,7 +82,7 @@ class Mailbox:
     arrived: Signal = field(default_factory=Signal)
 
 
-class State:
+class CoordinatorState:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.now = Clock()
@@ -106,7 +106,7 @@ class State:
             mailbox.arrived.fire()
 
     async def collect(self, recipient: str, taken: int) -> list[Event] | None:
-        """Wait for mail. `None` says that the recipient no longer belongs to the mesh.
+        """Wait for events. `None` says that the recipient no longer belongs to the mesh.
 
         Events stay until the next call counts them as taken, since an answer can be lost.
         """

@@ -7,7 +7,7 @@ from raymesh._messages import COORDINATOR_PREFIX, NAMESPACE, CoordinatorLink
 from raymesh._status import Status
 from raymesh.errors import ConfigError, RaymeshError
 
-_PATIENCE = 20.0
+_TIMEOUT = 20.0
 
 
 def mesh_names() -> list[str]:
@@ -27,10 +27,10 @@ def read_status(name: str) -> Status:
         others = ", ".join(map(repr, mesh_names())) or "none"
         raise ConfigError(f"there is no mesh named {name!r}; this cluster has: {others}") from None
     try:
-        status: Status = ray.get(link.submit("status"), timeout=_PATIENCE)
+        status: Status = ray.get(link.submit("status"), timeout=_TIMEOUT)
     except GetTimeoutError:
         raise RaymeshError(
-            f"the coordinator of mesh {name!r} didn't answer in {_PATIENCE:g} s"
+            f"the coordinator of mesh {name!r} didn't answer in {_TIMEOUT:g} s"
         ) from None
     except RayError as error:
         raise link.explain(error) from None

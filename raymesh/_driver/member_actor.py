@@ -14,13 +14,13 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 from raymesh import _messages as messages
 from raymesh._driver.session import Session
-from raymesh._driver.stored_call import Shipment
+from raymesh._driver.stored_call import StoredCall
 from raymesh._future import Future, fail, ignore_failure
 from raymesh._member.failure import advice
 from raymesh._member.handle import Member, declare_lost, is_lost
 from raymesh._member.host import CONTROL, MemberHost
 from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED
-from raymesh._scaling.scale import Scale
+from raymesh._scaling.scale import Scale, bundle_of
 from raymesh._tasks import background, in_thread, launch
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError
 from raymesh.transport._facade import Address, Transport, lost_error
@@ -30,41 +30,41 @@ _MemberHost: Any = ray.remote(**_OPTIONS)(MemberHost)
 
 
 @dataclass(frozen=True)
-class Recipe:
+class MemberSpec:
     """What every member of a group is made from."""
 
     group: str
     scale: Scale
     cls: type
-    constructor: Shipment
+    constructor: StoredCall
     runtime_env: Mapping[str, Any] | None
     backends: list[type[Transport]]
 
 
-class Seat:
+class MemberActor:
     def __init__(
-        self, session: Session, recipe: Recipe, slot: messages.Slot, on_change: Callable[[], None]
+        self, session: Session, spec: MemberSpec, slot: messages.Slot, on_change: Callable[[], None]
     ) -> None:
         self.slot = slot
-        self.address = Address(secrets.token_hex(8), "", 0, recipe.group)
+        self.address = Address(secrets.token_hex(8), "", 0, spec.group)
         self.ready = False
         self.planned_loss = False
         self._reason: str | None = None
         self._explained = asyncio.Event()
         self._session = session
-        self._recipe = recipe
+        self._spec = spec
         self._on_change = on_change
         self._member: Member | None = None
         self._requests: set[Future[Any]] = set()
-        resources = recipe.scale._bundle
+        resources = bundle_of(spec.scale)
         self._actor = _MemberHost.options(
-            name=f"member:{session.settings.mesh}:{recipe.group}:{self.address.id[:6]}",
+            name=f"member:{session.settings.mesh}:{spec.group}:{self.address.id[:6]}",
             namespace=messages.NAMESPACE,
             num_cpus=resources.pop("CPU", 0),
             num_gpus=resources.pop("GPU", 0),
             memory=resources.pop("memory", None),
             resources=resources,
-            runtime_env=recipe.runtime_env,
+            runtime_env=spec.runtime_env,
             max_concurrency=messages.CONCURRENCY,
             scheduling_strategy=PlacementGroupSchedulingStrategy(slot.placement_group, slot.bundle),
         ).remote(session.coordinator, self.address)
@@ -79,22 +79,20 @@ class Seat:
 
     async def open(self, lease: str) -> None:
         self.facts: messages.MemberFacts = await self.ask(
-            "open", self._session.secret, lease, self.slot, self._recipe.backends
+            "open", self._session.secret, lease, self.slot, self._spec.backends
         )
         self.address = self.facts.address
 
     async def construct(self, roster: messages.Roster) -> None:
         self.address = next(each for each in roster.addresses if each.id == self.address.id)
-        if failure := await self.ask(
-            "construct", roster, await self._recipe.constructor.reference()
-        ):
+        if failure := await self.ask("construct", roster, await self._spec.constructor.reference()):
             raise await in_thread(failure.restore)
         self.ready = True
 
     def member(self, address: Address) -> Member:
         """Its handle for a generation in which it has this address."""
         self.address = address
-        self._member = Member(self._actor, replace(self.facts, address=address), self._recipe.cls)
+        self._member = Member(self._actor, replace(self.facts, address=address), self._spec.cls)
         self._member._callee.address = address
         return self._member
 
@@ -127,12 +125,12 @@ class Seat:
         if self._member is not None:
             self._member._callee.failure = failure
         declare_lost(self.address.id, reason, planned=planned)
-        background(self._dismiss(messages.Loss({self.address.id: reason}, planned)))
+        background(self._kill(messages.Loss({self.address.id: reason}, planned)))
         for request in list(self._requests):
             fail(request, self.error())
         self._on_change()
 
-    async def _dismiss(self, loss: messages.Loss) -> None:
+    async def _kill(self, loss: messages.Loss) -> None:
         # The reason goes first, or the coordinator would only see a process end.
         if self._session.connected:
             with contextlib.suppress(RaymeshError), anyio.move_on_after(1):

@@ -15,14 +15,14 @@ import ray
 from raymesh import _fork
 from raymesh._driver.checkpoints import Checkpoints
 from raymesh._driver.group import Group
-from raymesh._driver.member_actor import Recipe
+from raymesh._driver.member_actor import MemberSpec
 from raymesh._driver.run import Run
 from raymesh._driver.session import Session
-from raymesh._driver.stored_call import Shipment
-from raymesh._driver.supervisor import Crew
+from raymesh._driver.stored_call import StoredCall
+from raymesh._driver.supervisor import GroupSupervisor
 from raymesh._event_loop import on_loop, refuse_to_block
 from raymesh._future import Future
-from raymesh._member.attempt import Runner
+from raymesh._member.attempt import RunInstance
 from raymesh._member.call_runner import refuse_generator
 from raymesh._messages import Settings
 from raymesh._scaling.scale import ScaleLike, as_scale
@@ -111,11 +111,11 @@ class Mesh:
         if not inspect.isclass(cls):
             raise ConfigError(f"spawn takes a plain class, without @ray.remote, not {cls!r}")
         self._check_open()
-        recipe = self._recipe(cls, args, kwargs, scale, name, cls.__name__, runtime_env)
-        crew = Crew(self._session, recipe)
+        spec = self._spec(cls, args, kwargs, scale, name, cls.__name__, runtime_env)
+        supervisor = GroupSupervisor(self._session, spec)
         return self._session.launch(
-            crew.start(),
-            undo=lambda _: on_loop(self._session.loop, lambda: background(crew.close())),
+            supervisor.start(),
+            undo=lambda _: on_loop(self._session.loop, lambda: background(supervisor.close())),
         )
 
     def run(
@@ -146,11 +146,13 @@ class Mesh:
             )
         title = getattr(fn, "__name__", "run")
         self._check_open()
-        job = Shipment(fn, args, kwargs)
-        recipe = self._recipe(Runner, (fn,), None, scale, name, title, runtime_env)
-        log = self._session.log.bind(group=recipe.group)
+        job = StoredCall(fn, args, kwargs)
+        spec = self._spec(RunInstance, (fn,), None, scale, name, title, runtime_env)
+        log = self._session.log.bind(group=spec.group)
         checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, log)
-        run = Run(lambda: Crew(self._session, recipe), job, max_failures, checkpoints, on_commit)
+        run = Run(
+            lambda: GroupSupervisor(self._session, spec), job, max_failures, checkpoints, on_commit
+        )
         future = self._session.launch(run.run())
         if checkpoints is not None:
             future.add_done_callback(lambda _: checkpoints.close())
@@ -189,7 +191,7 @@ class Mesh:
         await asyncio.to_thread(self.close)
 
     def __repr__(self) -> str:
-        state = "closed" if self._session.failure else f"{len(self._session.tenants)} groups"
+        state = "closed" if self._session.failure else f"{len(self._session.lease_holders)} groups"
         return f"<Mesh {self.name!r}: {state}>"
 
     def _check_open(self) -> None:
@@ -199,7 +201,7 @@ class Mesh:
         if not self._session.connected:
             raise ConfigError("Ray was shut down before this mesh was closed")
 
-    def _recipe(
+    def _spec(
         self,
         cls: type,
         args: Sequence[Any],
@@ -208,11 +210,11 @@ class Mesh:
         name: str | None,
         title: str,
         runtime_env: Mapping[str, Any] | None,
-    ) -> Recipe:
+    ) -> MemberSpec:
         name = _plain_name("group", name) or f"{title}-{self._session.id[:3]}{next(self._numbers)}"
         size = as_scale(scale)
-        return Recipe(
-            name, size, cls, Shipment(cls, args, kwargs), runtime_env, registered_by_user()
+        return MemberSpec(
+            name, size, cls, StoredCall(cls, args, kwargs), runtime_env, registered_by_user()
         )
 
 

@@ -9,12 +9,12 @@ import ray
 
 from raymesh._driver.checkpoints import Checkpoints
 from raymesh._driver.group import Group, first_cause
-from raymesh._driver.stored_call import Shipment
-from raymesh._driver.supervisor import Crew
+from raymesh._driver.stored_call import StoredCall
+from raymesh._driver.supervisor import GroupSupervisor
 from raymesh._event_loop import on_loop
 from raymesh._future import Future, has_failed, ignore_failure, waiting
 from raymesh._member import payloads
-from raymesh._member.attempt import Commit, Verdict
+from raymesh._member.attempt import Commit, CommitReply
 from raymesh._member.host import enter_attempt
 from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
@@ -25,35 +25,35 @@ _RESIZED: Any = object()
 class Run:
     def __init__(
         self,
-        new_crew: Callable[[], Crew],
-        job: Shipment,
+        new_supervisor: Callable[[], GroupSupervisor],
+        job: StoredCall,
         max_failures: int,
         checkpoints: Checkpoints | None,
         on_commit: Callable[[Any], object] | None,
     ) -> None:
-        self._new_crew = new_crew
+        self._new_supervisor = new_supervisor
         self._job = job
         self._max_failures = max_failures
         self._checkpoints = checkpoints
         self._on_commit = on_commit
         self._state: bytes | None = None
         self._failures = 0
-        self._news = asyncio.Event()
+        self._changed = asyncio.Event()
 
     async def run(self) -> list[Any]:
         if self._checkpoints is not None:
             self._state = await asyncio.to_thread(self._checkpoints.load)
         while True:
-            self._crew = self._new_crew()
+            self._supervisor = self._new_supervisor()
             try:
-                group = await self._crew.start()
+                group = await self._supervisor.start()
                 break
             except MemberLostError as error:
                 self._count(error)
         try:
             return await self._until_done(group)
         finally:
-            await self._crew.close()
+            await self._supervisor.close()
 
     async def _until_done(self, group: Group) -> list[Any]:
         while True:
@@ -64,11 +64,11 @@ class Run:
                     return results
             except (MemberLostError, TransportError) as error:
                 failure = error
-                losses = [seat for seat in group._seats if seat.lost]
-                if not losses or not all(seat.planned_loss for seat in losses):
+                losses = [actor for actor in group._actors if actor.lost]
+                if not losses or not all(actor.planned_loss for actor in losses):
                     self._count(error)
             # Always a new generation, so that no message of this attempt reaches the next.
-            group = await self._crew.refresh(failure, restart=True)
+            group = await self._supervisor.refresh(failure, restart=True)
 
     def _count(self, error: RaymeshError) -> None:
         self._failures += 1
@@ -78,31 +78,31 @@ class Run:
                 f"and max_failures is {self._max_failures}."
             )
             raise error
-        self._crew.log.warning("restarting from the last commit", error=error.args[0])
+        self._supervisor.log.warning("restarting from the last commit", error=error.args[0])
 
     async def _attempt(self, group: Group) -> Any:
-        await asyncio.gather(*(seat.ask("begin_attempt") for seat in group._seats))
+        await asyncio.gather(*(actor.ask("begin_attempt") for actor in group._actors))
         last = await asyncio.to_thread(self._last_commit)
         # A collective can time out on a frozen node before the heartbeats give that node up.
-        patience = self._crew.session.settings.node_timeout + 3
+        timeout = self._supervisor.session.settings.node_timeout + 3
         call = group._call(
-            enter_attempt, (await self._job.reference(), last), {}, patience, watched=False
+            enter_attempt, (await self._job.reference(), last), {}, timeout, watched=False
         )
-        call.add_done_callback(lambda _: on_loop(self._crew.session.loop, self._news.set))
+        call.add_done_callback(lambda _: on_loop(self._supervisor.session.loop, self._changed.set))
         try:
             resizing = await self._serve_commits(group, call)
             results = await call
         except MemberLostError as error:
-            raise await first_cause(error, group._seats, patience) from None
+            raise await first_cause(error, group._actors, timeout) from None
         finally:
             ignore_failure(call)
         return _RESIZED if resizing else results
 
     async def _serve_commits(self, group: Group, call: Future[Any]) -> bool:
         """Returns when the function has ended somewhere, with whether that is for a resize."""
-        verdict = None
+        reply = None
         while True:
-            references = [seat.submit("report", verdict) for seat in group._seats]
+            references = [actor.submit("report", reply) for actor in group._actors]
             reports = await self._gather(group, references, call)
             if reports is None or "raised" in reports:
                 return False
@@ -115,27 +115,29 @@ class Run:
                     "returned. Every rank must commit at the same steps."
                 )
             await in_thread(functools.partial(self._store, reports[0]))
-            self._crew.pass_safe_point()
-            verdict = Verdict(self._crew.wants_change(), references[0])
+            self._supervisor.pass_safe_point()
+            reply = CommitReply(self._supervisor.wants_change(), references[0])
 
     async def _gather(
         self, group: Group, references: list[Any], call: Future[Any]
     ) -> list[Any] | None:
         """Every rank's report, or `None` as soon as the call has failed."""
-        answers = [seat.answer(each) for seat, each in zip(group._seats, references, strict=True)]
+        answers = [
+            actor.answer(each) for actor, each in zip(group._actors, references, strict=True)
+        ]
         for answer in answers:
-            answer.add_done_callback(lambda _: self._news.set())
+            answer.add_done_callback(lambda _: self._changed.set())
         while late := [rank for rank, answer in enumerate(answers) if not answer.done()]:
             if has_failed(call):
                 return None
-            self._news.clear()
+            self._changed.clear()
             if len(late) == len(answers):
-                await self._news.wait()
+                await self._changed.wait()
             else:
                 with waiting(
-                    f"ranks {late} to commit or return, as the others have", self._crew.log
+                    f"ranks {late} to commit or return, as the others have", self._supervisor.log
                 ):
-                    await self._news.wait()
+                    await self._changed.wait()
         return [answer.result() for answer in answers]
 
     def _last_commit(self) -> Any:

@@ -1,4 +1,4 @@
-"""A driver's membership of a mesh: its coordinator, its renewals and its mail."""
+"""A driver's membership of a mesh: its coordinator, its renewals and its events."""
 
 import asyncio
 import contextlib
@@ -30,12 +30,12 @@ _Coordinator: Any = ray.remote(Coordinator)
 _ATTACH_SECONDS = 120.0
 
 
-class Tenant(Protocol):
+class LeaseHolder(Protocol):
     """The holder of a lease."""
 
     safe_points: int
 
-    def on_offer(self, offer: messages.Offer) -> None: ...
+    def on_offer(self, offer: messages.SlotOffer) -> None: ...
     def on_loss(self, loss: messages.Loss) -> None: ...
     async def close(self, failure: RaymeshError | None = None) -> None: ...
 
@@ -46,7 +46,7 @@ class Session:
         self.id = secrets.token_hex(8)
         self.log = Log(mesh=settings.mesh)
         self.loop = driver_loop()
-        self.tenants: dict[str, Tenant] = {}
+        self.lease_holders: dict[str, LeaseHolder] = {}
         self.failure: RaymeshError | None = None
         self._waiting: set[Future[Any]] = set()
         self.depth = _fork.depth
@@ -86,7 +86,7 @@ class Session:
         return launch(work, self.loop, future)
 
     def renew(self) -> None:
-        safe_points = {lease: tenant.safe_points for lease, tenant in self.tenants.items()}
+        safe_points = {lease: holder.safe_points for lease, holder in self.lease_holders.items()}
         self.coordinator.tell("renew", messages.Renewal(self.id, safe_points))
 
     async def close(self) -> None:
@@ -156,15 +156,15 @@ class Session:
 
     def _note(self, events: list[messages.Event]) -> None:
         for event in events:
-            if isinstance(event, messages.Offer) and event.lease in self.tenants:
-                self.tenants[event.lease].on_offer(event)
+            if isinstance(event, messages.SlotOffer) and event.lease in self.lease_holders:
+                self.lease_holders[event.lease].on_offer(event)
             elif isinstance(event, messages.PresenceLost):
                 self.coordinator.tell("attach", self._arrival())
-            elif isinstance(event, messages.Refusal) and event.lease in self.tenants:
-                background(self.tenants[event.lease].close(event.error))
+            elif isinstance(event, messages.Refusal) and event.lease in self.lease_holders:
+                background(self.lease_holders[event.lease].close(event.error))
             elif isinstance(event, messages.Loss):
-                for tenant in self.tenants.values():
-                    tenant.on_loss(event)
+                for holder in self.lease_holders.values():
+                    holder.on_loss(event)
                 for member_id, reason in event.reasons.items():
                     declare_lost(member_id, reason, planned=event.planned)
 
@@ -172,7 +172,9 @@ class Session:
         self.failure = self.failure or failure
         for future in list(self._waiting):
             fail(future, self.failure)
-        await asyncio.gather(*(each.close(self.failure) for each in list(self.tenants.values())))
+        await asyncio.gather(
+            *(each.close(self.failure) for each in list(self.lease_holders.values()))
+        )
 
 
 def _connection() -> tuple[str, str] | None:

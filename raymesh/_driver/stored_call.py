@@ -13,7 +13,7 @@ from raymesh.errors import ConfigError
 _FRESH_SECONDS = 1.0
 
 
-class Shipment:
+class StoredCall:
     def __init__(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
         if not isinstance(args, tuple | list):
             raise ConfigError(f"args must be a tuple, not a {type(args).__name__}")

@@ -11,30 +11,31 @@ import anyio
 
 from raymesh import _messages as messages
 from raymesh._accelerators import check_bindings
-from raymesh._driver.group import LOSS_PATIENCE, Group, first_cause, roll_call
-from raymesh._driver.member_actor import Recipe, Seat
+from raymesh._driver.group import LOSS_TIMEOUT, Group, first_cause, ping_members
+from raymesh._driver.member_actor import MemberActor, MemberSpec
 from raymesh._driver.session import Session
 from raymesh._future import waiting
+from raymesh._scaling.scale import bundle_of, keeps_busy_members, max_size, plain_scale, size_step
 from raymesh._tasks import background
 from raymesh.errors import CapacityError, ConfigError, MemberLostError, RaymeshError
 
 _MAX_FAILED_STARTS = 3
 
 
-class Crew:
-    def __init__(self, session: Session, recipe: Recipe) -> None:
+class GroupSupervisor:
+    def __init__(self, session: Session, spec: MemberSpec) -> None:
         self.session = session
-        self.name, self.scale = recipe.group, recipe.scale
+        self.name, self.scale = spec.group, spec.scale
         self.log = session.log.bind(group=self.name)
         self.group: Group | None = None
-        self.seats: list[Seat] = []
+        self.actors: list[MemberActor] = []
         """The current generation's, in rank order."""
         self.safe_points = 0
         self.failure: RaymeshError | None = None
-        self._recipe = recipe
+        self._spec = spec
         self._lease = secrets.token_hex(8)
-        self._offer = messages.Offer(self._lease, (), None)
-        self._joiners: list[Seat] = []
+        self._offer = messages.SlotOffer(self._lease, (), None)
+        self._joiners: list[MemberActor] = []
         self._join_error: RaymeshError | None = None
         self._failed_starts = 0
         self._generation = 0
@@ -43,22 +44,22 @@ class Crew:
         self._closing: asyncio.Task[None] | None = None
 
     async def start(self) -> Group:
-        self.session.tenants[self._lease] = self
+        self.session.lease_holders[self._lease] = self
         try:
-            scale = self.scale._plain()
+            scale = plain_scale(self.scale)
             request = messages.LeaseRequest(self._lease, self.session.id, self.name, scale)
             await self.session.coordinator.ask("request_lease", request)
             await self._until(self._all_open)
-            self.seats, self._joiners = self._in_rank_order(self._joiners), []
-            self._check_bindings(self.seats)
-            roster = self._roster(self.seats, self._generation)
+            self.actors, self._joiners = self._in_rank_order(self._joiners), []
+            self._check_bindings(self.actors)
+            roster = self._roster(self.actors, self._generation)
             await self.session.coordinator.ask("enter_generation", roster)
             with waiting("its members' __init__", self.log):
                 await self._construct_all(roster)
         except BaseException:
             await self.close()
             raise
-        return self._become(self.seats, roster)
+        return self._make_current(self.actors, roster)
 
     async def refresh(self, after: RaymeshError | None = None, *, restart: bool = False) -> Group:
         """The next generation. `after` is a failure that may have left members stuck.
@@ -69,15 +70,17 @@ class Crew:
             self.pass_safe_point()
             settled, force = False, restart
             if self.failure is None and not restart:
-                await roll_call(self.seats, LOSS_PATIENCE)
+                await ping_members(self.actors, LOSS_TIMEOUT)
             while True:
                 self._raise_pending_error()
                 assert self.group is not None
                 if not (force or after or self.wants_change()):
                     return self.group
-                cause = after or next((seat.error() for seat in self.seats if seat.lost), None)
+                cause = after or next((actor.error() for actor in self.actors if actor.lost), None)
                 if cause is not None and not settled:
-                    await self._settle(cause, sparing=self.scale._spares_the_busy and not restart)
+                    await self._replace_stuck(
+                        cause, keep_busy=keeps_busy_members(self.scale) and not restart
+                    )
                     settled = True
                 await self._until(self._is_viable)
                 # Shielded, since members that have moved on can't move back.
@@ -89,18 +92,18 @@ class Crew:
         self.safe_points += 1
 
     def wants_change(self) -> bool:
-        return self._join_error is not None or self._next_seats() != self.seats
+        return self._join_error is not None or self._next_actors() != self.actors
 
-    def on_offer(self, offer: messages.Offer) -> None:
+    def on_offer(self, offer: messages.SlotOffer) -> None:
         if offer.waiting_for and offer.waiting_for != self._offer.waiting_for:
             self.log.warning("waiting for capacity", reason=offer.waiting_for)
         self._offer = offer
         self._reconcile()
 
     def on_loss(self, loss: messages.Loss) -> None:
-        for seat in self.seats + self._joiners:
-            if reason := loss.reasons.get(seat.address.id):
-                seat.lose(reason, planned=loss.planned)
+        for actor in self.actors + self._joiners:
+            if reason := loss.reasons.get(actor.address.id):
+                actor.lose(reason, planned=loss.planned)
 
     async def close(self, failure: RaymeshError | None = None) -> None:
         if self._closing is None:
@@ -109,16 +112,16 @@ class Crew:
         await asyncio.shield(self._closing)
 
     async def _close(self, failure: RaymeshError | None) -> None:
-        seats = self.seats + self._joiners
-        for seat in seats:
-            seat.lose("its group was closed", planned=True, failure=failure)
+        actors = self.actors + self._joiners
+        for actor in actors:
+            actor.lose("its group was closed", planned=True, failure=failure)
         self._changed.set()
         if self.session.connected:
             with contextlib.suppress(RaymeshError), anyio.move_on_after(5):
                 await self.session.coordinator.ask("cancel_lease", self._lease)
-            if seats:
-                await asyncio.wait([seat.ended for seat in seats], timeout=3)
-        self.session.tenants.pop(self._lease, None)
+            if actors:
+                await asyncio.wait([actor.ended for actor in actors], timeout=3)
+        self.session.lease_holders.pop(self._lease, None)
 
     def _reconcile(self) -> None:
         """Start a joiner in each empty slot, and drop those whose slot was taken back."""
@@ -127,39 +130,41 @@ class Crew:
             return
         slots = self._offer.slots + self._offer.standby
         offered = {slot.id for slot in slots}
-        unwanted = [seat for seat in self._joiners if seat.slot.id not in offered]
-        self._joiners = [seat for seat in self._joiners if not seat.lost and seat not in unwanted]
-        for seat in unwanted:
-            seat.lose("its resources were taken back", planned=True)
-        if self._join_error is not None or (self.seats and self.group is None):
+        unwanted = [actor for actor in self._joiners if actor.slot.id not in offered]
+        self._joiners = [
+            actor for actor in self._joiners if not actor.lost and actor not in unwanted
+        ]
+        for actor in unwanted:
+            actor.lose("its resources were taken back", planned=True)
+        if self._join_error is not None or (self.actors and self.group is None):
             return
-        taken = {seat.slot.id for seat in self.seats + self._joiners if not seat.lost}
+        taken = {actor.slot.id for actor in self.actors + self._joiners if not actor.lost}
         for slot in slots:
             if slot.id not in taken:
                 try:
-                    seat = Seat(self.session, self._recipe, slot, self._reconcile_soon)
+                    actor = MemberActor(self.session, self._spec, slot, self._reconcile_soon)
                 except (TypeError, ValueError) as error:
                     self._join_error = ConfigError(f"Ray refuses a member's options: {error}")
                     return
-                self._joiners.append(seat)
-                background(self._join(seat))
+                self._joiners.append(actor)
+                background(self._join(actor))
 
     def _reconcile_soon(self) -> None:
         self.session.loop.call_soon(self._reconcile)
 
-    async def _join(self, seat: Seat) -> None:
+    async def _join(self, actor: MemberActor) -> None:
         try:
-            await seat.open(self._lease)
+            await actor.open(self._lease)
             if self.group is not None:
                 # The place that it would have if everybody who is starting now were admitted.
-                opened = [each for each in self._joiners if each.address.port and each is not seat]
-                seats = [each for each in [*self.seats, *opened] if not each.lost] + [seat]
-                self._check_bindings(seats)
-                await seat.construct(self._roster(seats, self._generation + 1))
+                opened = [each for each in self._joiners if each.address.port and each is not actor]
+                actors = [each for each in [*self.actors, *opened] if not each.lost] + [actor]
+                self._check_bindings(actors)
+                await actor.construct(self._roster(actors, self._generation + 1))
             self._failed_starts = 0
         except MemberLostError as error:
-            self._failed_starts += not seat.planned_loss
-            if self._failed_starts >= _MAX_FAILED_STARTS * self.scale._max:
+            self._failed_starts += not actor.planned_loss
+            if self._failed_starts >= _MAX_FAILED_STARTS * max_size(self.scale):
                 self._join_error = MemberLostError(
                     f"members of group {self.name!r} keep dying as they start. The last: {error}",
                     self.name,
@@ -167,15 +172,15 @@ class Crew:
                 )
         except RaymeshError as error:
             self._join_error = error
-            seat.lose("it failed to start", planned=True)
+            actor.lose("it failed to start", planned=True)
         self._changed.set()
 
     async def _construct_all(self, roster: messages.Roster) -> None:
-        constructions = [background(seat.construct(roster)) for seat in self.seats]
+        constructions = [background(actor.construct(roster)) for actor in self.actors]
         try:
             await asyncio.gather(*constructions)
         except RaymeshError as error:
-            raise await first_cause(error, self.seats, patience=LOSS_PATIENCE) from None
+            raise await first_cause(error, self.actors, timeout=LOSS_TIMEOUT) from None
 
     def _raise_pending_error(self) -> None:
         if self.failure is not None:
@@ -209,92 +214,96 @@ class Crew:
                     )
 
     def _all_open(self) -> bool:
-        opened = [seat for seat in self._joiners if seat.address.port and not seat.lost]
+        opened = [actor for actor in self._joiners if actor.address.port and not actor.lost]
         return len(opened) == len(self._offer.slots) >= self.scale.min
 
-    def _next_seats(self) -> list[Seat]:
+    def _next_actors(self) -> list[MemberActor]:
         offered = {slot.id for slot in self._offer.slots}
-        ready = self.seats + self._in_rank_order(self._joiners)
-        seats = [seat for seat in ready if seat.ready and not seat.lost and seat.slot.id in offered]
+        ready = self.actors + self._in_rank_order(self._joiners)
+        actors = [
+            actor for actor in ready if actor.ready and not actor.lost and actor.slot.id in offered
+        ]
         if self.scale.tpu is None:
-            return seats
-        filled = Counter(seat.slot.block for seat in seats)
+            return actors
+        filled = Counter(actor.slot.block for actor in actors)
         return [
-            seat
-            for seat in seats
-            if seat in self.seats or filled[seat.slot.block] == self.scale._step
+            actor
+            for actor in actors
+            if actor in self.actors or filled[actor.slot.block] == size_step(self.scale)
         ]
 
     def _is_viable(self) -> bool:
-        size = len(self._next_seats())
-        return size >= self.scale.min and size % self.scale._step == 0
+        size = len(self._next_actors())
+        return size >= self.scale.min and size % size_step(self.scale) == 0
 
-    async def _settle(self, cause: RaymeshError, *, sparing: bool) -> None:
-        async def is_spared(seat: Seat) -> bool:
-            answer = asyncio.ensure_future(seat.ask("spare", cause))
+    async def _replace_stuck(self, cause: RaymeshError, *, keep_busy: bool) -> None:
+        async def may_continue(actor: MemberActor) -> bool:
+            answer = asyncio.ensure_future(actor.ask("may_continue", cause))
             await asyncio.wait([answer], timeout=limit)
-            # One that holds its GIL can't say, but the coordinator saw its meetings.
-            if not answer.done() and await self.session.coordinator.ask("has_met", seat.address.id):
+            # One that holds its GIL can't say, but the coordinator saw any rendezvous.
+            if not answer.done() and await self.session.coordinator.ask(
+                "had_rendezvous", actor.address.id
+            ):
                 answer.cancel()
                 return False
-            with waiting(f"{seat.address}, which holds its GIL", self.log):
+            with waiting(f"{actor.address}, which holds its GIL", self.log):
                 return bool(await answer)
 
-        async def settle(seat: Seat) -> None:
+        async def check(actor: MemberActor) -> None:
             with contextlib.suppress(MemberLostError):
-                if sparing and await is_spared(seat):
+                if keep_busy and await may_continue(actor):
                     return
             with contextlib.suppress(MemberLostError), anyio.move_on_after(limit) as scope:
-                await seat.ask("settle", cause)
+                await actor.ask("wait_until_free", cause)
             if scope.cancelled_caught:
-                self.log.warning("replacing a stuck member", rank=seat.address.rank, after=limit)
-                seat.lose(f"it stayed stuck for {limit:g} s after a failure")
+                self.log.warning("replacing a stuck member", rank=actor.address.rank, after=limit)
+                actor.lose(f"it stayed stuck for {limit:g} s after a failure")
 
         limit = max(self.scale.stuck_timeout, 0.1)
-        await asyncio.gather(*(settle(seat) for seat in self.seats if not seat.lost))
+        await asyncio.gather(*(check(actor) for actor in self.actors if not actor.lost))
 
     async def _advance(self) -> Group | None:
         """`None` if a member was lost on the way."""
         assert self.group is not None
-        await self.group._retire(patience=self.scale.stuck_timeout)
+        await self.group._retire(timeout=self.scale.stuck_timeout)
         if not self._is_viable():
             return None
-        seats = self._next_seats()
-        for seat in self.seats:
-            if seat not in seats:
-                seat.lose("its group shrank", planned=True)
-        self.seats = seats
-        self._joiners = [seat for seat in self._joiners if seat not in seats]
+        actors = self._next_actors()
+        for actor in self.actors:
+            if actor not in actors:
+                actor.lose("its group shrank", planned=True)
+        self.actors = actors
+        self._joiners = [actor for actor in self._joiners if actor not in actors]
         self._generation += 1
-        roster = self._roster(seats, self._generation)
+        roster = self._roster(actors, self._generation)
         with waiting(f"its members to enter generation {self._generation}", self.log):
-            entries = [seat.ask("enter_generation", roster) for seat in seats]
+            entries = [actor.ask("enter_generation", roster) for actor in actors]
             await self.session.coordinator.ask("enter_generation", roster)
             await asyncio.gather(*entries, return_exceptions=True)
-        return None if any(seat.lost for seat in seats) else self._become(seats, roster)
+        return None if any(actor.lost for actor in actors) else self._make_current(actors, roster)
 
-    def _become(self, seats: list[Seat], roster: messages.Roster) -> Group:
-        members = list(map(Seat.member, seats, roster.addresses))
-        self.group = Group(self, roster.generation, members, seats)
-        self.log.info("generation", generation=roster.generation, size=len(seats))
+    def _make_current(self, actors: list[MemberActor], roster: messages.Roster) -> Group:
+        members = list(map(MemberActor.member, actors, roster.addresses))
+        self.group = Group(self, roster.generation, members, actors)
+        self.log.info("generation", generation=roster.generation, size=len(actors))
         self._reconcile()
         return self.group
 
-    def _roster(self, seats: list[Seat], generation: int) -> messages.Roster:
-        addresses = tuple(seat.address._replace(rank=rank) for rank, seat in enumerate(seats))
-        node_ids = tuple(seat.slot.node_id for seat in seats)
+    def _roster(self, actors: list[MemberActor], generation: int) -> messages.Roster:
+        addresses = tuple(actor.address._replace(rank=rank) for rank, actor in enumerate(actors))
+        node_ids = tuple(actor.slot.node_id for actor in actors)
         return messages.Roster(self._lease, generation, addresses, node_ids)
 
-    def _in_rank_order(self, seats: Iterable[Seat]) -> list[Seat]:
+    def _in_rank_order(self, actors: Iterable[MemberActor]) -> list[MemberActor]:
         """Members of one node, and hosts of one slice, get neighbouring ranks."""
         place = {slot.id: index for index, slot in enumerate(self._offer.slots)}
-        ordered = sorted(seats, key=lambda seat: place.get(seat.slot.id, 0))
-        nodes = list(dict.fromkeys(seat.slot.node_id for seat in ordered))
+        ordered = sorted(actors, key=lambda actor: place.get(actor.slot.id, 0))
+        nodes = list(dict.fromkeys(actor.slot.node_id for actor in ordered))
         first = {node_id: index for index, node_id in enumerate(nodes)}
-        return sorted(ordered, key=lambda seat: first[seat.slot.node_id])
+        return sorted(ordered, key=lambda actor: first[actor.slot.node_id])
 
-    def _check_bindings(self, seats: list[Seat]) -> None:
+    def _check_bindings(self, actors: list[MemberActor]) -> None:
         bindings = [
-            (rank, seat.slot.node_id, seat.facts.binding) for rank, seat in enumerate(seats)
+            (rank, actor.slot.node_id, actor.facts.binding) for rank, actor in enumerate(actors)
         ]
-        check_bindings(bindings, gpus=self.scale.gpus, tpus=self.scale._bundle.get("TPU", 0))
+        check_bindings(bindings, gpus=self.scale.gpus, tpus=bundle_of(self.scale).get("TPU", 0))

@@ -29,13 +29,13 @@ class Commit:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class CommitReply:
     resize: bool
     commit: Any
     """A reference to rank 0's `Commit`."""
 
 
-class Runner:
+class RunInstance:
     """The instance of a run's member.
 
     Unpickling the function imports its modules. A joiner does that here, while nobody waits for it.
@@ -60,13 +60,13 @@ class Attempt:
         self._loop = loop
         self._log = log
         self._reports: asyncio.Queue[Commit | str] = asyncio.Queue()
-        self._verdict: Future[Verdict] | None = None
+        self._reply: Future[CommitReply] | None = None
         self._last_commit: Any = None
 
-    async def report(self, verdict: Verdict | None) -> Commit | str:
+    async def report(self, reply: CommitReply | None) -> Commit | str:
         """A commit, or how the function ended: `returned`, `resizing` or `raised`."""
-        if verdict is not None and self._verdict is not None:
-            finish(self._verdict, verdict)
+        if reply is not None and self._reply is not None:
+            finish(self._reply, reply)
         return await self._reports.get()
 
     def enter(self, job: Any, last_commit: Any) -> Any:
@@ -99,14 +99,14 @@ class Attempt:
                 raise
             except Exception as error:
                 raise ConfigError(f"the state or the metrics can't be pickled: {error}") from error
-        self._verdict = interruptible(
+        self._reply = interruptible(
             True, Future, "the other ranks and the driver to commit", self._log
         )
-        if not self._verdict.done():
+        if not self._reply.done():
             on_loop(self._loop, self._reports.put_nowait, report)
-        verdict = self._verdict.result()
-        self._last_commit = verdict.commit
-        if verdict.resize:
+        reply = self._reply.result()
+        self._last_commit = reply.commit
+        if reply.resize:
             raise _Resize
 
     def restore(self) -> Any:

@@ -65,8 +65,8 @@ class Call:
 
     def cancel(self) -> None:
         self.cancelled = True
-        if self.task is not None and (meeting := self.blocked_on) is not None:
-            meeting.cancel()  # It blocks the loop, which the task's cancellation has to wait for.
+        if self.task is not None and (rendezvous := self.blocked_on) is not None:
+            rendezvous.cancel()  # It blocks the loop, which cancelling the task needs.
 
 
 _current: ContextVar[Call | None] = ContextVar("raymesh call", default=None)
@@ -87,15 +87,15 @@ def interruptible(in_group: bool, start: Callable[..., Future[T]], *args: Any) -
     return future
 
 
-def block_on(meeting: Future[T]) -> T:
-    """Also on the member's loop, since other threads end a meeting or interrupt it."""
+def block_on(rendezvous: Future[T]) -> T:
+    """Also on the member's loop, since other threads end a rendezvous or interrupt it."""
     call = _current.get() or Call()
-    call.blocked_on = meeting
+    call.blocked_on = rendezvous
     if call.cancelled:
         call.cancel()
-    meeting._block(None)
+    rendezvous._block(None)
     call.blocked_on = None
-    return meeting.result()
+    return rendezvous.result()
 
 
 @dataclass
@@ -117,7 +117,7 @@ class _Caller:
             wake(waiter)
 
 
-class Calls:
+class CallRunner:
     def __init__(self, address: Callable[[], Address]) -> None:
         self._address = address
         self._depth = _fork.depth

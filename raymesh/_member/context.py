@@ -14,8 +14,8 @@ from raymesh._member.attempt import Attempt
 from raymesh._member.call_runner import block_on, interruptible
 from raymesh._member.handle import Member
 from raymesh._member.process_group import ProcessGroup
-from raymesh._member.publishing import Published, Weights
-from raymesh._messages import CoordinatorLink, MeetingArrival, MemberFacts, Roster
+from raymesh._member.publishing import Published, Publishing
+from raymesh._messages import CoordinatorLink, MemberFacts, RendezvousArrival, Roster
 from raymesh.errors import ConfigError
 from raymesh.transport._facade import Address, Endpoint, Route
 
@@ -45,11 +45,11 @@ class Context:
         self._group = facts.address.group
         self._endpoint = endpoint
         self._coordinator = coordinator
-        self._weights = Weights(endpoint, coordinator)
+        self._publishing = Publishing(endpoint, coordinator)
         self._attempt: Attempt | None = None
         self._joining = roster.generation > 0
         self._depth = _fork.depth
-        self._has_met = False
+        self._had_rendezvous = False
         self._enter(roster)
         self._process_group = ProcessGroup(self)
 
@@ -110,12 +110,12 @@ class Context:
     def publish(self, key: str, value: Any) -> Future[int]:
         """Copy `value` before returning, and make the copy the key's newest version."""
         _fork.refuse_in_child(self._depth)
-        return self._weights.publish(key, value)
+        return self._publishing.publish(key, value)
 
     def fetch(self, key: str, *, into: Any = None, min_version: int = 1) -> Future[Published]:
         """Wait for `min_version` of the key, then get its newest version."""
         _fork.refuse_in_child(self._depth)
-        return interruptible(False, self._weights.fetch, key, into, min_version)
+        return interruptible(False, self._publishing.fetch, key, into, min_version)
 
     def route(self, to: int | Member, device: "str | torch.device" = "cpu") -> Future[Route]:
         """How large tensors on `device` would travel to `to`, and why."""
@@ -166,7 +166,7 @@ class Context:
 
     def _may_wait_on_others(self) -> bool:
         """Whether it has connections to other ranks on which raymesh can't end a wait."""
-        return self._has_met or self._process_group.exists
+        return self._had_rendezvous or self._process_group.exists
 
     def _enter(self, roster: Roster) -> None:
         local = self._endpoint.local
@@ -202,13 +202,15 @@ class Context:
                 f"{purpose} needs every rank, so a member that joins a running group can't do it "
                 "in __init__. Do it in a method, and call that after spawn and after each refresh."
             )
-        self._has_met |= wants_port
+        self._had_rendezvous |= wants_port
         return interruptible(True, self._arrive, purpose, value, wants_port)
 
     def _arrive(self, purpose: str, value: Any, wants_port: bool) -> Future[list[Any]]:
         ticket = secrets.token_hex(8)
         place = (self.generation, self.rank, self.size)
-        arrival = MeetingArrival(self._facts.address.id, ticket, purpose, *place, value, wants_port)
+        arrival = RendezvousArrival(
+            self._facts.address.id, ticket, purpose, *place, value, wants_port
+        )
         future: Future[list[Any]] = Future(
             f"all {self.size} ranks to reach {purpose}", self._endpoint.local.log
         )
@@ -221,9 +223,9 @@ class Context:
 
         def leave(_: object) -> None:
             if not pending.done() or pending.exception():
-                self._coordinator.tell("leave_meeting", ticket)
+                self._coordinator.tell("leave_rendezvous", ticket)
 
-        pending = self._coordinator.submit("meet", arrival).future()
+        pending = self._coordinator.submit("rendezvous", arrival).future()
         pending.add_done_callback(answered)
         future.add_done_callback(leave)
         return future

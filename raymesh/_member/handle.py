@@ -29,7 +29,7 @@ _callees: dict[str, "Callee"] = {}
 _losses = Losses()
 
 
-class Request(NamedTuple):
+class PackedCall(NamedTuple):
     """A call, packed once for however many members."""
 
     name: str
@@ -37,7 +37,7 @@ class Request(NamedTuple):
 
 
 class Callee:
-    """This process's one line to a member: it numbers the calls and knows the pending ones."""
+    """This process's calls to one member: it numbers them and knows the pending ones."""
 
     def __init__(self, actor: Any, facts: MemberFacts, cls: type | None) -> None:
         self.actor = actor
@@ -50,13 +50,13 @@ class Callee:
         """The pending calls whose answers are being unpickled."""
         self._count = 0
         self._depth = _fork.depth
-        self._verdict: threading.Timer | None = None
+        self._loss_timer: threading.Timer | None = None
         self._submitting = threading.RLock()
         self._log = Log(mesh=facts.mesh, group=facts.address.group)
 
-    def request(
+    def pack(
         self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Request:
+    ) -> PackedCall:
         _fork.refuse_in_child(self._depth)
         if not callable(fn):
             raise ConfigError(f"call takes a method such as Worker.step or a function, not {fn!r}")
@@ -65,12 +65,12 @@ class Callee:
         # A method goes by name. One from a script would otherwise be pickled anew for each call.
         target = name if inspect.getattr_static(self.cls, name, None) is fn else fn
         try:
-            return Request(name, payloads.pack((target, args, kwargs)))
+            return PackedCall(name, payloads.pack((target, args, kwargs)))
         except Exception as error:
             raise ConfigError(f"{name}() or its arguments can't be sent: {error}") from error
 
-    def call(self, request: Request, watched: bool = True) -> tuple[Future[Any], int]:
-        name = request.name
+    def call(self, packed: PackedCall, watched: bool = True) -> tuple[Future[Any], int]:
+        name = packed.name
         future: Future[Any] = Future(
             f"{name or 'a call'} on {self.address}" if watched else None, self._log
         )
@@ -81,7 +81,7 @@ class Callee:
                 return future, number
             try:
                 # As one list: Ray serializes each argument apart, and lists without pickling.
-                answer = self.actor.call.remote([_CALLER, number, request.payload])
+                answer = self.actor.call.remote([_CALLER, number, packed.payload])
             except Exception as error:
                 future.cancel()
                 why = error.__cause__ or error  # Ray's own message buries it.
@@ -149,11 +149,11 @@ class Callee:
             fail(future, TransportError(problem))
 
     def _declare_lost_soon(self) -> None:
-        if self._verdict is None and not is_lost(self.address.id):
-            verdict = functools.partial(declare_lost, self.address.id, PROCESS_ENDED)
-            self._verdict = threading.Timer(EXPLANATION_SECONDS, verdict)
-            self._verdict.daemon = True
-            self._verdict.start()
+        if self._loss_timer is None and not is_lost(self.address.id):
+            declare = functools.partial(declare_lost, self.address.id, PROCESS_ENDED)
+            self._loss_timer = threading.Timer(EXPLANATION_SECONDS, declare)
+            self._loss_timer.daemon = True
+            self._loss_timer.start()
 
 
 def declare_lost(member_id: str, reason: str, *, planned: bool = False) -> None:
@@ -199,7 +199,7 @@ class Member:
 
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Call `fn(instance, *args, **kwargs)` on this member."""
-        return self._callee.call(self._callee.request(fn, args, kwargs))[0]
+        return self._callee.call(self._callee.pack(fn, args, kwargs))[0]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Member) and other._facts.address.id == self._facts.address.id

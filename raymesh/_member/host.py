@@ -21,8 +21,8 @@ from raymesh._accelerators import read_binding
 from raymesh._event_loop import forbid_blocking, run_forever
 from raymesh._log import Log
 from raymesh._member import context, main_thread, payloads
-from raymesh._member.attempt import Attempt, Commit, Verdict
-from raymesh._member.call_runner import Calls
+from raymesh._member.attempt import Attempt, Commit, CommitReply
+from raymesh._member.call_runner import CallRunner
 from raymesh._member.failure import Failure
 from raymesh._member.handle import declare_lost
 from raymesh._status import RouteStatus
@@ -87,7 +87,7 @@ class MemberHost:
             functools.partial(self._coordinator.ask, "negotiate"),
         )
         self._endpoint = Endpoint(local)
-        self._calls = Calls(lambda: local.address)
+        self._calls = CallRunner(lambda: local.address)
         self._facts = messages.MemberFacts(
             self._coordinator.mesh, local.address, slot.node_id, os.getpid(), binding
         )
@@ -96,10 +96,10 @@ class MemberHost:
         background(self._run())
         return self._facts
 
-    async def construct(self, roster: messages.Roster, recipe: Any) -> Failure | None:
+    async def construct(self, roster: messages.Roster, constructor: Any) -> Failure | None:
         self._me = context.Context(self._facts, roster, self._endpoint, self._coordinator)
         context.current = self._me
-        instance = await self._calls.on_thread(lambda: [self._make_instance(recipe)])
+        instance = await self._calls.on_thread(lambda: [self._make_instance(constructor)])
         if isinstance(instance, Failure):
             return instance
         (self._instance,) = instance
@@ -134,12 +134,12 @@ class MemberHost:
         self._calls.interrupt(caller, number, error)
 
     @ray.method(concurrency_group=CONTROL)
-    async def spare(self, error: RaymeshError) -> bool:
+    async def may_continue(self, error: RaymeshError) -> bool:
         """After a failure: whether its calls may go on, since none can be stuck on the others."""
         self._calls.interrupt_plain(error, group_only=True)
         return not self._me._may_wait_on_others()
 
-    async def settle(self, error: RaymeshError) -> None:
+    async def wait_until_free(self, error: RaymeshError) -> None:
         """After a failure: returns once the plain thread is free, which shows it isn't stuck."""
         self._calls.interrupt_plain(error)
         await self._calls.on_thread(self._me._process_group.stop)
@@ -153,9 +153,9 @@ class MemberHost:
 
         self._me._attempt = Attempt(self._endpoint.loop, self._endpoint.local.log, on_return)
 
-    async def report(self, verdict: Verdict | None) -> Commit | str:
+    async def report(self, reply: CommitReply | None) -> Commit | str:
         attempt = self._me._attempt
-        return "raised" if attempt is None else await attempt.report(verdict)
+        return "raised" if attempt is None else await attempt.report(reply)
 
     @ray.method(concurrency_group=CONTROL)
     async def ping(self) -> None:
@@ -165,10 +165,10 @@ class MemberHost:
         """Never returns, so that its failure tells of this member's death."""
         await asyncio.Event().wait()
 
-    def _make_instance(self, recipe: Any) -> Any:
+    def _make_instance(self, constructor: Any) -> Any:
         asyncio.set_event_loop(self._endpoint.loop)
         with main_thread.signals_allowed(lambda: self._calls.in_plain_call):
-            cls, args, kwargs = payloads.unpack(recipe)
+            cls, args, kwargs = payloads.unpack(constructor)
             gc.set_threshold(gc.get_threshold()[0] or _GC_THRESHOLD)  # Its module may have set one.
             main_thread.choose_event_loop(cls)
             return cls(*args, **kwargs)

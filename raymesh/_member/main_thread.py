@@ -21,7 +21,7 @@ from typing import Any
 from raymesh._log import Log
 
 _REQUEST = signal.SIGRTMIN + 9  # Only ever simulated.
-_PATIENCE = 30.0
+_TIMEOUT = 30.0
 _requests: deque[tuple[Callable[[], Any], "concurrent.futures.Future[Any]"]] = deque()
 
 
@@ -51,7 +51,7 @@ def signals_allowed(is_in_call: Callable[[], bool]) -> Iterator[None]:
         outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
         _requests.append((work, outcome))
         _thread.interrupt_main(_REQUEST)  # type: ignore[arg-type]
-        return outcome.result(_PATIENCE)
+        return outcome.result(_TIMEOUT)
 
     def install_handler(number: int, handler: Any) -> Any:
         if callable(handler):

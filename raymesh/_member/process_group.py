@@ -93,8 +93,8 @@ class ProcessGroup:
             )
         if timeout is not None and not isinstance(timeout, timedelta):
             timeout = timedelta(seconds=timeout)
-        patience = timeout or dist.default_pg_timeout
-        store = host_store(me.address, patience) if me.rank == 0 else None
+        store_timeout = timeout or dist.default_pg_timeout
+        store = host_store(me.address, store_timeout) if me.rank == 0 else None
         address, port = exchange(store and (me.address, store.port))[0]
         # Left alone, Gloo binds whatever the host name resolves to.
         if interface := interface_of(me.address):
@@ -108,7 +108,7 @@ class ProcessGroup:
         dist.distributed_c10d._world.group_count = 0
         dist.init_process_group(
             backend,
-            store=store or dist.TCPStore(address, port, timeout=patience),
+            store=store or dist.TCPStore(address, port, timeout=store_timeout),
             rank=me.rank,
             world_size=me.size,
             timeout=timeout,

@@ -1,4 +1,4 @@
-"""`publish` and `fetch`: the coordinator's version directory over the members' shelves."""
+"""`publish` and `fetch`: the coordinator's version directory over the members' snapshots."""
 
 import secrets
 from dataclasses import dataclass, replace
@@ -19,7 +19,7 @@ class Published:
     version: int
 
 
-class Weights:
+class Publishing:
     def __init__(self, endpoint: Endpoint, coordinator: CoordinatorLink) -> None:
         self._endpoint = endpoint
         self._snapshots = endpoint.snapshots

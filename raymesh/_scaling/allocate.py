@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy
 
-from raymesh._scaling.nodes import Node, Table
-from raymesh._scaling.scale import Scale
+from raymesh._scaling.nodes import NodeResources, ResourceTable
+from raymesh._scaling.scale import Scale, max_size, size_step
 
 
 @dataclass(frozen=True)
@@ -40,15 +40,15 @@ class _Extra:
     demand: Any
 
 
-def allocate(nodes: Sequence[Node], claims: Sequence[Claim]) -> list[Grant]:
+def allocate(nodes: Sequence[NodeResources], claims: Sequence[Claim]) -> list[Grant]:
     """One grant for each claim. `claims` come oldest first."""
     return _Allocation(nodes, claims).run()
 
 
 class _Allocation:
-    def __init__(self, nodes: Sequence[Node], claims: Sequence[Claim]) -> None:
+    def __init__(self, nodes: Sequence[NodeResources], claims: Sequence[Claim]) -> None:
         self.claims = claims
-        self.table = Table(nodes, [claim.scale for claim in claims])
+        self.table = ResourceTable(nodes, [claim.scale for claim in claims])
         self.free = self.table.free
         self.takeable = numpy.zeros_like(self.free)
         self.grants = [Grant(sum(map(len, claim.held))) for claim in claims]
@@ -77,11 +77,11 @@ class _Allocation:
             scale, grant = self.claims[index].scale, self.grants[index]
             while protected and self.claims[protected[-1].claim].scale.priority >= scale.priority:
                 self._withhold(protected.pop())
-            if self.claims[index].growing and scale.min <= grant.size < scale._max:
-                self._serve(index, scale._max - grant.size, all_or_nothing=False)
+            if self.claims[index].growing and scale.min <= grant.size < max_size(scale):
+                self._serve(index, max_size(scale) - grant.size, all_or_nothing=False)
             if grant.revoked:
                 grant.reason = f"{', '.join(sorted(set(grant.revoked.values())))} comes first"
-            elif grant.size >= scale._max:
+            elif grant.size >= max_size(scale):
                 grant.reason = "its maximum fits"
             elif grant.size < scale.min:
                 grant.reason = f"its minimum of {scale.min} doesn't fit"
@@ -99,11 +99,13 @@ class _Allocation:
         now, at_best = self._room(index, self.free), self._room(index, self.free + self.takeable)
         if scale.tpu is not None:
             whole = [
-                rows for rows in self.table.slices(scale.tpu) if at_best[rows].sum() >= scale._step
+                rows
+                for rows in self.table.slices(scale.tpu)
+                if at_best[rows].sum() >= size_step(scale)
             ]
-            whole.sort(key=lambda rows: now[rows].sum() < scale._step)
+            whole.sort(key=lambda rows: now[rows].sum() < size_step(scale))
             allowed = numpy.zeros(len(now), bool)
-            allowed[[row for rows in whole[: wanted // scale._step] for row in rows]] = True
+            allowed[[row for rows in whole[: wanted // size_step(scale)] for row in rows]] = True
             now, at_best = now * allowed, at_best * allowed
         if all_or_nothing and at_best.sum() < wanted:
             return

@@ -3,15 +3,22 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
-from raymesh._scaling.nodes import NODE_ID, SLICE_NAME, TOPOLOGY, Node, intact_slices, rule_values
-from raymesh._scaling.scale import Scale
+from raymesh._scaling.nodes import (
+    NODE_ID,
+    SLICE_NAME,
+    TOPOLOGY,
+    NodeResources,
+    intact_slices,
+    rule_values,
+)
+from raymesh._scaling.scale import Scale, size_step
 
 MAX_PENDING = 128
 """Per lease. More than an autoscaler adds at once, and each one that is placed makes room."""
 
 
 @dataclass(frozen=True)
-class Request:
+class PlacementRequest:
     members: int
     selector: tuple[tuple[str, str], ...]
     signal_only: bool = False
@@ -22,10 +29,10 @@ def requests(
     scale: Scale,
     held: Sequence[str],
     size: int,
-    nodes: Sequence[Node],
+    nodes: Sequence[NodeResources],
     unhealthy: Collection[str],
     reserved: Collection[str],
-) -> list[Request]:
+) -> list[PlacementRequest]:
     """What takes a lease from members on the `held` nodes to `size` members.
 
     `reserved` are the nodes on which any lease holds TPU chips.
@@ -36,23 +43,25 @@ def requests(
     labels = dict(scale.labels or {})
     if scale.tpu is not None:
         idle = [
-            Request(scale._step, tuple((labels | {key: value}).items()))
+            PlacementRequest(size_step(scale), tuple((labels | {key: value}).items()))
             for (key, value), hosts in intact_slices(scale.tpu, nodes).items()
             if not any(host.id in reserved for host in hosts)
         ]
         labels = _excluding(labels | {TOPOLOGY: scale.tpu.topology}, NODE_ID, unhealthy)
         known = {node.labels[SLICE_NAME] for node in nodes if SLICE_NAME in node.labels}
-        signal = Request(scale._step, tuple(_excluding(labels, SLICE_NAME, known).items()), True)
-        signals = [signal] * (missing // scale._step - len(idle))
-        if len(held) + len(idle) * scale._step < scale.min:
+        signal = PlacementRequest(
+            size_step(scale), tuple(_excluding(labels, SLICE_NAME, known).items()), True
+        )
+        signals = [signal] * (missing // size_step(scale) - len(idle))
+        if len(held) + len(idle) * size_step(scale) < scale.min:
             return signals[:MAX_PENDING]
         # Every idle slice is asked for, since somebody else's actors may be on any of them.
         return (idle + signals)[:MAX_PENDING]
     avoided = {*unhealthy, *held} if scale.placement == "strict_spread" else unhealthy
     selector = tuple(_excluding(labels, NODE_ID, avoided).items())
     if not held:  # Extras would compete with the minimum, which has to come in one piece.
-        return [Request(scale.min, selector)]
-    return [Request(1, selector)] * min(missing, MAX_PENDING)
+        return [PlacementRequest(scale.min, selector)]
+    return [PlacementRequest(1, selector)] * min(missing, MAX_PENDING)
 
 
 def _excluding(labels: dict[str, str], key: str, values: Collection[str]) -> dict[str, str]:

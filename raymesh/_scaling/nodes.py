@@ -8,7 +8,15 @@ from typing import Any
 
 import numpy
 
-from raymesh._scaling.scale import Scale, TpuSlice
+from raymesh._scaling.scale import (
+    Scale,
+    TpuSlice,
+    bundle_of,
+    chip_count,
+    max_size,
+    size_step,
+    tpu_version,
+)
 
 NODE_ID = "ray.io/node-id"
 SLICE_NAME = "ray.io/tpu-slice-name"
@@ -19,7 +27,7 @@ _UNIT = 10_000  # Ray's resolution. Whole numbers let one CPU fit ten of 0.1.
 
 
 @dataclass(frozen=True)
-class Node:
+class NodeResources:
     id: str
     resources: Mapping[str, float]
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -27,63 +35,69 @@ class Node:
     """What other people's actors and tasks hold."""
 
 
-def intact_slices(tpu: TpuSlice, nodes: Sequence[Node]) -> dict[tuple[str, str], list[Node]]:
+def intact_slices(
+    tpu: TpuSlice, nodes: Sequence[NodeResources]
+) -> dict[tuple[str, str], list[NodeResources]]:
     """The hosts of each whole slice of this kind, by the label that selects them."""
-    slices: defaultdict[tuple[str, str], list[Node]] = defaultdict(list)
+    slices: defaultdict[tuple[str, str], list[NodeResources]] = defaultdict(list)
     for node in nodes:
         version = node.labels.get(_POD_TYPE, "").split("-")[0]
-        if node.labels.get(TOPOLOGY) == tpu.topology and _same_version(version, tpu._version):
-            if node.resources.get("TPU", 0) >= tpu._chips:
+        if node.labels.get(TOPOLOGY) == tpu.topology and _same_version(version, tpu_version(tpu)):
+            if node.resources.get("TPU", 0) >= chip_count(tpu):
                 slices[NODE_ID, node.id].append(node)
             elif SLICE_NAME in node.labels:
                 slices[SLICE_NAME, node.labels[SLICE_NAME]].append(node)
     return {
         label: hosts
         for label, hosts in slices.items()
-        if sum(host.resources.get("TPU", 0) for host in hosts) == tpu._chips
+        if sum(host.resources.get("TPU", 0) for host in hosts) == chip_count(tpu)
     }
 
 
-def members_that_fit(scale: Scale, nodes: Sequence[Node]) -> int:
-    table = Table(nodes, [scale])
+def members_that_fit(scale: Scale, nodes: Sequence[NodeResources]) -> int:
+    table = ResourceTable(nodes, [scale])
     room = table.room(scale, table.free)
     if scale.tpu is None:
-        return min(int(room.sum()), scale._max)
-    whole = sum(room[rows].sum() >= scale._step for rows in table.slices(scale.tpu))
-    return min(int(whole) * scale._step, scale._max)
+        return min(int(room.sum()), max_size(scale))
+    whole = sum(room[rows].sum() >= size_step(scale) for rows in table.slices(scale.tpu))
+    return min(int(whole) * size_step(scale), max_size(scale))
 
 
-def shortage(scale: Scale, nodes: Sequence[Node]) -> str | None:
+def shortage(scale: Scale, nodes: Sequence[NodeResources]) -> str | None:
     """Why `min` members wouldn't fit even if these nodes were idle."""
-    fit = members_that_fit(scale, [Node(node.id, node.resources, node.labels) for node in nodes])
+    fit = members_that_fit(
+        scale, [NodeResources(node.id, node.resources, node.labels) for node in nodes]
+    )
     if fit >= scale.min:
         return None
     need = f"{scale.min} members need" if scale.min > 1 else "1 member needs"
-    eligible = Table(nodes, [scale]).matching(scale.labels or {})
+    eligible = ResourceTable(nodes, [scale]).matching(scale.labels or {})
     nodes = [node for node, matches in zip(nodes, eligible, strict=True) if matches]
     if not nodes:
         return f"{need} a node with the labels {scale.labels}; none exists"
     if scale.tpu is not None:
         kind = f"{scale.tpu.accelerator_type} {scale.tpu.topology}"
         intact = len(intact_slices(scale.tpu, nodes))
-        if intact < scale.min // scale._step:
-            return f"{need} {scale.min // scale._step} intact {kind} slice(s); {_exist(intact)}"
-    for name, amount in scale._bundle.items():
+        if intact < scale.min // size_step(scale):
+            return (
+                f"{need} {scale.min // size_step(scale)} intact {kind} slice(s); {_exist(intact)}"
+            )
+    for name, amount in bundle_of(scale).items():
         total = sum(node.resources.get(name, 0) for node in nodes)
         if total < (asked := round(amount * scale.min, 4)):
             unit = name + "s" * (asked != 1) if name in ("CPU", "GPU", "TPU") else f"of {name!r}"
             return f"{need} {asked:g} {unit}; {_exist(total)}"
     apart = " on separate nodes" if scale.placement == "strict_spread" else ""
-    return f"{need} {scale._bundle} each{apart}; the nodes have room for {fit}"
+    return f"{need} {bundle_of(scale)} each{apart}; the nodes have room for {fit}"
 
 
-class Table:
+class ResourceTable:
     """One row per node and one column per resource that somebody asks for."""
 
-    def __init__(self, nodes: Sequence[Node], scales: Sequence[Scale]) -> None:
+    def __init__(self, nodes: Sequence[NodeResources], scales: Sequence[Scale]) -> None:
         self._nodes = nodes
         self.row = {node.id: row for row, node in enumerate(nodes)}
-        names = dict.fromkeys(name for scale in scales for name in scale._bundle)
+        names = dict.fromkeys(name for scale in scales for name in bundle_of(scale))
         self._column = {name: column for column, name in enumerate(names)}
         amounts = [
             [node.resources.get(name, 0) - node.foreign.get(name, 0) for node in nodes]
@@ -96,15 +110,15 @@ class Table:
 
     def demand(self, scale: Scale) -> Any:
         vector = numpy.zeros(len(self._column), numpy.int64)
-        for name, amount in scale._bundle.items():
+        for name, amount in bundle_of(scale).items():
             vector[self._column[name]] = round(amount * _UNIT)
         return vector
 
     def room(self, scale: Scale, free: Any) -> Any:
         """How many members each node has room for."""
-        limit = 1 if scale.placement == "strict_spread" else min(scale._max, _MOST_ON_A_NODE)
+        limit = 1 if scale.placement == "strict_spread" else min(max_size(scale), _MOST_ON_A_NODE)
         room = self.matching(scale.labels or {}) * limit
-        for name, amount in scale._bundle.items():
+        for name, amount in bundle_of(scale).items():
             numpy.minimum(room, free[:, self._column[name]] // round(amount * _UNIT), out=room)
         return room.clip(0)
 

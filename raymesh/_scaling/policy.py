@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from raymesh._scaling.scale import Scale
+from raymesh._scaling.scale import Scale, max_size
 
 
 @dataclass(frozen=True)
-class Running:
+class RunningGroup:
     size: int
     started_at: float
     considered_at: float
@@ -23,8 +23,8 @@ class Decision:
     """Whether this was a consideration, which restarts the resize interval."""
 
 
-def decide(scale: Scale, running: Running | None, fits: int, now: float) -> Decision:
-    fits = min(fits, scale._max)
+def decide(scale: Scale, running: RunningGroup | None, fits: int, now: float) -> Decision:
+    fits = min(fits, max_size(scale))
     too_few = f"{fits} fit, and the minimum is {scale.min}"
     if running is None:
         if fits < scale.min:

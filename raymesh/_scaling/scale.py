@@ -20,23 +20,10 @@ class TpuSlice:
     def __post_init__(self) -> None:
         if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*){1,2}", str(self.topology)):
             raise ConfigError(f"a TPU topology looks like '4x4' or '2x2x4', not {self.topology!r}")
-        if not re.fullmatch(r"v\d\w*", self._version):
+        if not re.fullmatch(r"v\d\w*", tpu_version(self)):
             raise ConfigError(
                 f"a TPU type looks like 'v6e' or 'TPU-V6E', not {self.accelerator_type!r}"
             )
-
-    @property
-    def _version(self) -> str:
-        return str(self.accelerator_type).lower().removeprefix("tpu-").split("-")[0]
-
-    @property
-    def _chips(self) -> int:
-        return math.prod(map(int, self.topology.split("x")))
-
-    @property
-    def _chips_per_host(self) -> int:
-        single_host_limit = 8 if self._version in ("v5e", "v5litepod", "v6e") else 4
-        return self._chips if self._chips <= single_host_limit else 4
 
 
 class _Default(float):
@@ -79,7 +66,7 @@ class Scale:
             value = getattr(self, name)
             if isinstance(value, bool) or not isinstance(value, Integral):
                 raise ConfigError(f"Scale's {name} must be a whole number, not {value!r}")
-        if not 1 <= self.min <= self._max:
+        if not 1 <= self.min <= max_size(self):
             raise ConfigError(f"Scale needs 1 <= min <= max, not min={self.min}, max={self.max}")
         if self.min > _MOST_MEMBERS:
             raise ConfigError(f"Ray can't reserve {self.min} members at once: lower Scale's min")
@@ -116,53 +103,14 @@ class Scale:
     def _check_slices(self, tpu: TpuSlice) -> None:
         if not isinstance(tpu, TpuSlice):
             raise ConfigError(f"tpu must be a raymesh.TpuSlice, not {tpu!r}")
-        chips = self._bundle.get("TPU", 0)
-        if not chips or tpu._chips % chips:
-            raise ConfigError(f"{chips:g} chips a member don't divide a slice of {tpu._chips}")
-        if self.min % self._step or self._max % self._step:
+        chips = bundle_of(self).get("TPU", 0)
+        if not chips or chip_count(tpu) % chips:
+            raise ConfigError(f"{chips:g} chips a member don't divide a slice of {chip_count(tpu)}")
+        if self.min % size_step(self) or max_size(self) % size_step(self):
             raise ConfigError(
-                f"a {tpu.topology} slice holds {self._step} members, so min and max must be "
-                f"multiples of {self._step}, not {self.min} and {self.max}"
+                f"a {tpu.topology} slice holds {size_step(self)} members, so min and max must be "
+                f"multiples of {size_step(self)}, not {self.min} and {self.max}"
             )
-
-    def _plain(self) -> "Scale":
-        """An equal one of built-in types, so that the coordinator loads nothing of the user's."""
-        text = str.__str__
-        tpu = self.tpu and TpuSlice(f"{self.tpu.accelerator_type!s}", text(self.tpu.topology))
-        return Scale(
-            int(self.min),
-            int(self._max),
-            cpus=float(self.cpus),
-            gpus=float(self.gpus),
-            resources={text(key): float(value) for key, value in (self.resources or {}).items()},
-            labels={text(key): text(value) for key, value in (self.labels or {}).items()},
-            placement=text(self.placement),  # type: ignore[arg-type]
-            priority=int(self.priority),
-            resize_interval=float(self.resize_interval),
-            grace=float(self.grace),
-            timeout=float(self.timeout),
-            tpu=tpu,
-        )
-
-    @property
-    def _spares_the_busy(self) -> bool:
-        return isinstance(self.stuck_timeout, _Default)
-
-    @property
-    def _max(self) -> int:
-        return self.min if self.max is None else self.max
-
-    @property
-    def _bundle(self) -> dict[str, float]:
-        """What one member holds, under Ray's resource names."""
-        chips = {"TPU": self.tpu._chips_per_host} if self.tpu else {}
-        asked = {"CPU": self.cpus, "GPU": self.gpus, **chips, **(self.resources or {})}
-        return {name: float(amount) for name, amount in asked.items() if amount}
-
-    @property
-    def _step(self) -> int:
-        """How many members come and go together."""
-        return int(self.tpu._chips // self._bundle["TPU"]) if self.tpu else 1
 
 
 ScaleLike = Scale | int | tuple[int, int]
@@ -176,6 +124,63 @@ def as_scale(scale: ScaleLike) -> Scale:
             raise ConfigError(f"scale takes a count, (min, max) or a Scale, not {scale!r}")
         return Scale(*scale)
     return Scale(scale)
+
+
+def plain_scale(scale: Scale) -> Scale:
+    """An equal one of built-in types, so that the coordinator loads nothing of the user's."""
+    text = str.__str__
+    tpu = scale.tpu and TpuSlice(f"{scale.tpu.accelerator_type!s}", text(scale.tpu.topology))
+    return Scale(
+        int(scale.min),
+        int(max_size(scale)),
+        cpus=float(scale.cpus),
+        gpus=float(scale.gpus),
+        resources={text(key): float(value) for key, value in (scale.resources or {}).items()},
+        labels={text(key): text(value) for key, value in (scale.labels or {}).items()},
+        placement=text(scale.placement),  # type: ignore[arg-type]
+        priority=int(scale.priority),
+        resize_interval=float(scale.resize_interval),
+        grace=float(scale.grace),
+        timeout=float(scale.timeout),
+        tpu=tpu,
+    )
+
+
+# These are functions because a property of a public class would be public too.
+
+
+def keeps_busy_members(scale: Scale) -> bool:
+    """Whether a refresh lets calls go on that can't be stuck on a lost member."""
+    return isinstance(scale.stuck_timeout, _Default)
+
+
+def max_size(scale: Scale) -> int:
+    return scale.min if scale.max is None else scale.max
+
+
+def bundle_of(scale: Scale) -> dict[str, float]:
+    """What one member holds, under Ray's resource names."""
+    chips = {"TPU": _chips_per_host(scale.tpu)} if scale.tpu else {}
+    asked = {"CPU": scale.cpus, "GPU": scale.gpus, **chips, **(scale.resources or {})}
+    return {name: float(amount) for name, amount in asked.items() if amount}
+
+
+def size_step(scale: Scale) -> int:
+    """How many members come and go together."""
+    return int(chip_count(scale.tpu) // bundle_of(scale)["TPU"]) if scale.tpu else 1
+
+
+def tpu_version(tpu: TpuSlice) -> str:
+    return str(tpu.accelerator_type).lower().removeprefix("tpu-").split("-")[0]
+
+
+def chip_count(tpu: TpuSlice) -> int:
+    return math.prod(map(int, tpu.topology.split("x")))
+
+
+def _chips_per_host(tpu: TpuSlice) -> int:
+    single_host_limit = 8 if tpu_version(tpu) in ("v5e", "v5litepod", "v6e") else 4
+    return chip_count(tpu) if chip_count(tpu) <= single_host_limit else 4
 
 
 def _check_number(name: str, value: object) -> None:

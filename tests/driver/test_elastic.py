@@ -17,6 +17,7 @@ from waiting import WAIT, until
 import raymesh
 from raymesh import ConfigError, MemberError, MemberLostError, Scale
 from raymesh._messages import LeaseRequest
+from raymesh._scaling.scale import keeps_busy_members
 
 
 class Keeper:
@@ -86,7 +87,7 @@ def test_refresh_replaces_the_lost_and_the_stuck(mesh):
 
 
 def test_a_broken_link_mends_without_a_refresh_and_a_joiner_cant_meet_in_init(mesh):
-    class Meeting:
+    class Pair:
         def __init__(self):
             with raymesh.context().rendezvous():
                 pass
@@ -101,10 +102,10 @@ def test_a_broken_link_mends_without_a_refresh_and_a_joiner_cant_meet_in_init(me
                 for link in peer._links:
                     link._socket.shutdown(socket.SHUT_RDWR)
 
-    with mesh.spawn(Meeting, scale=2).result(WAIT) as group:
-        assert group.call(Meeting.swap).result(WAIT) == [1, 0]
-        group[0].call(Meeting.cut).result(WAIT)
-        assert group.call(Meeting.swap).result(WAIT) == [1, 0]
+    with mesh.spawn(Pair, scale=2).result(WAIT) as group:
+        assert group.call(Pair.swap).result(WAIT) == [1, 0]
+        group[0].call(Pair.cut).result(WAIT)
+        assert group.call(Pair.swap).result(WAIT) == [1, 0]
         assert group.refresh().result(WAIT) is group
         os.kill(group[1].pid, signal.SIGKILL)
         with pytest.raises(ConfigError, match="can't do it in __init__"):
@@ -127,8 +128,8 @@ def test_a_group_grows_into_what_another_actor_frees(mesh):
 
 
 def test_priority_takes_extras_at_a_safe_point_or_by_force_but_never_a_minimum(mesh):
-    modest = Scale(2, 4, resize_interval=0.2, grace=3600)
-    with mesh.spawn(Keeper, scale=modest).result(WAIT) as low:
+    elastic = Scale(2, 4, resize_interval=0.2, grace=3600)
+    with mesh.spawn(Keeper, scale=elastic).result(WAIT) as low:
         before = tokens(low)
         assert len(before) == 4
         spawning = mesh.spawn(Keeper, scale=Scale(2, priority=1, grace=0.5))
@@ -353,8 +354,8 @@ def test_refresh_spares_a_busy_member_unless_it_may_be_waiting_on_the_others(mes
 
 
 def test_an_explicit_stuck_timeout_is_told_from_the_default():
-    assert dataclasses.replace(Scale(2), cpus=2)._spares_the_busy
-    assert not Scale(2, stuck_timeout=5.0)._spares_the_busy
+    assert keeps_busy_members(dataclasses.replace(Scale(2), cpus=2))
+    assert not keeps_busy_members(Scale(2, stuck_timeout=5.0))
 
 
 def test_a_survivor_with_another_rank_loads_its_new_rows(mesh, tmp_path):

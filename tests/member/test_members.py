@@ -297,7 +297,9 @@ def test_rays_own_connections_may_break_too(mesh, group):
     assert reset_connections(None, [coordinator, *(member.pid for member in group)])
     with pytest.raises(TransportError, match="broke during a call"):
         in_flight.result(WAIT)
-    with mesh.spawn(object, scale=1).result(WAIT):  # Which takes longer than a verdict would.
+    with mesh.spawn(object, scale=1).result(
+        WAIT
+    ):  # Which takes longer than declaring a loss would.
         assert group.refresh().result(WAIT) is group
     assert_usable(group)
     assert group.call(lambda _: raymesh.context().publish("key", 1)).result(WAIT)

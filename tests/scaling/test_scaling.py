@@ -6,20 +6,23 @@ import pytest
 from raymesh import ConfigError, Scale, TpuSlice
 from raymesh._scaling.allocate import Claim, allocate
 from raymesh._scaling.demand import requests
-from raymesh._scaling.nodes import Node, members_that_fit, shortage
-from raymesh._scaling.policy import Running, decide
+from raymesh._scaling.nodes import NodeResources, members_that_fit, shortage
+from raymesh._scaling.policy import RunningGroup, decide
+from raymesh._scaling.scale import bundle_of
 
 V6E = TpuSlice("v6e", "4x4")
 
 
 def nodes(count, cpus, gpus=0, **options):
-    return [Node(f"n{n}", {"CPU": cpus, "GPU": gpus}, **options) for n in range(count)]
+    return [NodeResources(f"n{n}", {"CPU": cpus, "GPU": gpus}, **options) for n in range(count)]
 
 
 def tpu_hosts(*hosts_per_slice):
     labels = {"ray.io/tpu-topology": "4x4", "ray.io/tpu-pod-type": "v6e-16"}
     return [
-        Node(f"s{s}h{h}", {"TPU": 4, "CPU": 1}, labels | {"ray.io/tpu-slice-name": f"s{s}"})
+        NodeResources(
+            f"s{s}h{h}", {"TPU": 4, "CPU": 1}, labels | {"ray.io/tpu-slice-name": f"s{s}"}
+        )
         for s, hosts in enumerate(hosts_per_slice)
         for h in range(hosts)
     ]
@@ -84,13 +87,13 @@ def test_a_shortage_says_what_is_missing(scale, text):
         (None, 1, 0, ("none", 0, False)),
         (None, 3, 0, ("start", 3, False)),
         (None, 99, 0, ("start", 8, False)),
-        (Running(3, 100, 0), 5, 109, ("none", 3, False)),
-        (Running(3, 0, 100), 5, 109, ("none", 3, False)),
-        (Running(3, 100, 100), 5, 110, ("resize", 5, True)),
-        (Running(3, 0, 0), 2, 110, ("resize", 2, True)),
-        (Running(3, 0, 0), 3, 110, ("none", 3, True)),
-        (Running(3, 0, 0), 1, 110, ("none", 3, True)),
-        (Running(3, 100, 100, after_loss=True), 4, 101, ("resize", 4, False)),
+        (RunningGroup(3, 100, 0), 5, 109, ("none", 3, False)),
+        (RunningGroup(3, 0, 100), 5, 109, ("none", 3, False)),
+        (RunningGroup(3, 100, 100), 5, 110, ("resize", 5, True)),
+        (RunningGroup(3, 0, 0), 2, 110, ("resize", 2, True)),
+        (RunningGroup(3, 0, 0), 3, 110, ("none", 3, True)),
+        (RunningGroup(3, 0, 0), 1, 110, ("none", 3, True)),
+        (RunningGroup(3, 100, 100, after_loss=True), 4, 101, ("resize", 4, False)),
     ],
 )
 def test_the_policy(running, fits, now, expected):
@@ -123,7 +126,7 @@ class Simulation:
 
     def __init__(self, chance):
         self.nodes = [
-            Node(f"n{n}", {"CPU": chance.randint(1, 8), "GPU": chance.randint(0, 2)})
+            NodeResources(f"n{n}", {"CPU": chance.randint(1, 8), "GPU": chance.randint(0, 2)})
             for n in range(chance.randint(1, 6))
         ]
         self.claims = []
@@ -133,11 +136,13 @@ class Simulation:
         for claim in self.claims:
             for block in claim.held[: 1 if minimums_only else None]:
                 for node_id in block:
-                    free[node_id].subtract(claim.scale._bundle)
+                    free[node_id].subtract(bundle_of(claim.scale))
         return free
 
     def room(self, scale, free):
-        rooms = {n: min(left[r] // a for r, a in scale._bundle.items()) for n, left in free.items()}
+        rooms = {
+            n: min(left[r] // a for r, a in bundle_of(scale).items()) for n, left in free.items()
+        }
         return [node_id for node_id, room in rooms.items() for _ in range(int(room))]
 
     def step(self):
@@ -156,7 +161,7 @@ class Simulation:
                 missing = grant.size - sum(map(len, claim.held))
                 claim.held.extend([n] for n in self.room(claim.scale, self.free())[:missing])
         for name in ("CPU", "GPU"):
-            granted = sum(g.size * c.scale._bundle.get(name, 0) for c, g in ranked)
+            granted = sum(g.size * bundle_of(c.scale).get(name, 0) for c, g in ranked)
             assert granted <= sum(node.resources[name] for node in self.nodes), "granted twice"
         return any(grant.owed or grant.revoked for grant in grants)
 
