@@ -8,10 +8,12 @@ import signal
 import socket
 import time
 from collections import deque
+from typing import TYPE_CHECKING
 
 import psutil
 
 from raymesh._messages import Heartbeat
+from raymesh._messages.api import AgentApi
 from raymesh.errors import CapacityError
 from raymesh.transport._facade import sweep_socket_paths
 
@@ -92,3 +94,7 @@ class Agent:
     async def release_port(self, port: int) -> None:
         if holder := self._held.pop(port, None):
             holder.close()
+
+
+if TYPE_CHECKING:
+    _checked: type[AgentApi] = Agent

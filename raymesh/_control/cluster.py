@@ -6,7 +6,7 @@ import secrets
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import ray
 from anyio.abc import TaskGroup
@@ -16,9 +16,14 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raymesh._control.agent import Agent
 from raymesh._control.state import CoordinatorState, MemberRecord, Signal
 from raymesh._messages import CONCURRENCY, NAMESPACE
+from raymesh._messages.actor_ref import ActorRef, Method
+from raymesh._messages.api import AgentApi, MemberApi
 from raymesh._scaling.nodes import NodeResources
 from raymesh._status import NodeStatus
 from raymesh.errors import TransportError
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 HEAD = "node:__internal_head__"
 _READ_INTERVAL = 1.0
@@ -35,7 +40,7 @@ class NodeRecord:
     address: str
     needed_at: float
     state: str = "idle"
-    agent: Any = None
+    agent: ActorRef[AgentApi] | None = None
     agent_pid: int | None = None
     agent_requested_at: float = 0.0
     heard_at: float | None = None
@@ -160,15 +165,17 @@ class ClusterView:
                     for member in record.members:
                         self._tasks.start_soon(self._probe, record, member)
 
-    async def ask_agent(self, node_id: str, method: str, *args: Any) -> Any:
+    async def ask_agent(
+        self, node_id: str, method: Method[AgentApi, P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> T:
         """Call a node's agent, waiting through its start or restart."""
         while self.health(node_id) != "lost":
             record = self.records[node_id]
-            if record.agent_pid is None:
+            if record.agent is None or record.agent_pid is None:
                 await self._changed.wait(1)
                 continue
             try:
-                return await getattr(record.agent, method).remote(*args)
+                return await record.agent.submit(method, *args, **kwargs)
             except ray.exceptions.RayActorError:
                 await self._changed.wait(0.2)
         raise TransportError(f"node {node_id} was lost during a rendezvous")
@@ -199,13 +206,14 @@ class ClusterView:
     async def _keep_agent(self, record: NodeRecord) -> None:
         mesh, node_id = self._state.settings.mesh, record.node.id
         while self.records.get(node_id) is record and record.state != "idle" and not record.agent:
-            agent = record.agent = _Agent.options(
+            handle = _Agent.options(
                 name=f"agent:{mesh}:{node_id[:8]}:{secrets.token_hex(2)}",
                 namespace=NAMESPACE,
                 num_cpus=0,
                 max_concurrency=CONCURRENCY,
                 scheduling_strategy=NodeAffinitySchedulingStrategy(node_id, soft=False),
             ).remote(mesh, record.address)
+            agent = record.agent = ActorRef(handle)
             with contextlib.suppress(RayError):
                 await self._listen(record, agent)
             if record.agent is agent:
@@ -216,12 +224,13 @@ class ClusterView:
                 self.expect_change()
             await asyncio.sleep(0.2)
 
-    async def _listen(self, record: NodeRecord, agent: Any) -> None:
+    async def _listen(self, record: NodeRecord, agent: ActorRef[AgentApi]) -> None:
         timeout = self._state.settings.node_timeout
         delay = 0.0
         while True:
             members = record.members
-            beat = await agent.heartbeat.remote(delay, [each.arrival.facts.pid for each in members])
+            pids = [each.arrival.facts.pid for each in members]
+            beat = await agent.submit(AgentApi.heartbeat, delay, pids)
             if record.agent is not agent:
                 return
             delay = min(timeout / 5, 1.0)
@@ -235,13 +244,13 @@ class ClusterView:
                 pid = member.arrival.facts.pid
                 member.stopped_at = (member.stopped_at or now) if pid in beat.stopped else None
                 if member.stopped_at and now - member.stopped_at >= timeout:
-                    agent.kill.remote(pid)
+                    agent.submit(AgentApi.kill, pid)
                     self._lose([member], f"its process was stopped for {timeout:g} s")
 
     async def _probe(self, record: NodeRecord, member: MemberRecord) -> None:
         """A member's answer shows that the silence is the agent's and not the node's."""
         with contextlib.suppress(RayError):
-            await member.actor.ping.remote()
+            await member.actor.submit(MemberApi.ping)
             if record.probing and record.state in ("alive", "silent"):
                 record.heard_at, record.probing = self._state.now(), False
                 if record.agent_pid is not None:
@@ -259,5 +268,5 @@ class ClusterView:
 
     def _stop_agent(self, record: NodeRecord) -> None:
         if record.agent is not None:
-            ray.kill(record.agent)
+            ray.kill(record.agent.handle)
         record.agent = record.agent_pid = None

@@ -8,7 +8,7 @@ import secrets
 import traceback
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import anyio
 import ray
@@ -21,6 +21,8 @@ from raymesh._control.publishing import PublishingDirectory
 from raymesh._control.rendezvous import RendezvousTable
 from raymesh._control.scaler import Scaler
 from raymesh._control.state import CoordinatorState, Mailbox, MemberRecord
+from raymesh._messages.api import CoordinatorApi
+from raymesh._messages.liveness import until_dead
 from raymesh._status import Status
 from raymesh._tasks import background
 from raymesh.errors import ConfigError, RaymeshError, TransportError
@@ -253,7 +255,7 @@ class Coordinator:
 
     async def _watch_member(self, member: MemberRecord) -> None:
         with contextlib.suppress(RayError):
-            await messages.until_dead(member.actor, lambda: member.address)
+            await until_dead(member.actor, lambda: member.address)
         self._lose([member], messages.PROCESS_ENDED)
 
     def _live(self, member_id: str) -> MemberRecord:
@@ -281,7 +283,7 @@ class Coordinator:
         for recipient in self._state.mailboxes:
             self._state.post(recipient, loss)
         for member in members:
-            ray.kill(member.actor)
+            ray.kill(member.actor.handle)
         self._published.forget_lost()
         self._cluster.expect_change()
 
@@ -310,6 +312,10 @@ class Coordinator:
             self._closing = True
             self._cluster.close()
             self._state.stale.set()
+
+
+if TYPE_CHECKING:
+    _checked: type[CoordinatorApi] = Coordinator
 
 
 def _label(member: MemberRecord) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 from raymesh._control.cluster import ClusterView
 from raymesh._control.state import MemberRecord, Signal
 from raymesh._messages import RendezvousArrival
+from raymesh._messages.api import AgentApi
 from raymesh._tasks import background
 from raymesh.errors import RaymeshError
 
@@ -39,7 +40,7 @@ class RendezvousTable:
         participant = participants[arrival.rank] = _Participant(arrival, member, arrival.value)
         try:
             if arrival.wants_port:
-                port = await self._cluster.ask_agent(member.node_id, "reserve_port")
+                port = await self._cluster.ask_agent(member.node_id, AgentApi.reserve_port)
                 participant.value = (member.address.host, port)
             participant.ready = True
             ranks = [participants.get(rank) for rank in range(arrival.size)]
@@ -80,5 +81,5 @@ class RendezvousTable:
         if participant.arrival.wants_port:
             with contextlib.suppress(RaymeshError):
                 await self._cluster.ask_agent(
-                    participant.member.node_id, "release_port", participant.value[1]
+                    participant.member.node_id, AgentApi.release_port, participant.value[1]
                 )

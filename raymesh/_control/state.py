@@ -5,13 +5,14 @@ import contextlib
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
 
 from ray.util.metrics import Counter
 
 from raymesh._event_loop import wake
 from raymesh._log import Log
 from raymesh._messages import Event, MemberArrival, Settings
+from raymesh._messages.actor_ref import ActorRef
+from raymesh._messages.api import MemberApi
 from raymesh._status import DecisionStatus, RouteStatus
 from raymesh.transport._facade import Address
 
@@ -70,8 +71,8 @@ class MemberRecord:
         return self.arrival.facts.node_id
 
     @property
-    def actor(self) -> Any:
-        return self.arrival.actor
+    def actor(self) -> ActorRef[MemberApi]:
+        return ActorRef(self.arrival.actor)
 
 
 @dataclass

@@ -9,6 +9,7 @@ from raymesh._driver.member_actor import MemberActor
 from raymesh._event_loop import refuse_to_block
 from raymesh._future import Future, fail, finish
 from raymesh._member.handle import Member
+from raymesh._messages.api import MemberApi
 from raymesh._tasks import launch
 from raymesh.errors import MemberLostError, RaymeshError
 
@@ -25,7 +26,7 @@ async def ping_members(actors: Sequence[MemberActor], timeout: float) -> None:
     """Bring out a death that Ray hasn't told of yet. A member too busy to answer isn't lost."""
     if any(actor.lost for actor in actors):
         return
-    pings = [asyncio.ensure_future(actor.ask("ping")) for actor in actors]
+    pings = [asyncio.ensure_future(actor.ask(MemberApi.ping)) for actor in actors]
     await asyncio.wait(pings, timeout=timeout, return_when=asyncio.FIRST_EXCEPTION)
     for ping in pings:
         if not ping.cancel():

@@ -2,10 +2,11 @@
 
 import asyncio
 import contextlib
+import functools
 import secrets
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, ParamSpec, TypeVar
 
 import anyio
 import ray
@@ -16,14 +17,20 @@ from raymesh import _messages as messages
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import StoredCall
 from raymesh._future import Future, fail, ignore_failure
-from raymesh._member.failure import advice
+from raymesh._member.failure import advice, restore_error
 from raymesh._member.handle import Member, declare_lost, is_lost
 from raymesh._member.host import CONTROL, MemberHost
 from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED
+from raymesh._messages.actor_ref import ActorRef, Method
+from raymesh._messages.api import CoordinatorApi, MemberApi
+from raymesh._messages.liveness import until_dead
 from raymesh._scaling.scale import Scale, bundle_of
 from raymesh._tasks import background, in_thread, launch
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError
 from raymesh.transport._facade import Address, Transport, lost_error
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 _OPTIONS: Any = {"concurrency_groups": {CONTROL: messages.CONCURRENCY}}
 _MemberHost: Any = ray.remote(**_OPTIONS)(MemberHost)
@@ -57,7 +64,7 @@ class MemberActor:
         self._member: Member | None = None
         self._requests: set[Future[Any]] = set()
         resources = bundle_of(spec.scale)
-        self._actor = _MemberHost.options(
+        handle = _MemberHost.options(
             name=f"member:{session.settings.mesh}:{spec.group}:{self.address.id[:6]}",
             namespace=messages.NAMESPACE,
             num_cpus=resources.pop("CPU", 0),
@@ -68,6 +75,7 @@ class MemberActor:
             max_concurrency=messages.CONCURRENCY,
             scheduling_strategy=PlacementGroupSchedulingStrategy(slot.placement_group, slot.bundle),
         ).remote(session.coordinator, self.address)
+        self.ref: ActorRef[MemberApi] = ActorRef(handle)
         self.ended = background(self._watch())
 
     @property
@@ -79,31 +87,32 @@ class MemberActor:
 
     async def open(self, lease: str) -> None:
         self.facts: messages.MemberFacts = await self.ask(
-            "open", self._session.secret, lease, self.slot, self._spec.backends
+            MemberApi.open, self._session.secret, lease, self.slot, self._spec.backends
         )
         self.address = self.facts.address
 
     async def construct(self, roster: messages.Roster) -> None:
         self.address = next(each for each in roster.addresses if each.id == self.address.id)
-        if failure := await self.ask("construct", roster, await self._spec.constructor.reference()):
-            raise await in_thread(failure.restore)
+        if failure := await self.ask(
+            MemberApi.construct, roster, await self._spec.constructor.reference()
+        ):
+            raise await in_thread(functools.partial(restore_error, failure))
         self.ready = True
 
     def member(self, address: Address) -> Member:
         """Its handle for a generation in which it has this address."""
         self.address = address
-        self._member = Member(self._actor, replace(self.facts, address=address), self._spec.cls)
+        self._member = Member(self.ref.handle, replace(self.facts, address=address), self._spec.cls)
         self._member._callee.address = address
         return self._member
 
-    def submit(self, method: str, *args: Any) -> Any:
-        return getattr(self._actor, method).remote(*args)
+    def ask(
+        self, method: Method[MemberApi, P, T], /, *args: P.args, **kwargs: P.kwargs
+    ) -> Future[T]:
+        return self.answer(self.ref.submit(method, *args, **kwargs))
 
-    def ask(self, method: str, *args: Any) -> Future[Any]:
-        return self.answer(self.submit(method, *args))
-
-    def answer(self, reference: Any) -> Future[Any]:
-        """The result of `submit`, or an error as soon as the member is known to be lost."""
+    def answer(self, reference: "ray.ObjectRef[T]") -> Future[T]:
+        """The result of `ref.submit`, or an error as soon as the member is known to be lost."""
         future = launch(self._await(reference), self._session.loop)
         ignore_failure(future)  # Losses have their own way to the user.
         self._requests.add(future)
@@ -134,13 +143,13 @@ class MemberActor:
         # The reason goes first, or the coordinator would only see a process end.
         if self._session.connected:
             with contextlib.suppress(RaymeshError), anyio.move_on_after(1):
-                await self._session.coordinator.ask("report_loss", loss)
+                await self._session.coordinator.ask(CoordinatorApi.report_loss, loss)
         if self._session.connected:
-            ray.kill(self._actor)
+            ray.kill(self.ref.handle)
 
     async def _watch(self) -> None:
         try:
-            await messages.until_dead(self._actor, lambda: self.address)
+            await until_dead(self.ref, lambda: self.address)
         except RayError as error:
             if _is_setup_error(error):
                 problem = ConfigError(f"a member of {self.address.group!r} can't start: {error}")
@@ -153,7 +162,7 @@ class MemberActor:
             await self._explained.wait()
         self.lose(PROCESS_ENDED)
 
-    async def _await(self, reference: Any) -> Any:
+    async def _await(self, reference: "ray.ObjectRef[T]") -> T:
         try:
             return await reference
         except RayTaskError as error:

@@ -25,6 +25,7 @@ from raymesh._future import Future
 from raymesh._member.attempt import RunInstance
 from raymesh._member.call_runner import refuse_generator
 from raymesh._messages import Settings
+from raymesh._messages.api import CoordinatorApi
 from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh._status import Status
 from raymesh._tasks import background, launch
@@ -160,7 +161,9 @@ class Mesh:
 
     def status(self) -> Future[Status]:
         """Nodes, groups, members, leases, routes and recent decisions."""
-        return self._session.launch(self._session.coordinator.ask("status"), "the coordinator")
+        return self._session.launch(
+            self._session.coordinator.ask(CoordinatorApi.status), "the coordinator"
+        )
 
     def close(self) -> None:
         """Stop what this driver started: its groups, and Ray too if `start` connected to it."""

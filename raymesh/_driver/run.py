@@ -14,8 +14,9 @@ from raymesh._driver.supervisor import GroupSupervisor
 from raymesh._event_loop import on_loop
 from raymesh._future import Future, has_failed, ignore_failure, waiting
 from raymesh._member import payloads
-from raymesh._member.attempt import Commit, CommitReply
 from raymesh._member.host import enter_attempt
+from raymesh._messages import AttemptReport, Commit, CommitReply
+from raymesh._messages.api import MemberApi
 from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
 
@@ -81,7 +82,7 @@ class Run:
         self._supervisor.log.warning("restarting from the last commit", error=error.args[0])
 
     async def _attempt(self, group: Group) -> Any:
-        await asyncio.gather(*(actor.ask("begin_attempt") for actor in group._actors))
+        await asyncio.gather(*(actor.ask(MemberApi.begin_attempt) for actor in group._actors))
         last = await asyncio.to_thread(self._last_commit)
         # A collective can time out on a frozen node before the heartbeats give that node up.
         timeout = self._supervisor.session.settings.node_timeout + 3
@@ -102,7 +103,7 @@ class Run:
         """Returns when the function has ended somewhere, with whether that is for a resize."""
         reply = None
         while True:
-            references = [actor.submit("report", reply) for actor in group._actors]
+            references = [actor.ref.submit(MemberApi.report, reply) for actor in group._actors]
             reports = await self._gather(group, references, call)
             if reports is None or "raised" in reports:
                 return False
@@ -114,13 +115,14 @@ class Run:
                     f"ranks {committing} of {group.name!r} called commit() while the others "
                     "returned. Every rank must commit at the same steps."
                 )
+            assert isinstance(reports[0], Commit)
             await in_thread(functools.partial(self._store, reports[0]))
             self._supervisor.pass_safe_point()
             reply = CommitReply(self._supervisor.wants_change(), references[0])
 
     async def _gather(
-        self, group: Group, references: list[Any], call: Future[Any]
-    ) -> list[Any] | None:
+        self, group: Group, references: list["ray.ObjectRef[AttemptReport]"], call: Future[Any]
+    ) -> list[AttemptReport] | None:
         """Every rank's report, or `None` as soon as the call has failed."""
         answers = [
             actor.answer(each) for actor, each in zip(group._actors, references, strict=True)

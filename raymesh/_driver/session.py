@@ -21,6 +21,9 @@ from raymesh._driver.loop import driver_loop
 from raymesh._future import Future, fail, waiting
 from raymesh._log import Log
 from raymesh._member.handle import declare_lost
+from raymesh._messages.api import CoordinatorApi
+from raymesh._messages.coordinator_link import CoordinatorLink
+from raymesh._messages.liveness import keep_ray_from_children
 from raymesh._tasks import background, launch
 from raymesh.errors import RaymeshError
 
@@ -52,7 +55,7 @@ class Session:
         self.depth = _fork.depth
         self._connection = _connection()
         self._attach(shared)
-        messages.keep_ray_from_children(self._presence)
+        keep_ray_from_children(self._presence)
         self._life = launch(self._live(), self.loop)
 
     @property
@@ -87,7 +90,7 @@ class Session:
 
     def renew(self) -> None:
         safe_points = {lease: holder.safe_points for lease, holder in self.lease_holders.items()}
-        self.coordinator.tell("renew", messages.Renewal(self.id, safe_points))
+        self.coordinator.tell(CoordinatorApi.renew, messages.Renewal(self.id, safe_points))
 
     async def close(self) -> None:
         self._life.cancel()
@@ -95,8 +98,8 @@ class Session:
         if not self.connected:
             return
         with contextlib.suppress(RaymeshError, RayError), anyio.move_on_after(10):
-            if await self.coordinator.ask("detach", self.id):
-                ray.kill(self.coordinator.actor)
+            if await self.coordinator.ask(CoordinatorApi.detach, self.id):
+                ray.kill(self.coordinator.handle)
                 await self._presence
 
     def _attach(self, shared: bool) -> None:
@@ -113,8 +116,8 @@ class Session:
                 max_concurrency=messages.CONCURRENCY,
                 scheduling_strategy="DEFAULT",
             ).remote(self.settings, shared)
-            self.coordinator = messages.CoordinatorLink(name, actor)
-            answer = self.coordinator.submit("attach", self._arrival())
+            self.coordinator = CoordinatorLink(actor, name)
+            answer = self.coordinator.submit(CoordinatorApi.attach, self._arrival())
             try:
                 with waiting(f"the coordinator of {name!r} to start", self.log):
                     secret = answer.future().result(deadline - time.monotonic())
@@ -132,7 +135,7 @@ class Session:
         raise RaymeshError(f"the coordinator of {name!r} didn't start in {_ATTACH_SECONDS:g} s")
 
     def _arrival(self) -> messages.DriverArrival:
-        self._presence = self.coordinator.submit("hold")
+        self._presence = self.coordinator.submit(CoordinatorApi.hold)
         description = f"pid {os.getpid()} on {socket.gethostname()}"
         return messages.DriverArrival(self.id, description, self._presence)
 
@@ -159,7 +162,7 @@ class Session:
             if isinstance(event, messages.SlotOffer) and event.lease in self.lease_holders:
                 self.lease_holders[event.lease].on_offer(event)
             elif isinstance(event, messages.PresenceLost):
-                self.coordinator.tell("attach", self._arrival())
+                self.coordinator.tell(CoordinatorApi.attach, self._arrival())
             elif isinstance(event, messages.Refusal) and event.lease in self.lease_holders:
                 background(self.lease_holders[event.lease].close(event.error))
             elif isinstance(event, messages.Loss):

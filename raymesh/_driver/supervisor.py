@@ -15,6 +15,7 @@ from raymesh._driver.group import LOSS_TIMEOUT, Group, first_cause, ping_members
 from raymesh._driver.member_actor import MemberActor, MemberSpec
 from raymesh._driver.session import Session
 from raymesh._future import waiting
+from raymesh._messages.api import CoordinatorApi, MemberApi
 from raymesh._scaling.scale import bundle_of, keeps_busy_members, max_size, plain_scale, size_step
 from raymesh._tasks import background
 from raymesh.errors import CapacityError, ConfigError, MemberLostError, RaymeshError
@@ -48,12 +49,12 @@ class GroupSupervisor:
         try:
             scale = plain_scale(self.scale)
             request = messages.LeaseRequest(self._lease, self.session.id, self.name, scale)
-            await self.session.coordinator.ask("request_lease", request)
+            await self.session.coordinator.ask(CoordinatorApi.request_lease, request)
             await self._until(self._all_open)
             self.actors, self._joiners = self._in_rank_order(self._joiners), []
             self._check_bindings(self.actors)
             roster = self._roster(self.actors, self._generation)
-            await self.session.coordinator.ask("enter_generation", roster)
+            await self.session.coordinator.ask(CoordinatorApi.enter_generation, roster)
             with waiting("its members' __init__", self.log):
                 await self._construct_all(roster)
         except BaseException:
@@ -118,7 +119,7 @@ class GroupSupervisor:
         self._changed.set()
         if self.session.connected:
             with contextlib.suppress(RaymeshError), anyio.move_on_after(5):
-                await self.session.coordinator.ask("cancel_lease", self._lease)
+                await self.session.coordinator.ask(CoordinatorApi.cancel_lease, self._lease)
             if actors:
                 await asyncio.wait([actor.ended for actor in actors], timeout=3)
         self.session.lease_holders.pop(self._lease, None)
@@ -238,23 +239,23 @@ class GroupSupervisor:
 
     async def _replace_stuck(self, cause: RaymeshError, *, keep_busy: bool) -> None:
         async def may_continue(actor: MemberActor) -> bool:
-            answer = asyncio.ensure_future(actor.ask("may_continue", cause))
+            answer = asyncio.ensure_future(actor.ask(MemberApi.may_continue, cause))
             await asyncio.wait([answer], timeout=limit)
             # One that holds its GIL can't say, but the coordinator saw any rendezvous.
             if not answer.done() and await self.session.coordinator.ask(
-                "had_rendezvous", actor.address.id
+                CoordinatorApi.had_rendezvous, actor.address.id
             ):
                 answer.cancel()
                 return False
             with waiting(f"{actor.address}, which holds its GIL", self.log):
-                return bool(await answer)
+                return await answer
 
         async def check(actor: MemberActor) -> None:
             with contextlib.suppress(MemberLostError):
                 if keep_busy and await may_continue(actor):
                     return
             with contextlib.suppress(MemberLostError), anyio.move_on_after(limit) as scope:
-                await actor.ask("wait_until_free", cause)
+                await actor.ask(MemberApi.wait_until_free, cause)
             if scope.cancelled_caught:
                 self.log.warning("replacing a stuck member", rank=actor.address.rank, after=limit)
                 actor.lose(f"it stayed stuck for {limit:g} s after a failure")
@@ -277,8 +278,8 @@ class GroupSupervisor:
         self._generation += 1
         roster = self._roster(actors, self._generation)
         with waiting(f"its members to enter generation {self._generation}", self.log):
-            entries = [actor.ask("enter_generation", roster) for actor in actors]
-            await self.session.coordinator.ask("enter_generation", roster)
+            entries = [actor.ask(MemberApi.enter_generation, roster) for actor in actors]
+            await self.session.coordinator.ask(CoordinatorApi.enter_generation, roster)
             await asyncio.gather(*entries, return_exceptions=True)
         return None if any(actor.lost for actor in actors) else self._make_current(actors, roster)
 

@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from ray.cloudpickle import CloudPickler
@@ -14,25 +13,11 @@ from raymesh._future import Future, finish
 from raymesh._log import Log
 from raymesh._member import payloads
 from raymesh._member.call_runner import interruptible
+from raymesh._messages import AttemptReport, Commit, CommitReply
 from raymesh.errors import ConfigError, TransportError
 from raymesh.transport._facade import dump_state, load_state
 
 _BROKEN_GLOO = re.compile(r"gloo/transport/.*(Connection (closed|reset)|Broken pipe)")
-
-
-@dataclass(frozen=True)
-class Commit:
-    """State and metrics come from rank 0 only. The state is pickled, and the metrics packed."""
-
-    state: bytes | None = None
-    metrics: Any = None
-
-
-@dataclass(frozen=True)
-class CommitReply:
-    resize: bool
-    commit: Any
-    """A reference to rank 0's `Commit`."""
 
 
 class RunInstance:
@@ -59,19 +44,18 @@ class Attempt:
         self.running = False
         self._loop = loop
         self._log = log
-        self._reports: asyncio.Queue[Commit | str] = asyncio.Queue()
+        self._reports: asyncio.Queue[AttemptReport] = asyncio.Queue()
         self._reply: Future[CommitReply] | None = None
         self._last_commit: Any = None
 
-    async def report(self, reply: CommitReply | None) -> Commit | str:
-        """A commit, or how the function ended: `returned`, `resizing` or `raised`."""
+    async def report(self, reply: CommitReply | None) -> AttemptReport:
         if reply is not None and self._reply is not None:
             finish(self._reply, reply)
         return await self._reports.get()
 
     def enter(self, job: Any, last_commit: Any) -> Any:
         self._last_commit, self.running = last_commit, True
-        ending = "raised"
+        ending: AttemptReport = "raised"
         try:
             function, args, kwargs = payloads.unpack(_get(job))
             result = function(*args, **kwargs)

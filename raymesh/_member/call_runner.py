@@ -18,7 +18,7 @@ from raymesh import _fork
 from raymesh._event_loop import on_loop, wake
 from raymesh._future import FINISHED, Future, fail
 from raymesh._member import payloads
-from raymesh._member.failure import Failure
+from raymesh._member.failure import failure_of
 from raymesh.errors import ConfigError, RaymeshError
 from raymesh.transport._facade import Address
 
@@ -165,7 +165,7 @@ class CallRunner:
         except BaseException as error:
             if not isinstance(error, GeneratorExit):  # That is only a child's garbage collection.
                 _end_if_forked(self._depth, error)
-            return None if call.cancelled else Failure.of(error, self._address())
+            return None if call.cancelled else failure_of(error, self._address())
         finally:
             call.ended = True
             del caller.calls[number]
@@ -233,7 +233,7 @@ class CallRunner:
                 self.in_plain_call = False
         except BaseException as error:
             _end_if_forked(self._depth, error)
-            outcome = Failure.of(error, self._address())
+            outcome = failure_of(error, self._address())
         _end_if_forked(self._depth)
         self._loop.call_soon_threadsafe(self._finish_job, result, outcome)
 

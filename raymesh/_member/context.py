@@ -15,7 +15,9 @@ from raymesh._member.call_runner import block_on, interruptible
 from raymesh._member.handle import Member
 from raymesh._member.process_group import ProcessGroup
 from raymesh._member.publishing import Published, Publishing
-from raymesh._messages import CoordinatorLink, MemberFacts, RendezvousArrival, Roster
+from raymesh._messages import MemberFacts, RendezvousArrival, Roster
+from raymesh._messages.api import CoordinatorApi
+from raymesh._messages.coordinator_link import CoordinatorLink
 from raymesh.errors import ConfigError
 from raymesh.transport._facade import Address, Endpoint, Route
 
@@ -223,9 +225,9 @@ class Context:
 
         def leave(_: object) -> None:
             if not pending.done() or pending.exception():
-                self._coordinator.tell("leave_rendezvous", ticket)
+                self._coordinator.tell(CoordinatorApi.leave_rendezvous, ticket)
 
-        pending = self._coordinator.submit("rendezvous", arrival).future()
+        pending = self._coordinator.submit(CoordinatorApi.rendezvous, arrival).future()
         pending.add_done_callback(answered)
         future.add_done_callback(leave)
         return future

@@ -3,11 +3,11 @@
 import contextlib
 import re
 import traceback
-from dataclasses import dataclass
 from pathlib import Path
 
 from ray import cloudpickle
 
+from raymesh._messages import Failure
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._facade import Address
 
@@ -44,38 +44,31 @@ def advice(error: object) -> str:
     return ""
 
 
-@dataclass(frozen=True)
-class Failure:
-    """Stands in for the result of a call that raised."""
+def failure_of(error: BaseException, address: Address) -> Failure:
+    if isinstance(error, MemberLostError):
+        return Failure(MemberLostError(str(error), error.group, error.rank))
+    kind = MemberError
+    if isinstance(error, ConfigError | TransportError):
+        kind = _MemberConfigError if isinstance(error, ConfigError) else _MemberTransportError
+    frames = error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == _RUNNER:
+        frames = frames.tb_next
+    trace = "".join(traceback.format_exception(type(error), error, frames))
+    summary = "".join(traceback.format_exception_only(error)).strip()
+    wrapped = kind(
+        f"{address} raised {summary}{advice(summary)}",
+        address.group,
+        address.rank,
+        trace,
+    )
+    try:
+        return Failure(wrapped, cloudpickle.dumps(error))
+    except Exception:
+        return Failure(wrapped)
 
-    error: RaymeshError
-    pickled_cause: bytes | None = None
 
-    @staticmethod
-    def of(error: BaseException, address: Address) -> "Failure":
-        if isinstance(error, MemberLostError):
-            return Failure(MemberLostError(str(error), error.group, error.rank))
-        kind = MemberError
-        if isinstance(error, ConfigError | TransportError):
-            kind = _MemberConfigError if isinstance(error, ConfigError) else _MemberTransportError
-        frames = error.__traceback__
-        while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == _RUNNER:
-            frames = frames.tb_next
-        trace = "".join(traceback.format_exception(type(error), error, frames))
-        summary = "".join(traceback.format_exception_only(error)).strip()
-        wrapped = kind(
-            f"{address} raised {summary}{advice(summary)}",
-            address.group,
-            address.rank,
-            trace,
-        )
-        try:
-            return Failure(wrapped, cloudpickle.dumps(error))
-        except Exception:
-            return Failure(wrapped)
-
-    def restore(self) -> RaymeshError:
-        if self.pickled_cause is not None and isinstance(self.error, MemberError):
-            with contextlib.suppress(Exception):  # Its class may not exist here.
-                self.error.cause = cloudpickle.loads(self.pickled_cause)
-        return self.error
+def restore_error(failure: Failure) -> RaymeshError:
+    if failure.pickled_cause is not None and isinstance(failure.error, MemberError):
+        with contextlib.suppress(Exception):  # Its class may not exist here.
+            failure.error.cause = cloudpickle.loads(failure.pickled_cause)
+    return failure.error

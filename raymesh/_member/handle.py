@@ -16,8 +16,11 @@ from raymesh._future import Future, fail, finish, ignore_failure
 from raymesh._log import Log
 from raymesh._member import payloads
 from raymesh._member.call_runner import refuse_generator
-from raymesh._member.failure import Failure, advice
-from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED, MemberFacts, is_alive
+from raymesh._member.failure import advice, restore_error
+from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED, Failure, MemberFacts
+from raymesh._messages.actor_ref import ActorRef
+from raymesh._messages.api import MemberApi
+from raymesh._messages.liveness import is_alive
 from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, MemberError, RaymeshError, TransportError
 from raymesh.transport._facade import Losses, lost_error
@@ -40,7 +43,7 @@ class Callee:
     """This process's calls to one member: it numbers them and knows the pending ones."""
 
     def __init__(self, actor: Any, facts: MemberFacts, cls: type | None) -> None:
-        self.actor = actor
+        self.actor: ActorRef[MemberApi] = ActorRef(actor)
         self.address = facts.address
         self.cls = cls
         self.pending: dict[int, Future[Any]] = {}
@@ -81,7 +84,7 @@ class Callee:
                 return future, number
             try:
                 # As one list: Ray serializes each argument apart, and lists without pickling.
-                answer = self.actor.call.remote([_CALLER, number, packed.payload])
+                answer = self.actor.submit(MemberApi.call, [_CALLER, number, packed.payload])
             except Exception as error:
                 future.cancel()
                 why = error.__cause__ or error  # Ray's own message buries it.
@@ -98,7 +101,7 @@ class Callee:
     def interrupt(self, number: int, error: RaymeshError) -> None:
         if (future := self.pending.get(number)) is not None:
             ignore_failure(future)  # Its failure would only be an echo of `error`.
-            self.actor.interrupt.remote(_CALLER, number, error)
+            self.actor.submit(MemberApi.interrupt, _CALLER, number, error)
 
     def error(self) -> RaymeshError:
         return self.failure or lost_error(self.address, _losses.get(self.address.id, ""))
@@ -106,7 +109,7 @@ class Callee:
     def _ended(self, number: int) -> None:
         self.arrived.discard(number)
         if self.pending.pop(number).cancelled():
-            self.actor.cancel.remote(_CALLER, number)
+            self.actor.submit(MemberApi.cancel, _CALLER, number)
 
     def _answered(self, number: int, caller: int, answer: "concurrent.futures.Future[Any]") -> None:
         if threading.get_ident() != caller:
@@ -119,7 +122,9 @@ class Callee:
         elif future is None:
             pass
         elif error is not None:
-            self.actor.cancel.remote(_CALLER, number)  # It may never have reached its turn.
+            self.actor.submit(
+                MemberApi.cancel, _CALLER, number
+            )  # It may never have reached its turn.
             cause = error.cause if isinstance(error, RayTaskError) else error
             message = f"a call's arguments or result didn't get through on {self.address}"
             fail(future, MemberError(message + advice(error), *self.address[3:], str(error), cause))
@@ -132,7 +137,7 @@ class Callee:
 
     def _open(self, result: Any) -> Any:
         if isinstance(result, Failure):
-            raise result.restore()
+            raise restore_error(result)
         try:
             return payloads.unpack(result)
         except (Exception, SystemExit) as error:
@@ -143,7 +148,7 @@ class Callee:
         if not is_alive(self.address):
             self._declare_lost_soon()
         elif (future := self.pending.get(number)) is not None:
-            self.actor.cancel.remote(_CALLER, number)
+            self.actor.submit(MemberApi.cancel, _CALLER, number)
             forbid_blocking()
             problem = f"Ray's connection to {self.address} broke during a call, which may have run"
             fail(future, TransportError(problem))
@@ -208,7 +213,7 @@ class Member:
         return hash(self._facts.address.id)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Member, (self._callee.actor, self._facts)
+        return Member, (self._callee.actor.handle, self._facts)
 
     def __repr__(self) -> str:
         address = self._facts.address

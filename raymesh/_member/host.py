@@ -8,8 +8,8 @@ import inspect
 import os
 import threading
 from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import anyio
 import ray
@@ -21,10 +21,14 @@ from raymesh._accelerators import read_binding
 from raymesh._event_loop import forbid_blocking, run_forever
 from raymesh._log import Log
 from raymesh._member import context, main_thread, payloads
-from raymesh._member.attempt import Attempt, Commit, CommitReply
+from raymesh._member.attempt import Attempt
 from raymesh._member.call_runner import CallRunner
-from raymesh._member.failure import Failure
+from raymesh._member.failure import failure_of
 from raymesh._member.handle import declare_lost
+from raymesh._messages import Failure
+from raymesh._messages.api import CoordinatorApi, MemberApi
+from raymesh._messages.coordinator_link import CoordinatorLink
+from raymesh._messages.liveness import keep_ray_from_children
 from raymesh._status import RouteStatus
 from raymesh._tasks import background
 from raymesh.errors import RaymeshError
@@ -39,6 +43,8 @@ from raymesh.transport._facade import (
     splitter,
 )
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _REPORT_INTERVAL = 1.0
 _GC_THRESHOLD = gc.get_threshold()[0]
 
@@ -47,12 +53,17 @@ CONTROL = "control"
 """The methods that Ray runs on a thread of their own, whatever blocks the member's loop."""
 
 
+def _control_method(method: F) -> F:
+    """Keeps the signature, which Ray's decorator hides from mypy."""
+    return cast(F, ray.method(concurrency_group=CONTROL)(method))
+
+
 class MemberHost:
     def __new__(cls, *_arguments: object) -> "MemberHost":
         main_thread.listen()  # Ray runs no other part of an async actor on the main thread.
         return super().__new__(cls)
 
-    def __init__(self, coordinator: messages.CoordinatorLink, address: Address) -> None:
+    def __init__(self, coordinator: CoordinatorLink, address: Address) -> None:
         self._coordinator = coordinator
         self._address = address._replace(host=ray.util.get_node_ip_address())
         self._instance: Any = None
@@ -69,7 +80,7 @@ class MemberHost:
     ) -> messages.MemberFacts:
         """Start listening and join the mesh. No user code has run yet."""
         forbid_blocking()
-        messages.keep_ray_from_children()
+        keep_ray_from_children()
         _outlive_exits()
         # No collections until the class is unpickled: they are a quarter of torch's import.
         gc.set_threshold(0)
@@ -84,7 +95,7 @@ class MemberHost:
             secret,
             Log(mesh=self._coordinator.mesh, group=self._address.group),
             splitter(CloudPickler),
-            functools.partial(self._coordinator.ask, "negotiate"),
+            lambda case: self._coordinator.ask(CoordinatorApi.negotiate, case),
         )
         self._endpoint = Endpoint(local)
         self._calls = CallRunner(lambda: local.address)
@@ -92,7 +103,7 @@ class MemberHost:
             self._coordinator.mesh, local.address, slot.node_id, os.getpid(), binding
         )
         arrival = messages.MemberArrival(lease, slot.id, self._facts, runtime.current_actor)
-        self._note(await self._coordinator.ask("join", arrival))
+        self._note(await self._coordinator.ask(CoordinatorApi.join, arrival))
         background(self._run())
         return self._facts
 
@@ -103,7 +114,7 @@ class MemberHost:
         if isinstance(instance, Failure):
             return instance
         (self._instance,) = instance
-        self._coordinator.tell("member_ready", self._address.id)
+        self._coordinator.tell(CoordinatorApi.member_ready, self._address.id)
         return None
 
     async def enter_generation(self, roster: messages.Roster) -> None:
@@ -120,20 +131,20 @@ class MemberHost:
             fn, args, kwargs = payloads.unpack(payload)
         except (Exception, SystemExit) as error:
             self._calls.cancel(caller, number)
-            return Failure.of(error, self._endpoint.local.address)
+            return failure_of(error, self._endpoint.local.address)
         function = getattr(type(self._instance), fn) if isinstance(fn, str) else fn
         bound = functools.partial(function, self._instance, *args, **kwargs)
         return await self._calls.run(caller, number, bound, inspect.iscoroutinefunction(function))
 
-    @ray.method(concurrency_group=CONTROL)
+    @_control_method
     async def cancel(self, caller: str, number: int) -> None:
         self._calls.cancel(caller, number)
 
-    @ray.method(concurrency_group=CONTROL)
+    @_control_method
     async def interrupt(self, caller: str, number: int, error: RaymeshError) -> None:
         self._calls.interrupt(caller, number, error)
 
-    @ray.method(concurrency_group=CONTROL)
+    @_control_method
     async def may_continue(self, error: RaymeshError) -> bool:
         """After a failure: whether its calls may go on, since none can be stuck on the others."""
         self._calls.interrupt_plain(error, group_only=True)
@@ -149,15 +160,15 @@ class MemberHost:
 
         def on_return() -> None:
             self._endpoint.announce_return(generation)
-            self._coordinator.tell("member_returned", self._address.id, generation)
+            self._coordinator.tell(CoordinatorApi.member_returned, self._address.id, generation)
 
         self._me._attempt = Attempt(self._endpoint.loop, self._endpoint.local.log, on_return)
 
-    async def report(self, reply: CommitReply | None) -> Commit | str:
+    async def report(self, reply: messages.CommitReply | None) -> messages.AttemptReport:
         attempt = self._me._attempt
         return "raised" if attempt is None else await attempt.report(reply)
 
-    @ray.method(concurrency_group=CONTROL)
+    @_control_method
     async def ping(self) -> None:
         pass
 
@@ -223,7 +234,13 @@ class MemberHost:
             }
             if routes != reported:
                 reported = routes
-                self._coordinator.tell("report_traffic", messages.Traffic(self._address.id, routes))
+                self._coordinator.tell(
+                    CoordinatorApi.report_traffic, messages.Traffic(self._address.id, routes)
+                )
+
+
+if TYPE_CHECKING:
+    _checked: type[MemberApi] = MemberHost
 
 
 def _outlive_exits() -> None:

@@ -5,7 +5,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from raymesh._future import Future
-from raymesh._messages import CoordinatorLink, Search, Source
+from raymesh._messages import Search, Source
+from raymesh._messages.api import CoordinatorApi
+from raymesh._messages.coordinator_link import CoordinatorLink
 from raymesh._tasks import launch
 from raymesh.errors import ConfigError, MemberLostError
 from raymesh.transport._facade import Endpoint, PackedValue, memory_domain
@@ -32,8 +34,7 @@ class Publishing:
         snapshot = self._snapshots.take(key, self._endpoint.local.split(value))
 
         async def announce() -> int:
-            version: int = await self._coordinator.ask("publish", self._id, key, self._host)
-            return version
+            return await self._coordinator.ask(CoordinatorApi.publish, self._id, key, self._host)
 
         future: Future[int] = Future(f"the coordinator to list {key!r}", self._endpoint.local.log)
         return launch(self._snapshots.publish(snapshot, announce), self._endpoint.loop, future)
@@ -65,9 +66,9 @@ class Publishing:
 
     async def _locate(self, search: Search) -> Source | None:
         try:
-            return await self._coordinator.ask("locate", search)  # type: ignore[no-any-return]
+            return await self._coordinator.ask(CoordinatorApi.locate, search)
         except BaseException:
-            self._coordinator.tell("finish_search", search, None)
+            self._coordinator.tell(CoordinatorApi.finish_search, search, None)
             raise
 
     async def _read(
@@ -82,7 +83,7 @@ class Publishing:
                     self._endpoint.peer(source.holder), key, version
                 )
             finally:
-                self._coordinator.tell("finish_search", search, copied)
+                self._coordinator.tell(CoordinatorApi.finish_search, search, copied)
         if source.replicate or source.holder.id == self._id:
             return await self._snapshots.read_own(key, version, into)
         return await self._snapshots.read(self._endpoint.peer(source.holder), key, version, into)

@@ -1,23 +1,14 @@
-"""What the actors say to each other, and how an answer is awaited."""
+"""What the actors say to each other. `api` has the methods that take and return it."""
 
-import asyncio
-import concurrent.futures
-import itertools
-import time
-from collections.abc import AsyncIterator, Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
-
-from ray.core.generated import common_pb2
-from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
+from typing import Any, Literal
 
 from raymesh._accelerators import Binding
-from raymesh._fork import keep_sockets_from_children
 from raymesh._scaling.scale import Scale
 from raymesh._status import RouteStatus
-from raymesh._tasks import in_thread
-from raymesh.errors import RaymeshError, TransportError
-from raymesh.transport._facade import Address, is_listening
+from raymesh.errors import RaymeshError
+from raymesh.transport._facade import Address
 
 NAMESPACE = "raymesh"
 COORDINATOR_PREFIX = "coordinator:"
@@ -29,85 +20,6 @@ RENEW_INTERVAL = 2.0
 EXPLANATION_SECONDS = 0.5
 """Ray can tell of a death before the coordinator's reason for it arrives. This long is waited."""
 PROCESS_ENDED = "its process ended"
-
-
-def keep_ray_from_children(owned: Any = None) -> None:
-    """Ray learns of a process's death only when its connections close.
-
-    The raylet watches its own. Whoever waits for a reference that is `owned` here has another.
-    """
-    messages: Any = common_pb2
-    port = owned and messages.Address.FromString(owned.owner_address()).port
-    keep_sockets_from_children(peer_path=r".*/(raylet|plasma_store)(\.\d+)?", own_port=port)
-
-
-def is_alive(member: Address) -> bool:
-    """Blocks. Ray says the same of a vanished node as of one broken connection, so this looks."""
-    time.sleep(0.05)  # A dying process may close Ray's sockets a moment before its own.
-    return bool(member.port) and is_listening(member.host, member.port)
-
-
-async def until_dead(actor: Any, address: Callable[[], Address]) -> None:
-    """Raises Ray's error for a member's death."""
-    quick_failures = 0
-    while True:
-        began = time.monotonic()
-        try:
-            await actor.hold.remote()
-        except ActorUnavailableError:
-            quick_failures = quick_failures + 1 if time.monotonic() - began < 5 else 0
-            if quick_failures > RETRIES or not await in_thread(lambda: is_alive(address())):
-                raise
-
-
-def coordinator_died(mesh: str) -> RaymeshError:
-    return RaymeshError(
-        f"the coordinator of mesh {mesh!r} has died, and its groups with it. "
-        "Start a new mesh; a run resumes from its checkpoint_dir."
-    )
-
-
-@dataclass(frozen=True)
-class CoordinatorLink:
-    mesh: str
-    actor: Any
-
-    async def ask(self, method: str, *message: Any) -> Any:
-        """The coordinator's methods bear being called twice."""
-        for attempt in itertools.count():
-            try:
-                return await self.submit(method, *message)
-            except RayError as error:
-                if attempt == RETRIES or not isinstance(error, ActorUnavailableError):
-                    raise self.explain(error) from None
-            await asyncio.sleep(0.1 * attempt)
-
-    async def events(self, recipient: str) -> AsyncIterator[list["Event"]]:
-        """Ends when the recipient no longer belongs to the mesh."""
-        count = 0
-        while events := await self.ask("events", recipient, count):
-            count += len(events)
-            yield events
-
-    def explain(self, error: BaseException, *, repeated: bool = True) -> RaymeshError:
-        if isinstance(error, ActorUnavailableError) and not repeated:
-            return TransportError(f"the connection to the coordinator of mesh {self.mesh!r} broke")
-        if not isinstance(error, RayTaskError):
-            return coordinator_died(self.mesh)
-        if isinstance(error.cause, RaymeshError):
-            return error.cause
-        return RaymeshError(f"the coordinator failed: {error}")
-
-    def tell(self, method: str, *message: Any, attempt: int = 0) -> None:
-        def check(answer: "concurrent.futures.Future[Any]") -> None:
-            if attempt < RETRIES and isinstance(answer.exception(), ActorUnavailableError):
-                self.tell(method, *message, attempt=attempt + 1)
-
-        self.submit(method, *message).future().add_done_callback(check)
-
-    def submit(self, method: str, *message: Any) -> Any:
-        """One attempt."""
-        return getattr(self.actor, method).remote(*message)
 
 
 @dataclass(frozen=True)
@@ -190,6 +102,36 @@ class Roster:
     generation: int
     addresses: tuple[Address, ...]
     node_ids: tuple[str, ...]
+
+
+# Between a driver and a member
+
+
+@dataclass(frozen=True)
+class Commit:
+    """State and metrics come from rank 0 only. The state is pickled, and the metrics packed."""
+
+    state: bytes | None = None
+    metrics: Any = None
+
+
+@dataclass(frozen=True)
+class CommitReply:
+    resize: bool
+    commit: Any
+    """A reference to rank 0's `Commit`."""
+
+
+AttemptReport = Commit | Literal["returned", "resizing", "raised"]
+"""A commit, or how the function of a run has ended."""
+
+
+@dataclass(frozen=True)
+class Failure:
+    """Stands in for the result of a call that raised."""
+
+    error: RaymeshError
+    pickled_cause: bytes | None = None
 
 
 # Between a member and the coordinator

@@ -17,6 +17,7 @@ from waiting import WAIT, until
 import raymesh
 from raymesh import ConfigError, MemberError, MemberLostError, Scale
 from raymesh._messages import LeaseRequest
+from raymesh._messages.api import CoordinatorApi
 from raymesh._scaling.scale import keeps_busy_members
 
 
@@ -463,8 +464,8 @@ def test_spawns_cancelled_at_any_moment_leave_no_lease(mesh):
             spawning.result().close()
     link = mesh._session.coordinator
     request = LeaseRequest("overtaken", mesh._session.id, "overtaken", Scale(1))
-    for method, message in (("cancel_lease", request.lease), ("request_lease", request)):
-        ray.get(link.submit(method, message))
+    ray.get(link.submit(CoordinatorApi.cancel_lease, request.lease))
+    ray.get(link.submit(CoordinatorApi.request_lease, request))
     assert "overtaken" not in [lease.group for lease in mesh.status().result(WAIT).leases]
 
 

@@ -22,6 +22,7 @@ from waiting import WAIT, is_gone, until
 import raymesh
 from raymesh import ConfigError, MemberError, MemberLostError, TransportError
 from raymesh._member.handle import _CALLER
+from raymesh._messages.api import MemberApi
 
 
 class Engine:
@@ -172,7 +173,8 @@ def test_an_interruption_that_overtakes_its_call_is_kept_for_it(group):
         raymesh.context().recv(1, tag="never").result()
 
     callee = group[0]._callee
-    ray.get(callee.actor.interrupt.remote(_CALLER, callee._count, TransportError("early")))
+    early = TransportError("early")
+    ray.get(callee.actor.submit(MemberApi.interrupt, _CALLER, callee._count, early))
     with pytest.raises(TransportError, match="early"):
         group[0].call(listen).result(WAIT)
     assert group[0].call(lambda engine: engine.listened).result(WAIT)
