@@ -4,11 +4,12 @@ import asyncio
 import concurrent.futures
 import contextlib
 import functools
+import itertools
 import os
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Coroutine, Generator, Iterator
+from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from raymesh import _fork
@@ -218,6 +219,36 @@ async def shield(future: Future[T]) -> T:
     if not ignore_failure(future).done():
         await future._waiter()
     return future._unwrap()
+
+
+async def until_ended(futures: Iterable[Future[Any]]) -> None:
+    """However they end. Cancelling the caller leaves them running."""
+    for future in futures:
+        if not future.done():
+            await future._waiter()
+
+
+def all_of(futures: Sequence[Future[Any]]) -> Future[None]:
+    """Finishes when all have, or ends as the first that doesn't. Its end cancels the rest."""
+    outcome: Future[None] = Future()
+    finished = itertools.count(1)
+
+    def on_end(future: Future[Any]) -> None:
+        if future._state is not _FINISHED:
+            outcome._settle(future._state, future._outcome)
+        elif next(finished) == len(futures):
+            finish(outcome, None)
+
+    outcome.add_done_callback(lambda _: [future.cancel() for future in futures])
+    for future in futures:
+        ignore_failure(future).add_done_callback(on_end)
+    return outcome if futures else FINISHED
+
+
+def block_anywhere(future: Future[T]) -> T:
+    """`result()` even on an event loop, for a future that another thread ends."""
+    future._block(None)
+    return future.result()
 
 
 FINISHED: Future[None] = Future()

@@ -8,10 +8,9 @@ import time
 import pytest
 
 import raymesh
-from raymesh._driver.loop import driver_loop
-from raymesh._future import Future, fail, report_long_waits
+from raymesh._driver.loop import driver_tasks
+from raymesh._future import Future, all_of, fail, finish, report_long_waits
 from raymesh._log import Log
-from raymesh._tasks import launch
 
 
 def forever():
@@ -23,8 +22,8 @@ def forever():
         finally:
             stopped.set()
 
-    future = launch(work(), driver_loop())
-    launch(asyncio.sleep(0), driver_loop()).result()
+    future = driver_tasks().launch(work())
+    driver_tasks().launch(asyncio.sleep(0)).result()
     return future, stopped
 
 
@@ -47,12 +46,28 @@ async def test_cancelling_the_await_cancels_the_operation(timeout):
 
 
 async def test_result_and_await_both_work_under_a_running_loop():
-    futures = [launch(asyncio.sleep(0.01, n), driver_loop()) for n in range(3)]
+    futures = [driver_tasks().launch(asyncio.sleep(0.01, n)) for n in range(3)]
     seen = []
     futures[0].add_done_callback(seen.append)
     assert futures[0].result() == 0
     assert await asyncio.gather(*futures) == [0, 1, 2]
     assert seen == [futures[0]]
+
+
+def test_all_of_finishes_with_the_last_and_fails_with_the_first():
+    first, second = Future(), Future()
+    both = all_of([first, second])
+    finish(second, 2)
+    assert not both.done()
+    finish(first, 1)
+    assert both.result(0) is None and all_of([]).done()
+
+    first, second = Future(), Future()
+    both = all_of([first, second])
+    fail(second, KeyError("second"))
+    with pytest.raises(KeyError, match="second"):
+        both.result(0)
+    assert first.cancelled()
 
 
 def test_only_a_failure_that_nobody_retrieves_is_logged(caplog):

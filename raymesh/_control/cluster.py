@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from typing import Any, ParamSpec, TypeVar
 
 import ray
-from anyio.abc import TaskGroup
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -20,6 +19,7 @@ from raymesh._messages.actor_ref import ActorRef, Method
 from raymesh._messages.api import AgentApi, MemberApi
 from raymesh._scaling.nodes import NodeResources
 from raymesh._status import NodeStatus
+from raymesh._tasks import TaskOwner
 from raymesh.errors import TransportError
 
 P = ParamSpec("P")
@@ -53,7 +53,7 @@ class ClusterView:
     def __init__(
         self,
         state: CoordinatorState,
-        tasks: TaskGroup,
+        tasks: TaskOwner,
         lose: Callable[[Iterable[MemberRecord], str], None],
     ) -> None:
         self.records: dict[str, NodeRecord] = {}
@@ -151,7 +151,7 @@ class ClusterView:
             needed = now - record.needed_at < settings.agent_idle_timeout or record.needed_at == now
             if needed and record.state == "idle":
                 record.state, record.agent_requested_at = "alive", now
-                self._tasks.start_soon(self._keep_agent, record)
+                self._tasks.start(self._keep_agent(record))
             elif not needed and record.state == "alive" and record.agent_pid is not None:
                 self._state.record(record.address, "leave", "it has had no member for a while")
                 record.state, record.heard_at = "idle", None
@@ -163,7 +163,7 @@ class ClusterView:
                 elif silence >= settings.node_timeout / 2 and not record.probing:
                     record.probing = True
                     for member in record.members:
-                        self._tasks.start_soon(self._probe, record, member)
+                        self._tasks.start(self._probe(record, member))
 
     async def ask_agent(
         self, node_id: str, method: Method[AgentApi, P, T], /, *args: P.args, **kwargs: P.kwargs

@@ -24,7 +24,7 @@ from raymesh._control.state import CoordinatorState, Mailbox, MemberRecord
 from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.liveness import until_dead
 from raymesh._status import Status
-from raymesh._tasks import background
+from raymesh._tasks import TaskOwner
 from raymesh.errors import ConfigError, RaymeshError, TransportError
 from raymesh.transport._facade import (
     Losses,
@@ -61,7 +61,10 @@ class Coordinator:
         self._running = asyncio.Event()
         self._closing = False
         self._actor = ray.get_runtime_context().current_actor
-        background(self._run())
+        self._tasks = TaskOwner(asyncio.get_running_loop(), self._on_task_error)
+        self._cluster = ClusterView(self._state, self._tasks, self._lose)
+        self._rendezvous = RendezvousTable(self._cluster, self._tasks)
+        self._tasks.start(self._scale())
 
     def __repr__(self) -> str:
         return f"raymesh coordinator of {self._state.settings.mesh}"
@@ -75,7 +78,7 @@ class Coordinator:
             return None
         driver = self._drivers[arrival.driver] = _Driver(arrival.description)
         self._state.mailboxes.setdefault(arrival.driver, Mailbox())
-        self._tasks.start_soon(self._watch_driver, driver, arrival)
+        self._tasks.start(self._watch_driver(driver, arrival))
         return self._secret
 
     async def hold(self) -> None:
@@ -168,7 +171,7 @@ class Coordinator:
             member = MemberRecord(arrival, arrival.facts.address)
             self._state.members[member_id] = self._leases[arrival.lease].members[member_id] = member
             self._state.mailboxes[member_id] = Mailbox()
-            self._tasks.start_soon(self._watch_member, member)
+            self._tasks.start(self._watch_member(member))
         return messages.Loss(dict(self._losses))
 
     async def negotiate(self, case: Negotiation) -> Route:
@@ -211,16 +214,14 @@ class Coordinator:
     async def finish_search(self, search: messages.Search, version: int | None) -> None:
         self._published.finish(search, version)
 
-    async def _run(self) -> None:
-        try:
-            async with anyio.create_task_group() as self._tasks:
-                self._cluster = ClusterView(self._state, self._tasks, self._lose)
-                self._rendezvous = RendezvousTable(self._cluster)
-                await self._scale()
-        except Exception:
-            self._state.log.warning("the coordinator failed", traceback=traceback.format_exc())
-        finally:
-            ray.kill(self._actor)  # Dying is what tells everybody who waits.
+    def _on_task_error(self, error: BaseException) -> None:
+        trace = "".join(traceback.format_exception(error))
+        self._state.log.warning("the coordinator failed", traceback=trace)
+        self._exit()
+
+    def _exit(self) -> None:
+        self._tasks.close()
+        ray.kill(self._actor)  # Dying is what tells everybody who waits.
 
     async def _scale(self) -> None:
         scaler = Scaler(self._state, self._cluster, functools.partial(self._lose, planned=True))
@@ -245,7 +246,7 @@ class Coordinator:
         self._closing = True
         self._cluster.close()
         await anyio.sleep(1)  # Lets the answer reach the last driver.
-        self._tasks.cancel_scope.cancel()
+        self._exit()
 
     async def _watch_driver(self, driver: _Driver, arrival: messages.DriverArrival) -> None:
         with contextlib.suppress(RayError):

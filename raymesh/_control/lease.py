@@ -8,7 +8,6 @@ from typing import Any
 
 import ray
 from anyio import CancelScope
-from anyio.abc import TaskGroup
 from ray.exceptions import RayError
 
 from raymesh._control.cluster import ClusterView
@@ -17,6 +16,7 @@ from raymesh._messages import LeaseRequest, Slot, SlotOffer
 from raymesh._scaling.demand import PlacementRequest
 from raymesh._scaling.scale import bundle_of, max_size
 from raymesh._status import GroupStatus, LeaseStatus, MemberStatus
+from raymesh._tasks import TaskOwner
 
 LEASE_SECONDS = 15.0
 _PLACEHOLDER = {"memory": 1.0}  # Ray refuses an empty bundle.
@@ -46,7 +46,7 @@ class Lease:
         requester: str,
         state: CoordinatorState,
         cluster: ClusterView,
-        tasks: TaskGroup,
+        tasks: TaskOwner,
     ) -> None:
         self.id, self.driver = request.lease, request.driver
         self.group, self.scale = request.group, request.scale
@@ -117,7 +117,7 @@ class Lease:
                 bundle_label_selector=selectors or None,
             )
             self.blocks.append(Block(request, placement_group))
-            self._tasks.start_soon(self._await_placement, self.blocks[-1])
+            self._tasks.start(self._await_placement(self.blocks[-1]))
 
     def release(self, block: Block) -> None:
         self.blocks.remove(block)

@@ -1,15 +1,15 @@
 """Rendezvous: every rank brings a value or gets a port, and all leave with the list."""
 
-import asyncio
 import contextlib
 from dataclasses import dataclass, field
 from typing import Any
 
 from raymesh._control.cluster import ClusterView
 from raymesh._control.state import MemberRecord, Signal
+from raymesh._future import all_of
 from raymesh._messages import RendezvousArrival
 from raymesh._messages.api import AgentApi
-from raymesh._tasks import background
+from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
 
 
@@ -28,7 +28,8 @@ class _Participant:
 
 
 class RendezvousTable:
-    def __init__(self, cluster: ClusterView) -> None:
+    def __init__(self, cluster: ClusterView, tasks: TaskOwner) -> None:
+        self._tasks = tasks
         self._cluster = cluster
         self._open: dict[tuple[str, int, str], dict[int, _Participant]] = {}
 
@@ -47,7 +48,7 @@ class RendezvousTable:
             everybody = [each for each in ranks if each and each.ready and not each.outcome]
             if len(everybody) == arrival.size:
                 del self._open[key]
-                await asyncio.gather(*map(self._release_port, everybody))
+                await all_of([self._tasks.launch(self._release_port(each)) for each in everybody])
                 for each in everybody:
                     each.release([other.value for other in everybody])
             if participant.outcome is None:
@@ -61,7 +62,7 @@ class RendezvousTable:
                 if not participants:
                     del self._open[key]
         if isinstance(participant.outcome, RaymeshError):
-            background(self._release_port(participant))
+            self._tasks.start(self._release_port(participant))
             raise participant.outcome
         return participant.outcome or []
 

@@ -5,23 +5,27 @@ import os
 import threading
 
 from raymesh._event_loop import run_forever
+from raymesh._log import Log
+from raymesh._tasks import TaskOwner
 
 _lock = threading.Lock()
-_loop: asyncio.AbstractEventLoop | None = None
+_tasks: TaskOwner | None = None
 
 
-def driver_loop() -> asyncio.AbstractEventLoop:
-    global _loop
+def driver_tasks() -> TaskOwner:
+    """Lives as long as the process, for work that may outlast a mesh, such as closing it."""
+    global _tasks
     with _lock:
-        if _loop is None:
-            _loop = asyncio.new_event_loop()
-            threading.Thread(None, run_forever, "raymesh-driver", (_loop,), daemon=True).start()
-        return _loop
+        if _tasks is None:
+            loop = asyncio.new_event_loop()
+            threading.Thread(None, run_forever, "raymesh-driver", (loop,), daemon=True).start()
+            _tasks = TaskOwner(loop, Log().task_failed)
+        return _tasks
 
 
 def _after_fork() -> None:
-    global _lock, _loop
-    _lock, _loop = threading.Lock(), None
+    global _lock, _tasks
+    _lock, _tasks = threading.Lock(), None
 
 
 os.register_at_fork(after_in_child=_after_fork)

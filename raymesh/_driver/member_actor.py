@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
@@ -16,21 +16,24 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from raymesh import _messages as messages
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import StoredCall
-from raymesh._future import Future, fail, ignore_failure
+from raymesh._future import Future, all_of, fail, ignore_failure, shield
 from raymesh._member.failure import advice, restore_error
-from raymesh._member.handle import Member, declare_lost, is_lost
+from raymesh._member.handle import Callee, Member, callee_of, declare_lost, is_lost
 from raymesh._member.host import CONTROL, MemberHost
 from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED
 from raymesh._messages.actor_ref import ActorRef, Method
 from raymesh._messages.api import CoordinatorApi, MemberApi
 from raymesh._messages.liveness import until_dead
 from raymesh._scaling.scale import Scale, bundle_of
-from raymesh._tasks import background, in_thread, launch
+from raymesh._tasks import TaskOwner, in_thread
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError
 from raymesh.transport._facade import Address, Transport, lost_error
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+LOSS_TIMEOUT = 2.5
+"""Ray tells of a killed member or node within this time."""
 
 _OPTIONS: Any = {"concurrency_groups": {CONTROL: messages.CONCURRENCY}}
 _MemberHost: Any = ray.remote(**_OPTIONS)(MemberHost)
@@ -50,18 +53,25 @@ class MemberSpec:
 
 class MemberActor:
     def __init__(
-        self, session: Session, spec: MemberSpec, slot: messages.Slot, on_change: Callable[[], None]
+        self,
+        session: Session,
+        spec: MemberSpec,
+        slot: messages.Slot,
+        tasks: TaskOwner,
+        on_change: Callable[[], None],
     ) -> None:
         self.slot = slot
         self.address = Address(secrets.token_hex(8), "", 0, spec.group)
         self.ready = False
+        self.callee: Callee | None = None
+        """From its first generation on."""
         self.planned_loss = False
         self._reason: str | None = None
         self._explained = asyncio.Event()
         self._session = session
         self._spec = spec
+        self._tasks = tasks
         self._on_change = on_change
-        self._member: Member | None = None
         self._requests: set[Future[Any]] = set()
         resources = bundle_of(spec.scale)
         handle = _MemberHost.options(
@@ -76,7 +86,7 @@ class MemberActor:
             scheduling_strategy=PlacementGroupSchedulingStrategy(slot.placement_group, slot.bundle),
         ).remote(session.coordinator, self.address)
         self.ref: ActorRef[MemberApi] = ActorRef(handle)
-        self.ended = background(self._watch())
+        self.ended = tasks.start(self._watch())
 
     @property
     def lost(self) -> bool:
@@ -102,9 +112,10 @@ class MemberActor:
     def member(self, address: Address) -> Member:
         """Its handle for a generation in which it has this address."""
         self.address = address
-        self._member = Member(self.ref.handle, replace(self.facts, address=address), self._spec.cls)
-        self._member._callee.address = address
-        return self._member
+        facts = replace(self.facts, address=address)
+        self.callee = callee_of(self.ref.handle, facts, self._spec.cls)
+        self.callee.address = address
+        return Member(self.ref.handle, facts, self.callee)
 
     def ask(
         self, method: Method[MemberApi, P, T], /, *args: P.args, **kwargs: P.kwargs
@@ -113,13 +124,12 @@ class MemberActor:
 
     def answer(self, reference: "ray.ObjectRef[T]") -> Future[T]:
         """The result of `ref.submit`, or an error as soon as the member is known to be lost."""
-        future = launch(self._await(reference), self._session.loop)
-        ignore_failure(future)  # Losses have their own way to the user.
+        future: Future[T] = ignore_failure(Future())  # Losses have their own way to the user.
         self._requests.add(future)
         future.add_done_callback(self._requests.discard)
         if self.lost:
             fail(future, self.error())
-        return future
+        return self._tasks.launch(self._await(reference), future)
 
     def lose(
         self, reason: str, *, planned: bool = False, failure: RaymeshError | None = None
@@ -131,10 +141,11 @@ class MemberActor:
             return
         self._reason = reason
         self._explained.set()
-        if self._member is not None:
-            self._member._callee.failure = failure
+        if self.callee is not None:
+            self.callee.failure = failure
         declare_lost(self.address.id, reason, planned=planned)
-        background(self._kill(messages.Loss({self.address.id: reason}, planned)))
+        # The session's, since it must finish even if the group closes first.
+        self._session.tasks.start(self._kill(messages.Loss({self.address.id: reason}, planned)))
         for request in list(self._requests):
             fail(request, self.error())
         self._on_change()
@@ -171,9 +182,28 @@ class MemberActor:
             raise MemberError(message, *self.address[3:], str(error), error.cause) from None
         except RayError as error:
             if _is_setup_error(error):
-                await asyncio.shield(self.ended)  # Which explains it.
+                await shield(self.ended)  # Which explains it.
             await self._note_death()
             raise self.error() from None
+
+
+async def ping_members(actors: Sequence[MemberActor], timeout: float) -> None:
+    """Bring out a death that Ray hasn't told of yet. A member too busy to answer isn't lost."""
+    if any(actor.lost for actor in actors):
+        return
+    with contextlib.suppress(RaymeshError), anyio.move_on_after(timeout):
+        await all_of([actor.ask(MemberApi.ping) for actor in actors])
+
+
+async def first_cause(
+    error: RaymeshError, actors: Sequence[MemberActor], timeout: float
+) -> RaymeshError:
+    """A member's loss if there is one, since its peers' errors often arrive before the news."""
+    await ping_members(actors, timeout)
+    lost = [actor for actor in actors if actor.lost]
+    if isinstance(error, MemberLostError):
+        lost.sort(key=lambda actor: actor.address.rank != error.rank)
+    return lost[0].error() if lost else error
 
 
 def _is_setup_error(error: RayError) -> bool:

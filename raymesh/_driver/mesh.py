@@ -14,13 +14,14 @@ import ray
 
 from raymesh import _fork
 from raymesh._driver.checkpoints import Checkpoints
-from raymesh._driver.group import Group
+from raymesh._driver.group import Group, group_of
+from raymesh._driver.loop import driver_tasks
 from raymesh._driver.member_actor import MemberSpec
 from raymesh._driver.run import Run
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import StoredCall
 from raymesh._driver.supervisor import GroupSupervisor
-from raymesh._event_loop import on_loop, refuse_to_block
+from raymesh._event_loop import refuse_to_block
 from raymesh._future import Future
 from raymesh._member.attempt import RunInstance
 from raymesh._member.call_runner import refuse_generator
@@ -28,7 +29,6 @@ from raymesh._messages import Settings
 from raymesh._messages.api import CoordinatorApi
 from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh._status import Status
-from raymesh._tasks import background, launch
 from raymesh.errors import ConfigError
 from raymesh.transport._facade import registered_by_user
 
@@ -76,14 +76,15 @@ def start(
             ray.init(address, **ray_init_options)
             _we_connected = True
         try:
-            mesh = Mesh(Session(settings, shared=name is not None))
+            session = Session(settings, shared=name is not None)
         except BaseException:
             _disconnect_if_unused()
             raise
+        mesh = Mesh(session)
         _open.append(mesh)
     atexit.register(mesh.close)
     if running and ray_init_options:
-        mesh._session.log.warning("Ray is running already", ignored=sorted(ray_init_options))
+        session.log.warning("Ray is running already", ignored=sorted(ray_init_options))
     return mesh
 
 
@@ -115,8 +116,8 @@ class Mesh:
         spec = self._spec(cls, args, kwargs, scale, name, cls.__name__, runtime_env)
         supervisor = GroupSupervisor(self._session, spec)
         return self._session.launch(
-            supervisor.start(),
-            undo=lambda _: on_loop(self._session.loop, lambda: background(supervisor.close())),
+            group_of(supervisor, supervisor.start),
+            undo=lambda _: self._session.tasks.start(supervisor.close()),
         )
 
     def run(
@@ -176,7 +177,7 @@ class Mesh:
             _open.remove(self)
             atexit.unregister(self.close)
             try:
-                launch(self._session.close(), self._session.loop).result()
+                driver_tasks().launch(self._session.close()).result()
             finally:
                 if self._session.connected:
                     _disconnect_if_unused()

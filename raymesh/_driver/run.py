@@ -8,13 +8,14 @@ from typing import Any
 import ray
 
 from raymesh._driver.checkpoints import Checkpoints
-from raymesh._driver.group import Group, first_cause
+from raymesh._driver.generation import Generation
+from raymesh._driver.member_actor import first_cause
 from raymesh._driver.stored_call import StoredCall
 from raymesh._driver.supervisor import GroupSupervisor
 from raymesh._event_loop import on_loop
-from raymesh._future import Future, has_failed, ignore_failure, waiting
+from raymesh._future import Future, all_of, has_failed, ignore_failure, waiting
 from raymesh._member import payloads
-from raymesh._member.host import enter_attempt
+from raymesh._member.attempt import enter_attempt
 from raymesh._messages import AttemptReport, Commit, CommitReply
 from raymesh._messages.api import MemberApi
 from raymesh._tasks import in_thread
@@ -47,29 +48,29 @@ class Run:
         while True:
             self._supervisor = self._new_supervisor()
             try:
-                group = await self._supervisor.start()
+                generation = await self._supervisor.start()
                 break
             except MemberLostError as error:
                 self._count(error)
         try:
-            return await self._until_done(group)
+            return await self._until_done(generation)
         finally:
             await self._supervisor.close()
 
-    async def _until_done(self, group: Group) -> list[Any]:
+    async def _until_done(self, generation: Generation) -> list[Any]:
         while True:
             failure = None
             try:
-                results: list[Any] = await self._attempt(group)
+                results: list[Any] = await self._attempt(generation)
                 if results is not _RESIZED:
                     return results
             except (MemberLostError, TransportError) as error:
                 failure = error
-                losses = [actor for actor in group._actors if actor.lost]
+                losses = [actor for actor in generation.actors if actor.lost]
                 if not losses or not all(actor.planned_loss for actor in losses):
                     self._count(error)
             # Always a new generation, so that no message of this attempt reaches the next.
-            group = await self._supervisor.refresh(failure, restart=True)
+            generation = await self._supervisor.refresh(failure, restart=True)
 
     def _count(self, error: RaymeshError) -> None:
         self._failures += 1
@@ -81,30 +82,30 @@ class Run:
             raise error
         self._supervisor.log.warning("restarting from the last commit", error=error.args[0])
 
-    async def _attempt(self, group: Group) -> Any:
-        await asyncio.gather(*(actor.ask(MemberApi.begin_attempt) for actor in group._actors))
+    async def _attempt(self, generation: Generation) -> Any:
+        await all_of([actor.ask(MemberApi.begin_attempt) for actor in generation.actors])
         last = await asyncio.to_thread(self._last_commit)
         # A collective can time out on a frozen node before the heartbeats give that node up.
         timeout = self._supervisor.session.settings.node_timeout + 3
-        call = group._call(
+        call = generation.call(
             enter_attempt, (await self._job.reference(), last), {}, timeout, watched=False
         )
         call.add_done_callback(lambda _: on_loop(self._supervisor.session.loop, self._changed.set))
         try:
-            resizing = await self._serve_commits(group, call)
+            resizing = await self._serve_commits(generation, call)
             results = await call
         except MemberLostError as error:
-            raise await first_cause(error, group._actors, timeout) from None
+            raise await first_cause(error, generation.actors, timeout) from None
         finally:
             ignore_failure(call)
         return _RESIZED if resizing else results
 
-    async def _serve_commits(self, group: Group, call: Future[Any]) -> bool:
+    async def _serve_commits(self, generation: Generation, call: Future[Any]) -> bool:
         """Returns when the function has ended somewhere, with whether that is for a resize."""
         reply = None
         while True:
-            references = [actor.ref.submit(MemberApi.report, reply) for actor in group._actors]
-            reports = await self._gather(group, references, call)
+            references = [actor.ref.submit(MemberApi.report, reply) for actor in generation.actors]
+            reports = await self._gather(generation, references, call)
             if reports is None or "raised" in reports:
                 return False
             committing = [rank for rank, each in enumerate(reports) if isinstance(each, Commit)]
@@ -112,8 +113,8 @@ class Run:
                 return "resizing" in reports
             if len(committing) < len(reports):
                 raise ConfigError(
-                    f"ranks {committing} of {group.name!r} called commit() while the others "
-                    "returned. Every rank must commit at the same steps."
+                    f"ranks {committing} of {self._supervisor.name!r} called commit() while the "
+                    "others returned. Every rank must commit at the same steps."
                 )
             assert isinstance(reports[0], Commit)
             await in_thread(functools.partial(self._store, reports[0]))
@@ -121,11 +122,14 @@ class Run:
             reply = CommitReply(self._supervisor.wants_change(), references[0])
 
     async def _gather(
-        self, group: Group, references: list["ray.ObjectRef[AttemptReport]"], call: Future[Any]
+        self,
+        generation: Generation,
+        references: list["ray.ObjectRef[AttemptReport]"],
+        call: Future[Any],
     ) -> list[AttemptReport] | None:
         """Every rank's report, or `None` as soon as the call has failed."""
         answers = [
-            actor.answer(each) for actor, each in zip(group._actors, references, strict=True)
+            actor.answer(each) for actor, each in zip(generation.actors, references, strict=True)
         ]
         for answer in answers:
             answer.add_done_callback(lambda _: self._changed.set())

@@ -1,6 +1,5 @@
 """A driver's membership of a mesh: its coordinator, its renewals and its events."""
 
-import asyncio
 import contextlib
 import os
 import secrets
@@ -17,14 +16,14 @@ from raymesh import _fork
 from raymesh import _messages as messages
 from raymesh._control.cluster import HEAD
 from raymesh._control.coordinator import Coordinator
-from raymesh._driver.loop import driver_loop
+from raymesh._driver.loop import driver_tasks
 from raymesh._future import Future, fail, waiting
 from raymesh._log import Log
 from raymesh._member.handle import declare_lost
 from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.coordinator_link import CoordinatorLink
 from raymesh._messages.liveness import keep_ray_from_children
-from raymesh._tasks import background, launch
+from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
 
 T = TypeVar("T")
@@ -34,8 +33,6 @@ _ATTACH_SECONDS = 120.0
 
 
 class LeaseHolder(Protocol):
-    """The holder of a lease."""
-
     safe_points: int
 
     def on_offer(self, offer: messages.SlotOffer) -> None: ...
@@ -48,15 +45,18 @@ class Session:
         self.settings = settings
         self.id = secrets.token_hex(8)
         self.log = Log(mesh=settings.mesh)
-        self.loop = driver_loop()
+        self.loop = driver_tasks().loop
+        self.tasks = TaskOwner(self.loop, self.log.task_failed)
+        """The renewals, the long poll, and clean-up, which `close` waits for."""
+        self._operations = TaskOwner(self.loop, self.log.task_failed)
+        """What the user waits for. It fails as soon as the mesh ends."""
         self.lease_holders: dict[str, LeaseHolder] = {}
         self.failure: RaymeshError | None = None
-        self._waiting: set[Future[Any]] = set()
         self.depth = _fork.depth
         self._connection = _connection()
         self._attach(shared)
         keep_ray_from_children(self._presence)
-        self._life = launch(self._live(), self.loop)
+        self._polling = self.tasks.start(self._poll())
 
     @property
     def connected(self) -> bool:
@@ -79,22 +79,21 @@ class Session:
             work.close()
             _fork.refuse_in_child(self.depth)
         future: Future[T] = Future(waiting_for, self.log)
-        future._undo = undo
-        self._waiting.add(future)
-        future.add_done_callback(self._waiting.discard)
         if self.failure is not None:
             work.close()
             fail(future, self.failure)
             return future
-        return launch(work, self.loop, future)
+        return self._operations.launch(work, future, undo)
 
     def renew(self) -> None:
         safe_points = {lease: holder.safe_points for lease, holder in self.lease_holders.items()}
         self.coordinator.tell(CoordinatorApi.renew, messages.Renewal(self.id, safe_points))
 
     async def close(self) -> None:
-        self._life.cancel()
+        self._polling.cancel()
         await self._end(RaymeshError(f"mesh {self.settings.mesh!r} is closed"))
+        await self.tasks.wait_until_idle()
+        self.tasks.close()
         if not self.connected:
             return
         with contextlib.suppress(RaymeshError, RayError), anyio.move_on_after(10):
@@ -139,7 +138,7 @@ class Session:
         description = f"pid {os.getpid()} on {socket.gethostname()}"
         return messages.DriverArrival(self.id, description, self._presence)
 
-    async def _live(self) -> None:
+    async def _poll(self) -> None:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._keep_renewing)
             try:
@@ -164,7 +163,7 @@ class Session:
             elif isinstance(event, messages.PresenceLost):
                 self.coordinator.tell(CoordinatorApi.attach, self._arrival())
             elif isinstance(event, messages.Refusal) and event.lease in self.lease_holders:
-                background(self.lease_holders[event.lease].close(event.error))
+                self.tasks.start(self.lease_holders[event.lease].close(event.error))
             elif isinstance(event, messages.Loss):
                 for holder in self.lease_holders.values():
                     holder.on_loss(event)
@@ -173,11 +172,10 @@ class Session:
 
     async def _end(self, failure: RaymeshError) -> None:
         self.failure = self.failure or failure
-        for future in list(self._waiting):
-            fail(future, self.failure)
-        await asyncio.gather(
-            *(each.close(self.failure) for each in list(self.lease_holders.values()))
-        )
+        self._operations.close(self.failure)
+        async with anyio.create_task_group() as closing:
+            for holder in list(self.lease_holders.values()):
+                closing.start_soon(holder.close, self.failure)
 
 
 def _connection() -> tuple[str, str] | None:

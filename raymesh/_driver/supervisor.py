@@ -11,13 +11,19 @@ import anyio
 
 from raymesh import _messages as messages
 from raymesh._accelerators import check_bindings
-from raymesh._driver.group import LOSS_TIMEOUT, Group, first_cause, ping_members
-from raymesh._driver.member_actor import MemberActor, MemberSpec
+from raymesh._driver.generation import Generation
+from raymesh._driver.member_actor import (
+    LOSS_TIMEOUT,
+    MemberActor,
+    MemberSpec,
+    first_cause,
+    ping_members,
+)
 from raymesh._driver.session import Session
-from raymesh._future import waiting
+from raymesh._future import Future, all_of, shield, until_ended, waiting
 from raymesh._messages.api import CoordinatorApi, MemberApi
 from raymesh._scaling.scale import bundle_of, keeps_busy_members, max_size, plain_scale, size_step
-from raymesh._tasks import background
+from raymesh._tasks import TaskOwner
 from raymesh.errors import CapacityError, ConfigError, MemberLostError, RaymeshError
 
 _MAX_FAILED_STARTS = 3
@@ -28,7 +34,7 @@ class GroupSupervisor:
         self.session = session
         self.name, self.scale = spec.group, spec.scale
         self.log = session.log.bind(group=self.name)
-        self.group: Group | None = None
+        self._current: Generation | None = None
         self.actors: list[MemberActor] = []
         """The current generation's, in rank order."""
         self.safe_points = 0
@@ -39,12 +45,13 @@ class GroupSupervisor:
         self._joiners: list[MemberActor] = []
         self._join_error: RaymeshError | None = None
         self._failed_starts = 0
-        self._generation = 0
+        self._number = 0
         self._changed = asyncio.Event()
         self._refreshing = asyncio.Lock()
-        self._closing: asyncio.Task[None] | None = None
+        self._tasks = TaskOwner(session.loop, self._on_task_error)
+        self._closing: Future[None] | None = None
 
-    async def start(self) -> Group:
+    async def start(self) -> Generation:
         self.session.lease_holders[self._lease] = self
         try:
             scale = plain_scale(self.scale)
@@ -53,7 +60,7 @@ class GroupSupervisor:
             await self._until(self._all_open)
             self.actors, self._joiners = self._in_rank_order(self._joiners), []
             self._check_bindings(self.actors)
-            roster = self._roster(self.actors, self._generation)
+            roster = self._roster(self.actors, self._number)
             await self.session.coordinator.ask(CoordinatorApi.enter_generation, roster)
             with waiting("its members' __init__", self.log):
                 await self._construct_all(roster)
@@ -62,7 +69,9 @@ class GroupSupervisor:
             raise
         return self._make_current(self.actors, roster)
 
-    async def refresh(self, after: RaymeshError | None = None, *, restart: bool = False) -> Group:
+    async def refresh(
+        self, after: RaymeshError | None = None, *, restart: bool = False
+    ) -> Generation:
         """The next generation. `after` is a failure that may have left members stuck.
 
         A `restart` always makes one, and needs every member's plain thread.
@@ -74,9 +83,9 @@ class GroupSupervisor:
                 await ping_members(self.actors, LOSS_TIMEOUT)
             while True:
                 self._raise_pending_error()
-                assert self.group is not None
+                assert self._current is not None
                 if not (force or after or self.wants_change()):
-                    return self.group
+                    return self._current
                 cause = after or next((actor.error() for actor in self.actors if actor.lost), None)
                 if cause is not None and not settled:
                     await self._replace_stuck(
@@ -85,8 +94,8 @@ class GroupSupervisor:
                     settled = True
                 await self._until(self._is_viable)
                 # Shielded, since members that have moved on can't move back.
-                if group := await asyncio.shield(background(self._advance())):
-                    return group
+                if generation := await shield(self._tasks.start(self._advance())):
+                    return generation
                 force = True
 
     def pass_safe_point(self) -> None:
@@ -109,8 +118,9 @@ class GroupSupervisor:
     async def close(self, failure: RaymeshError | None = None) -> None:
         if self._closing is None:
             self.failure = failure or RaymeshError(f"group {self.name!r} is closed")
-            self._closing = background(self._close(failure))
-        await asyncio.shield(self._closing)
+            # The session's, since it outlasts both the caller and this group's own tasks.
+            self._closing = self.session.tasks.start(self._close(failure))
+        await shield(self._closing)
 
     async def _close(self, failure: RaymeshError | None) -> None:
         actors = self.actors + self._joiners
@@ -120,9 +130,15 @@ class GroupSupervisor:
         if self.session.connected:
             with contextlib.suppress(RaymeshError), anyio.move_on_after(5):
                 await self.session.coordinator.ask(CoordinatorApi.cancel_lease, self._lease)
-            if actors:
-                await asyncio.wait([actor.ended for actor in actors], timeout=3)
+            with anyio.move_on_after(3):
+                await until_ended(actor.ended for actor in actors)
+        self._tasks.close(self.failure)
         self.session.lease_holders.pop(self._lease, None)
+
+    def _on_task_error(self, error: BaseException) -> None:
+        # A RaymeshError is the coordinator's, and reaches whoever waits for the group.
+        if not isinstance(error, RaymeshError):
+            self.log.task_failed(error)
 
     def _reconcile(self) -> None:
         """Start a joiner in each empty slot, and drop those whose slot was taken back."""
@@ -137,18 +153,20 @@ class GroupSupervisor:
         ]
         for actor in unwanted:
             actor.lose("its resources were taken back", planned=True)
-        if self._join_error is not None or (self.actors and self.group is None):
+        if self._join_error is not None or (self.actors and self._current is None):
             return
         taken = {actor.slot.id for actor in self.actors + self._joiners if not actor.lost}
         for slot in slots:
             if slot.id not in taken:
                 try:
-                    actor = MemberActor(self.session, self._spec, slot, self._reconcile_soon)
+                    actor = MemberActor(
+                        self.session, self._spec, slot, self._tasks, self._reconcile_soon
+                    )
                 except (TypeError, ValueError) as error:
                     self._join_error = ConfigError(f"Ray refuses a member's options: {error}")
                     return
                 self._joiners.append(actor)
-                background(self._join(actor))
+                self._tasks.start(self._join(actor))
 
     def _reconcile_soon(self) -> None:
         self.session.loop.call_soon(self._reconcile)
@@ -156,12 +174,12 @@ class GroupSupervisor:
     async def _join(self, actor: MemberActor) -> None:
         try:
             await actor.open(self._lease)
-            if self.group is not None:
+            if self._current is not None:
                 # The place that it would have if everybody who is starting now were admitted.
                 opened = [each for each in self._joiners if each.address.port and each is not actor]
                 actors = [each for each in [*self.actors, *opened] if not each.lost] + [actor]
                 self._check_bindings(actors)
-                await actor.construct(self._roster(actors, self._generation + 1))
+                await actor.construct(self._roster(actors, self._number + 1))
             self._failed_starts = 0
         except MemberLostError as error:
             self._failed_starts += not actor.planned_loss
@@ -177,9 +195,8 @@ class GroupSupervisor:
         self._changed.set()
 
     async def _construct_all(self, roster: messages.Roster) -> None:
-        constructions = [background(actor.construct(roster)) for actor in self.actors]
         try:
-            await asyncio.gather(*constructions)
+            await all_of([self._tasks.launch(actor.construct(roster)) for actor in self.actors])
         except RaymeshError as error:
             raise await first_cause(error, self.actors, timeout=LOSS_TIMEOUT) from None
 
@@ -239,8 +256,9 @@ class GroupSupervisor:
 
     async def _replace_stuck(self, cause: RaymeshError, *, keep_busy: bool) -> None:
         async def may_continue(actor: MemberActor) -> bool:
-            answer = asyncio.ensure_future(actor.ask(MemberApi.may_continue, cause))
-            await asyncio.wait([answer], timeout=limit)
+            answer = actor.ask(MemberApi.may_continue, cause)
+            with anyio.move_on_after(limit):
+                await until_ended([answer])
             # One that holds its GIL can't say, but the coordinator saw any rendezvous.
             if not answer.done() and await self.session.coordinator.ask(
                 CoordinatorApi.had_rendezvous, actor.address.id
@@ -261,12 +279,12 @@ class GroupSupervisor:
                 actor.lose(f"it stayed stuck for {limit:g} s after a failure")
 
         limit = max(self.scale.stuck_timeout, 0.1)
-        await asyncio.gather(*(check(actor) for actor in self.actors if not actor.lost))
+        await all_of([self._tasks.launch(check(actor)) for actor in self.actors if not actor.lost])
 
-    async def _advance(self) -> Group | None:
+    async def _advance(self) -> Generation | None:
         """`None` if a member was lost on the way."""
-        assert self.group is not None
-        await self.group._retire(timeout=self.scale.stuck_timeout)
+        assert self._current is not None
+        await self._current.retire(timeout=self.scale.stuck_timeout)
         if not self._is_viable():
             return None
         actors = self._next_actors()
@@ -275,20 +293,21 @@ class GroupSupervisor:
                 actor.lose("its group shrank", planned=True)
         self.actors = actors
         self._joiners = [actor for actor in self._joiners if actor not in actors]
-        self._generation += 1
-        roster = self._roster(actors, self._generation)
-        with waiting(f"its members to enter generation {self._generation}", self.log):
+        self._number += 1
+        roster = self._roster(actors, self._number)
+        with waiting(f"its members to enter generation {self._number}", self.log):
             entries = [actor.ask(MemberApi.enter_generation, roster) for actor in actors]
             await self.session.coordinator.ask(CoordinatorApi.enter_generation, roster)
-            await asyncio.gather(*entries, return_exceptions=True)
+            await until_ended(entries)
         return None if any(actor.lost for actor in actors) else self._make_current(actors, roster)
 
-    def _make_current(self, actors: list[MemberActor], roster: messages.Roster) -> Group:
-        members = list(map(MemberActor.member, actors, roster.addresses))
-        self.group = Group(self, roster.generation, members, actors)
+    def _make_current(self, actors: list[MemberActor], roster: messages.Roster) -> Generation:
+        self._current = Generation(
+            roster, actors, self.session, self._tasks, self.log, lambda: self.failure
+        )
         self.log.info("generation", generation=roster.generation, size=len(actors))
         self._reconcile()
-        return self.group
+        return self._current
 
     def _roster(self, actors: list[MemberActor], generation: int) -> messages.Roster:
         addresses = tuple(actor.address._replace(rank=rank) for rank, actor in enumerate(actors))

@@ -20,16 +20,6 @@ from raymesh.transport._facade import dump_state, load_state
 _BROKEN_GLOO = re.compile(r"gloo/transport/.*(Connection (closed|reset)|Broken pipe)")
 
 
-class RunInstance:
-    """The instance of a run's member.
-
-    Unpickling the function imports its modules. A joiner does that here, while nobody waits for it.
-    """
-
-    def __init__(self, _function: object) -> None:
-        pass
-
-
 class _Resize(BaseException):
     """Unwinds the function at a safe point, past its `except Exception` clauses."""
 
@@ -98,6 +88,21 @@ class Attempt:
         if self._last_commit is None:
             return None
         return load_state(_get(self._last_commit).state)
+
+
+class RunInstance:
+    """The instance of a run's member.
+
+    Unpickling the function imports its modules. A joiner does that here, while nobody waits for it.
+    """
+
+    def __init__(self, _function: object) -> None:
+        self.attempt: Attempt | None = None
+
+
+def enter_attempt(instance: RunInstance, job: Any, last_commit: Any) -> Any:
+    assert instance.attempt is not None
+    return instance.attempt.enter(job, last_commit)
 
 
 def _get(reference: Any) -> Any:

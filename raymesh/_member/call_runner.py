@@ -16,7 +16,7 @@ from typing import Any, TypeVar
 
 from raymesh import _fork
 from raymesh._event_loop import on_loop, wake
-from raymesh._future import FINISHED, Future, fail
+from raymesh._future import FINISHED, Future, block_anywhere, fail, ignore_failure
 from raymesh._member import payloads
 from raymesh._member.failure import failure_of
 from raymesh.errors import ConfigError, RaymeshError
@@ -87,15 +87,21 @@ def interruptible(in_group: bool, start: Callable[..., Future[T]], *args: Any) -
     return future
 
 
+def watch_other_ranks() -> Future[None]:
+    """Fails when another rank's failure ends the running call. Cancel it once it isn't needed."""
+    return ignore_failure(interruptible(True, Future))
+
+
 def block_on(rendezvous: Future[T]) -> T:
     """Also on the member's loop, since other threads end a rendezvous or interrupt it."""
     call = _current.get() or Call()
     call.blocked_on = rendezvous
     if call.cancelled:
         call.cancel()
-    rendezvous._block(None)
-    call.blocked_on = None
-    return rendezvous.result()
+    try:
+        return block_anywhere(rendezvous)
+    finally:
+        call.blocked_on = None
 
 
 @dataclass

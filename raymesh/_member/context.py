@@ -1,7 +1,5 @@
 """`raymesh.context()`: what a member knows about itself, and its ways to reach the others."""
 
-import concurrent.futures
-import secrets
 from collections.abc import Callable
 from datetime import timedelta
 from numbers import Integral
@@ -9,17 +7,14 @@ from typing import TYPE_CHECKING, Any
 
 from raymesh import _fork
 from raymesh._accelerators import torch_device
-from raymesh._future import Future, fail, finish, ignore_failure
+from raymesh._future import Future
 from raymesh._member.attempt import Attempt
-from raymesh._member.call_runner import block_on, interruptible
-from raymesh._member.handle import Member
-from raymesh._member.process_group import ProcessGroup
-from raymesh._member.publishing import Published, Publishing
-from raymesh._messages import MemberFacts, RendezvousArrival, Roster
-from raymesh._messages.api import CoordinatorApi
-from raymesh._messages.coordinator_link import CoordinatorLink
+from raymesh._member.call_runner import block_on, interruptible, watch_other_ranks
+from raymesh._member.handle import Member, address_of
+from raymesh._member.publishing import Published
+from raymesh._member.state import MemberState
 from raymesh.errors import ConfigError
-from raymesh.transport._facade import Address, Endpoint, Route
+from raymesh.transport._facade import Address, Route
 
 if TYPE_CHECKING:
     import torch
@@ -40,37 +35,29 @@ def context() -> "Context":
 class Context:
     """A member's view of its group. docs/api.md describes each operation."""
 
-    def __init__(
-        self, facts: MemberFacts, roster: Roster, endpoint: Endpoint, coordinator: CoordinatorLink
-    ) -> None:
-        self._facts = facts
-        self._group = facts.address.group
-        self._endpoint = endpoint
-        self._coordinator = coordinator
-        self._publishing = Publishing(endpoint, coordinator)
-        self._attempt: Attempt | None = None
-        self._joining = roster.generation > 0
+    def __init__(self, state: MemberState) -> None:
+        self._state = state
+        self._facts = state.facts
+        self._group = state.facts.address.group
+        self._endpoint = state.endpoint
         self._depth = _fork.depth
-        self._had_rendezvous = False
-        self._enter(roster)
-        self._process_group = ProcessGroup(self)
 
     @property
     def rank(self) -> int:
-        return self._endpoint.local.address.rank
+        return self._state.position.rank
 
     @property
     def size(self) -> int:
-        return len(self._roster.addresses)
+        return self._state.position.size
 
     @property
     def local_rank(self) -> int:
         """The rank among this group's members on this node."""
-        return self._roster.node_ids[: self.rank].count(self.node_id)
+        return self._state.position.local_rank
 
     @property
     def generation(self) -> int:
-        return self._roster.generation
+        return self._state.position.generation
 
     @property
     def group(self) -> str:
@@ -112,12 +99,12 @@ class Context:
     def publish(self, key: str, value: Any) -> Future[int]:
         """Copy `value` before returning, and make the copy the key's newest version."""
         _fork.refuse_in_child(self._depth)
-        return self._publishing.publish(key, value)
+        return self._state.publishing.publish(key, value)
 
     def fetch(self, key: str, *, into: Any = None, min_version: int = 1) -> Future[Published]:
         """Wait for `min_version` of the key, then get its newest version."""
         _fork.refuse_in_child(self._depth)
-        return interruptible(False, self._publishing.fetch, key, into, min_version)
+        return interruptible(False, self._state.publishing.fetch, key, into, min_version)
 
     def route(self, to: int | Member, device: "str | torch.device" = "cpu") -> Future[Route]:
         """How large tensors on `device` would travel to `to`, and why."""
@@ -132,18 +119,20 @@ class Context:
 
     def rendezvous(self) -> "_Rendezvous":
         """A context manager that gives a free `(address, port)` for each rank, in rank order."""
-        return _Rendezvous(lambda: self._meet("a rendezvous", None, wants_port=True))
+        exchange = self._state.rendezvous.exchange
+        return _Rendezvous(lambda: exchange("a rendezvous", None, wants_port=True))
 
     def init_process_group(
         self, backend: str | None = None, timeout: float | timedelta | None = None
     ) -> None:
         """Set up `torch.distributed` for this generation. Every rank must call it."""
         _fork.refuse_in_child(self._depth)
-        self._process_group.start(
+        exchange = self._state.rendezvous.exchange
+        self._state.process_group.start(
             self._facts.binding.device_type,
             backend,
             timeout,
-            lambda value: block_on(self._meet("init_process_group", value, wants_port=False)),
+            lambda value: block_on(exchange("init_process_group", value, wants_port=False)),
         )
 
     def commit(self, state: Any, metrics: Any = None) -> None:
@@ -161,28 +150,14 @@ class Context:
         )
 
     def _broken(self) -> Future[None]:
-        """Fails when another rank's failure ends this call. Cancel it once it isn't needed."""
-        future: Future[None] = interruptible(True, Future)
-        ignore_failure(future)
-        return future
-
-    def _may_wait_on_others(self) -> bool:
-        """Whether it has connections to other ranks on which raymesh can't end a wait."""
-        return self._had_rendezvous or self._process_group.exists
-
-    def _enter(self, roster: Roster) -> None:
-        local = self._endpoint.local
-        self._roster = roster
-        local.address = next(each for each in roster.addresses if each.id == local.address.id)
-        local.log.context.update(rank=self.rank, generation=roster.generation)
-        self._endpoint.enter_generation(roster.generation)
+        return watch_other_ranks()
 
     def _resolve(self, peer: int | Member) -> tuple[Address, int | None]:
-        roster = self._roster
+        roster = self._state.roster
         if type(peer) is int and 0 <= peer < len(roster.addresses):
             return roster.addresses[peer], roster.generation
         if isinstance(peer, Member):
-            return peer._facts.address, None
+            return address_of(peer), None
         if isinstance(peer, bool) or not isinstance(peer, Integral):
             raise ConfigError(f"a peer is a rank or a Member, not {peer!r:.80}")
         if not 0 <= (rank := int(peer)) < len(roster.addresses):
@@ -193,58 +168,24 @@ class Context:
 
     def _running(self, operation: str) -> Attempt:
         _fork.refuse_in_child(self._depth)
-        if self._attempt is None or not self._attempt.running:
+        attempt = self._state.attempt
+        if attempt is None or not attempt.running:
             raise ConfigError(f"{operation}() works only in the function given to mesh.run")
-        return self._attempt
-
-    def _meet(self, purpose: str, value: Any, *, wants_port: bool) -> Future[list[Any]]:
-        _fork.refuse_in_child(self._depth)
-        if self._joining:
-            raise ConfigError(
-                f"{purpose} needs every rank, so a member that joins a running group can't do it "
-                "in __init__. Do it in a method, and call that after spawn and after each refresh."
-            )
-        self._had_rendezvous |= wants_port
-        return interruptible(True, self._arrive, purpose, value, wants_port)
-
-    def _arrive(self, purpose: str, value: Any, wants_port: bool) -> Future[list[Any]]:
-        ticket = secrets.token_hex(8)
-        place = (self.generation, self.rank, self.size)
-        arrival = RendezvousArrival(
-            self._facts.address.id, ticket, purpose, *place, value, wants_port
-        )
-        future: Future[list[Any]] = Future(
-            f"all {self.size} ranks to reach {purpose}", self._endpoint.local.log
-        )
-
-        def answered(answer: "concurrent.futures.Future[list[Any]]") -> None:
-            if (error := answer.exception()) is None:
-                finish(future, answer.result())
-            else:
-                fail(future, self._coordinator.explain(error, repeated=False))
-
-        def leave(_: object) -> None:
-            if not pending.done() or pending.exception():
-                self._coordinator.tell(CoordinatorApi.leave_rendezvous, ticket)
-
-        pending = self._coordinator.submit(CoordinatorApi.rendezvous, arrival).future()
-        pending.add_done_callback(answered)
-        future.add_done_callback(leave)
-        return future
+        return attempt
 
 
 class _Rendezvous:
-    def __init__(self, meet: Callable[[], Future[list[Any]]]) -> None:
-        self._meet = meet
+    def __init__(self, exchange: Callable[[], Future[list[Any]]]) -> None:
+        self._exchange = exchange
 
     def __enter__(self) -> list[tuple[str, int]]:
-        return block_on(self._meet())
+        return block_on(self._exchange())
 
     def __exit__(self, *_error: object) -> None:
         pass
 
     async def __aenter__(self) -> list[tuple[str, int]]:
-        return await self._meet()
+        return await self._exchange()
 
     async def __aexit__(self, *_error: object) -> None:
         pass

@@ -23,7 +23,7 @@ from raymesh._messages.api import MemberApi
 from raymesh._messages.liveness import is_alive
 from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, MemberError, RaymeshError, TransportError
-from raymesh.transport._facade import Losses, lost_error
+from raymesh.transport._facade import Address, Losses, lost_error
 
 T = TypeVar("T")
 
@@ -161,6 +161,12 @@ class Callee:
             self._loss_timer.start()
 
 
+def callee_of(actor: Any, facts: MemberFacts, cls: type | None = None) -> Callee:
+    """All of a process's handles on a member share one, or their calls' numbers would clash."""
+    callee = Callee(actor, facts, cls)
+    return callee if is_lost(facts.address.id) else _callees.setdefault(facts.address.id, callee)
+
+
 def declare_lost(member_id: str, reason: str, *, planned: bool = False) -> None:
     """Fail this process's calls to a member. Ray would take a minute for a frozen node."""
     _losses.add(member_id, reason)
@@ -177,11 +183,9 @@ def is_lost(member_id: str) -> bool:
 class Member:
     """One member of a group. It can be pickled, and stays valid across generations."""
 
-    def __init__(self, actor: Any, facts: MemberFacts, cls: type | None = None) -> None:
+    def __init__(self, actor: Any, facts: MemberFacts, callee: Callee | None = None) -> None:
         self._facts = facts
-        self._callee = Callee(actor, facts, cls)
-        if not is_lost(facts.address.id):
-            self._callee = _callees.setdefault(facts.address.id, self._callee)
+        self._callee = callee or callee_of(actor, facts)
 
     @property
     def rank(self) -> int:
@@ -219,3 +223,8 @@ class Member:
         address = self._facts.address
         state = ", lost" if is_lost(address.id) else ""
         return f"<Member: {address}, pid {self.pid} on {address.host}{state}>"
+
+
+def address_of(member: Member) -> Address:
+    """A function, because a property of `Member` would be public."""
+    return member._facts.address  # noqa: SLF001, RUF100

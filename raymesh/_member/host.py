@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import functools
-import gc
 import inspect
 import os
 import threading
@@ -23,14 +22,15 @@ from raymesh._log import Log
 from raymesh._member import context, main_thread, payloads
 from raymesh._member.attempt import Attempt
 from raymesh._member.call_runner import CallRunner
+from raymesh._member.collector import collector_paused
 from raymesh._member.failure import failure_of
 from raymesh._member.handle import declare_lost
+from raymesh._member.state import MemberState
 from raymesh._messages import Failure
 from raymesh._messages.api import CoordinatorApi, MemberApi
 from raymesh._messages.coordinator_link import CoordinatorLink
 from raymesh._messages.liveness import keep_ray_from_children
 from raymesh._status import RouteStatus
-from raymesh._tasks import background
 from raymesh.errors import RaymeshError
 from raymesh.transport._facade import (
     Address,
@@ -46,7 +46,6 @@ from raymesh.transport._facade import (
 F = TypeVar("F", bound=Callable[..., Any])
 
 _REPORT_INTERVAL = 1.0
-_GC_THRESHOLD = gc.get_threshold()[0]
 
 
 CONTROL = "control"
@@ -67,6 +66,7 @@ class MemberHost:
         self._coordinator = coordinator
         self._address = address._replace(host=ray.util.get_node_ip_address())
         self._instance: Any = None
+        self._until_unpickled = contextlib.ExitStack()
 
     def __repr__(self) -> str:
         return f"{self._address.group}/{self._address.id[:6]}"
@@ -82,8 +82,7 @@ class MemberHost:
         forbid_blocking()
         keep_ray_from_children()
         _outlive_exits()
-        # No collections until the class is unpickled: they are a quarter of torch's import.
-        gc.set_threshold(0)
+        self._until_unpickled.enter_context(collector_paused())
         for backend in backends:
             register(backend)
         runtime = ray.get_runtime_context()
@@ -104,12 +103,12 @@ class MemberHost:
         )
         arrival = messages.MemberArrival(lease, slot.id, self._facts, runtime.current_actor)
         self._note(await self._coordinator.ask(CoordinatorApi.join, arrival))
-        background(self._run())
+        self._endpoint.tasks.start(self._run())
         return self._facts
 
     async def construct(self, roster: messages.Roster, constructor: Any) -> Failure | None:
-        self._me = context.Context(self._facts, roster, self._endpoint, self._coordinator)
-        context.current = self._me
+        self._state = MemberState(self._facts, roster, self._endpoint, self._coordinator)
+        context.current = context.Context(self._state)
         instance = await self._calls.on_thread(lambda: [self._make_instance(constructor)])
         if isinstance(instance, Failure):
             return instance
@@ -118,10 +117,9 @@ class MemberHost:
         return None
 
     async def enter_generation(self, roster: messages.Roster) -> None:
-        self._me._enter(roster)
-        self._me._attempt, self._me._joining = None, False
+        self._state.enter_generation(roster)
         free = self._calls.is_thread_free
-        entered = self._calls.on_thread(self._me._process_group.enter_generation)
+        entered = self._calls.on_thread(self._state.process_group.enter_generation)
         if free and isinstance(failure := await entered, Failure):
             raise failure.error
 
@@ -148,24 +146,25 @@ class MemberHost:
     async def may_continue(self, error: RaymeshError) -> bool:
         """After a failure: whether its calls may go on, since none can be stuck on the others."""
         self._calls.interrupt_plain(error, group_only=True)
-        return not self._me._may_wait_on_others()
+        return not self._state.may_wait_on_others()
 
     async def wait_until_free(self, error: RaymeshError) -> None:
         """After a failure: returns once the plain thread is free, which shows it isn't stuck."""
         self._calls.interrupt_plain(error)
-        await self._calls.on_thread(self._me._process_group.stop)
+        await self._calls.on_thread(self._state.process_group.stop)
 
     async def begin_attempt(self) -> None:
-        generation = self._me.generation
+        generation = self._state.position.generation
 
         def on_return() -> None:
             self._endpoint.announce_return(generation)
             self._coordinator.tell(CoordinatorApi.member_returned, self._address.id, generation)
 
-        self._me._attempt = Attempt(self._endpoint.loop, self._endpoint.local.log, on_return)
+        attempt = Attempt(self._endpoint.loop, self._endpoint.local.log, on_return)
+        self._state.attempt = self._instance.attempt = attempt
 
     async def report(self, reply: messages.CommitReply | None) -> messages.AttemptReport:
-        attempt = self._me._attempt
+        attempt = self._state.attempt
         return "raised" if attempt is None else await attempt.report(reply)
 
     @_control_method
@@ -180,7 +179,7 @@ class MemberHost:
         asyncio.set_event_loop(self._endpoint.loop)
         with main_thread.signals_allowed(lambda: self._calls.in_plain_call):
             cls, args, kwargs = payloads.unpack(constructor)
-            gc.set_threshold(gc.get_threshold()[0] or _GC_THRESHOLD)  # Its module may have set one.
+            self._until_unpickled.close()
             main_thread.choose_event_loop(cls)
             return cls(*args, **kwargs)
 
@@ -252,9 +251,3 @@ def _outlive_exits() -> None:
         run_forever(loop)
 
     threading.Thread(target=take_over, name="raymesh-loop", daemon=True).start()
-
-
-def enter_attempt(_instance: object, job: Any, last_commit: Any) -> Any:
-    attempt = context.context()._attempt
-    assert attempt is not None
-    return attempt.enter(job, last_commit)

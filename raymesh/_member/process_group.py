@@ -5,36 +5,25 @@ import gc
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from raymesh._member import torch_state
+from raymesh._member.collector import collector_paused
+from raymesh._member.position import Position
 from raymesh.errors import ConfigError
 from raymesh.transport._facade import host_store, interface_of
-
-if TYPE_CHECKING:
-    from raymesh._member.context import Context
 
 _BACKENDS = {"cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 
 
-@contextlib.contextmanager
-def _collector_paused() -> Iterator[None]:
-    """Collecting takes a quarter of torch's import, and every rank waits for a joiner's."""
-    enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if enabled:
-            gc.enable()
-
-
 class ProcessGroup:
-    def __init__(self, me: "Context") -> None:
-        self._me = me
+    def __init__(self, address: str, position: Callable[[], Position]) -> None:
+        self._address = address
+        self._position = position
+        me = position()
         self._active = False
         self._starting = False
         self._generation, self._place = me.generation, (me.rank, me.size)
@@ -49,8 +38,8 @@ class ProcessGroup:
 
     def enter_generation(self) -> None:
         """Leave torch as a new process would find it. Does nothing if that has been done."""
-        me = self._me
         with self._lock:
+            me = self._position()
             if me.generation == self._generation:
                 return
             self._generation = me.generation
@@ -81,8 +70,8 @@ class ProcessGroup:
     def _start(
         self, backend: str, timeout: float | timedelta | None, exchange: Callable[[Any], list[Any]]
     ) -> None:
-        me = self._me
-        with _collector_paused():
+        me = self._position()
+        with collector_paused():  # Every rank waits for a joiner's import.
             import torch.distributed as dist
 
         self.stop()
@@ -94,10 +83,10 @@ class ProcessGroup:
         if timeout is not None and not isinstance(timeout, timedelta):
             timeout = timedelta(seconds=timeout)
         store_timeout = timeout or dist.default_pg_timeout
-        store = host_store(me.address, store_timeout) if me.rank == 0 else None
-        address, port = exchange(store and (me.address, store.port))[0]
+        store = host_store(self._address, store_timeout) if me.rank == 0 else None
+        address, port = exchange(store and (self._address, store.port))[0]
         # Left alone, Gloo binds whatever the host name resolves to.
-        if interface := interface_of(me.address):
+        if interface := interface_of(self._address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
         values = map(str, (me.rank, me.size, me.local_rank))

@@ -8,7 +8,6 @@ from raymesh._future import Future
 from raymesh._messages import Search, Source
 from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.coordinator_link import CoordinatorLink
-from raymesh._tasks import launch
 from raymesh.errors import ConfigError, MemberLostError
 from raymesh.transport._facade import Endpoint, PackedValue, memory_domain
 
@@ -37,7 +36,7 @@ class Publishing:
             return await self._coordinator.ask(CoordinatorApi.publish, self._id, key, self._host)
 
         future: Future[int] = Future(f"the coordinator to list {key!r}", self._endpoint.local.log)
-        return launch(self._snapshots.publish(snapshot, announce), self._endpoint.loop, future)
+        return self._endpoint.tasks.launch(self._snapshots.publish(snapshot, announce), future)
 
     def fetch(self, key: str, into: Any, min_version: int) -> Future[Published]:
         _check_key(key)
@@ -49,7 +48,7 @@ class Publishing:
         future: Future[Published] = Future(f"version {search.min_version} of {key!r}", local.log)
         if target is not None:
             target.pin(future)
-        return launch(self._fetch(search, target), self._endpoint.loop, future)
+        return self._endpoint.tasks.launch(self._fetch(search, target), future)
 
     async def _fetch(self, search: Search, into: PackedValue | None) -> Published:
         while True:

@@ -9,10 +9,9 @@ from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from raymesh._driver.loop import driver_loop
+from raymesh._driver.loop import driver_tasks
 from raymesh._future import Future
 from raymesh._scaling.scale import ScaleLike, as_scale
-from raymesh._tasks import launch
 from raymesh.errors import ConfigError, MemberError
 from raymesh.lightgbm._data.blocks import ColumnRoles
 from raymesh.lightgbm._data.sources import find_fragments
@@ -101,7 +100,7 @@ def train(
                 on_commit=progress.on_commit,
             )
             # The import takes seconds, which the members' start hides.
-            asyncio.get_running_loop().run_in_executor(None, importlib.import_module, "lightgbm")
+            driver_tasks().start(asyncio.to_thread(importlib.import_module, "lightgbm"))
             try:
                 outcome: FitOutcome = (await run)[0]
             except MemberError as error:
@@ -110,7 +109,7 @@ def train(
                 raise
         return await asyncio.to_thread(_result, outcome)
 
-    return launch(drive(), driver_loop())
+    return driver_tasks().launch(drive())
 
 
 def _result(outcome: FitOutcome) -> TrainResult:

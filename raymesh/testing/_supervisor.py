@@ -4,7 +4,6 @@ It prints an empty line, reads a one-line request from stdin, and answers with o
 It outlives a killed node, and is never frozen with it.
 """
 
-import ctypes
 import json
 import os
 import select
@@ -18,6 +17,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
+from raymesh._libc import libc
 from raymesh.testing import _network, _processes
 
 _PR_SET_CHILD_SUBREAPER = 36
@@ -54,7 +54,7 @@ def main() -> None:
     creator, directory, links = int(sys.argv[1]), sys.argv[2], sys.argv[3:]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
     if sys.platform == "linux":
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+        libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
         with open(os.dup(1), "w") as answers:
             os.dup2(2, 1)
