@@ -17,8 +17,9 @@ from raymesh import _messages as messages
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import StoredCall
 from raymesh._future import Future, all_of, fail, ignore_failure, shield
+from raymesh._member.callee import Callee, callee_of, declare_lost, is_lost
 from raymesh._member.failure import advice, restore_error
-from raymesh._member.handle import Callee, Member, callee_of, declare_lost, is_lost
+from raymesh._member.handle import Member
 from raymesh._member.host import CONTROL, MemberHost
 from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED
 from raymesh._messages.actor_ref import ActorRef, Method

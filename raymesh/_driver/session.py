@@ -19,7 +19,7 @@ from raymesh._control.coordinator import Coordinator
 from raymesh._driver.loop import driver_tasks
 from raymesh._future import Future, fail, waiting
 from raymesh._log import Log
-from raymesh._member.handle import declare_lost
+from raymesh._member.callee import declare_lost
 from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.coordinator_link import CoordinatorLink
 from raymesh._messages.liveness import keep_ray_from_children

@@ -78,7 +78,7 @@ class GroupSupervisor:
         """
         async with self._refreshing:
             self.pass_safe_point()
-            settled, force = False, restart
+            checked, force = False, restart
             if self.failure is None and not restart:
                 await ping_members(self.actors, LOSS_TIMEOUT)
             while True:
@@ -87,11 +87,11 @@ class GroupSupervisor:
                 if not (force or after or self.wants_change()):
                     return self._current
                 cause = after or next((actor.error() for actor in self.actors if actor.lost), None)
-                if cause is not None and not settled:
+                if cause is not None and not checked:
                     await self._replace_stuck(
                         cause, keep_busy=keeps_busy_members(self.scale) and not restart
                     )
-                    settled = True
+                    checked = True
                 await self._until(self._is_viable)
                 # Shielded, since members that have moved on can't move back.
                 if generation := await shield(self._tasks.start(self._advance())):

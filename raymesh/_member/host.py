@@ -6,14 +6,12 @@ import functools
 import inspect
 import os
 import threading
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import anyio
 import ray
 from ray.cloudpickle import CloudPickler
-from ray.util import metrics
 
 from raymesh import _messages as messages
 from raymesh._accelerators import read_binding
@@ -22,15 +20,15 @@ from raymesh._log import Log
 from raymesh._member import context, main_thread, payloads
 from raymesh._member.attempt import Attempt
 from raymesh._member.call_runner import CallRunner
+from raymesh._member.callee import declare_lost
 from raymesh._member.collector import collector_paused
 from raymesh._member.failure import failure_of
-from raymesh._member.handle import declare_lost
 from raymesh._member.state import MemberState
+from raymesh._member.traffic import report_traffic
 from raymesh._messages import Failure
 from raymesh._messages.api import CoordinatorApi, MemberApi
 from raymesh._messages.coordinator_link import CoordinatorLink
 from raymesh._messages.liveness import keep_ray_from_children
-from raymesh._status import RouteStatus
 from raymesh.errors import RaymeshError
 from raymesh.transport._facade import (
     Address,
@@ -44,9 +42,6 @@ from raymesh.transport._facade import (
 )
 
 F = TypeVar("F", bound=Callable[..., Any])
-
-_REPORT_INTERVAL = 1.0
-
 
 CONTROL = "control"
 """The methods that Ray runs on a thread of their own, whatever blocks the member's loop."""
@@ -185,7 +180,7 @@ class MemberHost:
 
     async def _run(self) -> None:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._report_traffic)
+            tasks.start_soon(report_traffic, self._endpoint, self._coordinator)
             with contextlib.suppress(RaymeshError):
                 async for events in self._coordinator.events(self._address.id):
                     for event in events:
@@ -201,41 +196,6 @@ class MemberHost:
             for member_id, reason in event.reasons.items():
                 self._endpoint.declare_dead(member_id, reason)
                 declare_lost(member_id, reason, planned=event.planned)
-
-    async def _report_traffic(self) -> None:
-        local = self._endpoint.local
-        tags = {"mesh": self._coordinator.mesh, "group": self._address.group}
-        keys = (*tags, "transport")
-        received = metrics.Counter("raymesh_received_bytes", "Tensor bytes received", keys)
-        seconds = [10.0**power for power in range(-4, 3)]
-        durations = metrics.Histogram("raymesh_transfer_seconds", "Pull durations", seconds, keys)
-        timings: list[tuple[str, float]] = []
-        local.on_transfer = lambda *timing: timings.append(timing)
-        counted: Counter[str] = Counter()
-        reported: dict[str, RouteStatus] = {}
-        while True:
-            await anyio.sleep(_REPORT_INTERVAL)
-            for transport, nbytes in (local.received - counted).items():
-                received.inc(nbytes, tags | {"transport": transport})
-            counted = local.received.copy()
-            while timings:
-                transport, duration = timings.pop()
-                durations.observe(duration, tags | {"transport": transport})
-            routes = {
-                sender.id: RouteStatus(
-                    "",
-                    "",
-                    route.transport if route else "tcp",
-                    route.rejected if route else {},
-                    moved,
-                )
-                for sender, route, moved in self._endpoint.traffic()
-            }
-            if routes != reported:
-                reported = routes
-                self._coordinator.tell(
-                    CoordinatorApi.report_traffic, messages.Traffic(self._address.id, routes)
-                )
 
 
 if TYPE_CHECKING:

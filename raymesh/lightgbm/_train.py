@@ -28,7 +28,7 @@ from raymesh.lightgbm._training.progress import OnRound, ProgressReporter
 if TYPE_CHECKING:
     import lightgbm
 
-    from raymesh import Mesh
+    from raymesh._driver.mesh import Mesh
 
 
 def train(

@@ -14,6 +14,7 @@ from waiting import WAIT, until
 
 import raymesh
 from raymesh import CapacityError, ConfigError, MemberError, MemberLostError, Scale
+from raymesh._driver.loop import driver_tasks
 
 
 @dataclass
@@ -304,6 +305,23 @@ async def test_a_second_mesh_in_async_code_leaves_the_first_alone(mesh, group):
     for pid in (workers[0].pid, status.coordinator_pid, status.nodes[0].agent_pid):
         until(lambda pid=pid: not psutil.pid_exists(pid))
     assert await group.call(lambda _: 1) == [1, 1]
+
+
+def test_closing_a_group_or_a_mesh_ends_its_tasks(mesh):
+    def count_tasks():
+        return len(asyncio.all_tasks(driver_tasks().loop))
+
+    before = count_tasks()
+    with raymesh.start() as second:
+        second.status().result(WAIT)
+        idle = count_tasks()
+        with second.spawn(Worker, scale=Scale(1, cpus=0)).result(WAIT):
+            assert count_tasks() > before
+        until(lambda: count_tasks() <= idle)
+        unplaceable = second.spawn(Worker, scale=Scale(1, cpus=1000))
+    with pytest.raises(raymesh.RaymeshError, match="closed"):
+        unplaceable.result(0)
+    until(lambda: count_tasks() <= before)
 
 
 @pytest.mark.parametrize("scale", [0, (3, 2), "2", (1, 2, 3), 1.5])

@@ -21,7 +21,7 @@ from waiting import WAIT, is_gone, until
 
 import raymesh
 from raymesh import ConfigError, MemberError, MemberLostError, TransportError
-from raymesh._member.handle import _CALLER
+from raymesh._member.callee import _CALLER
 from raymesh._messages.api import MemberApi
 
 
