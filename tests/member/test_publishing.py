@@ -2,6 +2,7 @@
 
 import os
 import signal
+from copy import deepcopy
 from pathlib import Path
 
 import numpy
@@ -129,7 +130,8 @@ def test_into_is_filled_in_place(group, key, size):
 def test_a_mismatch_names_its_place_and_spoils_no_later_fetch(group, key, rank, changes):
     group[0].call(publish, key, 4).result(WAIT)
     with pytest.raises(ConfigError, match=r"\['b'\]"):
-        group[rank].call(lambda _: fetch(_, key, into=value_of(0) | changes)).result(WAIT)
+        # Copied, since arrays that come through Ray are read-only.
+        group[rank].call(lambda _: fetch(_, key, into=value_of(0) | deepcopy(changes))).result(WAIT)
     assert group[rank].call(lambda _: fetch(_, key, into=value_of(0))).result(WAIT) == (1, {4})
 
 
