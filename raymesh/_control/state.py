@@ -1,17 +1,18 @@
-"""What the parts of the coordinator share: a clock, the members, mail and the decision log."""
+"""What the parts of the coordinator share: a clock, the members, mailboxes and the decision log."""
 
 import asyncio
 import contextlib
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
 
 from ray.util.metrics import Counter
 
 from raymesh._event_loop import wake
 from raymesh._log import Log
 from raymesh._messages import Event, MemberArrival, Settings
+from raymesh._messages.actor_ref import ActorRef
+from raymesh._messages.api import MemberApi
 from raymesh._status import DecisionStatus, RouteStatus
 from raymesh.transport._facade import Address
 
@@ -60,7 +61,7 @@ class MemberRecord:
     ready_at: float | None = None
     stopped_at: float | None = None
     lost: str | None = None
-    has_met: bool = False
+    had_rendezvous: bool = False
     returned_in: int | None = None
     """The generation in which its part of a run has ended."""
     routes: dict[str, RouteStatus] = field(default_factory=dict)
@@ -70,8 +71,8 @@ class MemberRecord:
         return self.arrival.facts.node_id
 
     @property
-    def actor(self) -> Any:
-        return self.arrival.actor
+    def actor(self) -> ActorRef[MemberApi]:
+        return ActorRef(self.arrival.actor)
 
 
 @dataclass
@@ -82,7 +83,7 @@ class Mailbox:
     arrived: Signal = field(default_factory=Signal)
 
 
-class State:
+class CoordinatorState:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.now = Clock()
@@ -106,7 +107,7 @@ class State:
             mailbox.arrived.fire()
 
     async def collect(self, recipient: str, taken: int) -> list[Event] | None:
-        """Wait for mail. `None` says that the recipient no longer belongs to the mesh.
+        """Wait for events. `None` says that the recipient no longer belongs to the mesh.
 
         Events stay until the next call counts them as taken, since an answer can be lost.
         """

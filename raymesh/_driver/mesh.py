@@ -14,20 +14,21 @@ import ray
 
 from raymesh import _fork
 from raymesh._driver.checkpoints import Checkpoints
-from raymesh._driver.group import Group
-from raymesh._driver.member_actor import Recipe
+from raymesh._driver.group import Group, group_of
+from raymesh._driver.loop import driver_tasks
+from raymesh._driver.member_actor import MemberSpec
 from raymesh._driver.run import Run
 from raymesh._driver.session import Session
-from raymesh._driver.stored_call import Shipment
-from raymesh._driver.supervisor import Crew
-from raymesh._event_loop import on_loop, refuse_to_block
+from raymesh._driver.stored_call import StoredCall
+from raymesh._driver.supervisor import GroupSupervisor
+from raymesh._event_loop import refuse_to_block
 from raymesh._future import Future
-from raymesh._member.attempt import Runner
+from raymesh._member.attempt import RunInstance
 from raymesh._member.call_runner import refuse_generator
 from raymesh._messages import Settings
+from raymesh._messages.api import CoordinatorApi
 from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh._status import Status
-from raymesh._tasks import background, launch
 from raymesh.errors import ConfigError
 from raymesh.transport._facade import registered_by_user
 
@@ -75,14 +76,15 @@ def start(
             ray.init(address, **ray_init_options)
             _we_connected = True
         try:
-            mesh = Mesh(Session(settings, shared=name is not None))
+            session = Session(settings, shared=name is not None)
         except BaseException:
             _disconnect_if_unused()
             raise
+        mesh = Mesh(session)
         _open.append(mesh)
     atexit.register(mesh.close)
     if running and ray_init_options:
-        mesh._session.log.warning("Ray is running already", ignored=sorted(ray_init_options))
+        session.log.warning("Ray is running already", ignored=sorted(ray_init_options))
     return mesh
 
 
@@ -111,11 +113,11 @@ class Mesh:
         if not inspect.isclass(cls):
             raise ConfigError(f"spawn takes a plain class, without @ray.remote, not {cls!r}")
         self._check_open()
-        recipe = self._recipe(cls, args, kwargs, scale, name, cls.__name__, runtime_env)
-        crew = Crew(self._session, recipe)
+        spec = self._spec(cls, args, kwargs, scale, name, cls.__name__, runtime_env)
+        supervisor = GroupSupervisor(self._session, spec)
         return self._session.launch(
-            crew.start(),
-            undo=lambda _: on_loop(self._session.loop, lambda: background(crew.close())),
+            group_of(supervisor, supervisor.start),
+            undo=lambda _: self._session.tasks.start(supervisor.close()),
         )
 
     def run(
@@ -146,11 +148,13 @@ class Mesh:
             )
         title = getattr(fn, "__name__", "run")
         self._check_open()
-        job = Shipment(fn, args, kwargs)
-        recipe = self._recipe(Runner, (fn,), None, scale, name, title, runtime_env)
-        log = self._session.log.bind(group=recipe.group)
+        job = StoredCall(fn, args, kwargs)
+        spec = self._spec(RunInstance, (fn,), None, scale, name, title, runtime_env)
+        log = self._session.log.bind(group=spec.group)
         checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, log)
-        run = Run(lambda: Crew(self._session, recipe), job, max_failures, checkpoints, on_commit)
+        run = Run(
+            lambda: GroupSupervisor(self._session, spec), job, max_failures, checkpoints, on_commit
+        )
         future = self._session.launch(run.run())
         if checkpoints is not None:
             future.add_done_callback(lambda _: checkpoints.close())
@@ -158,7 +162,9 @@ class Mesh:
 
     def status(self) -> Future[Status]:
         """Nodes, groups, members, leases, routes and recent decisions."""
-        return self._session.launch(self._session.coordinator.ask("status"), "the coordinator")
+        return self._session.launch(
+            self._session.coordinator.ask(CoordinatorApi.status), "the coordinator"
+        )
 
     def close(self) -> None:
         """Stop what this driver started: its groups, and Ray too if `start` connected to it."""
@@ -171,7 +177,7 @@ class Mesh:
             _open.remove(self)
             atexit.unregister(self.close)
             try:
-                launch(self._session.close(), self._session.loop).result()
+                driver_tasks().launch(self._session.close()).result()
             finally:
                 if self._session.connected:
                     _disconnect_if_unused()
@@ -189,7 +195,7 @@ class Mesh:
         await asyncio.to_thread(self.close)
 
     def __repr__(self) -> str:
-        state = "closed" if self._session.failure else f"{len(self._session.tenants)} groups"
+        state = "closed" if self._session.failure else f"{len(self._session.lease_holders)} groups"
         return f"<Mesh {self.name!r}: {state}>"
 
     def _check_open(self) -> None:
@@ -199,7 +205,7 @@ class Mesh:
         if not self._session.connected:
             raise ConfigError("Ray was shut down before this mesh was closed")
 
-    def _recipe(
+    def _spec(
         self,
         cls: type,
         args: Sequence[Any],
@@ -208,11 +214,11 @@ class Mesh:
         name: str | None,
         title: str,
         runtime_env: Mapping[str, Any] | None,
-    ) -> Recipe:
+    ) -> MemberSpec:
         name = _plain_name("group", name) or f"{title}-{self._session.id[:3]}{next(self._numbers)}"
         size = as_scale(scale)
-        return Recipe(
-            name, size, cls, Shipment(cls, args, kwargs), runtime_env, registered_by_user()
+        return MemberSpec(
+            name, size, cls, StoredCall(cls, args, kwargs), runtime_env, registered_by_user()
         )
 
 

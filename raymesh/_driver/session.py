@@ -1,6 +1,5 @@
-"""A driver's membership of a mesh: its coordinator, its renewals and its mail."""
+"""A driver's membership of a mesh: its coordinator, its renewals and its events."""
 
-import asyncio
 import contextlib
 import os
 import secrets
@@ -17,11 +16,14 @@ from raymesh import _fork
 from raymesh import _messages as messages
 from raymesh._control.cluster import HEAD
 from raymesh._control.coordinator import Coordinator
-from raymesh._driver.loop import driver_loop
+from raymesh._driver.loop import driver_tasks
 from raymesh._future import Future, fail, waiting
 from raymesh._log import Log
-from raymesh._member.handle import declare_lost
-from raymesh._tasks import background, launch
+from raymesh._member.callee import declare_lost
+from raymesh._messages.api import CoordinatorApi
+from raymesh._messages.coordinator_link import CoordinatorLink
+from raymesh._messages.liveness import keep_ray_from_children
+from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
 
 T = TypeVar("T")
@@ -30,12 +32,10 @@ _Coordinator: Any = ray.remote(Coordinator)
 _ATTACH_SECONDS = 120.0
 
 
-class Tenant(Protocol):
-    """The holder of a lease."""
-
+class LeaseHolder(Protocol):
     safe_points: int
 
-    def on_offer(self, offer: messages.Offer) -> None: ...
+    def on_offer(self, offer: messages.SlotOffer) -> None: ...
     def on_loss(self, loss: messages.Loss) -> None: ...
     async def close(self, failure: RaymeshError | None = None) -> None: ...
 
@@ -45,15 +45,18 @@ class Session:
         self.settings = settings
         self.id = secrets.token_hex(8)
         self.log = Log(mesh=settings.mesh)
-        self.loop = driver_loop()
-        self.tenants: dict[str, Tenant] = {}
+        self.loop = driver_tasks().loop
+        self.tasks = TaskOwner(self.loop, self.log.task_failed)
+        """The renewals, the long poll, and clean-up, which `close` waits for."""
+        self._operations = TaskOwner(self.loop, self.log.task_failed)
+        """What the user waits for. It fails as soon as the mesh ends."""
+        self.lease_holders: dict[str, LeaseHolder] = {}
         self.failure: RaymeshError | None = None
-        self._waiting: set[Future[Any]] = set()
         self.depth = _fork.depth
         self._connection = _connection()
         self._attach(shared)
-        messages.keep_ray_from_children(self._presence)
-        self._life = launch(self._live(), self.loop)
+        keep_ray_from_children(self._presence)
+        self._polling = self.tasks.start(self._poll())
 
     @property
     def connected(self) -> bool:
@@ -76,27 +79,26 @@ class Session:
             work.close()
             _fork.refuse_in_child(self.depth)
         future: Future[T] = Future(waiting_for, self.log)
-        future._undo = undo
-        self._waiting.add(future)
-        future.add_done_callback(self._waiting.discard)
         if self.failure is not None:
             work.close()
             fail(future, self.failure)
             return future
-        return launch(work, self.loop, future)
+        return self._operations.launch(work, future, undo)
 
     def renew(self) -> None:
-        safe_points = {lease: tenant.safe_points for lease, tenant in self.tenants.items()}
-        self.coordinator.tell("renew", messages.Renewal(self.id, safe_points))
+        safe_points = {lease: holder.safe_points for lease, holder in self.lease_holders.items()}
+        self.coordinator.tell(CoordinatorApi.renew, messages.Renewal(self.id, safe_points))
 
     async def close(self) -> None:
-        self._life.cancel()
+        self._polling.cancel()
         await self._end(RaymeshError(f"mesh {self.settings.mesh!r} is closed"))
+        await self.tasks.wait_until_idle()
+        self.tasks.close()
         if not self.connected:
             return
         with contextlib.suppress(RaymeshError, RayError), anyio.move_on_after(10):
-            if await self.coordinator.ask("detach", self.id):
-                ray.kill(self.coordinator.actor)
+            if await self.coordinator.ask(CoordinatorApi.detach, self.id):
+                ray.kill(self.coordinator.handle)
                 await self._presence
 
     def _attach(self, shared: bool) -> None:
@@ -113,8 +115,8 @@ class Session:
                 max_concurrency=messages.CONCURRENCY,
                 scheduling_strategy="DEFAULT",
             ).remote(self.settings, shared)
-            self.coordinator = messages.CoordinatorLink(name, actor)
-            answer = self.coordinator.submit("attach", self._arrival())
+            self.coordinator = CoordinatorLink(actor, name)
+            answer = self.coordinator.submit(CoordinatorApi.attach, self._arrival())
             try:
                 with waiting(f"the coordinator of {name!r} to start", self.log):
                     secret = answer.future().result(deadline - time.monotonic())
@@ -132,11 +134,11 @@ class Session:
         raise RaymeshError(f"the coordinator of {name!r} didn't start in {_ATTACH_SECONDS:g} s")
 
     def _arrival(self) -> messages.DriverArrival:
-        self._presence = self.coordinator.submit("hold")
+        self._presence = self.coordinator.submit(CoordinatorApi.hold)
         description = f"pid {os.getpid()} on {socket.gethostname()}"
         return messages.DriverArrival(self.id, description, self._presence)
 
-    async def _live(self) -> None:
+    async def _poll(self) -> None:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._keep_renewing)
             try:
@@ -156,23 +158,24 @@ class Session:
 
     def _note(self, events: list[messages.Event]) -> None:
         for event in events:
-            if isinstance(event, messages.Offer) and event.lease in self.tenants:
-                self.tenants[event.lease].on_offer(event)
+            if isinstance(event, messages.SlotOffer) and event.lease in self.lease_holders:
+                self.lease_holders[event.lease].on_offer(event)
             elif isinstance(event, messages.PresenceLost):
-                self.coordinator.tell("attach", self._arrival())
-            elif isinstance(event, messages.Refusal) and event.lease in self.tenants:
-                background(self.tenants[event.lease].close(event.error))
+                self.coordinator.tell(CoordinatorApi.attach, self._arrival())
+            elif isinstance(event, messages.Refusal) and event.lease in self.lease_holders:
+                self.tasks.start(self.lease_holders[event.lease].close(event.error))
             elif isinstance(event, messages.Loss):
-                for tenant in self.tenants.values():
-                    tenant.on_loss(event)
+                for holder in self.lease_holders.values():
+                    holder.on_loss(event)
                 for member_id, reason in event.reasons.items():
                     declare_lost(member_id, reason, planned=event.planned)
 
     async def _end(self, failure: RaymeshError) -> None:
         self.failure = self.failure or failure
-        for future in list(self._waiting):
-            fail(future, self.failure)
-        await asyncio.gather(*(each.close(self.failure) for each in list(self.tenants.values())))
+        self._operations.close(self.failure)
+        async with anyio.create_task_group() as closing:
+            for holder in list(self.lease_holders.values()):
+                closing.start_soon(holder.close, self.failure)
 
 
 def _connection() -> tuple[str, str] | None:

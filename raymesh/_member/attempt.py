@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 from ray.cloudpickle import CloudPickler
@@ -14,35 +13,11 @@ from raymesh._future import Future, finish
 from raymesh._log import Log
 from raymesh._member import payloads
 from raymesh._member.call_runner import interruptible
+from raymesh._messages import AttemptReport, Commit, CommitReply
 from raymesh.errors import ConfigError, TransportError
 from raymesh.transport._facade import dump_state, load_state
 
 _BROKEN_GLOO = re.compile(r"gloo/transport/.*(Connection (closed|reset)|Broken pipe)")
-
-
-@dataclass(frozen=True)
-class Commit:
-    """State and metrics come from rank 0 only. The state is pickled, and the metrics packed."""
-
-    state: bytes | None = None
-    metrics: Any = None
-
-
-@dataclass(frozen=True)
-class Verdict:
-    resize: bool
-    commit: Any
-    """A reference to rank 0's `Commit`."""
-
-
-class Runner:
-    """The instance of a run's member.
-
-    Unpickling the function imports its modules. A joiner does that here, while nobody waits for it.
-    """
-
-    def __init__(self, _function: object) -> None:
-        pass
 
 
 class _Resize(BaseException):
@@ -59,19 +34,18 @@ class Attempt:
         self.running = False
         self._loop = loop
         self._log = log
-        self._reports: asyncio.Queue[Commit | str] = asyncio.Queue()
-        self._verdict: Future[Verdict] | None = None
+        self._reports: asyncio.Queue[AttemptReport] = asyncio.Queue()
+        self._reply: Future[CommitReply] | None = None
         self._last_commit: Any = None
 
-    async def report(self, verdict: Verdict | None) -> Commit | str:
-        """A commit, or how the function ended: `returned`, `resizing` or `raised`."""
-        if verdict is not None and self._verdict is not None:
-            finish(self._verdict, verdict)
+    async def report(self, reply: CommitReply | None) -> AttemptReport:
+        if reply is not None and self._reply is not None:
+            finish(self._reply, reply)
         return await self._reports.get()
 
     def enter(self, job: Any, last_commit: Any) -> Any:
         self._last_commit, self.running = last_commit, True
-        ending = "raised"
+        ending: AttemptReport = "raised"
         try:
             function, args, kwargs = payloads.unpack(_get(job))
             result = function(*args, **kwargs)
@@ -99,14 +73,14 @@ class Attempt:
                 raise
             except Exception as error:
                 raise ConfigError(f"the state or the metrics can't be pickled: {error}") from error
-        self._verdict = interruptible(
+        self._reply = interruptible(
             True, Future, "the other ranks and the driver to commit", self._log
         )
-        if not self._verdict.done():
+        if not self._reply.done():
             on_loop(self._loop, self._reports.put_nowait, report)
-        verdict = self._verdict.result()
-        self._last_commit = verdict.commit
-        if verdict.resize:
+        reply = self._reply.result()
+        self._last_commit = reply.commit
+        if reply.resize:
             raise _Resize
 
     def restore(self) -> Any:
@@ -114,6 +88,21 @@ class Attempt:
         if self._last_commit is None:
             return None
         return load_state(_get(self._last_commit).state)
+
+
+class RunInstance:
+    """The instance of a run's member.
+
+    Unpickling the function imports its modules. A joiner does that here, while nobody waits for it.
+    """
+
+    def __init__(self, _function: object) -> None:
+        self.attempt: Attempt | None = None
+
+
+def enter_attempt(instance: RunInstance, job: Any, last_commit: Any) -> Any:
+    assert instance.attempt is not None
+    return instance.attempt.enter(job, last_commit)
 
 
 def _get(reference: Any) -> Any:

@@ -16,9 +16,9 @@ from typing import Any, TypeVar
 
 from raymesh import _fork
 from raymesh._event_loop import on_loop, wake
-from raymesh._future import FINISHED, Future, fail
+from raymesh._future import FINISHED, Future, block_anywhere, fail, ignore_failure
 from raymesh._member import payloads
-from raymesh._member.failure import Failure
+from raymesh._member.failure import failure_of
 from raymesh.errors import ConfigError, RaymeshError
 from raymesh.transport._facade import Address
 
@@ -65,8 +65,8 @@ class Call:
 
     def cancel(self) -> None:
         self.cancelled = True
-        if self.task is not None and (meeting := self.blocked_on) is not None:
-            meeting.cancel()  # It blocks the loop, which the task's cancellation has to wait for.
+        if self.task is not None and (rendezvous := self.blocked_on) is not None:
+            rendezvous.cancel()  # It blocks the loop, which cancelling the task needs.
 
 
 _current: ContextVar[Call | None] = ContextVar("raymesh call", default=None)
@@ -87,15 +87,21 @@ def interruptible(in_group: bool, start: Callable[..., Future[T]], *args: Any) -
     return future
 
 
-def block_on(meeting: Future[T]) -> T:
-    """Also on the member's loop, since other threads end a meeting or interrupt it."""
+def watch_other_ranks() -> Future[None]:
+    """Fails when another rank's failure ends the running call. Cancel it once it isn't needed."""
+    return ignore_failure(interruptible(True, Future))
+
+
+def block_on(rendezvous: Future[T]) -> T:
+    """Also on the member's loop, since other threads end a rendezvous or interrupt it."""
     call = _current.get() or Call()
-    call.blocked_on = meeting
+    call.blocked_on = rendezvous
     if call.cancelled:
         call.cancel()
-    meeting._block(None)
-    call.blocked_on = None
-    return meeting.result()
+    try:
+        return block_anywhere(rendezvous)
+    finally:
+        call.blocked_on = None
 
 
 @dataclass
@@ -117,7 +123,7 @@ class _Caller:
             wake(waiter)
 
 
-class Calls:
+class CallRunner:
     def __init__(self, address: Callable[[], Address]) -> None:
         self._address = address
         self._depth = _fork.depth
@@ -165,7 +171,7 @@ class Calls:
         except BaseException as error:
             if not isinstance(error, GeneratorExit):  # That is only a child's garbage collection.
                 _end_if_forked(self._depth, error)
-            return None if call.cancelled else Failure.of(error, self._address())
+            return None if call.cancelled else failure_of(error, self._address())
         finally:
             call.ended = True
             del caller.calls[number]
@@ -233,7 +239,7 @@ class Calls:
                 self.in_plain_call = False
         except BaseException as error:
             _end_if_forked(self._depth, error)
-            outcome = Failure.of(error, self._address())
+            outcome = failure_of(error, self._address())
         _end_if_forked(self._depth)
         self._loop.call_soon_threadsafe(self._finish_job, result, outcome)
 

@@ -1,182 +1,22 @@
-"""The caller's side of a member."""
+"""The user's handle on a member."""
 
-import concurrent.futures
-import functools
-import inspect
-import secrets
-import threading
 from collections.abc import Awaitable, Callable
-from typing import Any, NamedTuple, TypeVar, overload
+from typing import Any, TypeVar, overload
 
-from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
-
-from raymesh import _fork
-from raymesh._event_loop import forbid_blocking
-from raymesh._future import Future, fail, finish, ignore_failure
-from raymesh._log import Log
-from raymesh._member import payloads
-from raymesh._member.call_runner import refuse_generator
-from raymesh._member.failure import Failure, advice
-from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED, MemberFacts, is_alive
-from raymesh._tasks import in_thread
-from raymesh.errors import ConfigError, MemberError, RaymeshError, TransportError
-from raymesh.transport._facade import Losses, lost_error
+from raymesh._future import Future
+from raymesh._member.callee import Callee, callee_of, is_lost
+from raymesh._messages import MemberFacts
+from raymesh.transport._facade import Address
 
 T = TypeVar("T")
-
-_CALLER = secrets.token_hex(8)
-_callees: dict[str, "Callee"] = {}
-_losses = Losses()
-
-
-class Request(NamedTuple):
-    """A call, packed once for however many members."""
-
-    name: str
-    payload: Any
-
-
-class Callee:
-    """This process's one line to a member: it numbers the calls and knows the pending ones."""
-
-    def __init__(self, actor: Any, facts: MemberFacts, cls: type | None) -> None:
-        self.actor = actor
-        self.address = facts.address
-        self.cls = cls
-        self.pending: dict[int, Future[Any]] = {}
-        self.failure: RaymeshError | None = None
-        """What calls raise instead of a plain loss."""
-        self.arrived: set[int] = set()
-        """The pending calls whose answers are being unpickled."""
-        self._count = 0
-        self._depth = _fork.depth
-        self._verdict: threading.Timer | None = None
-        self._submitting = threading.RLock()
-        self._log = Log(mesh=facts.mesh, group=facts.address.group)
-
-    def request(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> Request:
-        _fork.refuse_in_child(self._depth)
-        if not callable(fn):
-            raise ConfigError(f"call takes a method such as Worker.step or a function, not {fn!r}")
-        refuse_generator(fn)
-        name = getattr(fn, "__name__", "")
-        # A method goes by name. One from a script would otherwise be pickled anew for each call.
-        target = name if inspect.getattr_static(self.cls, name, None) is fn else fn
-        try:
-            return Request(name, payloads.pack((target, args, kwargs)))
-        except Exception as error:
-            raise ConfigError(f"{name}() or its arguments can't be sent: {error}") from error
-
-    def call(self, request: Request, watched: bool = True) -> tuple[Future[Any], int]:
-        name = request.name
-        future: Future[Any] = Future(
-            f"{name or 'a call'} on {self.address}" if watched else None, self._log
-        )
-        with self._submitting:
-            number = self._count
-            if is_lost(self.address.id):
-                fail(future, self.error())
-                return future, number
-            try:
-                # As one list: Ray serializes each argument apart, and lists without pickling.
-                answer = self.actor.call.remote([_CALLER, number, request.payload])
-            except Exception as error:
-                future.cancel()
-                why = error.__cause__ or error  # Ray's own message buries it.
-                raise ConfigError(f"{name}() or its arguments can't be sent: {why}") from error
-            self._count += 1
-            self.pending[number] = future
-        future.add_done_callback(lambda _: self._ended(number))
-        answered = functools.partial(self._answered, number, threading.get_ident())
-        answer.future().add_done_callback(answered)
-        if is_lost(self.address.id):  # Since the first look.
-            fail(future, self.error())
-        return future, number
-
-    def interrupt(self, number: int, error: RaymeshError) -> None:
-        if (future := self.pending.get(number)) is not None:
-            ignore_failure(future)  # Its failure would only be an echo of `error`.
-            self.actor.interrupt.remote(_CALLER, number, error)
-
-    def error(self) -> RaymeshError:
-        return self.failure or lost_error(self.address, _losses.get(self.address.id, ""))
-
-    def _ended(self, number: int) -> None:
-        self.arrived.discard(number)
-        if self.pending.pop(number).cancelled():
-            self.actor.cancel.remote(_CALLER, number)
-
-    def _answered(self, number: int, caller: int, answer: "concurrent.futures.Future[Any]") -> None:
-        if threading.get_ident() != caller:
-            forbid_blocking()  # Ray's thread, which delivers every answer, runs the callbacks.
-        future, error = self.pending.get(number), answer.exception()
-        if isinstance(error, ActorUnavailableError):
-            in_thread(functools.partial(self._check_connection, number))
-        elif isinstance(error, RayActorError):
-            self._declare_lost_soon()
-        elif future is None:
-            pass
-        elif error is not None:
-            self.actor.cancel.remote(_CALLER, number)  # It may never have reached its turn.
-            cause = error.cause if isinstance(error, RayTaskError) else error
-            message = f"a call's arguments or result didn't get through on {self.address}"
-            fail(future, MemberError(message + advice(error), *self.address[3:], str(error), cause))
-        elif isinstance(result := answer.result(), Failure) or payloads.may_run_code(result):
-            # Unpickling may block, and this thread delivers every answer of every member.
-            self.arrived.add(number)
-            in_thread(functools.partial(self._open, result), future)
-        else:
-            finish(future, payloads.unpack(result))
-
-    def _open(self, result: Any) -> Any:
-        if isinstance(result, Failure):
-            raise result.restore()
-        try:
-            return payloads.unpack(result)
-        except (Exception, SystemExit) as error:
-            message = f"the result of a call on {self.address} can't be unpickled here: {error!r}"
-            raise MemberError(message, *self.address[3:], cause=error) from error
-
-    def _check_connection(self, number: int) -> None:
-        if not is_alive(self.address):
-            self._declare_lost_soon()
-        elif (future := self.pending.get(number)) is not None:
-            self.actor.cancel.remote(_CALLER, number)
-            forbid_blocking()
-            problem = f"Ray's connection to {self.address} broke during a call, which may have run"
-            fail(future, TransportError(problem))
-
-    def _declare_lost_soon(self) -> None:
-        if self._verdict is None and not is_lost(self.address.id):
-            verdict = functools.partial(declare_lost, self.address.id, PROCESS_ENDED)
-            self._verdict = threading.Timer(EXPLANATION_SECONDS, verdict)
-            self._verdict.daemon = True
-            self._verdict.start()
-
-
-def declare_lost(member_id: str, reason: str, *, planned: bool = False) -> None:
-    """Fail this process's calls to a member. Ray would take a minute for a frozen node."""
-    _losses.add(member_id, reason)
-    if (callee := _callees.pop(member_id, None)) is not None:
-        for number, future in list(callee.pending.items()):
-            if planned or number not in callee.arrived:
-                fail(future, callee.error())
-
-
-def is_lost(member_id: str) -> bool:
-    return member_id in _losses
 
 
 class Member:
     """One member of a group. It can be pickled, and stays valid across generations."""
 
-    def __init__(self, actor: Any, facts: MemberFacts, cls: type | None = None) -> None:
+    def __init__(self, actor: Any, facts: MemberFacts, callee: Callee | None = None) -> None:
         self._facts = facts
-        self._callee = Callee(actor, facts, cls)
-        if not is_lost(facts.address.id):
-            self._callee = _callees.setdefault(facts.address.id, self._callee)
+        self._callee = callee or callee_of(actor, facts)
 
     @property
     def rank(self) -> int:
@@ -199,7 +39,7 @@ class Member:
 
     def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Call `fn(instance, *args, **kwargs)` on this member."""
-        return self._callee.call(self._callee.request(fn, args, kwargs))[0]
+        return self._callee.call(self._callee.pack(fn, args, kwargs))[0]
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Member) and other._facts.address.id == self._facts.address.id
@@ -208,9 +48,14 @@ class Member:
         return hash(self._facts.address.id)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Member, (self._callee.actor, self._facts)
+        return Member, (self._callee.actor.handle, self._facts)
 
     def __repr__(self) -> str:
         address = self._facts.address
         state = ", lost" if is_lost(address.id) else ""
         return f"<Member: {address}, pid {self.pid} on {address.host}{state}>"
+
+
+def address_of(member: Member) -> Address:
+    """A function, because a property of `Member` would be public."""
+    return member._facts.address  # noqa: SLF001, RUF100

@@ -3,30 +3,32 @@
 import asyncio
 import contextlib
 import functools
-import gc
 import inspect
 import os
 import threading
-from collections import Counter
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import anyio
 import ray
 from ray.cloudpickle import CloudPickler
-from ray.util import metrics
 
 from raymesh import _messages as messages
 from raymesh._accelerators import read_binding
 from raymesh._event_loop import forbid_blocking, run_forever
 from raymesh._log import Log
 from raymesh._member import context, main_thread, payloads
-from raymesh._member.attempt import Attempt, Commit, Verdict
-from raymesh._member.call_runner import Calls
-from raymesh._member.failure import Failure
-from raymesh._member.handle import declare_lost
-from raymesh._status import RouteStatus
-from raymesh._tasks import background
+from raymesh._member.attempt import Attempt
+from raymesh._member.call_runner import CallRunner
+from raymesh._member.callee import declare_lost
+from raymesh._member.collector import collector_paused
+from raymesh._member.failure import failure_of
+from raymesh._member.state import MemberState
+from raymesh._member.traffic import report_traffic
+from raymesh._messages import Failure
+from raymesh._messages.api import CoordinatorApi, MemberApi
+from raymesh._messages.coordinator_link import CoordinatorLink
+from raymesh._messages.liveness import keep_ray_from_children
 from raymesh.errors import RaymeshError
 from raymesh.transport._facade import (
     Address,
@@ -39,12 +41,15 @@ from raymesh.transport._facade import (
     splitter,
 )
 
-_REPORT_INTERVAL = 1.0
-_GC_THRESHOLD = gc.get_threshold()[0]
-
+F = TypeVar("F", bound=Callable[..., Any])
 
 CONTROL = "control"
 """The methods that Ray runs on a thread of their own, whatever blocks the member's loop."""
+
+
+def _control_method(method: F) -> F:
+    """Keeps the signature, which Ray's decorator hides from mypy."""
+    return cast(F, ray.method(concurrency_group=CONTROL)(method))
 
 
 class MemberHost:
@@ -52,10 +57,11 @@ class MemberHost:
         main_thread.listen()  # Ray runs no other part of an async actor on the main thread.
         return super().__new__(cls)
 
-    def __init__(self, coordinator: messages.CoordinatorLink, address: Address) -> None:
+    def __init__(self, coordinator: CoordinatorLink, address: Address) -> None:
         self._coordinator = coordinator
         self._address = address._replace(host=ray.util.get_node_ip_address())
         self._instance: Any = None
+        self._until_unpickled = contextlib.ExitStack()
 
     def __repr__(self) -> str:
         return f"{self._address.group}/{self._address.id[:6]}"
@@ -69,10 +75,9 @@ class MemberHost:
     ) -> messages.MemberFacts:
         """Start listening and join the mesh. No user code has run yet."""
         forbid_blocking()
-        messages.keep_ray_from_children()
+        keep_ray_from_children()
         _outlive_exits()
-        # No collections until the class is unpickled: they are a quarter of torch's import.
-        gc.set_threshold(0)
+        self._until_unpickled.enter_context(collector_paused())
         for backend in backends:
             register(backend)
         runtime = ray.get_runtime_context()
@@ -84,33 +89,32 @@ class MemberHost:
             secret,
             Log(mesh=self._coordinator.mesh, group=self._address.group),
             splitter(CloudPickler),
-            functools.partial(self._coordinator.ask, "negotiate"),
+            lambda case: self._coordinator.ask(CoordinatorApi.negotiate, case),
         )
         self._endpoint = Endpoint(local)
-        self._calls = Calls(lambda: local.address)
+        self._calls = CallRunner(lambda: local.address)
         self._facts = messages.MemberFacts(
             self._coordinator.mesh, local.address, slot.node_id, os.getpid(), binding
         )
         arrival = messages.MemberArrival(lease, slot.id, self._facts, runtime.current_actor)
-        self._note(await self._coordinator.ask("join", arrival))
-        background(self._run())
+        self._note(await self._coordinator.ask(CoordinatorApi.join, arrival))
+        self._endpoint.tasks.start(self._run())
         return self._facts
 
-    async def construct(self, roster: messages.Roster, recipe: Any) -> Failure | None:
-        self._me = context.Context(self._facts, roster, self._endpoint, self._coordinator)
-        context.current = self._me
-        instance = await self._calls.on_thread(lambda: [self._make_instance(recipe)])
+    async def construct(self, roster: messages.Roster, constructor: Any) -> Failure | None:
+        self._state = MemberState(self._facts, roster, self._endpoint, self._coordinator)
+        context.current = context.Context(self._state)
+        instance = await self._calls.on_thread(lambda: [self._make_instance(constructor)])
         if isinstance(instance, Failure):
             return instance
         (self._instance,) = instance
-        self._coordinator.tell("member_ready", self._address.id)
+        self._coordinator.tell(CoordinatorApi.member_ready, self._address.id)
         return None
 
     async def enter_generation(self, roster: messages.Roster) -> None:
-        self._me._enter(roster)
-        self._me._attempt, self._me._joining = None, False
+        self._state.enter_generation(roster)
         free = self._calls.is_thread_free
-        entered = self._calls.on_thread(self._me._process_group.enter_generation)
+        entered = self._calls.on_thread(self._state.process_group.enter_generation)
         if free and isinstance(failure := await entered, Failure):
             raise failure.error
 
@@ -120,44 +124,45 @@ class MemberHost:
             fn, args, kwargs = payloads.unpack(payload)
         except (Exception, SystemExit) as error:
             self._calls.cancel(caller, number)
-            return Failure.of(error, self._endpoint.local.address)
+            return failure_of(error, self._endpoint.local.address)
         function = getattr(type(self._instance), fn) if isinstance(fn, str) else fn
         bound = functools.partial(function, self._instance, *args, **kwargs)
         return await self._calls.run(caller, number, bound, inspect.iscoroutinefunction(function))
 
-    @ray.method(concurrency_group=CONTROL)
+    @_control_method
     async def cancel(self, caller: str, number: int) -> None:
         self._calls.cancel(caller, number)
 
-    @ray.method(concurrency_group=CONTROL)
+    @_control_method
     async def interrupt(self, caller: str, number: int, error: RaymeshError) -> None:
         self._calls.interrupt(caller, number, error)
 
-    @ray.method(concurrency_group=CONTROL)
-    async def spare(self, error: RaymeshError) -> bool:
+    @_control_method
+    async def may_continue(self, error: RaymeshError) -> bool:
         """After a failure: whether its calls may go on, since none can be stuck on the others."""
         self._calls.interrupt_plain(error, group_only=True)
-        return not self._me._may_wait_on_others()
+        return not self._state.may_wait_on_others()
 
-    async def settle(self, error: RaymeshError) -> None:
+    async def wait_until_free(self, error: RaymeshError) -> None:
         """After a failure: returns once the plain thread is free, which shows it isn't stuck."""
         self._calls.interrupt_plain(error)
-        await self._calls.on_thread(self._me._process_group.stop)
+        await self._calls.on_thread(self._state.process_group.stop)
 
     async def begin_attempt(self) -> None:
-        generation = self._me.generation
+        generation = self._state.position.generation
 
         def on_return() -> None:
             self._endpoint.announce_return(generation)
-            self._coordinator.tell("member_returned", self._address.id, generation)
+            self._coordinator.tell(CoordinatorApi.member_returned, self._address.id, generation)
 
-        self._me._attempt = Attempt(self._endpoint.loop, self._endpoint.local.log, on_return)
+        attempt = Attempt(self._endpoint.loop, self._endpoint.local.log, on_return)
+        self._state.attempt = self._instance.attempt = attempt
 
-    async def report(self, verdict: Verdict | None) -> Commit | str:
-        attempt = self._me._attempt
-        return "raised" if attempt is None else await attempt.report(verdict)
+    async def report(self, reply: messages.CommitReply | None) -> messages.AttemptReport:
+        attempt = self._state.attempt
+        return "raised" if attempt is None else await attempt.report(reply)
 
-    @ray.method(concurrency_group=CONTROL)
+    @_control_method
     async def ping(self) -> None:
         pass
 
@@ -165,17 +170,17 @@ class MemberHost:
         """Never returns, so that its failure tells of this member's death."""
         await asyncio.Event().wait()
 
-    def _make_instance(self, recipe: Any) -> Any:
+    def _make_instance(self, constructor: Any) -> Any:
         asyncio.set_event_loop(self._endpoint.loop)
         with main_thread.signals_allowed(lambda: self._calls.in_plain_call):
-            cls, args, kwargs = payloads.unpack(recipe)
-            gc.set_threshold(gc.get_threshold()[0] or _GC_THRESHOLD)  # Its module may have set one.
+            cls, args, kwargs = payloads.unpack(constructor)
+            self._until_unpickled.close()
             main_thread.choose_event_loop(cls)
             return cls(*args, **kwargs)
 
     async def _run(self) -> None:
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._report_traffic)
+            tasks.start_soon(report_traffic, self._endpoint, self._coordinator)
             with contextlib.suppress(RaymeshError):
                 async for events in self._coordinator.events(self._address.id):
                     for event in events:
@@ -192,38 +197,9 @@ class MemberHost:
                 self._endpoint.declare_dead(member_id, reason)
                 declare_lost(member_id, reason, planned=event.planned)
 
-    async def _report_traffic(self) -> None:
-        local = self._endpoint.local
-        tags = {"mesh": self._coordinator.mesh, "group": self._address.group}
-        keys = (*tags, "transport")
-        received = metrics.Counter("raymesh_received_bytes", "Tensor bytes received", keys)
-        seconds = [10.0**power for power in range(-4, 3)]
-        durations = metrics.Histogram("raymesh_transfer_seconds", "Pull durations", seconds, keys)
-        timings: list[tuple[str, float]] = []
-        local.on_transfer = lambda *timing: timings.append(timing)
-        counted: Counter[str] = Counter()
-        reported: dict[str, RouteStatus] = {}
-        while True:
-            await anyio.sleep(_REPORT_INTERVAL)
-            for transport, nbytes in (local.received - counted).items():
-                received.inc(nbytes, tags | {"transport": transport})
-            counted = local.received.copy()
-            while timings:
-                transport, duration = timings.pop()
-                durations.observe(duration, tags | {"transport": transport})
-            routes = {
-                sender.id: RouteStatus(
-                    "",
-                    "",
-                    route.transport if route else "tcp",
-                    route.rejected if route else {},
-                    moved,
-                )
-                for sender, route, moved in self._endpoint.traffic()
-            }
-            if routes != reported:
-                reported = routes
-                self._coordinator.tell("report_traffic", messages.Traffic(self._address.id, routes))
+
+if TYPE_CHECKING:
+    _checked: type[MemberApi] = MemberHost
 
 
 def _outlive_exits() -> None:
@@ -235,9 +211,3 @@ def _outlive_exits() -> None:
         run_forever(loop)
 
     threading.Thread(target=take_over, name="raymesh-loop", daemon=True).start()
-
-
-def enter_attempt(_instance: object, job: Any, last_commit: Any) -> Any:
-    attempt = context.context()._attempt
-    assert attempt is not None
-    return attempt.enter(job, last_commit)

@@ -1,12 +1,13 @@
-"""`publish` and `fetch`: the coordinator's version directory over the members' shelves."""
+"""`publish` and `fetch`: the coordinator's version directory over the members' snapshots."""
 
 import secrets
 from dataclasses import dataclass, replace
 from typing import Any
 
 from raymesh._future import Future
-from raymesh._messages import CoordinatorLink, Search, Source
-from raymesh._tasks import launch
+from raymesh._messages import Search, Source
+from raymesh._messages.api import CoordinatorApi
+from raymesh._messages.coordinator_link import CoordinatorLink
 from raymesh.errors import ConfigError, MemberLostError
 from raymesh.transport._facade import Endpoint, PackedValue, memory_domain
 
@@ -19,7 +20,7 @@ class Published:
     version: int
 
 
-class Weights:
+class Publishing:
     def __init__(self, endpoint: Endpoint, coordinator: CoordinatorLink) -> None:
         self._endpoint = endpoint
         self._snapshots = endpoint.snapshots
@@ -32,11 +33,10 @@ class Weights:
         snapshot = self._snapshots.take(key, self._endpoint.local.split(value))
 
         async def announce() -> int:
-            version: int = await self._coordinator.ask("publish", self._id, key, self._host)
-            return version
+            return await self._coordinator.ask(CoordinatorApi.publish, self._id, key, self._host)
 
         future: Future[int] = Future(f"the coordinator to list {key!r}", self._endpoint.local.log)
-        return launch(self._snapshots.publish(snapshot, announce), self._endpoint.loop, future)
+        return self._endpoint.tasks.launch(self._snapshots.publish(snapshot, announce), future)
 
     def fetch(self, key: str, into: Any, min_version: int) -> Future[Published]:
         _check_key(key)
@@ -48,7 +48,7 @@ class Weights:
         future: Future[Published] = Future(f"version {search.min_version} of {key!r}", local.log)
         if target is not None:
             target.pin(future)
-        return launch(self._fetch(search, target), self._endpoint.loop, future)
+        return self._endpoint.tasks.launch(self._fetch(search, target), future)
 
     async def _fetch(self, search: Search, into: PackedValue | None) -> Published:
         while True:
@@ -65,9 +65,9 @@ class Weights:
 
     async def _locate(self, search: Search) -> Source | None:
         try:
-            return await self._coordinator.ask("locate", search)  # type: ignore[no-any-return]
+            return await self._coordinator.ask(CoordinatorApi.locate, search)
         except BaseException:
-            self._coordinator.tell("finish_search", search, None)
+            self._coordinator.tell(CoordinatorApi.finish_search, search, None)
             raise
 
     async def _read(
@@ -82,7 +82,7 @@ class Weights:
                     self._endpoint.peer(source.holder), key, version
                 )
             finally:
-                self._coordinator.tell("finish_search", search, copied)
+                self._coordinator.tell(CoordinatorApi.finish_search, search, copied)
         if source.replicate or source.holder.id == self._id:
             return await self._snapshots.read_own(key, version, into)
         return await self._snapshots.read(self._endpoint.peer(source.holder), key, version, into)

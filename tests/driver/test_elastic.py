@@ -17,6 +17,8 @@ from waiting import WAIT, until
 import raymesh
 from raymesh import ConfigError, MemberError, MemberLostError, Scale
 from raymesh._messages import LeaseRequest
+from raymesh._messages.api import CoordinatorApi
+from raymesh._scaling.scale import keeps_busy_members
 
 
 class Keeper:
@@ -86,7 +88,7 @@ def test_refresh_replaces_the_lost_and_the_stuck(mesh):
 
 
 def test_a_broken_link_mends_without_a_refresh_and_a_joiner_cant_meet_in_init(mesh):
-    class Meeting:
+    class Pair:
         def __init__(self):
             with raymesh.context().rendezvous():
                 pass
@@ -101,10 +103,10 @@ def test_a_broken_link_mends_without_a_refresh_and_a_joiner_cant_meet_in_init(me
                 for link in peer._links:
                     link._socket.shutdown(socket.SHUT_RDWR)
 
-    with mesh.spawn(Meeting, scale=2).result(WAIT) as group:
-        assert group.call(Meeting.swap).result(WAIT) == [1, 0]
-        group[0].call(Meeting.cut).result(WAIT)
-        assert group.call(Meeting.swap).result(WAIT) == [1, 0]
+    with mesh.spawn(Pair, scale=2).result(WAIT) as group:
+        assert group.call(Pair.swap).result(WAIT) == [1, 0]
+        group[0].call(Pair.cut).result(WAIT)
+        assert group.call(Pair.swap).result(WAIT) == [1, 0]
         assert group.refresh().result(WAIT) is group
         os.kill(group[1].pid, signal.SIGKILL)
         with pytest.raises(ConfigError, match="can't do it in __init__"):
@@ -127,8 +129,8 @@ def test_a_group_grows_into_what_another_actor_frees(mesh):
 
 
 def test_priority_takes_extras_at_a_safe_point_or_by_force_but_never_a_minimum(mesh):
-    modest = Scale(2, 4, resize_interval=0.2, grace=3600)
-    with mesh.spawn(Keeper, scale=modest).result(WAIT) as low:
+    elastic = Scale(2, 4, resize_interval=0.2, grace=3600)
+    with mesh.spawn(Keeper, scale=elastic).result(WAIT) as low:
         before = tokens(low)
         assert len(before) == 4
         spawning = mesh.spawn(Keeper, scale=Scale(2, priority=1, grace=0.5))
@@ -353,8 +355,8 @@ def test_refresh_spares_a_busy_member_unless_it_may_be_waiting_on_the_others(mes
 
 
 def test_an_explicit_stuck_timeout_is_told_from_the_default():
-    assert dataclasses.replace(Scale(2), cpus=2)._spares_the_busy
-    assert not Scale(2, stuck_timeout=5.0)._spares_the_busy
+    assert keeps_busy_members(dataclasses.replace(Scale(2), cpus=2))
+    assert not keeps_busy_members(Scale(2, stuck_timeout=5.0))
 
 
 def test_a_survivor_with_another_rank_loads_its_new_rows(mesh, tmp_path):
@@ -462,8 +464,8 @@ def test_spawns_cancelled_at_any_moment_leave_no_lease(mesh):
             spawning.result().close()
     link = mesh._session.coordinator
     request = LeaseRequest("overtaken", mesh._session.id, "overtaken", Scale(1))
-    for method, message in (("cancel_lease", request.lease), ("request_lease", request)):
-        ray.get(link.submit(method, message))
+    ray.get(link.submit(CoordinatorApi.cancel_lease, request.lease))
+    ray.get(link.submit(CoordinatorApi.request_lease, request))
     assert "overtaken" not in [lease.group for lease in mesh.status().result(WAIT).leases]
 
 
