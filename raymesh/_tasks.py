@@ -176,16 +176,3 @@ def in_thread(function: Callable[[], T], future: Future[T] | None = None) -> Fut
 
     threading.Thread(target=run, name="raymesh-user-code", daemon=True).start()
     return outcome
-
-
-def launch(
-    work: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop, future: Future[T] | None = None
-) -> Future[T]:
-    return TaskOwner(loop, print).launch(work, future, None if future is None else future._undo)
-
-
-def background(work: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
-    task = asyncio.get_running_loop().create_task(work, context=contextvars.Context())
-    _hosts.add(task)  # type: ignore[arg-type]
-    task.add_done_callback(_hosts.discard)
-    return task

@@ -9,7 +9,7 @@ from raymesh import _fork
 from raymesh._accelerators import torch_device
 from raymesh._future import Future
 from raymesh._member.attempt import Attempt
-from raymesh._member.call_runner import block_on, interruptible, watch_other_ranks
+from raymesh._member.call_runner import block_on, interruptible
 from raymesh._member.handle import Member, address_of
 from raymesh._member.publishing import Published
 from raymesh._member.state import MemberState
@@ -148,9 +148,6 @@ class Context:
             f"<Context: rank {self.rank} of {self.size} in group {self.group!r}, "
             f"generation {self.generation}>"
         )
-
-    def _broken(self) -> Future[None]:
-        return watch_other_ranks()
 
     def _resolve(self, peer: int | Member) -> tuple[Address, int | None]:
         roster = self._state.roster

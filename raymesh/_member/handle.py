@@ -58,4 +58,4 @@ class Member:
 
 def address_of(member: Member) -> Address:
     """A function, because a property of `Member` would be public."""
-    return member._facts.address  # noqa: SLF001, RUF100
+    return member._facts.address  # noqa: SLF001

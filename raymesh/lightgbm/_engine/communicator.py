@@ -9,7 +9,7 @@ import numpy as np
 from raymesh.lightgbm._engine.arrays import Array
 
 if TYPE_CHECKING:
-    from raymesh import Context
+    from raymesh._member.context import Context
 
 T = TypeVar("T")
 _TAG = "raymesh.lightgbm"

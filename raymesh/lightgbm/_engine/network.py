@@ -10,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 
 import psutil
 
+from raymesh._member.call_runner import watch_other_ranks
 from raymesh.errors import ConfigError, RaymeshError, TransportError
 from raymesh.lightgbm._engine.c_api import free_network, init_network
 
 if TYPE_CHECKING:
-    from raymesh import Context
+    from raymesh._member.context import Context
 
 HostPort = tuple[str, int]
 
@@ -82,7 +83,7 @@ def _abort_on_failure(me: "Context", addresses: list[HostPort]) -> Iterator[None
             if inside:
                 _abort_sockets(addresses, addresses[me.rank])
 
-    alarm = me._broken()
+    alarm = watch_other_ranks()
     alarm.add_done_callback(on_broken)
     try:
         yield

@@ -35,4 +35,4 @@ class Wire:
 
 def stream_of(wire: Wire) -> Stream:
     """For the built-in back ends. A function, so that it isn't part of the public class."""
-    return wire._stream
+    return wire._stream  # noqa: SLF001
