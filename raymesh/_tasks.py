@@ -15,10 +15,11 @@ from anyio.abc import TaskGroup
 
 from raymesh._event_loop import forbid_blocking, on_loop
 from raymesh._future import Future, deliver, fail, finish, ignore_failure
+from raymesh.errors import RaymeshError
 
 T = TypeVar("T")
 
-_hosts: set["asyncio.Task[None]"] = set()  # A loop holds its tasks only weakly.
+_parents: set["asyncio.Task[None]"] = set()  # A loop holds its tasks only weakly.
 
 
 class _Operation(NamedTuple):
@@ -44,9 +45,9 @@ class TaskOwner:
         self._error: BaseException | None = None
         self._outcomes: set[Future[Any]] = set()
         self._queued: deque[_Operation] = deque()
-        # anyio's group needs a task to host it. There is one only while there is work, so that an
+        # anyio's group needs a parent task. There is one only while there is work, so that an
         # idle peer costs nothing.
-        self._host: asyncio.Task[None] | None = None
+        self._parent: asyncio.Task[None] | None = None
         self._group: TaskGroup | None = None
 
     def launch(
@@ -80,8 +81,8 @@ class TaskOwner:
 
     async def wait_until_idle(self) -> None:
         """Until every task has ended, with its clean-up. Not from one of those tasks."""
-        while self._host is not None:
-            await asyncio.wait([self._host])
+        while self._parent is not None:
+            await asyncio.wait([self._parent])
 
     def _abort(self, outcome: Future[Any]) -> None:
         if self._error is None:
@@ -101,12 +102,12 @@ class TaskOwner:
             self._open_group()
 
     def _open_group(self) -> None:
-        if self._host is None and self._queued:
-            self._host = self.loop.create_task(self._host_group(), context=contextvars.Context())
-            self._host.add_done_callback(self._on_group_end)
-            _hosts.add(self._host)
+        if self._parent is None and self._queued:
+            self._parent = self.loop.create_task(self._run_group(), context=contextvars.Context())
+            self._parent.add_done_callback(self._on_group_end)
+            _parents.add(self._parent)
 
-    async def _host_group(self) -> None:
+    async def _run_group(self) -> None:
         try:
             async with anyio.create_task_group() as self._group:
                 while self._queued:
@@ -114,9 +115,9 @@ class TaskOwner:
         finally:
             self._group = None
 
-    def _on_group_end(self, host: "asyncio.Task[None]") -> None:
-        _hosts.discard(host)
-        self._host = None
+    def _on_group_end(self, parent: "asyncio.Task[None]") -> None:
+        _parents.discard(parent)
+        self._parent = None
         self._open_group()  # For work that came in the turn of the loop since it ended.
 
     async def _run(self, operation: _Operation) -> None:
@@ -141,8 +142,9 @@ class TaskOwner:
         except GeneratorExit:
             raise
         except BaseException as error:
-            fail(outcome, error)
-            if not awaited:
+            # A RaymeshError that lost a race with a cancellation is no longer news.
+            told = fail(outcome, error) or isinstance(error, RaymeshError)
+            if not (awaited and told):
                 self._on_error(error)
         finally:
             work.close()
@@ -153,13 +155,18 @@ class TaskOwner:
                 await asyncio.sleep(0)
 
 
-async def outlast(wait: Callable[[], Awaitable[object]], patience: float = 5.0) -> None:
-    """Wait on the way out of a task, calling `wait` again after each further cancellation."""
-    deadline = time.monotonic() + patience
+async def defer_cancellation(wait: Callable[[], Awaitable[object]], timeout: float = 5.0) -> None:
+    """Wait on the way out of a task. A cancellation calls `wait` again, and is raised after it."""
+    deadline, cancellation = time.monotonic() + timeout, None
     while (left := deadline - time.monotonic()) > 0:
-        with contextlib.suppress(asyncio.CancelledError), anyio.move_on_after(left, shield=True):
-            await wait()
-            return
+        try:
+            with anyio.move_on_after(left, shield=True):
+                await wait()
+            break
+        except asyncio.CancelledError as error:
+            cancellation = error
+    if cancellation is not None:
+        raise cancellation
 
 
 def in_thread(function: Callable[[], T], future: Future[T] | None = None) -> Future[T]:

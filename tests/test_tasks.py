@@ -4,7 +4,7 @@ import contextvars
 import pytest
 
 from raymesh import TransportError
-from raymesh._tasks import TaskOwner, outlast
+from raymesh._tasks import TaskOwner, defer_cancellation
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ async def until_cancelled(started, notes):
     try:
         await asyncio.Event().wait()
     finally:
-        await outlast(lambda: asyncio.sleep(0.001))
+        await defer_cancellation(lambda: asyncio.sleep(0.001))
         notes.append("cleaned up")
 
 
@@ -90,6 +90,35 @@ async def test_another_thread_can_launch_and_passes_on_no_context(owner):
 
     assert await asyncio.to_thread(lambda: owner.launch(read()).result(10)) == "unset"
     assert await owner.launch(read()) == "unset"
+
+
+async def test_an_error_in_the_clean_up_of_cancelled_work_goes_to_the_owner(owner, errors):
+    started = asyncio.Event()
+
+    async def faulty():
+        try:
+            await until_cancelled(started, [])
+        finally:
+            raise KeyError("in the clean-up")
+
+    future = owner.launch(faulty())
+    await started.wait()
+    future.cancel()
+    await owner.wait_until_idle()
+    assert [error.args for error in errors] == [("in the clean-up",)]
+
+
+async def test_a_deferred_cancellation_waits_and_is_not_lost():
+    release = asyncio.Event()
+    task = asyncio.create_task(defer_cancellation(release.wait))
+    for _ in range(3):
+        await asyncio.sleep(0)
+        task.cancel()
+    await asyncio.sleep(0)
+    assert not task.done()
+    release.set()
+    with pytest.raises(asyncio.CancelledError):
+        await task
 
 
 async def test_a_result_that_its_caller_will_never_see_is_undone(owner):

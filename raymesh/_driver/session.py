@@ -139,16 +139,23 @@ class Session:
         return messages.DriverArrival(self.id, description, self._presence)
 
     async def _poll(self) -> None:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._keep_renewing)
-            try:
-                async for events in self.coordinator.events(self.id):
-                    self._note(events)
-                failure = RaymeshError("the coordinator has given this driver up as dead")
-            except RaymeshError as error:
-                failure = error
-            tasks.cancel_scope.cancel()
+        try:
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(self._keep_renewing)
+                failure = await self._follow_events()
+                tasks.cancel_scope.cancel()
+        except ExceptionGroup as errors:  # Without these two, every wait would hang.
+            self.log.task_failed(errors)
+            failure = RaymeshError(f"the driver lost track of its mesh: {errors.exceptions[0]!r}")
         await self._end(failure)
+
+    async def _follow_events(self) -> RaymeshError:
+        try:
+            async for events in self.coordinator.events(self.id):
+                self._note(events)
+        except RaymeshError as error:
+            return error
+        return RaymeshError("the coordinator has given this driver up as dead")
 
     async def _keep_renewing(self) -> None:
         while self.connected:

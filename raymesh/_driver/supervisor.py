@@ -6,6 +6,7 @@ import secrets
 import time
 from collections import Counter
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import anyio
 
@@ -20,7 +21,7 @@ from raymesh._driver.member_actor import (
     ping_members,
 )
 from raymesh._driver.session import Session
-from raymesh._future import Future, all_of, shield, until_ended, waiting
+from raymesh._future import FINISHED, Future, all_of, shield, until_ended, waiting
 from raymesh._messages.api import CoordinatorApi, MemberApi
 from raymesh._scaling.scale import bundle_of, keeps_busy_members, max_size, plain_scale, size_step
 from raymesh._tasks import TaskOwner
@@ -49,6 +50,7 @@ class GroupSupervisor:
         self._changed = asyncio.Event()
         self._refreshing = asyncio.Lock()
         self._tasks = TaskOwner(session.loop, self._on_task_error)
+        self._advancing: Future[Any] = FINISHED
         self._closing: Future[None] | None = None
 
     async def start(self) -> Generation:
@@ -78,13 +80,14 @@ class GroupSupervisor:
         """
         async with self._refreshing:
             self.pass_safe_point()
-            checked, force = False, restart
+            await until_ended([self._advancing])  # That of a refresh that was cancelled.
+            checked = False
             if self.failure is None and not restart:
                 await ping_members(self.actors, LOSS_TIMEOUT)
             while True:
                 self._raise_pending_error()
                 assert self._current is not None
-                if not (force or after or self.wants_change()):
+                if not (restart or after or self._current.replaced or self.wants_change()):
                     return self._current
                 cause = after or next((actor.error() for actor in self.actors if actor.lost), None)
                 if cause is not None and not checked:
@@ -94,9 +97,9 @@ class GroupSupervisor:
                     checked = True
                 await self._until(self._is_viable)
                 # Shielded, since members that have moved on can't move back.
-                if generation := await shield(self._tasks.start(self._advance())):
+                self._advancing = advancing = self._tasks.start(self._advance())
+                if generation := await shield(advancing):
                     return generation
-                force = True
 
     def pass_safe_point(self) -> None:
         self.safe_points += 1
@@ -299,6 +302,13 @@ class GroupSupervisor:
             entries = [actor.ask(MemberApi.enter_generation, roster) for actor in actors]
             await self.session.coordinator.ask(CoordinatorApi.enter_generation, roster)
             await until_ended(entries)
+        for actor, entry in zip(actors, entries, strict=True):
+            try:
+                entry.result()
+            except RaymeshError as error:
+                if not actor.lost:  # It may have kept the last generation's state.
+                    self.log.warning("replacing a member that failed to go on", error=str(error))
+                    actor.lose(f"it failed to enter generation {self._number}")
         return None if any(actor.lost for actor in actors) else self._make_current(actors, roster)
 
     def _make_current(self, actors: list[MemberActor], roster: messages.Roster) -> Generation:

@@ -98,7 +98,8 @@ class MemberHost:
         )
         arrival = messages.MemberArrival(lease, slot.id, self._facts, runtime.current_actor)
         self._note(await self._coordinator.ask(CoordinatorApi.join, arrival))
-        self._endpoint.tasks.start(self._run())
+        self._endpoint.tasks.start(self._follow_events())
+        self._endpoint.tasks.start(report_traffic(self._endpoint, self._coordinator))
         return self._facts
 
     async def construct(self, roster: messages.Roster, constructor: Any) -> Failure | None:
@@ -178,16 +179,18 @@ class MemberHost:
             main_thread.choose_event_loop(cls)
             return cls(*args, **kwargs)
 
-    async def _run(self) -> None:
-        async with anyio.create_task_group() as tasks:
-            tasks.start_soon(report_traffic, self._endpoint, self._coordinator)
-            with contextlib.suppress(RaymeshError):
-                async for events in self._coordinator.events(self._address.id):
-                    for event in events:
-                        self._note(event)
-            # The mesh has given this member up, or is gone. Ray's kill usually comes first.
-            await anyio.sleep(2)
-            os._exit(1)
+    async def _follow_events(self) -> None:
+        try:
+            async for events in self._coordinator.events(self._address.id):
+                for event in events:
+                    self._note(event)
+        except RaymeshError:
+            pass
+        except Exception as error:  # It would hear of no loss again, so it must be replaced.
+            self._endpoint.local.log.task_failed(error)
+        # The mesh has given this member up, or is gone. Ray's kill usually comes first.
+        await anyio.sleep(2)
+        os._exit(1)
 
     def _note(self, event: messages.Event) -> None:
         if isinstance(event, messages.Superseded):

@@ -488,3 +488,52 @@ def test_a_run_goes_on_after_a_connection_of_its_process_group_broke(mesh):
         return me.generation, total.item()
 
     assert mesh.run(train, scale=2).result(WAIT) == [(1, 2)] * 2
+
+
+def test_a_refresh_after_a_cancelled_one_gives_the_generation_that_it_began(mesh, tmp_path):
+    def enter_slowly(_):
+        group = raymesh.context()._state.process_group
+        enter = group.enter_generation
+
+        def once_allowed():
+            (tmp_path / "entering").touch()
+            while not (tmp_path / "allowed").exists():
+                time.sleep(0.01)
+            enter()
+
+        group.enter_generation = once_allowed
+
+    with mesh.spawn(Keeper, scale=Scale(2)).result(WAIT) as group:
+        group[0].call(enter_slowly).result(WAIT)
+        os.kill(group[1].pid, signal.SIGKILL)
+        until(lambda: "lost" in repr(group))
+        first = group.refresh()
+        until((tmp_path / "entering").exists)
+        assert first.cancel()
+        second = group.refresh()
+        with pytest.raises(TimeoutError):
+            second.result(0.3)
+        (tmp_path / "allowed").touch()
+        successor = second.result(WAIT)
+        assert successor.generation == group.generation + 1 and len(tokens(successor)) == 2
+
+
+def test_a_member_that_fails_to_enter_a_generation_is_replaced(mesh, caplog):
+    def break_entering(_):
+        raymesh.context()._state.process_group.enter_generation = lambda: 1 / 0
+
+    with mesh.spawn(Keeper, scale=Scale(2)).result(WAIT) as group:
+        before = tokens(group)
+        group[0].call(break_entering).result(WAIT)
+        os.kill(group[1].pid, signal.SIGKILL)
+        until(lambda: "lost" in repr(group))
+        after = tokens(group.refresh().result(WAIT))
+        assert len(after) == 2 and not set(after) & set(before)
+        assert "division by zero" in caplog.text
+
+
+def test_a_fault_in_following_the_coordinator_fails_what_waits(mesh, monkeypatch):
+    with raymesh.start() as own:
+        monkeypatch.setattr(own._session, "_note", lambda _events: 1 / 0)
+        with pytest.raises(raymesh.RaymeshError, match="division by zero"):
+            own.spawn(Keeper, scale=Scale(1)).result(WAIT)

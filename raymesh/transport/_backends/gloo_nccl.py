@@ -12,7 +12,7 @@ from datetime import timedelta
 from typing import Any
 
 from raymesh._future import Future, fail, finish
-from raymesh._tasks import outlast
+from raymesh._tasks import defer_cancellation
 from raymesh.transport._backends.libraries import default_environment, is_installed
 from raymesh.transport._interface import Ability, Channel, Host, Transport
 from raymesh.transport._memory.buffers import batches, gather, scatter
@@ -154,7 +154,7 @@ class _GroupChannel(Channel):
             await self.run(self._transfer, buffers)
         except asyncio.CancelledError:
             # The thread can't be stopped, and must not write over a later message.
-            await outlast(lambda: self.run(lambda: None))
+            await defer_cancellation(lambda: self.run(lambda: None))
             raise
 
     def close(self) -> None:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 
 from raymesh._fork import keep_from_children
 from raymesh._log import Log
-from raymesh._tasks import TaskOwner, outlast
+from raymesh._tasks import TaskOwner, defer_cancellation
 from raymesh.transport._backends.libraries import default_environment, is_installed
 from raymesh.transport._interface import Ability, Channel, Host, Transport
 from raymesh.transport._memory.addresses import USER_SPACE, Regions, regions_of
@@ -188,7 +188,7 @@ class _NixlChannel(Channel):
             if isinstance(error, Exception):
                 self._nixl.broken.add(self._their_name)
             # A read can't be stopped, and must not write over a later message.
-            await outlast(self._until_reads_end)
+            await defer_cancellation(self._until_reads_end)
             raise
 
     async def _read(self, buffers: Sequence[Any]) -> None:
@@ -206,7 +206,7 @@ class _NixlChannel(Channel):
             await self._finish_read()
 
     def close(self) -> None:
-        self._nixl.tasks.start(self._outlast_reads())
+        self._nixl.tasks.start(self._release_after_reads())
 
     async def _until_reads_end(self) -> None:
         agent, busy = self._nixl.agent, self._nixl.api.NIXL_IN_PROG
@@ -216,7 +216,7 @@ class _NixlChannel(Channel):
                 while agent.getXferStatus(read.request) == busy:
                     await asyncio.sleep(pause := min(2 * pause, 0.1))
 
-    async def _outlast_reads(self) -> None:
+    async def _release_after_reads(self) -> None:
         """NIXL can't cancel a read, so its memory has to stay until it has ended, at both ends."""
         await self._until_reads_end()
         for read in self._reads:

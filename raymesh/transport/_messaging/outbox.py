@@ -227,7 +227,7 @@ class Outbox:
         items = _items_of(offer.packed, pull.part)
         if copied := is_sent_from_a_copy(items, device):
             items = [memoryview(bytearray(each)) for each in readable(items)]
-            if not self._stands(offer, number):
+            if not self._is_valid(offer, number):
                 return False
         for count, window in enumerate(batches(items, WINDOW)):
             if count:
@@ -235,12 +235,12 @@ class Outbox:
             await channel.send(Window(readable(window, device), offer.packed))
         offer.server = None
         if not copied:
-            if not self._stands(offer, number):
+            if not self._is_valid(offer, number):
                 return False
             offer.peer.post(Sent(pull.channel))
         return True
 
-    def _stands(self, offer: PendingOffer, number: int) -> bool:
+    def _is_valid(self, offer: PendingOffer, number: int) -> bool:
         if offer.outcome.done():  # Ended by another thread, whose callback is yet to run.
             offer.server = None
             self._withdraw(number)

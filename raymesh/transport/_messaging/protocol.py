@@ -27,6 +27,8 @@ HEAD, WHOLE, SEGMENT, RING = "head", "whole", "segment", "ring"
 
 
 class ChannelRequest(NamedTuple):
+    """The part of a `Hello` that names a new channel."""
+
     id: str
     transport: str
     device: str
@@ -59,7 +61,7 @@ class Push(NamedTuple):
 
 
 class Credit(NamedTuple):
-    """Receiver to sender: push this many bytes more. No answer."""
+    """Receiver to sender: push this many bytes more. Also the first grant. No answer."""
 
     nbytes: int
 
@@ -87,7 +89,10 @@ class Offer(NamedTuple):
 
 
 class Pull(NamedTuple):
-    """Receiver to sender. Answered by the bytes on the channel and `Sent`, or by `ChannelEnded`."""
+    """Receiver to sender. Answered on the channel, or by `ChannelEnded`.
+
+    `RING` and `SEGMENT` get a descriptor to map. Any other part gets its bytes, and then `Sent`.
+    """
 
     channel: str
     offer: int
@@ -108,19 +113,19 @@ class Done(NamedTuple):
 
 
 class Withdraw(NamedTuple):
-    """Sender to receiver: the send was cancelled, or has failed. Answered by `Done`."""
+    """Sender to receiver: the offer ended early. Answered by `Done`, unless it was a loan."""
 
     offer: int
 
 
 class CloseChannel(NamedTuple):
-    """Receiver to sender. Answered by `ChannelEnded`."""
+    """Receiver to sender. Answered by `ChannelEnded`, if that end was still open."""
 
     channel: str
 
 
 class ChannelEnded(NamedTuple):
-    """Sender to receiver: this end is closed. Answered by `CloseChannel`."""
+    """Sender to receiver: its end is closed. Answered by `CloseChannel`, if the other wasn't."""
 
     channel: str
     problem: str | None
@@ -138,7 +143,7 @@ class DropTransport(NamedTuple):
 
 
 class ReturnLoans(NamedTuple):
-    """Reader to holder, on connecting again: its earlier loans are over. No answer."""
+    """Reader to holder, once it can reach it again after an outage. Each loan gets a `Withdraw`."""
 
 
 class Unmap(NamedTuple):
@@ -167,6 +172,8 @@ class Question(Generic[T]):
 
 
 class Loan(NamedTuple):
+    """An offer of a snapshot, which its holder keeps unchanged until the reader says `Done`."""
+
     offer: int
     head: HeadOrSizes
     segment: str | None
@@ -176,7 +183,7 @@ class Loan(NamedTuple):
 
 @dataclass(frozen=True)
 class Borrow(Question[Loan | None]):
-    """Reader to holder: this version or a newer one. The reader ends a loan with `Done`."""
+    """Reader to holder: this version or a newer one. Answered by `None` if it holds neither."""
 
     key: str
     version: int
@@ -201,13 +208,15 @@ AnyQuestion = Borrow | GetRoute | GetAbilities | Ping
 
 
 class Ask(NamedTuple):
-    """Answered by an `Answer` of the same number."""
+    """Carries a `Question`. Answered by an `Answer` of the same number."""
 
     number: int
     question: Any
 
 
 class Answer(NamedTuple):
+    """To whoever sent the `Ask`. No answer."""
+
     number: int
     result: Any
     error: RaymeshError | None

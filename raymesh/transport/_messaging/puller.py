@@ -219,7 +219,7 @@ class Puller:
                     self._close(inbound)
                     raise
                 except Exception as error:
-                    await self._hear_from_sender(inbound)
+                    await self._ping_and_close(inbound)
                     if inbound.withdrawn:
                         if next(withdrawals) == _MAX_WITHDRAWALS:
                             problem = f"{self._peer.address} no longer offers what was asked for"
@@ -249,7 +249,7 @@ class Puller:
         if inbound.problem is not None:  # It broke just too late to interrupt this transfer.
             self._close(inbound)
 
-    async def _hear_from_sender(self, inbound: _Inbound) -> None:
+    async def _ping_and_close(self, inbound: _Inbound) -> None:
         try:
             # The answer tells a dead peer from a broken transport, and follows the peer's own word.
             await self._peer.ask(Ping())

@@ -81,9 +81,9 @@ class Listener:
             oldest.close()
         stream = Stream(connection)
         self._unauthenticated[stream] = None
-        self._tasks.start(self._greet(stream))
+        self._tasks.start(self._authenticate(stream))
 
-    async def _greet(self, stream: Stream) -> None:
+    async def _authenticate(self, stream: Stream) -> None:
         try:
             try:
                 async with asyncio.timeout(HANDSHAKE_TIMEOUT):

@@ -1,4 +1,4 @@
-"""Splits any picklable value into a packed."""
+"""Splits any picklable value into a `PackedValue`."""
 
 import functools
 import io

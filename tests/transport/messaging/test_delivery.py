@@ -16,7 +16,7 @@ from waiting import WAIT, until
 
 from raymesh import ConfigError, TransportError
 from raymesh._future import has_failed
-from raymesh._tasks import outlast
+from raymesh._tasks import defer_cancellation
 from raymesh.transport._backends import shm
 from raymesh.transport._harness import Remote, start_endpoint, stop_endpoint
 from raymesh.transport._messaging import flow_control, inbox, outbox, puller
@@ -325,7 +325,7 @@ def test_a_recv_waits_out_the_late_writes_of_a_withdrawn_message(ends):
             try:
                 await asyncio.Event().wait()
             finally:
-                await outlast(lambda: asyncio.sleep(0.2))
+                await defer_cancellation(lambda: asyncio.sleep(0.2))
                 into[:] = 1
                 written.append(True)
 
