@@ -67,6 +67,7 @@ class ClusterView:
         self._ours: dict[str, Counter[str]] = {}
         self._ours_changed_at = -_RAY_LAG
         self._foreign: dict[str, float] = {}
+        self._foreign_read_at = 0.0
 
     def health(self, node_id: str) -> str:
         return self.records[node_id].state if node_id in self.records else "lost"
@@ -97,6 +98,10 @@ class ClusterView:
                 nodes.append(replace(record.node, foreign=foreign))
         return nodes
 
+    def may_have_more_room(self, since: float) -> bool:
+        """Whether other people's share was last measured before then, and so may be free by now."""
+        return any(self._foreign.values()) and self._foreign_read_at < since
+
     def note_reserved(self, holdings: Iterable[tuple[str, Mapping[str, float]]]) -> None:
         ours: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for node_id, bundle in holdings:
@@ -119,6 +124,7 @@ class ClusterView:
                 await self._read()
 
     async def _read(self) -> None:
+        began = self._state.now()
         listed, free = await asyncio.to_thread(lambda: (ray.nodes(), ray.available_resources()))
         now = self._read_at = self._state.now()
         alive = {entry["NodeID"]: entry for entry in listed if entry["Alive"]}
@@ -137,6 +143,7 @@ class ClusterView:
                 used.subtract(self._ours.get(node_id, {}))
             used.subtract(free)
             self._foreign = {name: round(amount, 4) for name, amount in (+used).items()}
+            self._foreign_read_at = began
 
     def check_health(self) -> None:
         now, settings = self._state.now(), self._state.settings

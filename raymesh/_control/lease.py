@@ -56,7 +56,8 @@ class Lease:
         self.members: dict[str, MemberRecord] = {}
         """The live ones, and the lost ones of the current generation."""
         self.generation: int | None = None
-        self.renewed_at = self.considered_at = self.progress_at = state.now()
+        self.requested_at = state.now()
+        self.renewed_at = self.considered_at = self.progress_at = self.requested_at
         self.started_at: float | None = None
         self.size_before_loss = 0
         self.safe_points = 0

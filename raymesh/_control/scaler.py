@@ -168,9 +168,8 @@ class Scaler:
         decision = decide(scale, running, len(usable), now)
         if decision.considered:
             lease.considered_at, lease.size_before_loss = now, 0
-        more_is_coming = grant.owed and not lease.offer.slots
         starting = running is None and (
-            len(slots) >= scale.min or (more_is_coming and now - lease.progress_at < _START_TIMEOUT)
+            len(slots) >= scale.min or self._awaits_extras(lease, grant, len(usable))
         )
         candidates = slots + [slot for slot in usable if slot.id not in staying]
         if decision.action != "none" and not starting:
@@ -186,6 +185,18 @@ class Scaler:
                 f"it needs {scale.min} x {bundle_of(scale)}, and others hold what is missing"
             )
         self._publish(lease, SlotOffer(lease.id, tuple(slots), waiting_for, tuple(standby)))
+
+    def _awaits_extras(self, lease: Lease, grant: Grant, usable: int) -> bool:
+        """A group starts with all that fits, and so waits a moment for what should, or might."""
+        if lease.offer.slots:
+            return False
+        if grant.owed:
+            return self._state.now() - lease.progress_at < _START_TIMEOUT
+        return (
+            usable < max_size(lease.scale)
+            and self._cluster.may_have_more_room(since=lease.requested_at)
+            and self._state.now() - lease.requested_at < _START_TIMEOUT
+        )
 
     def _publish(self, lease: Lease, offer: SlotOffer) -> None:
         if offer.waiting_for and offer.waiting_for != lease.offer.waiting_for:

@@ -51,6 +51,7 @@ def nothing_left(mesh):
     yield
     until(lambda: not mesh.status().result(WAIT).leases)
     until(lambda: {g["state"] for g in ray.util.placement_group_table().values()} <= {"REMOVED"})
+    until(lambda: ray.available_resources().get("CPU") == 4)
 
 
 def test_refresh_replaces_the_lost_and_the_stuck(mesh):
@@ -126,6 +127,22 @@ def test_a_group_grows_into_what_another_actor_frees(mesh):
         assert "PENDING" in {g["state"] for g in ray.util.placement_group_table().values()}
         ray.kill(stranger)
         assert tokens(refreshed_to(3, group))[:2] == before
+
+
+def test_a_group_starts_with_what_another_actor_has_only_just_freed(mesh):
+    @ray.remote(num_cpus=2)
+    class Other:
+        pass
+
+    other = Other.remote()
+    ray.get(other.__ray_ready__.remote())
+    until(lambda: ray.available_resources().get("CPU") == 2)
+    with mesh.spawn(Keeper, scale=Scale(1, 4)).result(WAIT) as group:
+        assert len(group) == 2
+    ray.kill(other)
+    until(lambda: ray.available_resources().get("CPU") == 4)
+    with mesh.spawn(Keeper, scale=Scale(1, 4)).result(WAIT) as group:
+        assert len(group) == 4
 
 
 def test_priority_takes_extras_at_a_safe_point_or_by_force_but_never_a_minimum(mesh):
