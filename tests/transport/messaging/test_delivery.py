@@ -319,15 +319,18 @@ def test_a_small_send_cancelled_while_it_is_copied_doesnt_arrive(ends, monkeypat
 def test_a_recv_waits_out_the_late_writes_of_a_withdrawn_message(ends):
     writing, written = threading.Event(), []
 
+    async def finish_writing():
+        await asyncio.sleep(0.2)
+        into[:] = 1
+        written.append(True)
+
     async def write_late(sending, call):
         if not sending and not writing.is_set():
             writing.set()
             try:
                 await asyncio.Event().wait()
             finally:
-                await defer_cancellation(lambda: asyncio.sleep(0.2))
-                into[:] = 1
-                written.append(True)
+                await defer_cancellation(finish_writing)
 
     scripted(write_late)
     into = block(0, 100)
