@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder
+PYTEST := $(BIN)/pytest --numprocesses 2 --no-loadscope-reorder
 
 .PHONY: bench quick test lint compiled
 
@@ -8,10 +8,10 @@ bench: compiled
 	$(BIN)/raymesh bench $(ARGS)
 
 quick: compiled
-	$(PYTEST) -m 'not cluster and not slow' $(ARGS)
+	$(PYTEST) --dist loadscope -m 'not cluster and not slow' $(ARGS)
 
 test: compiled
-	$(PYTEST) $(ARGS)
+	$(PYTEST) --dist loadgroup $(ARGS)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -31,6 +31,9 @@ GROUP_ORDER = [
     "no cluster",
 ]
 
+# Marked here, since the conformance suite also runs in projects that don't know our markers.
+SLOW = {"test_a_tensor_above_2_gib", "test_a_peers_death_is_an_error_and_its_replacement_works"}
+
 
 def pytest_configure(config):
     # Before Ray is imported, and in the environment, so that subprocesses stay offline too.
@@ -56,6 +59,8 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if {"cluster", "mesh"} & {*item.fixturenames} or item.get_closest_marker("hosts"):
             item.add_marker(pytest.mark.cluster)
+        if item.name in SLOW:
+            item.add_marker(pytest.mark.slow)
         if config.pluginmanager.hasplugin("xdist"):
             item.add_marker(pytest.mark.xdist_group(group_of(item)))
     places = {group: place for place, group in enumerate(GROUP_ORDER)}
