@@ -148,6 +148,8 @@ class Cluster:
         own_host = self._network is not None and host > 1
         request = json.dumps({"head": self._head_address, "own_host": own_host, "options": options})
         links = self._network.links(1) if self._network and host == 1 else []
+        if own_host:  # A socket with unsent data keeps a dead host's namespace, and so its link.
+            links = [_network.HOST_DEVICE]
         command = [sys.executable, "-m", "raymesh.testing._supervisor", str(os.getpid())]
         log_path = self._directory / f"node-{host}.log"
         with log_path.open("w") as log:

@@ -15,6 +15,7 @@ from raymesh.errors import ConfigError
 _RESERVED_FOR_BENCHMARKS = ipaddress.IPv4Network("198.18.0.0/15")
 
 UNSHARE = ["unshare", "--net", "--mount", "--ipc"]
+HOST_DEVICE = "eth0"
 
 
 def _run(command: str, *paths: str | Path) -> str:
@@ -73,7 +74,7 @@ class HostNetwork:
 
     def plug(self, host: int, pid: int) -> None:
         """Give the namespace of `pid` a cable to the bridge."""
-        _run(f"ip link add {self.port(host)} type veth peer name eth0 netns {pid}")
+        _run(f"ip link add {self.port(host)} type veth peer name {HOST_DEVICE} netns {pid}")
         self.connect(host)
 
 
@@ -84,8 +85,8 @@ def remove_links(names: list[str]) -> None:
 
 def become_host(address: str, scratch: Path) -> None:
     """Set up this process's fresh namespaces like a machine of its own."""
-    _run(f"ip address add {address}/24 dev eth0")
-    _run("ip link set eth0 up")
+    _run(f"ip address add {address}/24 dev {HOST_DEVICE}")
+    _run(f"ip link set {HOST_DEVICE} up")
     _run("ip link set lo up")
     _run("mount -t tmpfs tmpfs /dev/shm")
 

@@ -93,6 +93,7 @@ def use_hosts_until_killed():
     cluster.reconnect_node(node)
     socket.create_connection((node.address, port), timeout=10).close()
 
+    print(ray.get(on(node, lambda: f"/proc/{os.getppid()}/ns/net")))
     cluster.freeze_node(node)
     print(cluster._network.bridge)
     print(ray.get(on(cluster.head, lambda: os.environ["RAY_TMPDIR"])), flush=True)
@@ -100,11 +101,14 @@ def use_hosts_until_killed():
 
 
 @pytest.mark.hosts
-def test_hosts_are_apart_and_end_with_their_killed_creator():
+def test_hosts_are_apart_and_end_with_their_killed_creator(request):
     with subprocess.Popen([sys.executable, __file__], stdout=subprocess.PIPE, text=True) as creator:
         try:
-            bridge, directory = (creator.stdout.readline().strip() for _ in range(2))
+            namespace, bridge, directory = (creator.stdout.readline().strip() for _ in range(3))
             assert directory
+            # Keeps the host's namespace alive, as a socket with unsent data does.
+            held = os.open(namespace, os.O_RDONLY)
+            request.addfinalizer(lambda: os.close(held))
             processes = psutil.Process(creator.pid).children(recursive=True)
             # By name, because a test in another process may be adding links too.
             added_links = {link for link in socket.if_nameindex() if link[1].startswith(bridge)}
