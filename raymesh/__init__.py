@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from raymesh._scaling.scale import Scale, TpuSlice
     from raymesh._status import Status
     from raymesh.transport import Route
+    from raymesh.transport._facade import Slice
 
 __all__ = [
     "BenchResult",
@@ -44,6 +45,7 @@ __all__ = [
     "RaymeshError",
     "Route",
     "Scale",
+    "Slice",
     "Status",
     "TpuSlice",
     "TransportError",
@@ -64,6 +66,7 @@ _HOMES = {
     "Published": "_member.publishing",
     "Route": "transport",
     "Scale": "_scaling.scale",
+    "Slice": "transport._facade",
     "Status": "_status",
     "TpuSlice": "_scaling.scale",
     "BenchResult": "_bench.result",

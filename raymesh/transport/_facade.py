@@ -15,6 +15,7 @@ from raymesh.transport._registry import available, lookup, register, registered_
 from raymesh.transport._values.packed import PackedValue
 from raymesh.transport._values.pieces import disown
 from raymesh.transport._values.serialize import deserialize, serialize
+from raymesh.transport._values.slices import Slice
 from raymesh.transport._values.split import splitter
 from raymesh.transport._values.stored_state import dump_state, load_state
 
@@ -28,6 +29,7 @@ __all__ = [
     "PackedValue",
     "PointerTable",
     "Route",
+    "Slice",
     "Transport",
     "available",
     "deserialize",

@@ -14,6 +14,15 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 def contents(root: Any, *, through_callables: bool = True) -> Iterator[tuple[str, Any]]:
     """Each tensor and array that has elements of its own, with a path to it."""
+    return (each for each in _walk(root, through_callables) if start_of(each[1]))
+
+
+def path_to(root: Any, wanted: Any) -> str:
+    """For an error message. Just `value` if only pickling leads there."""
+    return next((path for path, value in _walk(root, True) if value is wanted), "value")
+
+
+def _walk(root: Any, through_callables: bool) -> Iterator[tuple[str, Any]]:
     pending = deque([("value", root)])
     seen: set[int] = set()
     while pending:
@@ -21,9 +30,10 @@ def contents(root: Any, *, through_callables: bool = True) -> Iterator[tuple[str
         if type(value) in _ATOMS or id(value) in seen:
             continue
         seen.add(id(value))
-        if start_of(value):
-            yield path, value
-        elif not _holds_no_data(value) and (through_callables or not callable(value)):
+        yield path, value
+        if start_of(value) or _holds_no_data(value):
+            continue
+        if through_callables or not callable(value):
             pending += ((path + step, part) for step, part in _parts(value))
 
 

@@ -15,7 +15,8 @@ from raymesh.transport._memory.buffers import Pool
 from raymesh.transport._memory.pins import Pin
 from raymesh.transport._values import pieces, tensor_kinds, tensors
 from raymesh.transport._values.contents import contents
-from raymesh.transport._values.staging import Item, Staged, copy, fence
+from raymesh.transport._values.slices import Slice, rebuild_slice
+from raymesh.transport._values.staging import Item, Staged, fence
 from raymesh.transport._values.tensors import Spec
 
 Head = tuple[bytes, bytes]
@@ -56,8 +57,12 @@ def read_manifest(pickled: bytes) -> Manifest:
 class PackedValue:
     """A value in parts. `items[i]` gives access to the bytes of `leaves[i]`."""
 
-    extra_copies: Sequence[tuple[Item, Item]] = ()
-    """Copies still to make, where one carried leaf fills several tensors."""
+    extra_copies: Sequence[Callable[[], None]] = ()
+    """Still to make, where a carried leaf fills several tensors, or a part of it fills one."""
+    spares: Sequence[Any] = ()
+    """The memory of those items that aren't a leaf of `into`."""
+    regions: Sequence[pieces.Region | None] = ()
+    """Those of the skeleton's numbered pieces."""
     value: Any = None
     """The whole value, where it exists already."""
     filling = False
@@ -108,8 +113,8 @@ class PackedValue:
 
     def open(self) -> Any:
         """The value, once the carried items are filled."""
-        for source, target in self.extra_copies:
-            copy([source], [target])
+        for extra_copy in self.extra_copies:
+            extra_copy()
         if self.filling or self.into is not None:
             (self.into or self).mark_written()
         return self.join() if self.value is None else self.value
@@ -119,43 +124,20 @@ class PackedValue:
         if self.manifest.tensors:
             tensors = pick(self.leaves, self.manifest.tensors)
             if self.wrappers:
-                tensors = [*tensors, *map(self.outermost, tensors)]
+                outer = map(self.outermost, tensors)
+                tensors = [*tensors, *(each for each in outer if type(each) is not Slice)]
             sys.modules["torch"].autograd.graph.increment_version(tensors)
 
     def join(self) -> Any:
         """A new value around the leaves."""
-        try:
-            if not self.leaves:
-                return pickle.loads(self.head[0])
-            joiner = Joiner(io.BytesIO(self.head[0]))
-            joiner.parts = self.parts(foreign_pieces=False)
-            return joiner.load()
-        except pieces.RegionError:
-            raise
-        except (Exception, SystemExit) as error:
-            raise ConfigError(f"the message can't be unpickled here: {error!r}") from error
+        return join(self.head[0], self.parts(foreign_pieces=False) if self.leaves else None)
 
     def parts(self, *, foreign_pieces: bool) -> dict[str, Callable[..., Any]]:
         """What the names in the skeleton stand for."""
-        parts = _PARTS | {"leaf": self.leaves.__getitem__}
         into = self.into or (self if self.filling else None)
         if into is None:
-            rebuild = pieces.any_dtensor if foreign_pieces else pieces.own_dtensor
-            return parts | {"_dtensor": rebuild}
-        # The result holds `into`'s own objects, whatever class and attributes the sender's have.
-        own = list(map(into.outermost, self.leaves))
-        own_ids = set(map(id, own))
-
-        def dtensor(local: Any, *rest: Any) -> Any:
-            return local if id(local) in own_ids else pieces.as_sent(local, *rest)
-
-        return parts | {
-            "leaf": own.__getitem__,
-            "_subclassed": lambda _kind, inner, _requires_grad: inner,
-            "_array_subclassed": lambda _kind, inner: inner,
-            "_set_attributes": lambda _tensor, _attributes: None,
-            "_dtensor": dtensor,
-        }
+            return parts_around(self.leaves, foreign_pieces=foreign_pieces)
+        return parts_around_own(list(map(into.outermost, self.leaves)))
 
     def outermost(self, view: Any) -> Any:
         while self.wrappers and id(view) in self.wrappers:
@@ -167,6 +149,43 @@ class PackedValue:
         if outer is view or not start:
             return True
         return any(start_of(inner) == start for _, inner in contents(outer))
+
+
+def join(skeleton: bytes, parts: dict[str, Callable[..., Any]] | None) -> Any:
+    try:
+        if parts is None:
+            return pickle.loads(skeleton)
+        joiner = Joiner(io.BytesIO(skeleton))
+        joiner.parts = parts
+        return joiner.load()
+    except pieces.RegionError:
+        raise
+    except (Exception, SystemExit) as error:
+        raise ConfigError(f"the message can't be unpickled here: {error!r}") from error
+
+
+def parts_around(leaves: list[Any], *, foreign_pieces: bool) -> dict[str, Callable[..., Any]]:
+    """For new leaves, which get the sender's classes and attributes."""
+    rebuild = pieces.any_dtensor if foreign_pieces else pieces.own_dtensor
+    return _PARTS | {"leaf": leaves.__getitem__, "_dtensor": rebuild}
+
+
+def parts_around_own(own: list[Any]) -> dict[str, Callable[..., Any]]:
+    """For `into`'s own objects, which stay as they are whatever the sender's were."""
+    own_ids = set(map(id, own))
+
+    def unless_own(rebuild: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda local, *rest: local if id(local) in own_ids else rebuild(local, *rest)
+
+    return _PARTS | {
+        "leaf": own.__getitem__,
+        "piece": unless_own(piece),
+        "_subclassed": lambda _kind, inner, _requires_grad: inner,
+        "_array_subclassed": lambda _kind, inner: inner,
+        "_set_attributes": lambda _tensor, _attributes: None,
+        "_dtensor": unless_own(pieces.as_sent),
+        "_slice": unless_own(rebuild_slice),
+    }
 
 
 def pick(values: list[Any], indices: list[int]) -> list[Any]:
@@ -194,15 +213,19 @@ def leaf(index: int) -> Any:
     raise pickle.UnpicklingError("a skeleton can't be read without its leaves")
 
 
+def piece(whole: Any, _number: int, requires_grad: bool) -> Any:
+    """Stands for a numbered piece, which only ever comes back as the whole tensor."""
+    return whole.requires_grad_() if requires_grad else whole
+
+
 def load_class(pickled: bytes) -> Any:
     """Stands for a class that travels by value."""
     return pickle.loads(pickled)
 
 
 # By name alone, so that a stored skeleton loads wherever the functions live.
-_PARTS: dict[str, Callable[..., Any]] = {
-    each.__name__: each for each in (*tensor_kinds.REBUILDERS, *pieces.REBUILDERS)
-}
+_REBUILDERS: list[Any] = [*tensor_kinds.REBUILDERS, *pieces.REBUILDERS, rebuild_slice, piece]
+_PARTS: dict[str, Callable[..., Any]] = {each.__name__: each for each in _REBUILDERS}
 
 
 class Joiner(pickle.Unpickler):

@@ -11,6 +11,9 @@ _Runs = list[tuple[int, int]]
 """Indices along one axis, as (start, stop) in the order in which the piece holds them."""
 
 
+OUTSIDE = "outside its device mesh"
+
+
 class RegionError(ConfigError):
     """A piece arrived where another region belongs."""
 
@@ -22,6 +25,11 @@ class Region(NamedTuple):
     runs: tuple[tuple[tuple[int, int], ...], ...]
     terms: tuple[str, ...]
     """The placements that aren't cuts, such as `Partial`, each with the piece's place in it."""
+
+    @property
+    def sizes(self) -> tuple[int, ...]:
+        """The piece's own shape."""
+        return tuple([sum(stop - start for start, stop in runs) for runs in self.runs])
 
     def __str__(self) -> str:
         axes = ["+".join(f"{start}:{stop}" for start, stop in runs) or "0:0" for runs in self.runs]
@@ -44,7 +52,7 @@ def region_of(tensor: Any) -> Region | None:
     whole: list[_Runs] = [[(0, size)] if size else [] for size in shape]
     coordinate = mesh.get_coordinate()
     if coordinate is None:
-        return Region(shape, ((),) * len(shape), ("outside its device mesh",))
+        return Region(shape, ((),) * len(shape), (OUTSIDE,))
     runs, terms = list(whole), []
     for axis in _cutting_order(tensor):
         placement, count, index = tensor.placements[axis], mesh.size(axis), coordinate[axis]
@@ -64,6 +72,13 @@ def region_of(tensor: Any) -> Region | None:
     if runs == whole and not terms and tensor._local_tensor.shape == shape:
         return None
     return Region(shape, tuple(map(tuple, runs)), tuple(terms))
+
+
+def cut_of(tensor: Any) -> tuple[Any, ...]:
+    """Equal for DTensors of one region, while their meshes live. Far quicker than `region_of`."""
+    spec = tensor._spec
+    order = getattr(spec, "shard_order", None)
+    return id(spec.mesh), spec.placements, order, spec.tensor_meta.shape, tensor._local_tensor.shape
 
 
 def reduce_dtensor(tensor: Any, local: Any) -> tuple[Any, ...]:

@@ -12,6 +12,7 @@ from typing import Any
 
 from raymesh.transport._values import pieces, tensor_kinds, tensors
 from raymesh.transport._values.packed import Head, Joiner, PackedValue, allocate, read_manifest
+from raymesh.transport._values.slices import region_at
 from raymesh.transport._values.split import splitter_class
 from raymesh.transport._values.staging import copy, readable
 
@@ -101,5 +102,9 @@ def serializer_class(base: Any) -> Any:
             if isinstance(value, type):
                 return self.fall_back(value)
             return tensor_kinds.reduce_overlapping(value) or super().reducer_override(value)
+
+        def reduce_slice(self, view: Any, *where: tuple[int, ...]) -> Any:
+            self.piece = self.piece or region_at(*where)
+            return super().reduce_slice(view, *where)
 
     return Serializer

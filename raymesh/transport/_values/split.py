@@ -11,20 +11,27 @@ from raymesh.errors import ConfigError
 from raymesh.transport._memory.addresses import bare_view, start_of, start_of_leaf
 from raymesh.transport._memory.pins import check_extents
 from raymesh.transport._values import pieces, tensor_kinds, tensors
-from raymesh.transport._values.contents import contents
-from raymesh.transport._values.packed import PackedValue, leaf, load_class
+from raymesh.transport._values.contents import contents, path_to
+from raymesh.transport._values.packed import PackedValue, leaf, load_class, piece
+from raymesh.transport._values.slices import Slice, SliceError, open_slice, rebuild_slice, region_at
 from raymesh.transport._values.split_cache import SplitCache
 from raymesh.transport._values.staging import Item, Staged, fence
 
 
 @functools.cache
-def splitter(base: Any = pickle.Pickler) -> Callable[..., PackedValue]:
-    """The function that splits values. Members pass Ray's pickler, which knows their classes."""
-    kind = splitter_class(base)
+def splitter(base: Any = pickle.Pickler, *, numbered: bool = False) -> Callable[..., PackedValue]:
+    """The function that splits values. Members pass Ray's pickler, which knows their classes.
+
+    With `numbered`, the skeleton has a number for each piece, and so is the same on every rank.
+    """
+    kind = _numbering(splitter_class(base)) if numbered else splitter_class(base)
 
     def split(value: Any, filling: bool) -> PackedValue:
         try:
             return kind(filling).split(value)  # type: ignore[no-any-return]
+        except SliceError as error:
+            where = path_to(value, error.piece).replace("value", "into" if filling else "value", 1)
+            raise ConfigError(f"the Slice at {where} {error}") from None
         except ConfigError:
             raise
         except Exception as error:
@@ -93,17 +100,30 @@ def splitter_class(base: Any) -> Any:
                             plain_specs.clear()
                         plain_specs[key] = tuple(tensors.describe(value)[0])
                         return self.reducer_override(value)
-            elif value is leaf:
+            elif value is leaf or value is piece or value is rebuild_slice:
                 return NotImplemented
             elif tensors.is_plain_array(value):
                 return self.add(value)
             elif not isinstance(value, self.tensor_types):
                 return self.reduce_object(value)
-            reduced = tensor_kinds.reduce_tensor(value, self.add, self.wrappers)
+            reduced = tensor_kinds.reduce_tensor(
+                value, self.add, self.reduce_dtensor, self.wrappers
+            )
             self.has_objects |= reduced is NotImplemented
             return reduced
 
+        def reduce_dtensor(self, tensor: Any, local: Any) -> tuple[Any, ...]:
+            return pieces.reduce_dtensor(tensor, local)
+
+        def reduce_slice(self, view: Any, *where: tuple[int, ...]) -> tuple[Any, ...]:
+            return rebuild_slice, (view, *where)
+
         def reduce_object(self, value: Any) -> Any:
+            if isinstance(value, Slice):
+                view, *where = open_slice(value)
+                if self.wrappers is not None:
+                    self.wrappers[id(view)] = value
+                return self.reduce_slice(view, *where)
             if isinstance(value, type):
                 return self.reduce_class(value)
             if pieces.is_device_mesh(value):
@@ -146,6 +166,31 @@ def splitter_class(base: Any) -> Any:
             return aliases
 
     return Splitter
+
+
+def _numbering(base: Any) -> Any:
+    class NumberingSplitter(base):  # type: ignore[misc]
+        def __init__(self, filling: bool) -> None:
+            super().__init__(filling)
+            self.regions: list[pieces.Region | None] = []
+            self.known: dict[Any, pieces.Region | None] = {}
+
+        def split(self, value: Any) -> PackedValue:
+            packed: PackedValue = super().split(value)
+            packed.regions = self.regions
+            return packed
+
+        def reduce_dtensor(self, tensor: Any, local: Any) -> tuple[Any, ...]:
+            if (cut := pieces.cut_of(tensor)) not in self.known:
+                self.known[cut] = pieces.region_of(tensor)
+            self.regions.append(self.known[cut])
+            return piece, (local, len(self.regions) - 1, tensor.requires_grad)
+
+        def reduce_slice(self, view: Any, *where: tuple[int, ...]) -> tuple[Any, ...]:
+            self.regions.append(region_at(*where))
+            return piece, (view, len(self.regions) - 1, False)
+
+    return NumberingSplitter
 
 
 def _is_filled_in_place(into: Any, packed: PackedValue) -> bool:

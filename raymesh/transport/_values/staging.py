@@ -55,7 +55,7 @@ class Staged:
 
     def _exchange(self, flat: Any, writing: bool) -> None:
         data = _as_plain_numbers(self.data)
-        with _side_stream(data, flat):
+        with side_stream(data, flat):
             if _is_array(data):
                 import numpy
 
@@ -214,7 +214,7 @@ def _is_array(data: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _side_stream(*operands: Any) -> Iterator[None]:
+def side_stream(*operands: Any) -> Iterator[None]:
     """Finish device copies on a stream of our own, so they never queue behind user kernels."""
     devices = [each.device for each in operands if getattr(each, "is_cpu", True) is False]
     with contextlib.ExitStack() as stack:

@@ -19,7 +19,7 @@ def dump_state(state: Any, base: Any) -> bytes:
     packed = serializer.split(state)
     if serializer.piece is not None:
         raise ConfigError(
-            f"commit() stores rank 0's state, in which a DTensor holds only {serializer.piece}. "
+            f"commit() stores rank 0's state, in which a tensor holds only {serializer.piece}. "
             "Gather the state first: full_tensor(), or get_state_dict with full_state_dict=True."
         )
     data = list(map(pickle.PickleBuffer, carried_bytes(packed)))

@@ -7,7 +7,7 @@ from typing import Any
 from raymesh.errors import ConfigError
 from raymesh.transport._memory.pins import check_storage, span_of
 from raymesh.transport._values.contents import contents
-from raymesh.transport._values.pieces import is_dtensor, reduce_dtensor
+from raymesh.transport._values.pieces import is_dtensor
 from raymesh.transport._values.tensors import is_plain_array, plain_tensor_types
 
 Wrappers = dict[int, Any]
@@ -15,7 +15,10 @@ Wrappers = dict[int, Any]
 
 
 def reduce_tensor(
-    tensor: Any, add_leaf: Callable[[Any], tuple[Any, ...]], wrappers: Wrappers | None
+    tensor: Any,
+    add_leaf: Callable[[Any], tuple[Any, ...]],
+    reduce_dtensor: Callable[[Any, Any], tuple[Any, ...]],
+    wrappers: Wrappers | None,
 ) -> Any:
     """How to pickle a tensor so that its bytes end up in leaves. `wrappers` is for `into`."""
     import torch

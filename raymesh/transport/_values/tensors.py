@@ -88,6 +88,17 @@ def item_of(value: Any, order: tuple[int, ...] | None = None) -> Item:
     return bare_view(start_of_leaf(value), value.nbytes)
 
 
+def byte_strides(leaf: Any) -> tuple[int, ...]:
+    if is_plain_array(leaf):
+        return tuple(leaf.strides)
+    return tuple([stride * leaf.itemsize for stride in leaf.stride()])
+
+
+def is_plain_memory(leaf: Any) -> bool:
+    """Whether its elements are the bytes at its address in this process."""
+    return is_plain_array(leaf) or (leaf.is_cpu and not _is_lazy(leaf))
+
+
 def check_fillable(value: Any) -> None:
     array = is_plain_array(value)
     if array and not value.flags.writeable:

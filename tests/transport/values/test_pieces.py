@@ -1,47 +1,26 @@
-"""DTensors. One process plays each rank in turn, on torch's process group without a network."""
+"""DTensors and slices in messages, calls and commits."""
 
-import contextlib
 import pickle
 import random
 
 import pytest
 import torch
-import torch.distributed as dist
+from sharding import as_rank, piece
 from torch.distributed.tensor import (
     DTensor,
     Partial,
     Replicate,
     Shard,
-    distribute_tensor,
-    init_device_mesh,
 )
 from torch.distributed.tensor.placement_types import _StridedShard
-from torch.testing._internal.distributed.fake_pg import FakeStore
 from waiting import WAIT
 
-from raymesh import ConfigError
-from raymesh._member import torch_state
+from raymesh import ConfigError, Slice
 from raymesh.transport._values.pieces import region_of
 from raymesh.transport._values.serialize import deserialize, serialize
 from raymesh.transport._values.stored_state import dump_state, load_state
 
 WHOLE = torch.arange(24.0).view(8, 3)
-
-
-@contextlib.contextmanager
-def as_rank(rank, *shape):
-    dist.init_process_group(
-        "fake", rank=rank, world_size=torch.Size(shape).numel(), store=FakeStore()
-    )
-    try:
-        yield init_device_mesh("cpu", shape)
-    finally:
-        dist.destroy_process_group()
-        torch_state.forget_groups()
-
-
-def piece(whole, mesh, *placements):
-    return distribute_tensor(whole.clone(), mesh, placements, src_data_rank=None)
 
 
 @pytest.mark.parametrize("seed", range(25))
@@ -97,12 +76,12 @@ def test_a_whole_dtensor_travels_and_is_cut_for_its_new_rank(ends):
         value = piece(WHOLE, mesh, Replicate())
         state = dump_state(value, pickle.Pickler)
         stored_by_the_first_release = pickle.dumps(value)
-        for _ in range(3):
+        for _ in range(4):
             ends.send(value).result(WAIT)
     assert torch.equal(ends.recv(into=torch.zeros(8, 3)).result(WAIT), WHOLE)
     with as_rank(1, 2) as mesh:
-        with pytest.raises(ConfigError, match="a whole tensor and `into` the piece"):
-            ends.recv(into=piece(0 * WHOLE, mesh, Shard(0))).result(WAIT)
+        rows = piece(0 * WHOLE, mesh, Shard(0))
+        assert ends.recv(into=rows).result(WAIT) is rows and torch.equal(rows.to_local(), WHOLE[4:])
         into = piece(0 * WHOLE, mesh, Replicate())
         assert torch.equal(ends.recv(into=into).result(WAIT).to_local(), WHOLE)
         got = [ends.recv().result(WAIT), *map(load_state, [state, stored_by_the_first_release])]
@@ -146,3 +125,50 @@ def test_a_call_may_carry_every_piece_but_only_its_own_mixes_with_a_members_tens
             piece(0 * WHOLE, mesh, Shard(0)).copy_(other)
         with pytest.raises(RuntimeError, match="another rank's piece"):
             other.full_tensor()
+
+
+@pytest.mark.parametrize("rows", [8, 200_000], ids=["pushed", "pulled"])
+def test_a_piece_is_filled_from_any_message_that_holds_its_region(ends, rows):
+    whole = torch.rand(rows, 6)
+    fused = torch.zeros(4, 5)
+    into = {
+        "a": Slice(fused[:, :2], (1, 3), whole.shape),
+        "b": Slice(fused[:3, 2:], (4, 2), whole.shape),
+        "step": 0,
+    }
+    sent = {"a": whole.T.contiguous().T, "b": Slice(whole[2:, 1:], (2, 1), whole.shape), "step": 5}
+    got = ends.pass_on(sent, into=into)
+    assert got == into | {"step": 5}
+    assert torch.equal(fused[:, :2], whole[1:5, 3:5]) and not fused[3, 2:].any()
+    assert torch.equal(fused[:3, 2:], whole[4:7, 2:5])
+
+
+def test_a_slice_arrives_as_one_and_fills_only_what_it_holds(ends):
+    ends.send({"w": Slice(WHOLE[2:4].numpy(), (2, 0), (8, 3))}).result(WAIT)
+    for offsets, shape in [((3, 0), (8, 3)), ((2, 0), (9, 3))]:
+        into = Slice(torch.zeros(2, 3).numpy(), offsets, shape)
+        with pytest.raises(ConfigError, match=r"\['w'\] the message has the piece \[2:4, 0:3\]"):
+            ends.recv(into={"w": into}).result(WAIT)
+        assert not into.tensor.any()
+    got = ends.recv().result(WAIT)["w"]
+    assert (got.tensor.tolist(), got.offsets, got.shape) == (WHOLE[2:4].tolist(), (2, 0), (8, 3))
+    with pytest.raises(ConfigError, match="only the piece"):
+        dump_state(got, pickle.Pickler)
+
+
+@pytest.mark.parametrize(
+    ("bad", "problem"),
+    [
+        (Slice(WHOLE, (1, 0), (8, 3)), "outside its whole"),
+        (Slice(WHOLE, (-1, 0), (9, 3)), "outside its whole"),
+        (Slice(WHOLE, (0,), (8, 3)), "number of axes"),
+        (Slice(WHOLE, (0.5, 0), (9, 3)), "whole number"),
+        (Slice(WHOLE, 0, 8), "whole number"),
+        (Slice([1, 2], (0,), (2,)), "holds a list"),
+    ],
+)
+def test_a_bad_slice_is_refused_by_its_key(ends, bad, problem):
+    with pytest.raises(ConfigError, match=rf"value\['w'\] .*{problem}"):
+        ends.send({"w": bad})
+    with pytest.raises(ConfigError, match=rf"into\['w'\] .*{problem}"):
+        ends.recv(into={"w": bad})
