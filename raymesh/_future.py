@@ -198,6 +198,14 @@ def has_failed(future: Future[Any]) -> bool:
     return future._state is _FAILED
 
 
+def failure_in(future: Future[Any]) -> BaseException | None:
+    """What awaiting it would raise. This doesn't count as retrieving it."""
+    if future._state is _CANCELLED:
+        return asyncio.CancelledError()
+    error: BaseException | None = future._outcome if future._state is _FAILED else None
+    return error
+
+
 def ignore_failure(future: Future[T]) -> Future[T]:
     """Don't warn if it fails and nobody looks."""
     future._retrieved = True
@@ -255,11 +263,12 @@ FINISHED: Future[None] = Future()
 finish(FINISHED, None)
 
 
-def chain(source: Future[T], target: Future[T]) -> None:
-    """End `target` as `source` ends. Ending `target` first cancels `source`."""
+def chain(source: Future[T], target: Future[T], *, cancel: bool = True) -> None:
+    """End `target` as `source` ends. With `cancel`, ending `target` first cancels `source`."""
     ignore_failure(source)
     source.add_done_callback(lambda _: target._settle(source._state, source._outcome))
-    target.add_done_callback(lambda _: source.cancel())
+    if cancel:
+        target.add_done_callback(lambda _: source.cancel())
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 _SHOWN_DECISIONS = 15
+_SHOWN_MEMBERS = 6
 
 
 @dataclass(frozen=True)
@@ -62,6 +63,17 @@ class RouteStatus:
 
 
 @dataclass(frozen=True)
+class KeyStatus:
+    key: str
+    version: int
+    nbytes: int
+    holders: tuple[str, ...]
+    """The members that hold some of this version, each as `group[rank]`."""
+    lag: dict[str, int]
+    """For each member that has fetched the key, how many versions it is behind."""
+
+
+@dataclass(frozen=True)
 class DecisionStatus:
     time: float
     """Seconds since the epoch."""
@@ -82,6 +94,7 @@ class Status:
     leases: tuple[LeaseStatus, ...]
     routes: tuple[RouteStatus, ...]
     decisions: tuple[DecisionStatus, ...]
+    published: tuple[KeyStatus, ...] = ()
 
     @property
     def members(self) -> tuple[MemberStatus, ...]:
@@ -112,6 +125,7 @@ class Status:
         yield "Members", [_MEMBER_COLUMNS, *(r for g in self.groups for r in _member_rows(g))]
         yield "Leases", [_LEASE_COLUMNS, *map(_lease_row, self.leases)]
         yield "Routes", [_ROUTE_COLUMNS, *map(_route_row, self.routes)]
+        yield "Published", [_KEY_COLUMNS, *map(_key_row, self.published)]
         recent = sorted(self.decisions, key=lambda decision: decision.time)[-_SHOWN_DECISIONS:]
         yield "Recent decisions", [_DECISION_COLUMNS, *map(_decision_row, recent)]
 
@@ -140,6 +154,7 @@ _LEASE_COLUMNS = (
     *("priority", "expires in", "waiting for"),
 )
 _ROUTE_COLUMNS = ("from", "to", "transport", "moved", "rejected")
+_KEY_COLUMNS = ("key", "version", "size", "holders", "readers", "versions behind")
 _DECISION_COLUMNS = ("time", "subject", "action", "reason")
 
 
@@ -170,6 +185,17 @@ def _lease_row(lease: LeaseStatus) -> Sequence[object]:
 def _route_row(route: RouteStatus) -> Sequence[object]:
     rejected = "; ".join(f"{name}: {reason}" for name, reason in route.rejected.items())
     return route.source, route.target, route.transport, _size(route.bytes_moved), rejected
+
+
+def _key_row(key: KeyStatus) -> Sequence[object]:
+    furthest = sorted(key.lag.items(), key=lambda each: -each[1])
+    behind = _some([f"{reader}: {lag}" for reader, lag in furthest if lag])
+    return key.key, key.version, _size(key.nbytes), _some(key.holders), len(key.lag), behind
+
+
+def _some(names: Sequence[str]) -> str:
+    more = len(names) - _SHOWN_MEMBERS
+    return ", ".join(names[:_SHOWN_MEMBERS]) + (f" and {more} more" if more > 0 else "")
 
 
 def _decision_row(decision: DecisionStatus) -> Sequence[object]:

@@ -23,7 +23,7 @@ _CLEAR_SCREEN = "\x1b[H\x1b[2J"
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, one line per reading.")
 @click.option("--watch", is_flag=True, help="Read again every two seconds, until Ctrl-C.")
 def status(address: str | None, name: str | None, as_json: bool, watch: bool) -> None:
-    """Show a running mesh: nodes, members, leases, routes and decisions."""
+    """Show a running mesh: nodes, members, leases, routes, published keys and decisions."""
     with connected(address) as out, contextlib.suppress(KeyboardInterrupt):
         while True:
             meshes = _read(name)

@@ -13,7 +13,8 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raymesh._control.agent import Agent
-from raymesh._control.state import CoordinatorState, MemberRecord, Signal
+from raymesh._control.state import CoordinatorState, MemberRecord
+from raymesh._event_loop import Signal
 from raymesh._messages import CONCURRENCY, NAMESPACE
 from raymesh._messages.actor_ref import ActorRef, Method
 from raymesh._messages.api import AgentApi, MemberApi

@@ -17,18 +17,19 @@ from ray.exceptions import RayError
 from raymesh import _messages as messages
 from raymesh._control.cluster import ClusterView
 from raymesh._control.lease import Lease
-from raymesh._control.publishing import PublishingDirectory
 from raymesh._control.rendezvous import RendezvousTable
 from raymesh._control.scaler import Scaler
 from raymesh._control.state import CoordinatorState, Mailbox, MemberRecord
 from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.liveness import until_dead
-from raymesh._status import Status
+from raymesh._status import KeyStatus, Status
 from raymesh._tasks import TaskOwner
 from raymesh.errors import ConfigError, RaymeshError, TransportError
 from raymesh.transport._facade import (
+    Directory,
     Losses,
     Negotiation,
+    Request,
     Route,
     lost_error,
     negotiate,
@@ -57,7 +58,7 @@ class Coordinator:
         self._leases: dict[str, Lease] = {}
         self._losses = Losses()
         self._ended_leases = Losses()
-        self._published = PublishingDirectory(self._state)
+        self._published = Directory(self._state.post, self._state.until_taken, self._state.now)
         self._running = asyncio.Event()
         self._closing = False
         self._actor = ray.get_runtime_context().current_actor
@@ -126,7 +127,11 @@ class Coordinator:
                 member.address, member.admitted = address, True
         error = TransportError(f"group {lease.group!r} went on to generation {roster.generation}")
         self._rendezvous.abort(lease.id, error, before=roster.generation)
-        self._published.moved_on(lease.id)
+        members = {address.id for address in roster.addresses}
+        self._published.on_generation(lease.group, roster.generation, members)
+        for address in roster.addresses:
+            if address.id in self._losses:
+                self._published.meetings.on_lost(address, self._losses[address.id])
         self._state.stale.set()
 
     async def member_ready(self, member_id: str) -> None:
@@ -158,6 +163,7 @@ class Coordinator:
             leases=tuple(lease.status() for lease in self._leases.values()),
             routes=tuple(routes),
             decisions=tuple(self._state.decisions),
+            published=tuple(self._published_status()),
         )
 
     # Members
@@ -197,6 +203,7 @@ class Coordinator:
             member.returned_in = generation
             error = returned_error(member.address, "reach this rendezvous")
             self._rendezvous.abort(member.arrival.lease, error, before=generation + 1)
+            self._published.meetings.on_returned(member.address, generation)
 
     async def had_rendezvous(self, member_id: str) -> bool:
         return member_id in self._state.members and self._state.members[member_id].had_rendezvous
@@ -204,15 +211,16 @@ class Coordinator:
     async def leave_rendezvous(self, ticket: str) -> None:
         self._rendezvous.withdraw(ticket)
 
-    async def publish(self, member: str, key: str, host: str) -> int:
-        return self._published.publish(key, self._live(member), host)
+    async def publishing(self, member: str, request: Request[Any]) -> Any:
+        self._live(member)
+        return await self._published.handle(member, request)
 
-    async def locate(self, search: messages.Search) -> messages.Source | None:
-        self._live(search.member)
-        return await self._published.locate(search)
-
-    async def finish_search(self, search: messages.Search, version: int | None) -> None:
-        self._published.finish(search, version)
+    def _published_status(self) -> Iterable[KeyStatus]:
+        members = self._state.members
+        for key, version, nbytes, holders, readers in self._published.report():
+            lag = {_label(members[each]): version - read for each, read in readers.items()}
+            labels = tuple(_label(members[each]) for each in holders if each in members)
+            yield KeyStatus(key, version, nbytes, labels, dict(sorted(lag.items())))
 
     def _on_task_error(self, error: BaseException) -> None:
         trace = "".join(traceback.format_exception(error))
@@ -238,6 +246,7 @@ class Coordinator:
             for lease in [lease for lease in self._leases.values() if lease.problem]:
                 self._refuse(lease)
             self._cluster.check_health()
+            self._published.tick()
             self._running.set()
             if self._shared and not self._drivers and self._state.now() > _FIRST_DRIVER_TIMEOUT:
                 break
@@ -285,7 +294,9 @@ class Coordinator:
             self._state.post(recipient, loss)
         for member in members:
             ray.kill(member.actor.handle)
-        self._published.forget_lost()
+        for member in members:
+            shrinking = planned and member.arrival.lease not in self._ended_leases
+            self._published.on_lost(member.address, reason, shrinking=shrinking)
         self._cluster.expect_change()
 
     def _refuse(self, lease: Lease) -> None:
@@ -298,7 +309,7 @@ class Coordinator:
         self._ended_leases.add(key, reason)
         if lease := self._leases.get(key):
             self._lose(lease.live_members(), reason, planned=True)
-            self._published.moved_on(key)
+            self._published.on_closed(lease.group, reason)
             del self._leases[key]
             lease.release_all()
             self._state.record(lease.group, "release", reason)

@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raymesh._control.cluster import ClusterView
-from raymesh._control.state import MemberRecord, Signal
+from raymesh._control.state import MemberRecord
+from raymesh._event_loop import Signal
 from raymesh._future import all_of
 from raymesh._messages import RendezvousArrival
 from raymesh._messages.api import AgentApi

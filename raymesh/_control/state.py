@@ -1,14 +1,13 @@
 """What the parts of the coordinator share: a clock, the members, mailboxes and the decision log."""
 
 import asyncio
-import contextlib
 import time
 from collections import deque
 from dataclasses import dataclass, field
 
 from ray.util.metrics import Counter
 
-from raymesh._event_loop import wake
+from raymesh._event_loop import Signal
 from raymesh._log import Log
 from raymesh._messages import Event, MemberArrival, Settings
 from raymesh._messages.actor_ref import ActorRef
@@ -30,27 +29,6 @@ class Clock:
         previous, self._read_at = self._read_at, time.monotonic()
         self._elapsed += min(self._read_at - previous, _LONGEST_STEP)
         return self._elapsed
-
-
-class Signal:
-    """Wakes whoever is waiting at the moment."""
-
-    def __init__(self) -> None:
-        self._waiters: set[asyncio.Future[None]] = set()
-
-    def fire(self) -> None:
-        for waiter in self._waiters:
-            wake(waiter)
-
-    async def wait(self, timeout: float | None = None) -> None:
-        waiter = asyncio.get_running_loop().create_future()
-        self._waiters.add(waiter)
-        try:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(timeout):
-                    await waiter
-        finally:
-            self._waiters.discard(waiter)
 
 
 @dataclass(eq=False)
@@ -81,6 +59,7 @@ class Mailbox:
     taken: int = 0
     """How many earlier events the recipient has confirmed."""
     arrived: Signal = field(default_factory=Signal)
+    confirmed: Signal = field(default_factory=Signal)
 
 
 class CoordinatorState:
@@ -114,11 +93,20 @@ class CoordinatorState:
         while mailbox := self.mailboxes.get(recipient):
             del mailbox.events[: max(taken - mailbox.taken, 0)]
             mailbox.taken = max(taken, mailbox.taken)
+            mailbox.confirmed.fire()
             if mailbox.events:
                 return list(mailbox.events)
             await mailbox.arrived.wait()
         return None
 
+    async def until_taken(self, recipient: str) -> None:
+        """Until it has dealt with the events posted so far, or is gone."""
+        if mailbox := self.mailboxes.get(recipient):
+            posted = mailbox.taken + len(mailbox.events)
+            while recipient in self.mailboxes and mailbox.taken < posted:
+                await mailbox.confirmed.wait()
+
     def close_mailbox(self, recipient: str) -> None:
         if mailbox := self.mailboxes.pop(recipient, None):
+            mailbox.confirmed.fire()
             mailbox.arrived.fire()

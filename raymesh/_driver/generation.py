@@ -33,6 +33,7 @@ class Generation:
         self._session, self._tasks, self._log = session, tasks, log
         self._group_failure = group_failure
         self._calls: set[Future[Any]] = set()
+        self._numbers = itertools.count()
 
     def call(
         self,
@@ -49,6 +50,7 @@ class Generation:
             fail(outcome, refusal)
             return outcome
         packed = self._callees[0].pack(fn, args, kwargs)
+        packed = packed._replace(shared=f"{self.number}.{next(self._numbers)}")
         calls = [callee.call(packed, watched) for callee in self._callees]
         futures = [future for future, _ in calls]
         finished, failed = itertools.count(1), itertools.count()

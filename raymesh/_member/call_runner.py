@@ -44,6 +44,10 @@ def refuse_generator(function: Any) -> None:
 class Call:
     task: "asyncio.Task[Any] | None" = None
     plain: bool = False
+    shared: str = ""
+    """The same on every rank of a `group.call`."""
+    counts: dict[int, dict[Any, Any]] = field(default_factory=dict)
+    """Of what it has done together with the other ranks, by generation."""
     started: bool = False
     ended: bool = False
     cancelled: bool = False
@@ -80,11 +84,27 @@ def interruptible(in_group: bool, start: Callable[..., Future[T]], *args: Any) -
     # Not even started, since it might meet the calls of a later generation.
     future: Future[T] = Future() if in_group and call.group_error else start(*args)
     if future is not FINISHED:
-        call.waits[future] = in_group
-        future.add_done_callback(call.waits.pop)
-        if error := call.group_error if in_group else call.error:
-            fail(future, error)
+        _watch(call, in_group, future)
     return future
+
+
+def fail_with_call(in_group: bool, future: Future[Any]) -> None:
+    """The same for an operation that has started."""
+    if (call := _current.get()) is not None and not call.ended:
+        _watch(call, in_group, future)
+
+
+def current_group_call() -> Call | None:
+    """Also in a task that has outlived it."""
+    call = _current.get()
+    return call if call is not None and call.shared else None
+
+
+def _watch(call: Call, in_group: bool, future: Future[Any]) -> None:
+    call.waits[future] = in_group
+    future.add_done_callback(call.waits.pop)
+    if error := call.group_error if in_group else call.error:
+        fail(future, error)
 
 
 def watch_other_ranks() -> Future[None]:
@@ -138,12 +158,12 @@ class CallRunner:
         threading.Thread(target=self._work, name="raymesh-member", daemon=True).start()
 
     async def run(
-        self, caller_id: str, number: int, function: Callable[[], Any], is_async: bool
+        self, caller_id: str, number: int, function: Callable[[], Any], is_async: bool, shared: str
     ) -> Any:
         caller = self._callers[caller_id]
         if number < caller.turn or number in caller.skipped:
             return None
-        call = caller.calls[number] = Call(plain=not is_async)
+        call = caller.calls[number] = Call(plain=not is_async, shared=shared)
         if ending := self._endings.pop((caller_id, number), None):
             ending(call)
         try:

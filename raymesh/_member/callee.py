@@ -35,6 +35,8 @@ class PackedCall(NamedTuple):
 
     name: str
     payload: Any
+    shared: str = ""
+    """Tells a call to a whole group from that group's others."""
 
 
 class Callee:
@@ -82,7 +84,8 @@ class Callee:
                 return future, number
             try:
                 # As one list: Ray serializes each argument apart, and lists without pickling.
-                answer = self.actor.submit(MemberApi.call, [_CALLER, number, packed.payload])
+                request = [_CALLER, number, packed.payload, packed.shared]
+                answer = self.actor.submit(MemberApi.call, request)
             except Exception as error:
                 future.cancel()
                 why = error.__cause__ or error  # Ray's own message buries it.

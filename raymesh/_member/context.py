@@ -1,5 +1,6 @@
 """`raymesh.context()`: what a member knows about itself, and its ways to reach the others."""
 
+import functools
 from collections.abc import Callable
 from datetime import timedelta
 from numbers import Integral
@@ -9,12 +10,12 @@ from raymesh import _fork
 from raymesh._accelerators import torch_device
 from raymesh._future import Future
 from raymesh._member.attempt import Attempt
-from raymesh._member.call_runner import block_on, interruptible
+from raymesh._member.call_runner import block_on, fail_with_call, interruptible
 from raymesh._member.handle import Member, address_of
 from raymesh._member.publishing import Published
 from raymesh._member.state import MemberState
 from raymesh.errors import ConfigError
-from raymesh.transport._facade import Address, Route
+from raymesh.transport._facade import Address, Route, Together
 
 if TYPE_CHECKING:
     import torch
@@ -96,15 +97,46 @@ class Context:
         in_group, recv = address.group == self._group, self._endpoint.recv
         return interruptible(in_group, recv, address, tag, into, generation)
 
-    def publish(self, key: str, value: Any) -> Future[int]:
-        """Copy `value` before returning, and make the copy the key's newest version."""
-        _fork.refuse_in_child(self._depth)
-        return self._state.publishing.publish(key, value)
+    def publish(
+        self, key: str, value: Any, *, together: bool = False, dtype: "torch.dtype | None" = None
+    ) -> Future[int]:
+        """Copy `value` before returning, and make the copy the key's newest version.
 
-    def fetch(self, key: str, *, into: Any = None, min_version: int = 1) -> Future[Published]:
-        """Wait for `min_version` of the key, then get its newest version."""
+        With `together`, every rank calls it, and their values make one version.
+        """
+        return self._state.publishing.publish(key, value, self._ranks("publish", together), dtype)
+
+    def fetch(
+        self,
+        key: str,
+        *,
+        into: Any = None,
+        min_version: int = 1,
+        together: bool = False,
+        partial: bool = False,
+        cast: bool = False,
+        copy: bool = True,
+    ) -> Future[Published]:
+        """Wait for `min_version` of the key, then get its newest version, in `into`'s layout.
+
+        With `together`, every rank calls it, and all get the same version or all fail.
+        """
+        return self._state.publishing.fetch(
+            key,
+            Published,
+            functools.partial(fail_with_call, together),
+            into=into,
+            min_version=min_version,
+            together=self._ranks("fetch", together),
+            partial=partial,
+            cast=cast,
+            copy=copy,
+        )
+
+    def unpublish(self, key: str) -> Future[None]:
+        """Free the key everywhere, once its readers are done."""
         _fork.refuse_in_child(self._depth)
-        return interruptible(False, self._state.publishing.fetch, key, into, min_version)
+        return self._state.publishing.unpublish(key)
 
     def route(self, to: int | Member, device: "str | torch.device" = "cpu") -> Future[Route]:
         """How large tensors on `device` would travel to `to`, and why."""
@@ -162,6 +194,15 @@ class Context:
                 f"group {self.group!r} has ranks 0 to {len(roster.addresses) - 1}, not {rank}"
             )
         return roster.addresses[rank], roster.generation
+
+    def _ranks(self, operation: str, together: bool) -> Together | None:
+        _fork.refuse_in_child(self._depth)
+        if together not in (True, False):
+            raise ConfigError(f"together is True or False, not {together!r:.80}")
+        if not together:
+            return None
+        self._state.rendezvous.check_possible(f"{operation}(together=True)")
+        return self._state.calls.together(self._state.position)
 
     def _running(self, operation: str) -> Attempt:
         _fork.refuse_in_child(self._depth)

@@ -15,7 +15,7 @@ from ray.cloudpickle import CloudPickler
 
 from raymesh import _messages as messages
 from raymesh._accelerators import read_binding
-from raymesh._event_loop import forbid_blocking, run_forever
+from raymesh._event_loop import forbid_blocking, on_loop, run_forever
 from raymesh._log import Log
 from raymesh._member import context, main_thread, payloads
 from raymesh._member.attempt import Attempt
@@ -23,6 +23,7 @@ from raymesh._member.call_runner import CallRunner
 from raymesh._member.callee import declare_lost
 from raymesh._member.collector import collector_paused
 from raymesh._member.failure import failure_of
+from raymesh._member.publishing import DirectoryClient
 from raymesh._member.state import MemberState
 from raymesh._member.traffic import report_traffic
 from raymesh._messages import Failure
@@ -35,6 +36,8 @@ from raymesh.transport._facade import (
     Endpoint,
     Host,
     LocalState,
+    PublishingService,
+    Release,
     Transport,
     memory_domain,
     register,
@@ -92,18 +95,25 @@ class MemberHost:
             lambda case: self._coordinator.ask(CoordinatorApi.negotiate, case),
         )
         self._endpoint = Endpoint(local)
+        directory = DirectoryClient(self._coordinator, local.address.id)
+        pieces = splitter(CloudPickler, numbered=True)
+        self._publishing = await PublishingService.start(local, pieces, directory)
         self._calls = CallRunner(lambda: local.address)
         self._facts = messages.MemberFacts(
             self._coordinator.mesh, local.address, slot.node_id, os.getpid(), binding
         )
         arrival = messages.MemberArrival(lease, slot.id, self._facts, runtime.current_actor)
         self._note(await self._coordinator.ask(CoordinatorApi.join, arrival))
-        self._endpoint.tasks.start(self._follow_events())
-        self._endpoint.tasks.start(report_traffic(self._endpoint, self._coordinator))
+        endpoints = [self._endpoint, self._publishing.endpoint]
+        # On the loop that the user's code can't block, since relays must hear of losses.
+        self._publishing.endpoint.tasks.start(self._follow_events())
+        self._endpoint.tasks.start(report_traffic(endpoints, self._coordinator))
         return self._facts
 
     async def construct(self, roster: messages.Roster, constructor: Any) -> Failure | None:
-        self._state = MemberState(self._facts, roster, self._endpoint, self._coordinator)
+        self._state = MemberState(
+            self._facts, roster, self._endpoint, self._publishing, self._coordinator
+        )
         context.current = context.Context(self._state)
         instance = await self._calls.on_thread(lambda: [self._make_instance(constructor)])
         if isinstance(instance, Failure):
@@ -120,7 +130,7 @@ class MemberHost:
             raise failure.error
 
     async def call(self, request: list[Any]) -> Any:
-        caller, number, payload = request
+        caller, number, payload, shared = request
         try:
             fn, args, kwargs = payloads.unpack(payload)
         except (Exception, SystemExit) as error:
@@ -128,7 +138,8 @@ class MemberHost:
             return failure_of(error, self._endpoint.local.address)
         function = getattr(type(self._instance), fn) if isinstance(fn, str) else fn
         bound = functools.partial(function, self._instance, *args, **kwargs)
-        return await self._calls.run(caller, number, bound, inspect.iscoroutinefunction(function))
+        is_async = inspect.iscoroutinefunction(function)
+        return await self._calls.run(caller, number, bound, is_async, shared)
 
     @_control_method
     async def cancel(self, caller: str, number: int) -> None:
@@ -193,12 +204,17 @@ class MemberHost:
         os._exit(1)
 
     def _note(self, event: messages.Event) -> None:
-        if isinstance(event, messages.Superseded):
-            self._endpoint.snapshots.retire(event.key, below=event.version)
+        if isinstance(event, Release):
+            self._publishing.on_release(event)
         elif isinstance(event, messages.Loss):
-            for member_id, reason in event.reasons.items():
-                self._endpoint.declare_dead(member_id, reason)
-                declare_lost(member_id, reason, planned=event.planned)
+            for endpoint in (self._endpoint, self._publishing.endpoint):
+                on_loop(endpoint.loop, self._declare_lost, endpoint, event)
+
+    def _declare_lost(self, endpoint: Endpoint, loss: messages.Loss) -> None:
+        for member_id, reason in loss.reasons.items():
+            endpoint.declare_dead(member_id, reason)
+            if endpoint is self._endpoint:
+                declare_lost(member_id, reason, planned=loss.planned)
 
 
 if TYPE_CHECKING:

@@ -30,14 +30,17 @@ class RendezvousClient:
 
     def exchange(self, purpose: str, value: Any, *, wants_port: bool) -> Future[list[Any]]:
         """Every rank's value, or with `wants_port` its address and a free port."""
+        self.check_possible(purpose)
+        self.has_taken_port |= wants_port
+        return interruptible(True, self._arrive, purpose, value, wants_port)
+
+    def check_possible(self, purpose: str) -> None:
         _fork.refuse_in_child(self._depth)
         if self.joining:
             raise ConfigError(
                 f"{purpose} needs every rank, so a member that joins a running group can't do it "
                 "in __init__. Do it in a method, and call that after spawn and after each refresh."
             )
-        self.has_taken_port |= wants_port
-        return interruptible(True, self._arrive, purpose, value, wants_port)
 
     def _arrive(self, purpose: str, value: Any, wants_port: bool) -> Future[list[Any]]:
         ticket, me = secrets.token_hex(8), self._position()

@@ -3,22 +3,28 @@
 from raymesh._member.attempt import Attempt
 from raymesh._member.position import Position
 from raymesh._member.process_group import ProcessGroup
-from raymesh._member.publishing import Publishing
+from raymesh._member.publishing import CallCounter
 from raymesh._member.rendezvous import RendezvousClient
 from raymesh._messages import MemberFacts, Roster
 from raymesh._messages.coordinator_link import CoordinatorLink
-from raymesh.transport._facade import Endpoint
+from raymesh.transport._facade import Endpoint, PublishingService
 
 
 class MemberState:
     def __init__(
-        self, facts: MemberFacts, roster: Roster, endpoint: Endpoint, coordinator: CoordinatorLink
+        self,
+        facts: MemberFacts,
+        roster: Roster,
+        endpoint: Endpoint,
+        publishing: PublishingService,
+        coordinator: CoordinatorLink,
     ) -> None:
         self.facts = facts
         self.endpoint = endpoint
+        self.publishing = publishing
+        self.calls = CallCounter()
         self.attempt: Attempt | None = None
         self._apply(roster)
-        self.publishing = Publishing(endpoint, coordinator)
         self.process_group = ProcessGroup(facts.address.host, lambda: self.position)
         self.rendezvous = RendezvousClient(
             facts.address.id, coordinator, endpoint.local.log, lambda: self.position
@@ -36,5 +42,7 @@ class MemberState:
         local = self.endpoint.local
         self.roster, self.position = roster, Position.of(self.facts, roster)
         local.address = roster.addresses[self.position.rank]
+        other = self.publishing.endpoint.local
+        other.address = local.address._replace(port=other.address.port)
         local.log.context.update(rank=self.position.rank, generation=roster.generation)
         self.endpoint.enter_generation(roster.generation)

@@ -8,7 +8,7 @@ from raymesh._accelerators import Binding
 from raymesh._scaling.scale import Scale
 from raymesh._status import RouteStatus
 from raymesh.errors import RaymeshError
-from raymesh.transport._facade import Address
+from raymesh.transport._facade import Address, Release
 
 NAMESPACE = "raymesh"
 COORDINATOR_PREFIX = "coordinator:"
@@ -180,32 +180,6 @@ class RendezvousArrival:
     wants_port: bool
 
 
-@dataclass(frozen=True)
-class Search:
-    """A reader's question: who holds this key?"""
-
-    member: str
-    ticket: str
-    key: str
-    min_version: int
-    host: str
-    unreachable: frozenset[str]
-
-
-@dataclass(frozen=True)
-class Source:
-    holder: Address
-    version: int
-    replicate: bool
-    """Whether this reader is to become its host's holder."""
-
-
-@dataclass(frozen=True)
-class Superseded:
-    key: str
-    version: int
-
-
 # Between the coordinator and an agent
 
 
@@ -216,4 +190,4 @@ class Heartbeat:
     """The watched processes that a signal has stopped."""
 
 
-Event = PresenceLost | SlotOffer | Refusal | Loss | Superseded
+Event = PresenceLost | SlotOffer | Refusal | Loss | Release

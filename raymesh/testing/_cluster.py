@@ -119,6 +119,15 @@ class Cluster:
     def reconnect_node(self, node: Node) -> None:
         self._network_of(node).connect(self._host(node))
 
+    def limit_bandwidth(self, node: Node, bits_per_second: float | None) -> None:
+        """Slow the node's link in each direction, or with `None` stop that. Needs `hosts=True`."""
+        if self._network is None:
+            raise ConfigError("only the nodes of a Cluster(hosts=True) have links to limit")
+        rate = bits_per_second
+        if rate is not None and not (isinstance(rate, int | float) and 8000 <= rate <= 1e12):
+            raise ConfigError(f"bits_per_second is from 8e3 to 1e12, such as 200e6, not {rate!r}")
+        self._network.limit(self._host(node), self._supervisor(node), rate)
+
     def close(self) -> None:
         """End every node, after disconnecting this process from them. May be repeated."""
         with self._lock:

@@ -16,9 +16,14 @@ _RESERVED_FOR_BENCHMARKS = ipaddress.IPv4Network("198.18.0.0/15")
 
 UNSHARE = ["unshare", "--net", "--mount", "--ipc"]
 HOST_DEVICE = "eth0"
+_BURST_SECONDS = 0.002
+_LARGEST_PACKET = 72 * 1024  # Before the kernel cuts it up.
+_QUEUE = "20ms"
 
 
 def _run(command: str, *paths: str | Path) -> str:
+    if not shutil.which(command.split()[0]):
+        raise ConfigError(f"test hosts need `{command}`: install iproute2 and util-linux")
     done = subprocess.run([*command.split(), *paths], capture_output=True, text=True)
     if done.returncode:
         raise ConfigError(f"test hosts need `{command}`, which failed: {done.stderr.strip()}")
@@ -71,6 +76,17 @@ class HostNetwork:
     def cut(self, host: int) -> None:
         # The host's own link stays up, so that packets vanish without an error.
         _run(f"ip link set {self.port(host)} nomaster")
+
+    def limit(self, host: int, pid: int, bits_per_second: float | None) -> None:
+        """A queue only slows what leaves through it, so each end of the cable gets one."""
+        inside = f"nsenter --net --target {pid} tc" if host > 1 else "tc"
+        own_device = HOST_DEVICE if host > 1 else self.port(0)
+        for tc, device in (("tc", self.port(host)), (inside, own_device)):
+            queue = "pfifo_fast"
+            if bits_per_second is not None:
+                burst = max(round(bits_per_second / 8 * _BURST_SECONDS), _LARGEST_PACKET)
+                queue = f"tbf rate {round(bits_per_second)}bit burst {burst} latency {_QUEUE}"
+            _run(f"{tc} qdisc replace dev {device} root {queue}")
 
     def plug(self, host: int, pid: int) -> None:
         """Give the namespace of `pid` a cable to the bridge."""

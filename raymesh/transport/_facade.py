@@ -11,6 +11,9 @@ from raymesh.transport._messaging.peer import Losses, lost_error, returned_error
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.address import Address, interface_of
 from raymesh.transport._net.handshake import is_listening
+from raymesh.transport._publishing.directory import Directory
+from raymesh.transport._publishing.requests import Release, Request
+from raymesh.transport._publishing.service import PublishingService, Together
 from raymesh.transport._registry import available, lookup, register, registered_by_user
 from raymesh.transport._values.packed import PackedValue
 from raymesh.transport._values.pieces import disown
@@ -21,6 +24,7 @@ from raymesh.transport._values.stored_state import dump_state, load_state
 
 __all__ = [
     "Address",
+    "Directory",
     "Endpoint",
     "Host",
     "LocalState",
@@ -28,8 +32,12 @@ __all__ = [
     "Negotiation",
     "PackedValue",
     "PointerTable",
+    "PublishingService",
+    "Release",
+    "Request",
     "Route",
     "Slice",
+    "Together",
     "Transport",
     "available",
     "deserialize",

@@ -1,6 +1,7 @@
 """What a back end implements."""
 
 import mmap
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -46,7 +47,7 @@ class Channel(ABC):
 
     Each `send` meets a `recv` whose buffers have the same lengths. Buffers are non-empty, at most
     16 MiB in all, and valid only during the call: `memoryview`s on a `cpu` channel, and flat
-    `uint8` tensors on any other. Calls run on the member's event loop and must not block it. After
+    `uint8` tensors on any other. Calls run on an event loop and must not block it. After
     an exception or a cancellation the channel is closed and never used again.
     """
 
@@ -71,12 +72,23 @@ class SharingChannel(Channel):
         """At the sending end, between transfers."""
 
     @abstractmethod
+    async def receive_shared(self) -> int:
+        """The descriptor that the other end shares next, for the caller to close."""
+
     async def map_shared(self) -> mmap.mmap:
-        """Map, read-only, the memory that the other end shares next."""
+        """Its memory, read-only."""
+        descriptor = await self.receive_shared()
+        try:
+            return mmap.mmap(descriptor, 0, prot=mmap.PROT_READ)
+        finally:
+            os.close(descriptor)
 
 
 class Transport(ABC):
-    """A back end. It is created on first use, once per process, off the event loop."""
+    """A back end. It is created on first use, off the event loop that it then serves.
+
+    A member has two loops: its own for messages, and another for published values.
+    """
 
     name: ClassVar[str]
     devices: ClassVar[frozenset[str]] = frozenset({"cpu"})

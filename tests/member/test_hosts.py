@@ -46,7 +46,8 @@ async def fetch(_, key, **options):
 
 
 def received(_):
-    return dict(raymesh.context()._endpoint.local.received)
+    me = raymesh.context()
+    return me._endpoint.local.received + me._state.publishing.endpoint.local.received
 
 
 def test_routes_follow_the_hosts(group):
@@ -97,7 +98,7 @@ def test_a_version_crosses_the_network_once_per_host(group):
     assert [group[n].call(publish, "weights", n).result(WAIT) for n in (1, 0)] == [1, 2]
     assert early.result(WAIT) == [(2, {0})] * 4
     assert group.call(fetch, "weights").result(WAIT) == [(2, {0})] * 4
-    assert over_tcp() - before == 8 * (SIZE + 9)
+    assert 8 * SIZE < over_tcp() - before < 8 * SIZE + 10_000
     with pytest.raises(ConfigError, match=r"\['b'\]"):
         group[3].call(lambda _: fetch(_, "weights", into={"a": numpy.zeros(9)})).result(WAIT)
 

@@ -108,7 +108,7 @@ class ShmChannel(SharingChannel):
     def share(self, descriptor: int) -> None:
         socket.send_fds(self._stream.connection, _SIGNAL, [descriptor])
 
-    async def map_shared(self) -> mmap.mmap:
+    async def receive_shared(self) -> int:
         while True:
             try:
                 _, descriptors, _, _ = socket.recv_fds(self._stream.connection, 1, 1)
@@ -117,10 +117,7 @@ class ShmChannel(SharingChannel):
                 await self._stream.readable()
         if not descriptors:
             raise ConnectionResetError("the other end shared no memory")
-        try:
-            return mmap.mmap(descriptors[0], 0, prot=mmap.PROT_READ)
-        finally:
-            os.close(descriptors[0])
+        return descriptors[0]
 
     def close(self) -> None:
         self._stream.close()

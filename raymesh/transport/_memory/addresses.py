@@ -54,9 +54,9 @@ def bare_views(starts: list[int], ends: list[int]) -> list[Any]:
     return list(map(_ADDRESS_SPACE.__getitem__, map(slice, starts, ends)))
 
 
-def bare_view_of(memory: Any) -> memoryview:
-    """The caller holds `memory`. The view never counts as read-only, which would cost a copy."""
-    return bare_view(_address_of(memoryview(memory)), len(memory))
+def start_of_buffer(memory: Any) -> int:
+    """The caller holds `memory`."""
+    return _address_of(memoryview(memory))
 
 
 class Regions(NamedTuple):

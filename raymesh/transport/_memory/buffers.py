@@ -4,6 +4,7 @@ import bisect
 import contextlib
 import itertools
 import mmap
+import threading
 import time
 import weakref
 from collections import deque
@@ -59,17 +60,20 @@ class Pool:
         # Finalizers run on any thread at any moment, so they only append.
         self._returned: deque[tuple[mmap.mmap, float]] = deque()
         self._idle: dict[int, list[tuple[mmap.mmap, float]]] = {}
+        self._lock = threading.Lock()
 
     def take(self, size: int) -> Any:
         """A `uint8` array whose memory comes back here when its last user is gone."""
         import numpy
 
-        self._sort_returned()
-        if self._idle.get(size):
-            block, _ = self._idle[size].pop()
-        else:
-            if sum(held * len(blocks) for held, blocks in self._idle.items()) > _POOL_FLOOR:
+        block = None
+        with self._lock:
+            self._sort_returned()
+            if self._idle.get(size):
+                block, _ = self._idle[size].pop()
+            elif sum(held * len(blocks) for held, blocks in self._idle.items()) > _POOL_FLOOR:
                 self._idle.clear()  # The sizes have changed, so these would only pile up.
+        if block is None:
             block = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
             with contextlib.suppress(AttributeError, OSError):
                 block.madvise(mmap.MADV_HUGEPAGE)
@@ -78,13 +82,14 @@ class Pool:
         return array
 
     def trim(self) -> None:
-        self._sort_returned()
         cutoff = time.monotonic() - _POOL_SECONDS
-        self._idle = {
-            size: recent
-            for size, blocks in self._idle.items()
-            if (recent := [entry for entry in blocks if entry[1] > cutoff])
-        }
+        with self._lock:
+            self._sort_returned()
+            self._idle = {
+                size: recent
+                for size, blocks in self._idle.items()
+                if (recent := [entry for entry in blocks if entry[1] > cutoff])
+            }
 
     def _sort_returned(self) -> None:
         while self._returned:

@@ -1,6 +1,7 @@
 """One process's end of every conversation. Its operations may be called from any thread."""
 
 import asyncio
+import contextlib
 from collections.abc import Callable, Hashable, Iterator
 from numbers import Integral
 from typing import Any, assert_never
@@ -18,7 +19,6 @@ from raymesh.transport._messaging.negotiation import Route
 from raymesh.transport._messaging.outbox import Outbox
 from raymesh.transport._messaging.peer import Handlers, Losses, Peer
 from raymesh.transport._messaging.puller import Puller
-from raymesh.transport._messaging.snapshots import SnapshotStore
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.address import Address
 from raymesh.transport._net.handshake import Listener
@@ -38,14 +38,14 @@ class Endpoint:
         self._listener = Listener(local.host.address, local.secret, self._admit, self.tasks)
         local.address = local.address._replace(port=self._listener.port)
         self._peers: dict[str, Peer] = {}
-        self._pullers: dict[Peer, Puller] = {}
+        self._pullers: dict[Peer, list[Puller]] = {}
+        """The first of each is for messages."""
         self._dead = Losses()
         self._depth = _fork.depth
         self._generation = 0
         self._returned = False
         self._outbox = outbox = Outbox(local)
         self._inbox = Inbox(local, self._puller, outbox.is_sending_to)
-        self.snapshots = SnapshotStore(local, outbox, self._puller, self.tasks)
         self._handlers = Handlers(self._on_message, self._on_question, self._on_lost)
         self._timer = self.loop.call_later(TICK, self._tick)
 
@@ -118,6 +118,20 @@ class Endpoint:
             peer.connect()  # Also for a recv: the socket is the first to tell of a death.
         return peer
 
+    @contextlib.contextmanager
+    def spare_puller(self, peer: Peer) -> Iterator[Puller]:
+        """For a transfer that must not queue behind the pair's others."""
+        first = self._puller(peer)
+        pullers = self._pullers.get(peer, [first])
+        puller = next((each for each in pullers[1:] if not each.lent), None)
+        if puller is None:
+            pullers.append(puller := Puller(self.local, peer, like=first))
+        puller.lent = True
+        try:
+            yield puller
+        finally:
+            puller.lent = False
+
     def declare_dead(self, member_id: str, reason: str) -> None:
         """Fail what waits on a member, and refuse it if it comes back."""
         self._dead.add(member_id, reason)
@@ -138,12 +152,15 @@ class Endpoint:
                 self._tell_of_return(peer)
 
     def traffic(self) -> Iterator[tuple[Address, Route | None, int]]:
-        """For each live sender: its host route, if negotiated, and the bytes that it has sent."""
-        for peer in self._peers.values():
-            routes = self._pullers[peer].routes if peer in self._pullers else {}
+        """For each live sender: its host route, if negotiated, and the bytes that it has sent.
+
+        It works on copies, so that another loop may call it.
+        """
+        for peer in list(self._peers.values()):
+            routes = dict(pullers[0].routes) if (pullers := self._pullers.get(peer)) else {}
             route = routes.get(("cpu", None)) or next(iter(routes.values()), None)
             if route or peer.moved:
-                yield peer.address, route, peer.moved.total()
+                yield peer.address, route, sum(dict(peer.moved).values())
 
     def close(self) -> None:
         self._timer.cancel()
@@ -196,10 +213,10 @@ class Endpoint:
         on_loop(self.loop, guarded)
 
     def _puller(self, peer: Peer) -> Puller:
-        puller = self._pullers.get(peer) or Puller(self.local, peer)
+        pullers = self._pullers.get(peer) or [Puller(self.local, peer)]
         if not peer.closed:
-            self._pullers[peer] = puller
-        return puller
+            self._pullers[peer] = pullers
+        return pullers[0]
 
     async def _admit(self, stream: Stream) -> None:
         hello: protocol.Hello = await stream.recv()
@@ -240,13 +257,15 @@ class Endpoint:
             case protocol.CloseChannel():
                 self._outbox.on_close_channel(message)
             case protocol.ChannelEnded():
-                self._puller(peer).on_channel_ended(message)
+                for puller in self._pullers.get(peer, ()):
+                    puller.on_channel_ended(message)
             case protocol.DropTransport():
                 self._puller(peer).drop(message.name, message.reason)
-            case protocol.ReturnLoans():
-                self._outbox.fail(peer, peer.error(), loans=True)
+            case protocol.ReadChunks() | protocol.MapSegment():
+                self._outbox.on_pull(message)
             case protocol.Unmap():
-                self.snapshots.on_unmap(peer, message)
+                assert self.local.snapshots is not None
+                self.local.snapshots.on_unmap(peer, message)
             case protocol.RankReturned():
                 self._inbox.on_returned(peer, message)
             case protocol.MessageLost():
@@ -256,8 +275,9 @@ class Endpoint:
 
     async def _on_question(self, peer: Peer, question: protocol.AnyQuestion) -> object:
         match question:
-            case protocol.Borrow():
-                return await self.snapshots.on_borrow(peer, question)
+            case protocol.Hold() | protocol.Gather():
+                assert self.local.snapshots is not None
+                return await self.local.snapshots.answer(question)
             case protocol.GetRoute():
                 return await self._puller(peer).route(question.device)
             case protocol.GetAbilities():
@@ -268,28 +288,31 @@ class Endpoint:
                 assert_never(question)
 
     def _on_lost(self, peer: Peer) -> None:
-        if puller := self._pullers.get(peer):
+        for puller in self._pullers.get(peer, ()):
             puller.on_lost()
-            if peer.closed:
-                del self._pullers[peer]
-        self.snapshots.on_lost(peer)
+        if peer.closed:
+            self._pullers.pop(peer, None)
+        if self.local.snapshots is not None:
+            self.local.snapshots.on_lost(peer)
         self._outbox.on_lost(peer)
         self._inbox.on_lost(peer)
 
     def _on_message_lost(self, peer: Peer, problem: str) -> None:
         """Nobody knows which call the lost message was for, so none may wait for it."""
         error = TransportError(problem)
-        self._outbox.fail(peer, error, loans=False)
+        self._outbox.fail(peer, error)
         self._inbox.fail(peer, error)
         peer.fail_questions(error)
 
     def _tick(self) -> None:
         self._timer = self.loop.call_later(TICK, self._tick)
         self.local.pool.trim()
-        self.snapshots.trim()
+        if self.local.snapshots is not None:
+            self.local.snapshots.trim()
         self._inbox.sweep()
-        for puller in self._pullers.values():
-            puller.tick()
+        for pullers in self._pullers.values():
+            for puller in pullers:
+                puller.tick()
         for peer in self._peers.values():
             self._outbox.trim(peer)
             peer.acknowledge()

@@ -20,16 +20,16 @@ from raymesh.transport._messaging.peer import Peer
 from raymesh.transport._messaging.protocol import (
     HEAD,
     RING,
-    SEGMENT,
-    WHOLE,
     ChannelEnded,
     ChannelRequest,
     CloseChannel,
     Done,
     HeadOrSizes,
+    MapSegment,
     Offer,
     Pull,
     Push,
+    ReadChunks,
     RingClosed,
     Sent,
     Withdraw,
@@ -60,10 +60,6 @@ class PendingOffer:
     packed: PackedValue
     outcome: Future[None]
     generation: int | None = None
-    loan: bool = False
-    """Whether it is a published version, and not a message."""
-    segment: int | None = None
-    """A descriptor of shared memory that holds all of the value's bytes."""
     server: "asyncio.Task[None] | None" = None
 
 
@@ -72,7 +68,7 @@ class _Server(NamedTuple):
 
     peer: Peer
     task: "asyncio.Task[None]"
-    requests: "asyncio.Queue[Pull]"
+    requests: "asyncio.Queue[Pull | ReadChunks | MapSegment]"
 
 
 class Outbox:
@@ -117,7 +113,7 @@ class Outbox:
                 data = ring.put(buffers, nbytes, empty=not peer.credit.outstanding)
         if data is None:
             outcome: Future[None] = Future()
-            number = self.offer(PendingOffer(peer, packed, caller or outcome, generation))
+            number = self._offer(PendingOffer(peer, packed, caller or outcome, generation))
             peer.post(Offer(tag, generation, head_or_sizes(head), number, forced))
             if caller is None:
                 packed.pin(outcome)  # While the offer is on its way.
@@ -128,7 +124,7 @@ class Outbox:
             ring.keep(data, nbytes)
         return peer.post(Push(tag, generation, head, data, peer.credit.spend(cost), cost))
 
-    def offer(self, offer: PendingOffer) -> int:
+    def _offer(self, offer: PendingOffer) -> int:
         """Let the peer pull the value until it says that it is done."""
         number = next(self._numbers)
         self._offers[number] = offer
@@ -144,18 +140,15 @@ class Outbox:
                 fail(offer.outcome, error)
 
     def on_lost(self, peer: Peer) -> None:
-        # A reader that hasn't noticed may still be copying from a loan, so that stays.
-        for offer in list(self._offers.values()):
-            if offer.peer is peer and (peer.closed or not offer.loan):
-                fail(offer.outcome, peer.error())
+        self.fail(peer, peer.error())
         for server in self._servers.values():
             if server.peer is peer:
                 server.task.cancel()
 
-    def fail(self, peer: Peer, error: RaymeshError, *, loans: bool) -> None:
-        """End the peer's loans, or else the messages on offer to it."""
+    def fail(self, peer: Peer, error: RaymeshError) -> None:
+        """End the messages on offer to the peer."""
         for offer in list(self._offers.values()):
-            if offer.peer is peer and offer.loan == loans:
+            if offer.peer is peer:
                 fail(offer.outcome, error)
 
     def trim(self, peer: Peer) -> None:
@@ -178,7 +171,7 @@ class Outbox:
             else:
                 fail(offer.outcome, done.error)
 
-    def on_pull(self, pull: Pull) -> None:
+    def on_pull(self, pull: Pull | ReadChunks | MapSegment) -> None:
         if server := self._servers.get(pull.channel):
             server.requests.put_nowait(pull)
 
@@ -198,7 +191,11 @@ class Outbox:
             channel = await transport.connect(Wire(stream), device=request.device, sending=True)
             while True:
                 pull = await server.requests.get()
-                if pull.part == RING:
+                if not isinstance(pull, Pull):
+                    assert self._local.snapshots is not None
+                    if not await self._local.snapshots.serve(peer, channel, pull):
+                        return
+                elif pull.part == RING:
                     peer.outgoing_ring = _share_ring(channel, request.transport)
                 elif not await self._serve_pull(channel, request.device, pull):
                     return
@@ -217,10 +214,6 @@ class Outbox:
         offer = self._offers.get(number)
         if offer is None or not offer.packed.is_intact():
             return False
-        if pull.part == SEGMENT:
-            assert isinstance(channel, SharingChannel) and offer.segment is not None
-            channel.share(offer.segment)
-            return True
         offer.server = asyncio.current_task()
         if offer.packed.events:
             await wait_for_events(offer.packed.events)
@@ -266,4 +259,4 @@ def _share_ring(channel: Channel, transport: str) -> push_ring.PushRing:
 def _items_of(packed: PackedValue, part: str) -> list[Item]:
     if part == HEAD:
         return [memoryview(bytearray(each)) for each in packed.head if each]
-    return packed.carried(None if part == WHOLE else part)
+    return packed.carried(part)

@@ -198,6 +198,10 @@ class Peer:
         self._backlog.clear()
         self._unacknowledged.clear()
 
+    def count(self, transport: str, nbytes: int) -> None:
+        self.moved[transport] += nbytes
+        self._local.received[transport] += nbytes
+
     def error(self) -> MemberLostError:
         return lost_error(self.address, self._reason)
 

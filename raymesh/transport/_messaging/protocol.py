@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar, get_args
 
 from raymesh.errors import RaymeshError
+from raymesh.transport._memory.strided import View
 from raymesh.transport._messaging.negotiation import Abilities, Route
 from raymesh.transport._net.address import Address
 from raymesh.transport._values.packed import Head
@@ -19,7 +20,7 @@ T = TypeVar("T")
 HeadOrSizes = Head | tuple[int, int]
 """A head that is too long for a frame is named by its sizes, and pulled like a tensor."""
 
-HEAD, WHOLE, SEGMENT, RING = "head", "whole", "segment", "ring"
+HEAD, RING = "head", "ring"
 """The parts that a `Pull` can ask for, besides the leaves of one device type."""
 
 
@@ -91,7 +92,7 @@ class Offer(NamedTuple):
 class Pull(NamedTuple):
     """Receiver to sender. Answered on the channel, or by `ChannelEnded`.
 
-    `RING` and `SEGMENT` get a descriptor to map. Any other part gets its bytes, and then `Sent`.
+    `RING` gets a descriptor to map. Any other part gets its bytes, and then `Sent`.
     """
 
     channel: str
@@ -106,14 +107,14 @@ class Sent(NamedTuple):
 
 
 class Done(NamedTuple):
-    """Receiver to sender, or reader to holder: the offer is over. No answer."""
+    """Receiver to sender: the offer is over. No answer."""
 
     offer: int
     error: RaymeshError | None
 
 
 class Withdraw(NamedTuple):
-    """Sender to receiver: the offer ended early. Answered by `Done`, unless it was a loan."""
+    """Sender to receiver: the offer ended early. Answered by `Done`."""
 
     offer: int
 
@@ -139,11 +140,52 @@ class DropTransport(NamedTuple):
     reason: str
 
 
-# A published value is borrowed, and then pulled like an offer.
+# A published value is read from a snapshot.
 
 
-class ReturnLoans(NamedTuple):
-    """Reader to holder, once it can reach it again after an outage. Each loan gets a `Withdraw`."""
+class Holding(NamedTuple):
+    """A snapshot, and where it is."""
+
+    holder: Address
+    host: str
+    snapshot: str
+    segment: str | None
+    """Names its memory, if that is shared."""
+    layout: str
+    """The digest of its layout."""
+
+
+class Chunk(NamedTuple):
+    """The unit in which a snapshot's bytes cross the network."""
+
+    nbytes: int
+    width: int
+    """The size of most of its elements."""
+    views: tuple[View, ...]
+
+
+class ReadChunks(NamedTuple):
+    """Reader to holder. Answered on the channel, by the frames of `_publishing/streams.py`."""
+
+    channel: str
+    key: str
+    snapshot: str
+    selection: str
+    start: int
+    stop: int
+    """Of the selection's chunks."""
+    base: int
+    """The version from which it can take deltas, or 0."""
+    link_rate: float
+    trial: bool
+    """Whether to refuse, and not to wait, if the holder lacks any of them."""
+
+
+class MapSegment(NamedTuple):
+    """Reader to holder. Answered on the channel by a descriptor, or by `ChannelEnded`."""
+
+    channel: str
+    segment: str
 
 
 class Unmap(NamedTuple):
@@ -171,22 +213,30 @@ class Question(Generic[T]):
     """Travels in an `Ask`, and is answered by a `T`."""
 
 
-class Loan(NamedTuple):
-    """An offer of a snapshot, which its holder keeps unchanged until the reader says `Done`."""
+class Unavailable(NamedTuple):
+    """Why a keeper has no copy. Without a reason, the reader's facts were out of date."""
 
-    offer: int
-    head: HeadOrSizes
-    segment: str | None
-    """Names the shared memory that holds the value, if there is any."""
-    version: int
+    unreachable: frozenset[str] = frozenset()
+    incomplete: bool = False
+    """Whether nobody holds some region any more."""
 
 
 @dataclass(frozen=True)
-class Borrow(Question[Loan | None]):
-    """Reader to holder: this version or a newer one. Answered by `None` if it holds neither."""
+class Hold(Question[Holding | Unavailable]):
+    """Reader to a share's keeper on its host: copy this version. Answered once it has."""
 
     key: str
-    version: int
+    number: int
+    share: str
+    unreachable: frozenset[str]
+
+
+@dataclass(frozen=True)
+class Gather(Question[bytes | None]):
+    """Reader to a holder on its host, for what it can't map. `None` if the snapshot is gone."""
+
+    snapshot: str
+    views: tuple[View, ...]
 
 
 @dataclass(frozen=True)
@@ -204,7 +254,7 @@ class Ping(Question[None]):
     """Receiver to sender: tells a failing transport from a busy or dead peer."""
 
 
-AnyQuestion = Borrow | GetRoute | GetAbilities | Ping
+AnyQuestion = Hold | Gather | GetRoute | GetAbilities | Ping
 
 
 class Ask(NamedTuple):
@@ -239,7 +289,8 @@ Message = (
     | CloseChannel
     | ChannelEnded
     | DropTransport
-    | ReturnLoans
+    | ReadChunks
+    | MapSegment
     | Unmap
     | RankReturned
     | MessageLost

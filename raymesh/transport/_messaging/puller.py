@@ -18,7 +18,6 @@ from raymesh.transport._messaging.peer import Peer
 from raymesh.transport._messaging.protocol import (
     HEAD,
     RING,
-    SEGMENT,
     ChannelEnded,
     ChannelRequest,
     CloseChannel,
@@ -60,11 +59,14 @@ class _Inbound:
 
 
 class Puller:
-    def __init__(self, local: LocalState, peer: Peer) -> None:
-        self.routes: dict[tuple[str, str | None], Route] = {}
+    """One transfer at a time. Another puller, made `like` this one, has channels of its own."""
+
+    def __init__(self, local: LocalState, peer: Peer, like: "Puller | None" = None) -> None:
+        self.routes: dict[tuple[str, str | None], Route] = like.routes if like else {}
+        self.dropped: dict[str, str] = like.dropped if like else {}
+        self.lent = False
         self._local = local
         self._peer = peer
-        self._dropped: dict[str, str] = {}
         self._inbound: dict[tuple[str, str], _Inbound] = {}
         self._lock = asyncio.Lock()
         self._active: tuple[_Inbound, asyncio.Timeout] | None = None
@@ -105,7 +107,7 @@ class Puller:
             if not is_sent_from_a_copy(items, inbound.device):
                 await inbound.sent.acquire()
             nbytes = sum(map(len, items))
-            self.count(inbound.name, nbytes)
+            self._peer.count(inbound.name, nbytes)
             self._local.on_transfer(inbound.name, time.perf_counter() - began)
             if isinstance(channel, SharingChannel) and nbytes <= push_ring.LARGEST:
                 await self._map_ring(inbound, channel)
@@ -121,18 +123,23 @@ class Puller:
         await self.pull(offer, HEAD, items, items, forced=forced)
         return bytes(skeleton), bytes(manifest)
 
-    async def map_segment(self, offer: int) -> MappedMemory | None:
-        """The offer's own memory, if the route is shared memory."""
-        mapped = None
+    async def use_channel(
+        self, use: Callable[[str, Channel], Awaitable[None]], forced: str | None = None
+    ) -> None:
+        """`use` gets a channel for host memory and its name, and another if that one fails."""
 
         async def transfer(inbound: _Inbound, channel: Channel) -> None:
-            nonlocal mapped
-            if isinstance(channel, SharingChannel):
-                self._peer.post(Pull(inbound.id, offer, SEGMENT))
-                mapped = MappedMemory(memoryview(await channel.map_shared()), inbound.name)
+            began = time.perf_counter()
+            await use(inbound.id, channel)
+            self._local.on_transfer(inbound.name, time.perf_counter() - began)
 
-        await self._with_fallback("cpu", None, transfer)
-        return mapped
+        await self._with_fallback("cpu", forced, transfer)
+
+    def note_progress(self, nbytes: int) -> None:
+        """From within `use_channel`."""
+        assert self._active is not None
+        self._idle_ticks = 0
+        self._peer.count(self._active[0].name, nbytes)
 
     async def _map_ring(self, inbound: _Inbound, channel: SharingChannel) -> None:
         """Once small pulls recur, and only if this transport is the route and not just forced."""
@@ -146,16 +153,12 @@ class Puller:
                 self._peer.incoming_ring = MappedMemory(memory, inbound.name)
                 self._peer.post(RingMapped())
 
-    def count(self, transport: str, nbytes: int) -> None:
-        self._peer.moved[transport] += nbytes
-        self._local.received[transport] += nbytes
-
     def drop(self, name: str, reason: str) -> None:
-        if name not in self._dropped:
+        if name not in self.dropped:
             self._local.log.warning(
                 "transport dropped", transport=name, peer=str(self._peer.address), reason=reason
             )
-        self._dropped[name], self._ticks_since_drop = reason, 0
+        self.dropped[name], self._ticks_since_drop = reason, 0
         self.routes.clear()
 
     def on_sent(self, sent: Sent) -> None:
@@ -185,9 +188,10 @@ class Puller:
             ):  # It costs little to open again.
                 self._close(inbound)
         self._ticks_since_drop += 1
-        if self._dropped and self._ticks_since_drop >= _RETRY_DROPPED_TICKS:
+        if self.dropped and self._ticks_since_drop >= _RETRY_DROPPED_TICKS:
             # One that stalled would cost a minute each time that it is tried.
-            self._dropped = {name: why for name, why in self._dropped.items() if why == _STALLED}
+            for name in [name for name, why in self.dropped.items() if why != _STALLED]:
+                del self.dropped[name]
             self._ticks_since_drop = 0
             self.routes.clear()
 
@@ -268,12 +272,12 @@ class Puller:
 
     async def _negotiate(self, device: str, forced: str | None) -> Route:
         sender = await self._peer.ask(GetAbilities())
-        case = Negotiation(sender, self._local.abilities(), device, dict(self._dropped), forced)
+        case = Negotiation(sender, self._local.abilities(), device, dict(self.dropped), forced)
         route = await self._local.negotiator(case)
         if not route.transport:
             reasons = [f"{name}: {why}" for name, why in route.rejected.items()]
             if forced is None:
-                self._dropped.clear()  # Nothing is left to lose by trying them all next time.
+                self.dropped.clear()  # Nothing is left to lose by trying them all next time.
             else:
                 reasons = [f"{forced}: {route.rejected[forced]}"]
             raise TransportError(f"no route between {self._ends()} ({'; '.join(reasons)})")

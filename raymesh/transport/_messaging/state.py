@@ -4,13 +4,14 @@ import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from raymesh._log import Log
 from raymesh.transport import _registry
-from raymesh.transport._interface import Host, Transport
+from raymesh.transport._interface import Channel, Host, Transport
 from raymesh.transport._memory.buffers import Pool
 from raymesh.transport._messaging.negotiation import Abilities, Negotiation, Route, negotiate
+from raymesh.transport._messaging.protocol import Gather, Hold, MapSegment, ReadChunks, Unmap
 from raymesh.transport._net.address import Address
 from raymesh.transport._net.control_socket import BusyPoll
 from raymesh.transport._values.packed import PackedValue
@@ -23,6 +24,21 @@ class Window(list[Any]):
     def __init__(self, buffers: list[Any], owner: object) -> None:
         super().__init__(buffers)
         self.owner = owner
+
+
+class SnapshotHandlers(Protocol):
+    """What answers for published values. Each `peer` is a `Peer`."""
+
+    async def answer(self, question: Hold | Gather) -> object: ...
+
+    async def serve(self, peer: Any, channel: Channel, request: ReadChunks | MapSegment) -> bool:
+        """Whether the channel stays open."""
+
+    def on_unmap(self, peer: Any, unmap: Unmap) -> None: ...
+
+    def on_lost(self, peer: Any) -> None: ...
+
+    def trim(self) -> None: ...
 
 
 async def _negotiate_here(case: Negotiation) -> Route:
@@ -42,6 +58,8 @@ class LocalState:
     busy_poll: BusyPoll = field(default_factory=BusyPoll)
     received: Counter[str] = field(default_factory=Counter)
     """Bytes, by transport."""
+    snapshots: SnapshotHandlers | None = None
+    """Only at the endpoint that published values go through."""
     _transports: dict[str, "asyncio.Future[Transport]"] = field(default_factory=dict)
 
     def abilities(self) -> Abilities:

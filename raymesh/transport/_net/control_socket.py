@@ -23,9 +23,8 @@ class BusyPoll:
     the sender's core, where the two then take turns.
     """
 
-    SECONDS = 0.0005
-
-    def __init__(self) -> None:
+    def __init__(self, seconds: float = 0.0005) -> None:
+        self._seconds = seconds
         self._loop = asyncio.get_running_loop()
         self._until = 0.0
         self._read: Callable[[], bool] | None = None
@@ -34,7 +33,7 @@ class BusyPoll:
         """`read` looks for the answer, a turn of the loop sooner than the selector would."""
         if self._read is None:
             self._loop.call_soon(self._poll)
-        self._read, self._until = read, time.monotonic() + self.SECONDS
+        self._read, self._until = read, time.monotonic() + self._seconds
 
     def _poll(self) -> None:
         if self._read is None or time.monotonic() > self._until:

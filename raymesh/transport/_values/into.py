@@ -7,20 +7,20 @@ from typing import Any, NamedTuple
 from raymesh.errors import ConfigError
 from raymesh.transport._memory.addresses import start_of_leaf
 from raymesh.transport._values import tensors
-from raymesh.transport._values.blocks import (
-    Block,
-    Runs,
-    blocks_of,
-    cover,
-    dense_strides,
-    whole_runs,
-)
 from raymesh.transport._values.moves import make_moves, plan_moves
 from raymesh.transport._values.outline import outline_of
 from raymesh.transport._values.packed import Head, PackedValue, read_manifest
 from raymesh.transport._values.pieces import Region
 from raymesh.transport._values.staging import copy, readable
 from raymesh.transport._values.tensors import Spec
+from raymesh.transport._values.tiles import (
+    Runs,
+    Tile,
+    cover,
+    dense_strides,
+    tiles_of,
+    whole_runs,
+)
 
 _CACHED_SKELETON = 256 * 1024
 
@@ -83,11 +83,11 @@ def _copy_part(filled: Any, spec: Spec, held: Region | None, leaf: Any, wanted: 
 
     flat = numpy.frombuffer(readable([filled])[0], numpy.uint8)
     strides = dense_strides(spec.shape, leaf.itemsize, spec.order)
-    sources = blocks_of(0, _runs(held, spec), 0, strides, leaf.itemsize)
-    targets = blocks_of(0, wanted.runs, 0, tensors.byte_strides(leaf), leaf.itemsize)
+    sources = tiles_of(0, _runs(held, spec), 0, strides, leaf.itemsize)
+    targets = tiles_of(0, wanted.runs, 0, tensors.byte_strides(leaf), leaf.itemsize)
     typed = {} if tensors.is_plain_memory(leaf) else {0: spec.dtype}
     for window in plan_moves(cover(targets, [sources])[0], typed):
-        make_moves(window, [start_of_leaf(flat)], [start_of_leaf(leaf)], [leaf])
+        make_moves(window, {0: start_of_leaf(flat)}, [start_of_leaf(leaf)], [leaf])
 
 
 def _pairs(message: Head, into: Head) -> list[_Pairing]:
@@ -142,8 +142,8 @@ def _contains(held: Region | None, have: Spec, wanted: Region, want: Spec) -> bo
     return not cover(_boxes(wanted), [_boxes(held)])[1]
 
 
-def _boxes(region: Region) -> list[Block]:
-    return list(blocks_of(0, region.runs, 0, (0,) * len(region.runs), 1))
+def _boxes(region: Region) -> list[Tile]:
+    return list(tiles_of(0, region.runs, 0, (0,) * len(region.runs), 1))
 
 
 def _runs(region: Region | None, spec: Spec) -> Runs:

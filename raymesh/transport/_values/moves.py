@@ -1,13 +1,13 @@
 """Copies of boxes between buffers, planned once and then made for any buffers of that layout."""
 
 import sys
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from raymesh.transport._memory.addresses import bare_view
 from raymesh.transport._memory.strided import View, array_at, copy_view
-from raymesh.transport._values.blocks import Block, Overlap, narrow
 from raymesh.transport._values.staging import side_stream
+from raymesh.transport._values.tiles import Overlap, Tile, narrow
 
 _WINDOW = 8 * 1024 * 1024
 _COST_OF_A_MOVE = 4096
@@ -40,7 +40,7 @@ def plan_moves(overlaps: Iterable[Overlap], typed: dict[int, Any]) -> list[list[
 
 
 def make_moves(
-    moves: Iterable[Move], sources: Sequence[int], targets: Sequence[int], leaves: Sequence[Any]
+    moves: Iterable[Move], sources: Mapping[int, int], targets: Sequence[int], leaves: Sequence[Any]
 ) -> None:
     """`sources` and `targets` are the buffers' addresses, and `leaves` the targets themselves."""
     for holder, source, buffer, target, dtype in moves:
@@ -53,8 +53,8 @@ def make_moves(
             array_at(targets[buffer], target, leaves[buffer].dtype)[...] = elements
 
 
-def cut(source: Block, target: Block, limit: int) -> Iterator[tuple[Block, Block]]:
-    """Two blocks of one box, in parts of at most `limit` bytes, along the source's slow axes."""
+def cut(source: Tile, target: Tile, limit: int) -> Iterator[tuple[Tile, Tile]]:
+    """Two tiles of one box, in parts of at most `limit` bytes, along the source's slow axes."""
     nbytes = source.nbytes
     if nbytes <= max(limit, source.itemsize):
         yield source, target
@@ -67,30 +67,30 @@ def cut(source: Block, target: Block, limit: int) -> Iterator[tuple[Block, Block
         yield from cut(narrow(source, box), narrow(target, box), limit)
 
 
-def views_of(leader: Block, blocks: list[Block], *, by_element: bool = False) -> list[View]:
-    """Blocks of one box as views of one shape, which go through it in the leader's order."""
+def views_of(leader: Tile, tiles: list[Tile], *, by_element: bool = False) -> list[View]:
+    """Tiles of one box as views of one shape, which go through it in the leader's order."""
     axes, shape = _slow_to_fast(leader), leader.shape
-    run = blocks[0].itemsize
-    while axes and not by_element and all(block.strides[axes[-1]] == run for block in blocks):
+    run = tiles[0].itemsize
+    while axes and not by_element and all(tile.strides[axes[-1]] == run for tile in tiles):
         run *= shape[axes.pop()]
     if not (axes or by_element):
-        return [View(block.offset, run) for block in blocks]
+        return [View(tile.offset, run) for tile in tiles]
     grid = tuple([shape[axis] for axis in axes])
     return [
         View(
-            block.offset,
-            block.itemsize if by_element else run,
+            tile.offset,
+            tile.itemsize if by_element else run,
             grid,
-            tuple([block.strides[axis] for axis in axes]),
+            tuple([tile.strides[axis] for axis in axes]),
         )
-        for block in blocks
+        for tile in tiles
     ]
 
 
-def _slow_to_fast(block: Block) -> list[int]:
-    axes = [axis for axis, (start, stop) in enumerate(block.box) if stop - start > 1]
+def _slow_to_fast(tile: Tile) -> list[int]:
+    axes = [axis for axis, (start, stop) in enumerate(tile.box) if stop - start > 1]
     if len(axes) > 1:
-        axes.sort(key=block.strides.__getitem__, reverse=True)
+        axes.sort(key=tile.strides.__getitem__, reverse=True)
     return axes
 
 

@@ -29,6 +29,9 @@ class Outline(NamedTuple):
     entries: dict[str, bool]
     """All that is reached through dictionaries alone, and whether it is one itself."""
 
+    def add_place(self, path: str, leaf: int) -> None:
+        self.places[path] = Place(leaf, None, False, False, "value")
+
 
 def outline_of(skeleton: bytes, regions: Sequence[Region | None] = ()) -> Outline:
     """`regions` are those of a skeleton with numbered pieces."""
@@ -47,7 +50,7 @@ def outline_of(skeleton: bytes, regions: Sequence[Region | None] = ()) -> Outlin
         keyed = entry == path and isinstance(value, dict | _Dictionary)
         if entry == path:
             outline.entries[path] = keyed
-        if not isinstance(value, _Node | dict | list | tuple):
+        if not isinstance(value, _Recipe | dict | list | tuple):
             continue
         region = getattr(value, "region", None) or region
         if isinstance(value, _Leaf):
@@ -55,7 +58,7 @@ def outline_of(skeleton: bytes, regions: Sequence[Region | None] = ()) -> Outlin
         if id(value) in seen:
             continue
         seen.add(id(value))
-        if isinstance(value, _Node):
+        if isinstance(value, _Recipe):
             if value.settings is not None:
                 wrapped = True
                 for name, part in value.settings.items():
@@ -75,7 +78,7 @@ def outline_of(skeleton: bytes, regions: Sequence[Region | None] = ()) -> Outlin
 _Visit = tuple[str, Any, Region | None, bool, str]
 
 
-class _Node:
+class _Recipe:
     """Records how an object would be rebuilt, so that no user code runs on stand-in leaves."""
 
     parts: dict[str, Any]
@@ -86,15 +89,15 @@ class _Node:
     settings: dict[str, Any] | None = None
     """The state of a wrapper subclass of `Tensor`."""
 
-    def __new__(cls, *arguments: Any, **keywords: Any) -> "_Node":
+    def __new__(cls, *arguments: Any, **keywords: Any) -> "_Recipe":
         node = super().__new__(cls)
         node.arguments = arguments
         node.parts = {f"[{index}]": value for index, value in enumerate(arguments)}
         node.parts |= {f".{name}": value for name, value in keywords.items()}
         return node
 
-    def __call__(self, *arguments: Any) -> "_Node":
-        return _Node(*arguments)
+    def __call__(self, *arguments: Any) -> "_Recipe":
+        return _Recipe(*arguments)
 
     def __setstate__(self, state: Any) -> None:
         if isinstance(state, dict):
@@ -112,11 +115,11 @@ class _Node:
         return repr(self.arguments)
 
 
-class _Leaf(_Node):
+class _Leaf(_Recipe):
     pass
 
 
-class _Dictionary(_Node):
+class _Dictionary(_Recipe):
     """One of the standard library's subclasses of `dict`."""
 
     def __new__(cls, *_arguments: Any) -> "_Dictionary":
@@ -125,16 +128,16 @@ class _Dictionary(_Node):
         return node
 
 
-_CONTAINERS = (_Node, dict, list, tuple)
+_CONTAINERS = (_Recipe, dict, list, tuple)
 
 
-def _held(local: _Node, region: Region | None) -> _Node:
+def _held(local: _Recipe, region: Region | None) -> _Recipe:
     local.region = region
     return local
 
 
-def _wrapper(*arguments: Any) -> _Node:
-    node, state = _Node(*arguments), arguments[-1]
+def _wrapper(*arguments: Any) -> _Recipe:
+    node, state = _Recipe(*arguments), arguments[-1]
     parts = state if isinstance(state, tuple) else (state,)  # With slots, it is two.
     node.settings = {k: v for part in parts if isinstance(part, dict) for k, v in part.items()}
     return node
@@ -144,7 +147,7 @@ def _plain(value: Any, depth: int = 8) -> Any:
     """An outline as something to compare. Leaves are all alike."""
     if isinstance(value, _Leaf) or not depth:
         return None
-    if isinstance(value, _Node):
+    if isinstance(value, _Recipe):
         value = value.parts
     if isinstance(value, dict):
         return {repr(key): _plain(part, depth - 1) for key, part in value.items()}
@@ -155,7 +158,7 @@ def _plain(value: Any, depth: int = 8) -> Any:
 
 _PARTS: dict[str, Any] = {
     "leaf": _Leaf,
-    "load_class": lambda _pickled: _Node,
+    "load_class": lambda _pickled: _Recipe,
     "_subclassed": lambda _kind, inner, _requires_grad: inner,
     "_array_subclassed": lambda _kind, inner: inner,
     "_set_attributes": lambda node, attributes: setattr(node, "attributes", attributes),
@@ -172,11 +175,11 @@ class _Outliner(Joiner):
             return _wrapper
         if module == "collections" and name in ("OrderedDict", "defaultdict"):
             return _Dictionary
-        return self.parts.get(name, _Node) if module.startswith("raymesh.") else _Node
+        return self.parts.get(name, _Recipe) if module.startswith("raymesh.") else _Recipe
 
 
 def _children(value: Any) -> Iterator[tuple[str, Any]]:
-    if isinstance(value, _Node):
+    if isinstance(value, _Recipe):
         yield from sorted(value.parts.items(), key=lambda part: part[0])
     elif isinstance(value, dict):
         yield from ((f"[{key!r}]", value[key]) for key in sorted(value, key=repr))

@@ -192,15 +192,22 @@ def pick(values: list[Any], indices: list[int]) -> list[Any]:
     return values if len(indices) == len(values) else [values[index] for index in indices]
 
 
-def allocate(head: Head, device_type: str, pool: Pool | None) -> PackedValue:
-    """Fresh tensors and arrays for a message to be received in."""
+def allocate(
+    head: Head, device_type: str, pool: Pool | None, given: dict[int, Any] | None = None
+) -> PackedValue:
+    """Fresh tensors and arrays for a message to be received in, but for those that are `given`."""
     manifest = read_manifest(head[1])
     leaves: list[Any] = []
     items: list[Item] = []
     flats: list[Any] = []
     for index, spec in enumerate(manifest.specs):
         primary = manifest.aliases.get(index)
-        flat = tensors.empty(spec, device_type, pool) if primary is None else flats[primary]
+        if primary is not None:
+            flat = flats[primary]
+        elif given and index in given:
+            flat = given[index]
+        else:
+            flat = tensors.empty(spec, device_type, pool)
         flats.append(flat)
         items.append(tensors.item_of(flat) if primary is None else items[primary])
         leaves.append(tensors.restore_view(flat, spec, shared=primary is not None))

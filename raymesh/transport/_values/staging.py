@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import math
+import operator
 import os
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -112,12 +113,14 @@ def copy(sources: Sequence[Item], targets: Sequence[Item]) -> None:
         pass
 
 
-def copy_with_threads(sources: Sequence[Item], targets: Sequence[Item]) -> None:
+def run_in_threads(jobs: Sequence[Callable[[], object]], *, alone: bool = False) -> None:
     """For a caller that is blocked meanwhile: one core can't use all of the memory's bandwidth."""
-    if sum(map(len, sources)) <= WINDOW or Staged in map(type, [*sources, *targets]):
-        return copy(sources, targets)
-    with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as threads:
-        list(threads.map(copy, batches(sources, WINDOW), batches(targets, WINDOW)))
+    if alone or len(jobs) <= 2:
+        for job in jobs:
+            job()
+    else:
+        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as threads:
+            list(threads.map(operator.call, jobs))
 
 
 async def copy_yielding(sources: Sequence[Item], targets: Sequence[Item]) -> None:

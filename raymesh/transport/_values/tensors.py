@@ -61,7 +61,7 @@ def describe(value: Any) -> tuple[Spec, Item, Any]:
     order: tuple[int, ...] | None = None
     if not _in_order(value):
         order = tuple(sorted(range(len(shape)), key=lambda axis: -strides[axis]))
-    dense = _in_order(_arranged(value, order))
+    dense = _in_order(arranged(value, order))
     if not dense:
         order = None
     if array:
@@ -79,7 +79,7 @@ def describe(value: Any) -> tuple[Spec, Item, Any]:
 
 def item_of(value: Any, order: tuple[int, ...] | None = None) -> Item:
     """The leaf's bytes, with its axes in the given order."""
-    value = _arranged(value, order)
+    value = arranged(value, order)
     if is_plain_array(value):
         if not value.flags.c_contiguous:
             return Staged(value)
@@ -126,6 +126,19 @@ def empty(spec: Spec, device_type: str, pool: Pool | None) -> Any:
     return torch.frombuffer(pool.take(spec.nbytes), dtype=dtype).view(shape).detach()
 
 
+def over(memory: Any, offset: int, spec: Spec) -> Any:
+    """The same in a buffer, which it keeps alive."""
+    shape = _travelling_shape(spec)
+    if spec.kind == "array":
+        import numpy
+
+        return numpy.ndarray(shape, spec.dtype, memory, offset)
+    import torch
+
+    dtype, count = getattr(torch, spec.dtype), math.prod(shape)
+    return torch.frombuffer(memory, dtype=dtype, count=count, offset=offset).view(shape).detach()
+
+
 def restore_view(memory: Any, spec: Spec, *, shared: bool) -> Any:
     """The leaf as it was sent, over its own memory or over that of the leaf it is tied to."""
     array = spec.kind == "array"
@@ -133,7 +146,7 @@ def restore_view(memory: Any, spec: Spec, *, shared: bool) -> Any:
         dtype = spec.dtype if array else getattr(sys.modules["torch"], spec.dtype)
         memory = memory.reshape(-1).view(dtype).reshape(_travelling_shape(spec))
     if spec.order is not None:
-        memory = _arranged(memory, tuple(map(spec.order.index, range(len(spec.order)))))
+        memory = arranged(memory, tuple(map(spec.order.index, range(len(spec.order)))))
     if spec.kind == "parameter":
         return sys.modules["torch"].nn.Parameter(memory, spec.requires_grad)
     return memory.detach().requires_grad_() if spec.requires_grad else memory
@@ -143,7 +156,7 @@ def _travelling_shape(spec: Spec) -> tuple[int, ...]:
     return spec.shape if spec.order is None else tuple(spec.shape[axis] for axis in spec.order)
 
 
-def _arranged(value: Any, order: tuple[int, ...] | None) -> Any:
+def arranged(value: Any, order: tuple[int, ...] | None) -> Any:
     if order is None:
         return value
     return value.transpose(order) if is_plain_array(value) else value.permute(order)

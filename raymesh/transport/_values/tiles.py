@@ -14,7 +14,7 @@ Runs = tuple[tuple[tuple[int, int], ...], ...]
 ALIGNMENT = 64
 
 
-class Block(NamedTuple):
+class Tile(NamedTuple):
     """A box of a whole tensor, and its place in a buffer. Offsets and strides count bytes."""
 
     tensor: int
@@ -37,29 +37,29 @@ class Overlap(NamedTuple):
     """One box, where it is held and where it is wanted."""
 
     holder: int
-    source: Block
-    target: Block
+    source: Tile
+    target: Tile
 
 
 def cover(
-    wanted: Iterable[Block], holders: Sequence[Iterable[Block]]
-) -> tuple[list[Overlap], list[Block]]:
+    wanted: Iterable[Tile], holders: Sequence[Iterable[Tile]]
+) -> tuple[list[Overlap], list[Tile]]:
     """Each wanted element from the first holder that has it, and the gaps that none has."""
-    held: defaultdict[int, list[tuple[int, Block]]] = defaultdict(list)
-    for holder, blocks in enumerate(holders):
-        for block in blocks:
-            held[block.tensor].append((holder, block))
+    held: defaultdict[int, list[tuple[int, Tile]]] = defaultdict(list)
+    for holder, tiles in enumerate(holders):
+        for tile in tiles:
+            held[tile.tensor].append((holder, tile))
     overlaps: list[Overlap] = []
-    gaps: list[Block] = []
+    gaps: list[Tile] = []
     for want in wanted:
         missing = [want.box]
-        for holder, block in held.get(want.tensor, ()):
+        for holder, tile in held.get(want.tensor, ()):
             rest = []
             for box in missing:
-                if (common := _intersect(box, block.box)) is None:
+                if (common := _intersect(box, tile.box)) is None:
                     rest.append(box)
                 else:
-                    overlaps.append(Overlap(holder, narrow(block, common), narrow(want, common)))
+                    overlaps.append(Overlap(holder, narrow(tile, common), narrow(want, common)))
                     rest += _subtract(box, common)
             if not (missing := rest):
                 break
@@ -67,25 +67,25 @@ def cover(
     return overlaps, gaps
 
 
-def narrow(block: Block, box: Box) -> Block:
-    """The part of the block that is `box`."""
-    if box == block.box:
-        return block
-    steps = zip(box, block.box, block.strides, strict=True)
+def narrow(tile: Tile, box: Box) -> Tile:
+    """The part of the tile that is `box`."""
+    if box == tile.box:
+        return tile
+    steps = zip(box, tile.box, tile.strides, strict=True)
     skipped = sum((new[0] - old[0]) * stride for new, old, stride in steps)
-    return Block(block.tensor, box, block.offset + skipped, *block[3:])
+    return Tile(tile.tensor, box, tile.offset + skipped, *tile[3:])
 
 
-def blocks_of(
+def tiles_of(
     tensor: int, runs: Runs, offset: int, strides: tuple[int, ...], itemsize: int, buffer: int = 0
-) -> Iterator[Block]:
+) -> Iterator[Tile]:
     """Those of a piece whose first element is at `offset`."""
     for box in itertools.product(*runs):
         skipped = 0
         for run, axis, stride in zip(box, runs, strides, strict=True):
             if len(axis) > 1:
                 skipped += stride * sum(stop - start for start, stop in axis[: axis.index(run)])
-        yield Block(tensor, box, offset + skipped, strides, itemsize, buffer)
+        yield Tile(tensor, box, offset + skipped, strides, itemsize, buffer)
 
 
 def whole_runs(shape: Sequence[int]) -> Runs:

@@ -1,0 +1,117 @@
+"""The memory of a snapshot, which readers on its host map and its holder uses again.
+
+A reader holds a shared `flock` for as long as it needs the bytes. The kernel drops that with the
+last mapping or process, so a holder knows without any message when it may write again. A stamp
+behind the data names the snapshot, for a reader that comes too late.
+"""
+
+import contextlib
+import fcntl
+import mmap
+import os
+import secrets
+from typing import Any
+
+from raymesh.transport._memory.addresses import start_of_buffer
+from raymesh.transport._memory.buffers import POOLED_FROM
+from raymesh.transport._memory.shared import reserve
+
+_STAMP = 16
+
+
+def new_stamp() -> str:
+    return secrets.token_hex(_STAMP // 2)
+
+
+class Segment:
+    """Shared if it is large and the kernel grants it. Small ones would use up descriptors."""
+
+    descriptor: int | None = None
+
+    def __init__(self, size: int) -> None:
+        self.id = secrets.token_hex(8)
+        self.size = size
+        if size >= POOLED_FROM:
+            with contextlib.suppress(OSError, AttributeError):
+                self.descriptor = reserve(size + _STAMP)
+        self.memory: Any
+        if self.descriptor is None:
+            self.memory = private_memory(size + _STAMP)
+        else:
+            self.memory = mmap.mmap(self.descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+        self.start = start_of_buffer(self.memory)
+
+    def stamp(self, name: str) -> bool:
+        """Begin a new snapshot here, unless a reader still needs the old one."""
+        if self.descriptor is not None:
+            if not _try_lock(self.descriptor, fcntl.LOCK_EX):
+                return False
+            self.memory[-_STAMP:] = name.encode()
+            fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+        return True
+
+    def __del__(self) -> None:
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+
+
+class MappedSegment:
+    """Another process's segment. It is mapped once for all the snapshots that it will hold."""
+
+    descriptor: int | None = None
+
+    def __init__(self, shared: int) -> None:
+        self.descriptor = _reopen(shared)
+        self.memory = mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ)
+        self.start = start_of_buffer(self.memory)
+        self._locks = 0
+
+    def lock(self, name: str) -> bool:
+        """Whether it holds that snapshot, which then stays until `unlock`."""
+        assert self.descriptor is not None
+        if not _try_lock(self.descriptor, fcntl.LOCK_SH):
+            return False
+        self._locks += 1
+        if self.memory[-_STAMP:] == name.encode():
+            return True
+        self.unlock()
+        return False
+
+    def unlock(self) -> None:
+        self._locks -= 1
+        if not self._locks and self.descriptor is not None:
+            fcntl.flock(self.descriptor, fcntl.LOCK_UN)
+
+    def __del__(self) -> None:
+        if self.descriptor is not None:
+            os.close(self.descriptor)
+
+
+def map_copy_on_write(descriptor: int) -> mmap.mmap:
+    """Of a segment that can't be reused just now. It then isn't until this mapping is gone."""
+    own = _reopen(descriptor)
+    try:
+        fcntl.flock(own, fcntl.LOCK_SH)
+        return mmap.mmap(own, 0, mmap.MAP_PRIVATE)
+    finally:
+        os.close(own)
+
+
+def private_memory(size: int) -> Any:
+    """Where it is large, only the pages that are written take any room."""
+    if size < POOLED_FROM:
+        return bytearray(size)
+    return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+def _reopen(descriptor: int) -> int:
+    """A duplicate would share its locks with the original."""
+    return os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
+
+
+def _try_lock(descriptor: int, kind: int) -> bool:
+    try:
+        fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True

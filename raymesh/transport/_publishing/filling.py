@@ -1,0 +1,156 @@
+"""The last step of a fetch: copies into the reader's tensors, and builds the value around them."""
+
+import contextlib
+import functools
+import threading
+from collections import OrderedDict, defaultdict
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from raymesh.transport._memory.addresses import start_of_buffer, start_of_leaf
+from raymesh.transport._memory.buffers import Pool
+from raymesh.transport._publishing.catalog import Catalog
+from raymesh.transport._publishing.neighbours import Opened
+from raymesh.transport._publishing.plan import ReadPlan
+from raymesh.transport._publishing.wants import Wants
+from raymesh.transport._values import tensors
+from raymesh.transport._values.moves import Move, make_moves
+from raymesh.transport._values.packed import (
+    PackedValue,
+    allocate,
+    join,
+    parts_around,
+    parts_around_own,
+    read_manifest,
+)
+from raymesh.transport._values.staging import run_in_threads
+
+_DICTIONARIES = (dict, OrderedDict, defaultdict)
+_ATOMS = (type(None), bool, int, float, str, bytes)
+
+
+class WriteGuard:
+    """Lets the thread that ends a fetch know that nothing more is written, and whether any was."""
+
+    def __init__(self) -> None:
+        self.touched = False
+        self._stopped = False
+        self._writers: set[int] = set()
+        self._idle = threading.Condition()
+
+    def stop(self) -> None:
+        """Waits for the windows under way, which take a few milliseconds."""
+        with self._idle:
+            self._stopped = True
+            self._idle.wait_for(lambda: self._writers <= {threading.get_ident()})
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[bool]:
+        with self._idle:
+            allowed = not self._stopped
+            self.touched |= allowed
+            self._writers.add(threading.get_ident())
+        try:
+            yield allowed
+        finally:
+            with self._idle:
+                self._writers.remove(threading.get_ident())
+                self._idle.notify_all()
+
+
+class Reading(NamedTuple):
+    """A version whose regions are all on this host, and open."""
+
+    catalog: Catalog
+    wants: Wants
+    plan: ReadPlan
+    opened: dict[int, Opened]
+    skeletons: dict[int, int]
+    """The size of each distinct one, by part."""
+
+
+def fill_into(reading: Reading, into: PackedValue, guard: WriteGuard) -> Any:
+    into.stop_unless_intact()
+    try:
+        skeletons = _copy(reading, into, guard)
+    finally:
+        into.mark_written()
+    into.stop_unless_intact()
+    if into.value is not None and list(skeletons.values()) == [into.head[0]]:
+        return into.value
+    own = {path: into.outermost(into.leaves[leaf]) for path, leaf in reading.wants.leaves.items()}
+    values = []
+    for part, skeleton in skeletons.items():
+        paths = reading.catalog.paths[part]
+        leaves = [next((own[path] for path in each if path in own), None) for each in paths]
+        values.append(join(skeleton, parts_around_own(leaves)))
+    value = functools.reduce(_merged, values)
+    if unwanted := reading.catalog.listings.keys() - own.keys():
+        _prune(value, "value", unwanted)
+    return into.value if into.value is not None and _is_same(value, into.value) else value
+
+
+def fill_new(reading: Reading, device_type: str, pool: Pool, guard: WriteGuard) -> Any:
+    specs = read_manifest(reading.wants.manifest).specs
+    given = {
+        leaf: tensors.over(reading.opened[holder].memory, offset, specs[leaf])
+        for leaf, (holder, offset) in reading.plan.in_place.items()
+    }
+    target = allocate((b"", reading.wants.manifest), device_type, pool, given)
+    values = []
+    for part, skeleton in _copy(reading, target, guard).items():
+        paths = reading.catalog.paths[part]
+        leaves = [target.leaves[reading.wants.leaves[each[0]]] for each in paths]
+        values.append(join(skeleton, parts_around(leaves, foreign_pieces=False)))
+    return functools.reduce(_merged, values)
+
+
+def _copy(reading: Reading, target: PackedValue, guard: WriteGuard) -> dict[int, bytes]:
+    """Returns the skeletons."""
+    for event in target.events:
+        event.synchronize()
+    rooms = {part: bytearray(reading.catalog.wholes[part].shape[0]) for part in reading.skeletons}
+    starts = target.starts or list(map(start_of_leaf, target.leaves))
+    starts = [*starts, *map(start_of_buffer, rooms.values())]
+    sources = {holder: opened.start for holder, opened in reading.opened.items()}
+
+    def write(window: list[Move]) -> None:
+        with guard.writing() as allowed:
+            if not allowed:
+                raise InterruptedError
+            make_moves(window, sources, starts, target.leaves)
+
+    jobs = [functools.partial(write, window) for window in reading.plan.windows]
+    run_in_threads(jobs, alone=bool(target.events))
+    return {part: bytes(memoryview(rooms[part])[:size]) for part, size in reading.skeletons.items()}
+
+
+def _merged(lower: Any, higher: Any) -> Any:
+    if type(lower) in _DICTIONARIES and type(higher) in _DICTIONARIES:
+        for key, value in higher.items():
+            lower[key] = _merged(lower[key], value) if key in lower else value
+    return lower
+
+
+def _prune(value: Any, path: str, unwanted: set[str]) -> None:
+    """Takes what `partial` has left out of its dictionary. Anywhere else it is `None`."""
+    if type(value) in _DICTIONARIES:
+        for key in list(value):
+            if (inner := f"{path}[{key!r}]") in unwanted:
+                del value[key]
+            elif inner.count("[") < 32:  # A dictionary may hold itself.
+                _prune(value[key], inner, unwanted)
+
+
+def _is_same(value: Any, into: Any, depth: int = 32) -> bool:
+    if value is into or not depth:
+        return value is into
+    if type(value) in _DICTIONARIES and type(into) in _DICTIONARIES:
+        same_keys = value.keys() == into.keys()
+        return same_keys and all(_is_same(value[key], into[key], depth - 1) for key in value)
+    if type(value) is not type(into):
+        return False
+    if type(value) in (list, tuple):
+        pairs = zip(value, into, strict=False)
+        return len(value) == len(into) and all(_is_same(*pair, depth - 1) for pair in pairs)
+    return type(value) in _ATOMS and bool(value == into)
