@@ -34,7 +34,7 @@ def limit(cluster, nodes, rate):
 class Host:
     def __init__(self):
         self.random = np.random.default_rng()
-        self.value = np.zeros(SIZE, np.uint8)
+        self.value = np.ones(SIZE, np.uint8)
 
     def change(self, share):
         words = self.value.view(np.uint32)

@@ -15,13 +15,13 @@ from ray.cloudpickle import CloudPickler
 
 from raymesh import _messages as messages
 from raymesh._accelerators import read_binding
+from raymesh._collector import collector_paused
 from raymesh._event_loop import forbid_blocking, on_loop, run_forever
 from raymesh._log import Log
 from raymesh._member import context, main_thread, payloads
 from raymesh._member.attempt import Attempt
 from raymesh._member.call_runner import CallRunner
 from raymesh._member.callee import declare_lost
-from raymesh._member.collector import collector_paused
 from raymesh._member.failure import failure_of
 from raymesh._member.publishing import DirectoryClient
 from raymesh._member.state import MemberState

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
+from raymesh._collector import collector_paused
 from raymesh._member import torch_state
-from raymesh._member.collector import collector_paused
 from raymesh._member.position import Position
 from raymesh.errors import ConfigError
 from raymesh.transport._facade import host_store, interface_of

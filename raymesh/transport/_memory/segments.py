@@ -6,17 +6,23 @@ behind the data names the snapshot, for a reader that comes too late.
 """
 
 import contextlib
+import ctypes
 import fcntl
+import functools
 import mmap
 import os
 import secrets
+from collections.abc import Callable
 from typing import Any
 
+from raymesh._libc import libc
 from raymesh.transport._memory.addresses import start_of_buffer
 from raymesh.transport._memory.buffers import POOLED_FROM
 from raymesh.transport._memory.shared import reserve
 
 _STAMP = 16
+_ALLOCATION_STEP = 512 * 1024
+_POPULATE_WRITE = 23
 
 
 def new_stamp() -> str:
@@ -33,13 +39,39 @@ class Segment:
         self.size = size
         if size >= POOLED_FROM:
             with contextlib.suppress(OSError, AttributeError):
-                self.descriptor = reserve(size + _STAMP)
+                self.descriptor = reserve(size + _STAMP, allocate=False)
         self.memory: Any
         if self.descriptor is None:
             self.memory = private_memory(size + _STAMP)
         else:
-            self.memory = mmap.mmap(self.descriptor, 0, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+            os.posix_fallocate(self.descriptor, size, _STAMP)
+            self.memory = mmap.mmap(self.descriptor, 0)
         self.start = start_of_buffer(self.memory)
+        self._allocated = size if self.descriptor is None else 0
+
+    @property
+    def is_allocated(self) -> bool:
+        return self._allocated >= self.size
+
+    def allocation_steps(self, end: int) -> list[Callable[[], None]]:
+        """What must have run, in any order, before the first `end` bytes are written.
+
+        New pages can take longer than the network, so a copy gets them as its bytes arrive.
+        """
+        starts = range(self._allocated, min(end, self.size), _ALLOCATION_STEP)
+        self._allocated += len(starts) * _ALLOCATION_STEP
+        return [functools.partial(self._allocate, start) for start in starts]
+
+    def _allocate(self, start: int) -> None:
+        assert self.descriptor is not None
+        size = min(_ALLOCATION_STEP, self.size - start)
+        try:
+            os.posix_fallocate(self.descriptor, start, size)
+        except OSError as error:
+            self._allocated = 0
+            raise MemoryError(f"no room for a snapshot of {self.size} bytes: {error}") from error
+        # Quicker than a fault for each page, which is what kernels before 5.14 are left with.
+        libc.madvise(ctypes.c_void_p(self.start + start), ctypes.c_size_t(size), _POPULATE_WRITE)
 
     def stamp(self, name: str) -> bool:
         """Begin a new snapshot here, unless a reader still needs the old one."""

@@ -19,15 +19,18 @@ def memory_domain() -> str | None:
     return f"{boot}:{place.st_dev}:{place.st_ino}:{os.geteuid()}"
 
 
-def reserve(size: int) -> int:
-    """A descriptor of `size` shared bytes, reserved now so that touching them can't SIGBUS."""
+def reserve(size: int, *, allocate: bool = True) -> int:
+    """A descriptor of `size` shared bytes. Until they are allocated, touching them can SIGBUS."""
     # Conda's Pythons are built without os.memfd_create.
     descriptor: int = libc.memfd_create(b"raymesh", _CLOSE_ON_EXEC)
     if descriptor < 0:
         raise last_error()
     try:
         os.fchmod(descriptor, 0o600)
-        os.posix_fallocate(descriptor, 0, size)
+        if allocate:
+            os.posix_fallocate(descriptor, 0, size)
+        else:
+            os.ftruncate(descriptor, size)
     except OSError:
         os.close(descriptor)
         raise

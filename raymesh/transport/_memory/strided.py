@@ -21,6 +21,12 @@ class View(NamedTuple):
     def nbytes(self) -> int:
         return self.run * math.prod(self.shape)
 
+    @property
+    def end(self) -> int:
+        """The offset behind its last byte, if no stride is negative."""
+        steps = zip(self.shape, self.strides, strict=True)
+        return self.offset + self.run + sum((size - 1) * stride for size, stride in steps)
+
 
 def copy_view(target_start: int, target: View, source_start: int, source: View) -> None:
     """Between views of one run and shape. The caller holds the buffers that start there."""

@@ -26,6 +26,7 @@ from raymesh.transport._publishing.snapshots import Snapshot
 from raymesh.transport._publishing.state import PublishingState
 from raymesh.transport._publishing.streams import Inflow
 from raymesh.transport._values.moves import make_moves
+from raymesh.transport._values.staging import run_in_threads
 
 _STREAMS = 4
 """At once, for one share. Hosts take them in one order, so no two wait for each other."""
@@ -86,9 +87,7 @@ class Keeper:
         state, key, cache = self._state, hold.key, self._state.plans[hold.key]
         if base := state.store.use_newest(key, hold.share, range(1, hold.number)):
             until.callback(state.store.done, base)
-        snapshot = await in_thread(
-            functools.partial(state.store.allocate, key, hold.share, hold.share, share.size, base)
-        )
+        snapshot = state.store.allocate(key, hold.share, hold.share, share.size, base)
         until.callback(state.store.done, snapshot)
         rate = cache.link_rate or FAST_LINK
         base = base if rate < FAST_LINK else None
@@ -152,10 +151,15 @@ class Keeper:
                 opened[part] = await self._state.neighbours.open(holding, wanted, until)
             except MemberLostError:
                 return Unavailable(frozenset({holding.holder.id}))
-        starts = {part: each.start for part, each in opened.items()}
-        for window in plan.local.windows:
-            make_moves(window, starts, [snapshot.segment.start], [])
-            await asyncio.sleep(0)
+        segment = snapshot.segment
+
+        def copy() -> None:
+            run_in_threads(segment.allocation_steps(segment.size))
+            places = {part: each.start for part, each in opened.items()}, [segment.start], ()
+            run_in_threads([functools.partial(make_moves, w, *places) for w in plan.local.windows])
+
+        if opened:
+            await in_thread(copy)
         return self._state.holding(snapshot)
 
     def _end(
@@ -207,7 +211,8 @@ def _learn_link_rate(cache: KeyCache, inflows: list[Inflow]) -> bool | None:
     if covered < _MEASURABLE:
         return None
     on_wire = sum(each.on_wire for each in inflows)
-    seconds = max(time.monotonic() - min(each.began for each in inflows), 1e-6)
+    seconds = time.monotonic() - min(each.began for each in inflows)
+    seconds = max(seconds - sum(each.allocating for each in inflows), 1e-6)
     if 2 * sum(each.dense for each in inflows) > covered:
         cache.link_rate = on_wire / seconds
     elif cache.link_rate and covered / seconds < _CLEAR_GAIN * cache.link_rate:

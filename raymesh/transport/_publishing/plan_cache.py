@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Hashable
 from typing import Any, TypeVar
 
+from raymesh._collector import collector_paused
 from raymesh._tasks import in_thread
 from raymesh.transport._publishing.catalog import Catalog, merge
 from raymesh.transport._publishing.plan import ShareLayout
@@ -48,7 +49,10 @@ class Memo:
 
     def compute(self, name: Hashable, function: Callable[[], T]) -> T:
         result: T | None = self.get(name)
-        return self.keep(name, function()) if result is None else result
+        if result is not None:
+            return result
+        with collector_paused():
+            return self.keep(name, function())
 
     async def compute_aside(self, name: Hashable, function: Callable[[], T]) -> T:
         """On a thread, since a plan for many tensors would keep the loop from serving."""

@@ -2,16 +2,15 @@
 
 import asyncio
 import functools
+import math
 import sys
 import weakref
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from raymesh._future import Future, chain
 from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError
 from raymesh.transport._memory.addresses import bare_view
-from raymesh.transport._memory.buffers import batches
 from raymesh.transport._publishing.catalog import summarize
 from raymesh.transport._publishing.layout import layout_of
 from raymesh.transport._publishing.requests import (
@@ -27,17 +26,26 @@ from raymesh.transport._publishing.snapshots import PART, Snapshot
 from raymesh.transport._publishing.state import PublishingState
 from raymesh.transport._values import tensors
 from raymesh.transport._values.packed import PackedValue
-from raymesh.transport._values.staging import WINDOW, Item, Staged, copy, run_in_threads
+from raymesh.transport._values.staging import WINDOW, Staged, copy_item, run_in_threads
 from raymesh.transport._values.tensors import Spec
+
+
+class _Step(NamedTuple):
+    """Some bytes of a leaf, on their way to an offset in the snapshot."""
+
+    leaf: int
+    offset: int
+    part: slice
+    """Of its bytes, or of its first axis if it is converted."""
+    converted: Spec | None
 
 
 class _SnapshotPlan(NamedTuple):
     document: Document
     size: int
     nbytes: int
-    copied: list[tuple[int, int, int]]
-    """Leaves, each with its offset and its size."""
-    converted: list[tuple[int, int, Spec]]
+    windows: list[list[_Step]]
+    converts: bool
 
 
 class Publisher:
@@ -100,48 +108,46 @@ class Publisher:
 def _plan(packed: PackedValue, skeleton: str, dtype: Any) -> _SnapshotPlan:
     layout = layout_of(packed, skeleton, dtype)
     offsets, size = layout.offsets()
-    copied, converted, nbytes = [], [], len(packed.head[0])
+    windows: list[list[_Step]] = []
+    room, nbytes = 0, len(packed.head[0])
     for leaf, (spec, before) in enumerate(zip(layout.specs, packed.manifest.specs, strict=True)):
-        if spec.nbytes and leaf not in layout.aliases:
-            nbytes += spec.nbytes
-            if spec is before:
-                copied.append((leaf, offsets[leaf], spec.nbytes))
-            else:
-                converted.append((leaf, offsets[leaf], spec))
-    return _SnapshotPlan(Document.of(layout), size, nbytes, copied, converted)
+        if not spec.nbytes or leaf in layout.aliases:
+            continue
+        nbytes += spec.nbytes
+        converted = None if spec is before else spec
+        length = math.prod(tensors.travelling_shape(spec)[:1]) if converted else spec.nbytes
+        unit = spec.nbytes // length
+        step = max(WINDOW // unit, 1)
+        for start in range(0, length, step):
+            part = slice(start, min(start + step, length))
+            if room <= 0:
+                windows.append([])
+                room = WINDOW // 2
+            windows[-1].append(_Step(leaf, offsets[leaf], part, converted))
+            room -= (part.stop - start) * unit
+    converts = layout.specs != packed.manifest.specs
+    return _SnapshotPlan(Document.of(layout), size, nbytes, windows, converts)
 
 
 def _fill(snapshot: Snapshot, packed: PackedValue, plan: _SnapshotPlan) -> None:
     for event in packed.events:
         event.synchronize()
     segment, skeleton = snapshot.segment, packed.head[0]
-    sources: list[Item] = [memoryview(skeleton), *(packed.items[each[0]] for each in plan.copied)]
-    targets: list[Item] = [bare_view(segment.start, len(skeleton))]
-    targets += [bare_view(segment.start + offset, nbytes) for _, offset, nbytes in plan.copied]
-    jobs: list[Callable[[], object]] = [
-        functools.partial(copy, *pair)
-        for pair in zip(batches(sources, WINDOW), batches(targets, WINDOW), strict=True)
-    ]
-    pairs: list[tuple[Any, Any]] = []
-    room = 0
-    for leaf, offset, spec in plan.converted:
-        source = tensors.arranged(packed.leaves[leaf].detach(), spec.order)
-        target = tensors.over(segment.memory, offset, spec)
-        count = -(-spec.nbytes // WINDOW)
-        halves = (target.chunk(count), source.chunk(count)) if count > 1 else ([target], [source])
-        for pair in zip(*halves, strict=True):
-            if room <= 0:
-                pairs, room = [], WINDOW // 2
-                jobs.append(functools.partial(_convert, pairs))
-            pairs.append(pair)
-            room -= pair[0].nbytes
+    run_in_threads(segment.allocation_steps(plan.size))
+    memory = bare_view(segment.start, plan.size)
+    memory[: len(skeleton)] = skeleton
+
+    def write(window: list[_Step]) -> None:
+        for leaf, offset, part, spec in window:
+            if spec is None:
+                target = memory[offset + part.start : offset + part.stop]
+                copy_item(packed.items[leaf][part], target)
+            else:
+                source = tensors.arranged(packed.leaves[leaf].detach(), spec.order)
+                whole = tensors.over(memory, offset, spec)
+                whole[part if spec.shape else ...].copy_(source[part if spec.shape else ...])
+
     # Devices belong to the caller's thread, and torch may have threads of its own.
-    alone = bool(packed.events) or Staged in map(type, sources)
-    alone |= bool(plan.converted) and sys.modules["torch"].get_num_threads() > 1
-    run_in_threads(jobs, alone=alone)
-
-
-def _convert(pairs: list[tuple[Any, Any]]) -> None:
-    with sys.modules["torch"].inference_mode():
-        for target, source in pairs:
-            target.copy_(source)
+    alone = bool(packed.events) or Staged in map(type, packed.items)
+    alone |= plan.converts and sys.modules["torch"].get_num_threads() > 1
+    run_in_threads([functools.partial(write, window) for window in plan.windows], alone=alone)

@@ -74,10 +74,14 @@ class Reader:
 
         name = (skeleton, digest_of(into.head[1]), tuple(into.regions))
         digest, layout = self._state.plans[fetch.call.key].targets.compute(name, describe)
-        irregular = tuple(
-            (index, tensors.byte_strides(leaf), tensors.is_plain_memory(leaf))
-            for index, (leaf, item) in enumerate(zip(into.leaves, into.items, strict=True))
-            if type(item) is Staged
+        irregular = (
+            tuple(
+                (index, tensors.byte_strides(leaf), tensors.is_plain_memory(leaf))
+                for index, (leaf, item) in enumerate(zip(into.leaves, into.items, strict=True))
+                if type(item) is Staged
+            )
+            if Staged in map(type, into.items)
+            else ()
         )
         fetch.target = (digest, irregular), layout, irregular
 

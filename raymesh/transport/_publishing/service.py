@@ -13,6 +13,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+from raymesh._collector import collector_paused
 from raymesh._event_loop import run_forever
 from raymesh._future import Future, chain, fail, failure_in, finish, ignore_failure
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
@@ -167,7 +168,8 @@ class PublishingService:
         try:
             _check_key(key)
             try:
-                return call, begin(call)
+                with collector_paused():
+                    return call, begin(call)
             except ConfigError as error:
                 raise ConfigError(f"can't {operation} {key!r}: {error}") from error.__cause__
         except BaseException as error:

@@ -43,6 +43,8 @@ class Inflow:
     deltas: dict[int, bytes] = field(default_factory=dict)
     """Kept to be passed on, since a relay overwrites their base."""
     began: float = float("inf")
+    allocating: float = 0.0
+    """The seconds since then that say nothing about the link."""
     covered: int = 0
     """The bytes of the chunks that are done, of which `dense` came as they are."""
     dense: int = 0
@@ -134,6 +136,7 @@ async def receive(channel: Channel, inflow: Inflow, count: Callable[[int], None]
         nbytes = sum(chunk.nbytes for chunk in chunks)
         if chunks:
             inflow.began = min(inflow.began, time.monotonic())
+            _allocate(inflow, chunks)
         if kind == _BYTES:
             await _receive_bytes(channel, inflow.segment, chunks)
             inflow.dense += nbytes
@@ -169,6 +172,15 @@ async def discard(
         on_frame(sum(map(len, buffers)))
         position += number
     return True
+
+
+def _allocate(inflow: Inflow, chunks: list[Chunk]) -> None:
+    if not inflow.segment.is_allocated:
+        began = time.monotonic()
+        end = max(view.end for chunk in chunks for view in chunk.views)
+        for step in inflow.segment.allocation_steps(end):
+            step()
+        inflow.allocating += time.monotonic() - began
 
 
 async def _receive_bytes(channel: Channel, segment: Segment, chunks: list[Chunk]) -> None:

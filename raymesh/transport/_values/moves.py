@@ -96,8 +96,7 @@ def _slow_to_fast(tile: Tile) -> list[int]:
 
 def _convert_tensor(leaf: Any, target: View, start: int, source: View, dtype: str) -> None:
     torch = sys.modules["torch"]
-    steps = zip(source.shape, source.strides, strict=True)
-    span = source.run + sum((size - 1) * stride for size, stride in steps)
+    span = source.end - source.offset
     memory = torch.frombuffer(bare_view(start + source.offset, span), dtype=getattr(torch, dtype))
     elements = memory.as_strided(source.shape, [each // source.run for each in source.strides])
     with side_stream(leaf):

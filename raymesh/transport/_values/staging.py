@@ -108,6 +108,13 @@ def copy_by_window(sources: Sequence[Item], targets: Sequence[Item]) -> Iterator
         yield
 
 
+def copy_item(source: Item, target: memoryview) -> None:
+    if type(source) is memoryview:
+        _copier.copy(target, source)
+    else:
+        source.exchange(target, writing=False)
+
+
 def copy(sources: Sequence[Item], targets: Sequence[Item]) -> None:
     for _ in copy_by_window(sources, targets):
         pass

@@ -110,7 +110,7 @@ def check_fillable(value: Any) -> None:
 
 def empty(spec: Spec, device_type: str, pool: Pool | None) -> Any:
     """Memory for a leaf, with its axes in travelling order. Outside a pool it can be resized."""
-    shape = _travelling_shape(spec)
+    shape = travelling_shape(spec)
     if spec.kind == "array":
         import numpy
 
@@ -128,7 +128,7 @@ def empty(spec: Spec, device_type: str, pool: Pool | None) -> Any:
 
 def over(memory: Any, offset: int, spec: Spec) -> Any:
     """The same in a buffer, which it keeps alive."""
-    shape = _travelling_shape(spec)
+    shape = travelling_shape(spec)
     if spec.kind == "array":
         import numpy
 
@@ -144,7 +144,7 @@ def restore_view(memory: Any, spec: Spec, *, shared: bool) -> Any:
     array = spec.kind == "array"
     if shared:
         dtype = spec.dtype if array else getattr(sys.modules["torch"], spec.dtype)
-        memory = memory.reshape(-1).view(dtype).reshape(_travelling_shape(spec))
+        memory = memory.reshape(-1).view(dtype).reshape(travelling_shape(spec))
     if spec.order is not None:
         memory = arranged(memory, tuple(map(spec.order.index, range(len(spec.order)))))
     if spec.kind == "parameter":
@@ -152,7 +152,7 @@ def restore_view(memory: Any, spec: Spec, *, shared: bool) -> Any:
     return memory.detach().requires_grad_() if spec.requires_grad else memory
 
 
-def _travelling_shape(spec: Spec) -> tuple[int, ...]:
+def travelling_shape(spec: Spec) -> tuple[int, ...]:
     return spec.shape if spec.order is None else tuple(spec.shape[axis] for axis in spec.order)
 
 

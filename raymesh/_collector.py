@@ -1,4 +1,4 @@
-"""Pausing the garbage collector, which takes a quarter of torch's import."""
+"""Pausing the garbage collector, which slows torch's import and work on many tensors."""
 
 import contextlib
 import gc

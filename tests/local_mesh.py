@@ -1,0 +1,119 @@
+"""Publishing members and their directory in this process, each on its own loop, without Ray."""
+
+import asyncio
+import concurrent.futures
+import pickle
+import secrets
+import time
+
+from waiting import WAIT
+
+from raymesh import Published
+from raymesh._event_loop import on_loop
+from raymesh.transport._facade import Directory, PublishingService, Together, splitter
+from raymesh.transport._harness import start_endpoint, stop_endpoint
+
+
+def sent(value):
+    return pickle.loads(pickle.dumps(value))
+
+
+class LocalMesh:
+    def __init__(self, device="cpu"):
+        self.endpoint = start_endpoint(device)
+        self.members = {}
+        self.skipped = 0.0
+        self.directory = Directory(self._post, self._delivered, self._now)
+
+    def group(self, *hosts):
+        """A member for each, where those of one name count as sharing a host."""
+        name = secrets.token_hex(4)
+        ranks = [LocalMember(self, name, r, len(hosts), host) for r, host in enumerate(hosts)]
+        self.run(lambda: self.directory.on_generation(name, 0, {each.id for each in ranks}))
+        return ranks
+
+    def run(self, function):
+        async def step():
+            return function()
+
+        return self.endpoint.tasks.launch(step()).result(WAIT)
+
+    def tick(self, seconds):
+        self.skipped += seconds
+        self.run(self.directory.tick)
+
+    def lose(self, member, *, shrinking=False):
+        member.stop()
+        self.run(lambda: self.directory.on_lost(member.address, "killed", shrinking=shrinking))
+
+    def close(self):
+        for member in list(self.members.values()):
+            member.stop()
+        stop_endpoint(self.endpoint)
+
+    def _now(self):
+        return time.monotonic() + self.skipped
+
+    def _post(self, member, release):
+        if found := self.members.get(member):
+            on_loop(found.endpoint.loop, found.service.on_release, release)
+
+    async def _delivered(self, member):
+        if found := self.members.get(member):
+            await found.endpoint.tasks.launch(asyncio.sleep(0))
+
+
+class LocalMember:
+    def __init__(self, mesh, group, rank, size, host):
+        self._mesh, self._size, self._counts = mesh, size, {}
+        self.id = secrets.token_hex(8)
+        like = mesh.endpoint.local
+        starting = PublishingService.start(like, splitter(numbered=True), self)
+        self.service = starting.result(WAIT)
+        self.service.state.host, self.endpoint = host, self.service.endpoint
+        local = self.endpoint.local
+        self.address = local.address = local.address._replace(id=self.id, group=group, rank=rank)
+        mesh.members[self.id] = self
+
+    def publish(self, key, value, *, together=False, dtype=None):
+        return self.service.publish(key, value, self._together(together), dtype)
+
+    def fetch(self, key, *, together=False, **options):
+        ranks = self._together(together)
+        return self.service.fetch(key, Published, lambda _: None, together=ranks, **options)
+
+    def received(self, source=None):
+        """In bytes, from one member or from all."""
+        traffic = self.endpoint.traffic()
+        return sum(nbytes for peer, _, nbytes in traffic if not source or peer.id == source.id)
+
+    def segments(self):
+        return set(self.service.state.store._segments)
+
+    def stop(self):
+        if self._mesh.members.pop(self.id, None):
+            stop_endpoint(self.endpoint)
+
+    async def ask(self, request):
+        return sent(await asyncio.wrap_future(self._submit(request)))
+
+    def tell(self, request):
+        self._submit(request)
+
+    def _submit(self, request):
+        """As with Ray, a request goes on if its caller is cancelled."""
+        answer = concurrent.futures.Future()
+        answer.set_running_or_notify_cancel()
+
+        async def handle():
+            try:
+                answer.set_result(await self._mesh.directory.handle(self.id, sent(request)))
+            except Exception as error:
+                answer.set_exception(sent(error))
+
+        if self.id in self._mesh.members:
+            self._mesh.endpoint.tasks.start(handle())
+        return answer
+
+    def _together(self, together):
+        return Together(0, self._size, "", self._counts) if together else None
