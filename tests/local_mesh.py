@@ -6,9 +6,10 @@ import pickle
 import secrets
 import time
 
+import pytest
 from waiting import WAIT
 
-from raymesh import Published
+from raymesh import Published, RaymeshError
 from raymesh._event_loop import on_loop
 from raymesh.transport._facade import Directory, PublishingService, Together, splitter
 from raymesh.transport._harness import start_endpoint, stop_endpoint
@@ -37,6 +38,11 @@ class LocalMesh:
             return function()
 
         return self.endpoint.tasks.launch(step()).result(WAIT)
+
+    def settle(self):
+        """Until every member has dealt with what the directory has posted."""
+        self.run(lambda: None)
+        results(me.endpoint.tasks.launch(asyncio.sleep(0)) for me in self.members.values())
 
     def tick(self, seconds):
         self.skipped += seconds
@@ -117,3 +123,31 @@ class LocalMember:
 
     def _together(self, together):
         return Together(0, self._size, "", self._counts) if together else None
+
+
+def results(futures):
+    return [future.result(WAIT) for future in list(futures)]
+
+
+def publish_together(ranks, key, values, **options):
+    calls = zip(ranks, values, strict=True)
+    (version,) = set(
+        results(me.publish(key, value, together=True, **options) for me, value in calls)
+    )
+    return version
+
+
+def failures(calls):
+    """Makes every call, and gives what each raises, at once or from its future."""
+    outcomes = []
+    for call in calls:
+        try:
+            outcomes.append(call())
+        except RaymeshError as error:
+            outcomes.append(error)
+    for index, outcome in enumerate(outcomes):
+        if not isinstance(outcome, RaymeshError):
+            with pytest.raises(RaymeshError) as caught:
+                outcome.result(WAIT)
+            outcomes[index] = caught.value
+    return outcomes

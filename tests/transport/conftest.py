@@ -1,4 +1,5 @@
 import pytest
+from local_mesh import LocalMesh
 from two_ends import Ends
 
 from raymesh.transport import _registry
@@ -14,3 +15,11 @@ def ends(monkeypatch):
     yield ends
     stop_endpoint(ends.a)
     stop_endpoint(ends.b)
+
+
+@pytest.fixture
+def local_mesh(monkeypatch):
+    monkeypatch.setattr(_registry, "_backends", dict(_registry._backends))
+    mesh = LocalMesh()
+    yield mesh
+    mesh.close()

@@ -1,9 +1,13 @@
 """Needs a GPU and no Ray. The CUDA back ends' conformance is in test_conformance.py."""
 
+import contextlib
+
 import pytest
 import torch
+from local_mesh import LocalMesh
 from waiting import WAIT
 
+from raymesh import Slice
 from raymesh.transport import Ability, _registry
 from raymesh.transport._harness import Remote, echo, start_endpoint, stop_endpoint
 
@@ -68,14 +72,13 @@ def test_tensors_arrive_where_into_is(ends):
     torch.testing.assert_close(into, value, rtol=0, atol=0, check_device=False)
 
 
-def test_a_snapshot_leaves_the_gpu_and_returns_to_it(ends):
-    here, _ = ends
-
-    async def version():
-        return 1
-
-    value = torch.rand(SIZE, device="cuda")
-    snapshot = here.snapshots.take("key", here.local.split(value))
-    here.tasks.launch(here.snapshots.publish(snapshot, version)).result(WAIT)
-    got, _ = here.tasks.launch(here.snapshots.read_own("key", 1, None)).result(WAIT)
-    assert got.is_cuda and torch.equal(got, value)
+def test_a_snapshot_leaves_the_gpu_and_returns_to_it_in_any_layout():
+    with contextlib.closing(LocalMesh("cuda")) as mesh:
+        (me,) = mesh.group("a")
+        value = torch.rand(1000, 3000, device="cuda")
+        me.publish("key", value, dtype=torch.bfloat16).result(WAIT)
+        got = me.fetch("key").result(WAIT).value
+        assert got.is_cuda and torch.equal(got, value.bfloat16())
+        fused = torch.zeros(1000, 2000, device="cuda")
+        me.fetch("key", into=Slice(fused[:, 500:], (0, 7), value.shape), cast=True).result(WAIT)
+        assert torch.equal(fused[:, 500:], got[:, 7:1507].float()) and not fused[:, :500].any()
