@@ -2,11 +2,13 @@
 
 A round runs from the driver asking for a new version until the last reader has it.
 
-Usage: python benchmarks/weight_sync [reshard] [readers] [mapping] [tensors] [relays] [deltas]
+Usage: python benchmarks/weight_sync [reshard] [readers] [mapping] [tensors] [relays|peers] [deltas]
 
-The last two need root, and `deltas` downloads distilgpt2.
+`peers` is `relays` with Ray's store and Gloo's broadcast. These and `deltas` need root, and `deltas`
+downloads distilgpt2.
 """
 
+import functools
 import sys
 from pathlib import Path
 
@@ -22,6 +24,7 @@ PARTS = {
     "mapping": within_a_node.mapping,
     "tensors": within_a_node.many_tensors,
     "relays": between_hosts.relays,
+    "peers": functools.partial(between_hosts.relays, peers=True),
     "deltas": between_hosts.deltas,
 }
 
@@ -30,5 +33,5 @@ if __name__ == "__main__":
         sys.exit(__doc__)
     for module in (between_hosts, within_a_node):
         cloudpickle.register_pickle_by_value(module)
-    for name in sys.argv[1:] or PARTS:
+    for name in sys.argv[1:] or [name for name in PARTS if name != "relays"]:
         PARTS[name]()

@@ -87,41 +87,34 @@ def changed_rounds(members, share, way, count):
     return times
 
 
-def relays():
+def relays(*, peers=False):
     with hosts(9) as (cluster, nodes, mesh):
         group = mesh.spawn(Host, scale=9).result()
         limit(cluster, nodes, LINK)
 
-        def with_ray(count):
-            refs = group[0].call(Host.put).result()
-            for call in [group[1 + each].call(Host.get, refs) for each in range(count)]:
+        def with_ray(members):
+            refs = members[0].call(Host.put).result()
+            for call in [each.call(Host.get, refs) for each in members[1:]]:
                 call.result()
 
-        for count in (4, 8):
-            members = list(group)[: 1 + count]
-            ours = partial(publish_to, members[0], members[1:], f"to {count}")
-            first, *later = changed_rounds(members, 1, ours, 6)
-            report(f"48 MiB to {count} hosts, first version", first / TRIP, " trips")
-            for what, times in (
-                ("", later),
-                (", 1% changed", changed_rounds(members, 0.01, ours, 5)),
-            ):
-                detail = f"worst {max(times) / TRIP:.2f}"
-                trips = statistics.median(times) / TRIP
-                report(f"48 MiB to {count} hosts{what}", trips, " trips", detail=detail)
-        group.call(Host.broadcast, 0).result()
-        for count in (4, 8):
-            for what, way in (
-                ("Ray's store", partial(with_ray, count)),
-                (
-                    "Gloo's broadcast",
-                    lambda count=count: group.call(Host.broadcast, count).result(),
-                ),
-            ):
-                times = changed_rounds(list(group)[: 1 + count], 1, way, 3)
-                report(
-                    f"48 MiB to {count} hosts, {what}", statistics.median(times) / TRIP, " trips"
-                )
+        def with_gloo(members):
+            group.call(Host.broadcast, len(members) - 1).result()
+
+        def measure(what, members, share, way, rounds):
+            trips = [each / TRIP for each in changed_rounds(members, share, way, rounds)]
+            what = f"48 MiB to {len(members) - 1} hosts{what}"
+            report(what, statistics.median(trips), " trips", detail=f"worst {max(trips):.2f}")
+
+        for members in (list(group)[:5], list(group)):
+            ours = partial(publish_to, members[0], members[1:], f"to {len(members)}")
+            measure(", first version", members, 1, ours, 1)
+            measure("", members, 1, ours, 5)
+            measure(", 1% changed", members, 0.01, ours, 5)
+        if peers:
+            group.call(Host.broadcast, 0).result()
+            for members in (list(group)[:5], list(group)):
+                measure(", Gloo's broadcast", members, 1, partial(with_gloo, members), 3)
+                measure(", Ray's store", members, 1, partial(with_ray, members), 3)
 
 
 class Model:

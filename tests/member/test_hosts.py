@@ -123,6 +123,31 @@ def test_readers_never_see_a_mix_and_old_versions_are_freed(group):
     until(lambda: all(segments(m) <= count + 6 for m, count in zip(group, before, strict=True)))
 
 
+def test_a_limited_link_gets_deltas(cluster, group):
+    def publish_with(_, index):
+        value = {"a": numpy.zeros(SIZE // 4, int), "b": numpy.zeros(9, int)}
+        value["a"][index::100] = index
+        return raymesh.context().publish("limited", value)
+
+    def crossing(index):
+        before = group[2].call(received).result(WAIT)["tcp"]
+        group[0].call(publish_with, index).result(WAIT)
+        assert group[2].call(fetch, "limited").result(WAIT) == (index, {0, index})
+        return group[2].call(received).result(WAIT)["tcp"] - before
+
+    with pytest.raises(ConfigError, match="bits_per_second"):
+        cluster.limit_bandwidth(cluster.head, "200mbit")
+    for node in (cluster.head, *cluster.nodes_added):
+        cluster.limit_bandwidth(node, 100e6)
+    assert crossing(1) > 2 * SIZE > 50 * crossing(2)
+    rate = group[2].call(
+        lambda _: raymesh.context()._state.publishing.state.plans["limited"].link_rate
+    )
+    assert 8 * rate.result(WAIT) < 2 * 100e6  # A busy machine only lowers it.
+    for node in (cluster.head, *cluster.nodes_added):
+        cluster.limit_bandwidth(node, None)
+
+
 def test_another_holder_serves_after_the_publishers_death(mesh, cluster, group):
     scale = Scale(1, cpus=0, labels={"ray.io/node-id": group[0].node_id})
     with mesh.spawn(object, scale=scale, name="trainer").result(WAIT) as trainers:

@@ -1,7 +1,8 @@
-"""`publish` and `fetch` on one host. test_hosts.py has what needs two."""
+"""`publish` and `fetch` on Ray, on one host. tests/transport/publishing has the rest."""
 
 import os
 import signal
+import time
 from copy import deepcopy
 from pathlib import Path
 
@@ -10,7 +11,7 @@ import pytest
 from waiting import WAIT, until
 
 import raymesh
-from raymesh import ConfigError, MemberLostError
+from raymesh import ConfigError, MemberError, MemberLostError, Scale, Slice
 
 SMALL, LARGE = 9, 300_000  # Readers pull the one, and map the other.
 either_size = pytest.mark.parametrize("size", [SMALL, LARGE])
@@ -241,3 +242,81 @@ def test_a_lost_publisher_fails_fetches_until_its_group_is_refreshed_or_closed(m
     group.call(id).result(WAIT)
     group[0].call(publish, key, 3).result(WAIT)
     assert waiting.result(WAIT) == [(3, {3})] * 3
+
+
+def publish_row(_, key, fill):
+    me = raymesh.context()
+    row = Slice(numpy.full((1, LARGE), fill), (me.rank, 0), (me.size, LARGE))
+    return me.publish(key, {"a": row, "b": numpy.full(3, fill)}, together=True)
+
+
+@pytest.mark.parametrize("ending", ["raises", "is cancelled"])
+def test_what_a_failed_call_has_published_is_not_joined_with_the_next(group, key, ending):
+    async def all_but_one(_):
+        if raymesh.context().rank:
+            publishing = publish_row(_, key, 1)
+            await raymesh.context().send(None, 0, tag=key)
+            return await publishing
+        await raymesh.context().recv(1, tag=key)
+        await raymesh.context().recv(2, tag=key)
+        await raymesh.context().publish(f"{key} waits", None)
+        if ending == "raises":
+            raise KeyError("before its publish")
+        await raymesh.context().fetch(f"{key} never")
+
+    failing = group.call(all_but_one)
+    group[0].call(lambda _: raymesh.context().fetch(f"{key} waits")).result(WAIT)
+    if ending == "raises":
+        with pytest.raises(MemberError, match="before its publish"):
+            failing.result(WAIT)
+    else:
+        assert failing.cancel()
+    assert group.call(publish_row, key, 2).result(WAIT) == [1] * 3
+    assert group.call(fetch, key, together=True).result(WAIT) == [(1, {2})] * 3
+    assert [each.result(WAIT) for each in [m.call(publish_row, key, 3) for m in group]] == [2] * 3
+
+
+@either_size
+def test_a_holder_serves_while_its_code_blocks_its_loop(group, key, size, tmp_path):
+    async def publish_and_block(_):
+        publishing = publish(_, key, 6, size)
+        while not (tmp_path / "read").exists():
+            time.sleep(0.01)
+        return await publishing
+
+    blocked = group[0].call(publish_and_block)
+    assert group[1].call(fetch, key).result(WAIT) == (1, {6})
+    (tmp_path / "read").touch()
+    assert blocked.result(WAIT) == 1
+
+
+def test_status_shows_a_key_until_it_is_unpublished(mesh, group, key):
+    def shown():
+        return [each for each in mesh.status().result(WAIT).published if each.key == key]
+
+    before = {member: shared_memory(member) for member in group}
+    for fill in (1, 2, 3):
+        group.call(publish_row, key, fill).result(WAIT)
+        group[fill // 2].call(fetch, key).result(WAIT)
+    ranks = [f"{group.name}[{rank}]" for rank in range(3)]
+    until(lambda: shown()[0].lag == {ranks[0]: 2, ranks[1]: 0})
+    (status,) = shown()
+    assert (status.version, status.nbytes, status.holders) == (3, 8 * (3 * LARGE + 3), (*ranks,))
+    (row,) = [line for line in str(mesh.status().result(WAIT)).splitlines() if key in line]
+    assert "6.9 MiB" in row and f"{ranks[0]}: 2" in row
+    group[2].call(lambda _: raymesh.context().unpublish(key)).result(WAIT)
+    assert not shown()
+    until(lambda: all(shared_memory(member) <= before[member] for member in group))
+
+
+def test_after_a_planned_shrink_a_fetch_waits_for_the_next_version(mesh, group, key):
+    group.close()
+    with mesh.spawn(object, scale=Scale(1, 2, cpus=2, priority=-1)).result(WAIT) as trainers:
+        assert trainers.call(publish_row, key, 1).result(WAIT) == [1, 1]
+        starting = mesh.spawn(object, scale=1)
+        trainers = until(lambda: len(new := trainers.refresh().result(WAIT)) == 1 and new)
+        with starting.result(WAIT) as readers:
+            waiting = readers.call(fetch, key)
+            readers.call(id).result(WAIT)
+            assert trainers.call(publish_row, key, 2).result(WAIT) == [2]
+            assert waiting.result(WAIT) == [(2, {2})]
