@@ -13,6 +13,7 @@ from raymesh.transport._net.frames import LENGTH, check_length, frame
 
 _IOV_MAX = 1024
 _WAKE_AT = 1024 * 1024
+_SHORT_READ = 16 * 1024
 
 
 class Stream:
@@ -78,7 +79,8 @@ class Stream:
 
     def readable(self, wanted: int = 1) -> "asyncio.Future[None]":
         # Waking for every packet of a long read would cost both ends more than the copy.
-        wake_at = _WAKE_AT if wanted >= 2 * _WAKE_AT else 1
+        wake_at = _WAKE_AT if wanted >= 2 * _WAKE_AT else min(wanted, _WAKE_AT // 4)
+        wake_at = wake_at if wake_at >= _SHORT_READ else 1
         if wake_at != self._wake_at:
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_at)
             self._wake_at = wake_at

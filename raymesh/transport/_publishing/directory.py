@@ -18,6 +18,7 @@ from raymesh.transport._publishing.meetings import Meeting, MeetingTable
 from raymesh.transport._publishing.requests import Announce, Document, Located, Release
 from raymesh.transport._publishing.versions import Arrangement, VersionRecord
 
+_LAST_STEP = -1
 _BASES = 2
 _BASE_SECONDS = 600.0
 _SLOW_SECONDS = 300.0
@@ -76,7 +77,7 @@ class Directory:
             case requests.Locate():
                 return await self._locate(key, request)
             case requests.Leave():
-                return self._leave(key, member, request)
+                return await self._leave(key, member, request)
             case requests.Propose():
                 return await self._propose(key, request)
             case requests.Announce():
@@ -240,19 +241,17 @@ class Directory:
                 explained, timeout = True, _EXPLANATION_SECONDS
             await meeting.changed.wait(timeout)
 
-    def _leave(self, key: _Key, member: str, request: requests.Leave) -> None:
+    async def _leave(self, key: _Key, member: str, request: requests.Leave) -> None:
         call = request.round
         if isinstance(request.outcome, RaymeshError):
             self.meetings.end(self.meetings.join(call), request.outcome)
-        else:
+        elif (meeting := self.meetings.find(call)) is not None:  # Else the request is a repeat.
+            await meeting.gather(call.rank, _LAST_STEP, None)
+            self.meetings.end(meeting)
+            for version in key.versions.values():
+                version.readers.discard(meeting)
             if member in key.users:
                 key.readers[member] = max(request.outcome, key.readers.get(member, 0))
-            if meeting := self.meetings.open.get(call[:-2]):
-                meeting.left.add(call.rank)
-                if len(meeting.left) == call.size:
-                    self.meetings.end(meeting)
-                    for version in key.versions.values():
-                        version.readers.discard(meeting)
         self._drop_unused(request.key, key)
 
     def _begin_copy(self, key: _Key, request: requests.BeginCopy) -> Any:

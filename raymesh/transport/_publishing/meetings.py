@@ -21,7 +21,6 @@ class Meeting:
     steps: defaultdict[int, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
     results: dict[int, Any] = field(default_factory=dict)
     """By step, what the first rank to go on has decided for all."""
-    left: set[int] = field(default_factory=set)
     error: RaymeshError | None = None
     changed: Signal = field(default_factory=Signal)
     stuck_since: float | None = None
@@ -74,6 +73,10 @@ class MeetingTable:
         if name in self._failed:
             return Meeting(call, error=self._failed[name])
         return meeting
+
+    def find(self, call: Round) -> Meeting | None:
+        """`None` if it has ended well."""
+        return self.join(call) if call[:-2] in self.open or call[:-2] in self._failed else None
 
     def end(self, meeting: Meeting, error: RaymeshError | None = None) -> None:
         if self.open.pop(meeting.call[:-2], None) and error is not None:

@@ -7,7 +7,7 @@ import sys
 import weakref
 from typing import Any, NamedTuple
 
-from raymesh._future import Future, chain
+from raymesh._future import Future, chain, failure_in, finish, ignore_failure
 from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError
 from raymesh.transport._memory.addresses import bare_view
@@ -60,37 +60,49 @@ class Publisher:
             (skeleton, digest_of(packed.head[1]), tuple(packed.regions), dtype),
             lambda: _plan(packed, skeleton, dtype),
         )
-        snapshot = state.store.allocate(key, PART, plan.document.digest, plan.size)
+        taken: Future[tuple[Snapshot, Part]] = Future()
+        # Now, so that the ranks meet while they copy. It isn't cancelled with the call, since a
+        # version that the directory has listed must be served.
+        listing = ignore_failure(state.tasks.launch(self._list(call, taken, plan, together)))
         try:
-            _fill(snapshot, packed, plan)
+            snapshot = self._take(key, packed, plan)
         except BaseException:
-            state.store.release([snapshot.id])
+            listing.cancel()
             raise
-        finally:
-            state.store.done(snapshot)
-        part = Part(state.holding(snapshot), skeleton, len(packed.head[0]))
+
+        def release_unless_listed(_: object) -> None:
+            if failure_in(listing) is not None:
+                state.store.release([snapshot.id])
+
+        finish(taken, (snapshot, Part(state.holding(snapshot), skeleton, len(packed.head[0]))))
+        listing.add_done_callback(release_unless_listed)
         waiting_for = f"all {call.size} ranks to publish" if together else "the coordinator to list"
         outcome: Future[int] = Future(f"{waiting_for} {key!r}", state.endpoint.local.log)
-        # Not cancelled with the call: a version that the directory has listed must be served.
-        listing = state.tasks.launch(self._list(call, snapshot, part, plan, together))
         chain(listing, outcome, cancel=False)
         return outcome
 
+    def _take(self, key: str, packed: PackedValue, plan: _SnapshotPlan) -> Snapshot:
+        store = self._state.store
+        snapshot = store.allocate(key, PART, plan.document.digest, plan.size)
+        try:
+            _fill(snapshot, packed, plan)
+        except BaseException:
+            store.release([snapshot.id])
+            raise
+        finally:
+            store.done(snapshot)
+        return snapshot
+
     async def _list(
-        self, call: Round, snapshot: Snapshot, part: Part, plan: _SnapshotPlan, together: bool
+        self, call: Round, taken: Future[tuple[Snapshot, Part]], plan: _SnapshotPlan, together: bool
     ) -> int:
         state, key = self._state, call.key
-        try:
-            async with self._turns.setdefault(key, asyncio.Lock()):
-                if together:
-                    announce = Announce(key, call, part, await self._check(call, plan), None)
-                else:
-                    summary = Summary(plan.nbytes, frozenset({0}))
-                    announce = Announce(key, call, part, summary, plan.document)
-                snapshot.version, released = await state.directory.ask(announce)
-        except BaseException:
-            state.store.release([snapshot.id])
-            raise
+        async with self._turns.setdefault(key, asyncio.Lock()):
+            alone = Summary(plan.nbytes, frozenset({0}))
+            summary = await self._check(call, plan) if together else alone
+            snapshot, part = await taken
+            announce = Announce(key, call, part, summary, None if together else plan.document)
+            snapshot.version, released = await state.directory.ask(announce)
         state.store.release(released)
         return snapshot.version
 

@@ -26,6 +26,7 @@ from raymesh.transport._publishing.requests import (
     Agree,
     Describe,
     Document,
+    Leave,
     Locate,
     Located,
     Round,
@@ -114,7 +115,10 @@ class Reader:
                 if await all_are(reading is not None) and reading is not None:
                     value = await in_thread(functools.partial(self._fill, fetch, reading))
                     break
-        await all_are(True)
+        if call.size == 1:
+            state.directory.tell(Leave(call.key, call, number))
+        else:
+            await state.directory.ask(Leave(call.key, call, number))
         return value, number
 
     def _fill(self, fetch: Fetch, reading: Reading) -> Any:

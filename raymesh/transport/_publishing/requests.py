@@ -164,7 +164,7 @@ class Agree(Request[bool]):
 
 @dataclass(frozen=True)
 class Leave(Request[None]):
-    """Ends a fetch, or any call that has failed. An error fails the other ranks too."""
+    """Ends a fetch, once every rank's has ended, or any call that has failed, on all ranks."""
 
     round: Round
     outcome: int | RaymeshError

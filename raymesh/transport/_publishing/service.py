@@ -90,7 +90,7 @@ class PublishingService:
 
         call, outcome = self._begin("publish", key, together, begin)
         if together:
-            outcome.add_done_callback(lambda _: self._leave(call, outcome, None))
+            outcome.add_done_callback(lambda _: self._report_failure(call, outcome))
             together.watch(outcome)
         return outcome
 
@@ -108,11 +108,10 @@ class PublishingService:
         copy: bool = True,
     ) -> Future[T]:
         """`result` is given the value and its version. `watch` may fail the future that it gets."""
-        guard, read = WriteGuard(), [0]
+        guard = WriteGuard()
 
         async def run(fetch: Fetch) -> T:
-            value, read[0] = await self._reader.fetch(fetch)
-            return result(value, read[0])
+            return result(*await self._reader.fetch(fetch))
 
         def begin(call: Round) -> Future[T]:
             if isinstance(min_version, bool) or not hasattr(min_version, "__index__"):
@@ -123,7 +122,7 @@ class PublishingService:
             self._reader.describe(fetch)
             fetching: Future[T] = Future()
             fetching.add_done_callback(lambda _: guard.stop())
-            fetching.add_done_callback(lambda _: self._leave(call, fetching, read[0]))
+            fetching.add_done_callback(lambda _: self._report_failure(call, fetching))
             if target is not None:
                 target.pin(fetching)
             watch(fetching)
@@ -177,11 +176,9 @@ class PublishingService:
                 self.state.directory.tell(Leave(name, call, _for_the_others(call, error)))
             raise
 
-    def _leave(self, call: Round, ended: Future[Any], version: int | None) -> None:
+    def _report_failure(self, call: Round, ended: Future[Any]) -> None:
         if (error := failure_in(ended)) is not None:
             self.state.directory.tell(Leave(call.key, call, _for_the_others(call, error)))
-        elif version is not None:
-            self.state.directory.tell(Leave(call.key, call, version))
 
 
 def _explain(fetching: Future[Any], outcome: Future[Any], guard: WriteGuard) -> None:

@@ -25,6 +25,7 @@ _KEEP_ALIVE_SECONDS = 4.0
 _FRAME_SECONDS = 0.004
 _IN_SOCKET_BUFFERS = 4 * 1024 * 1024
 _DELTA_FRAME = 2 * 1024 * 1024
+_CHUNKS_IN_A_TURN = 4
 _KEPT_DELTAS = 0.25
 
 
@@ -112,7 +113,8 @@ class FrameSender:
             await _send_header(self._channel, _DELTAS, len(deltas), len(buffers[0]))
         await self._channel.send(Window(buffers, self._segment))
         self._sent += sum(map(len, buffers))
-        await asyncio.sleep(0)
+        if _is_time_to_yield(start, end):
+            await asyncio.sleep(0)
         return end
 
     def _frame_size(self) -> float:
@@ -150,7 +152,8 @@ async def receive(channel: Channel, inflow: Inflow, count: Callable[[int], None]
         inflow.on_wire += size or nbytes
         count(size or nbytes)
         inflow.changed.fire()
-        await asyncio.sleep(0)
+        if _is_time_to_yield(inflow.done - number, inflow.done):
+            await asyncio.sleep(0)
 
 
 async def discard(
@@ -172,6 +175,11 @@ async def discard(
         on_frame(sum(map(len, buffers)))
         position += number
     return True
+
+
+def _is_time_to_yield(start: int, end: int) -> bool:
+    """A stream that never has to wait must still let the others run."""
+    return start // _CHUNKS_IN_A_TURN != end // _CHUNKS_IN_A_TURN
 
 
 def _allocate(inflow: Inflow, chunks: list[Chunk]) -> None:
