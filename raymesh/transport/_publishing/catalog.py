@@ -121,6 +121,11 @@ def is_placeable(place: Place, spec: Spec) -> bool:
     return place.region is None or bool(place.region.terms) or place.region.sizes == spec.shape
 
 
+def has_elements(place: Place, spec: Spec) -> bool:
+    """A rank outside a scalar's device mesh holds a zero in its place."""
+    return bool(spec.nbytes) and not (place.region and place.region.terms)
+
+
 def _list(
     catalog: Catalog, path: str, holders: list[_Held], tensors: dict[Any, str], together: bool
 ) -> Listing:
@@ -133,7 +138,7 @@ def _list(
         opaque, region = region, None
         holders = [first._replace(place=first.place._replace(region=None))]
     shape = region.shape if region else spec.shape
-    holders = [each for each in holders if each.spec.nbytes]
+    holders = [each for each in holders if has_elements(each.place, each.spec)]
     itemsize = itemsize_of(holders[0].spec if holders else spec)
     if together and region:
         spec = spec._replace(shape=shape, nbytes=math.prod(shape) * itemsize, order=None)

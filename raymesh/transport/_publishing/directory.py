@@ -46,8 +46,8 @@ class _Key:
     """That of a publisher of the newest version."""
     replaced: bool = False
     """Whether the publisher's group has moved on since its loss, so that another may follow."""
-    announced: dict[str, int] = field(default_factory=dict)
-    """The last few versions by their snapshots, for a request that is repeated."""
+    announced: dict[str, tuple[int, tuple[str, ...]]] = field(default_factory=dict)
+    """The last few answers to `Announce`, by snapshot, since a request may be repeated."""
     sparse: bool = True
     readers: dict[str, int] = field(default_factory=dict)
     users: set[str] = field(default_factory=set)
@@ -81,7 +81,7 @@ class Directory:
             case requests.Propose():
                 return await self._propose(key, request)
             case requests.Announce():
-                return await self._announce(key, member, request)
+                return await self._announce(key, request)
             case requests.Agree():
                 meeting = self.meetings.join(request.round)
                 return all(await meeting.gather(request.round.rank, request.step, request.ready))
@@ -156,36 +156,37 @@ class Directory:
             meeting.results[0] = _arrangement_like(key, layouts, together=True)
         return None if rank or meeting.results[0] else tuple([each.digest for each in layouts])
 
-    async def _announce(
-        self, key: _Key, member: str, request: Announce
-    ) -> tuple[int, tuple[str, ...]]:
+    async def _announce(self, key: _Key, request: Announce) -> tuple[int, tuple[str, ...]]:
         """A second step, so that a rank that has died since it proposed is waited for in vain."""
-        if (number := key.announced.get(request.part.holding.snapshot)) is not None:
-            return number, ()
+        snapshot = request.part.holding.snapshot
+        if snapshot in key.announced:
+            return key.announced[snapshot]
         meeting, rank = self.meetings.join(request.round), request.round.rank
         if (arrivals := meeting.arrive(rank, 1, request)) is None:
             await meeting.gather(rank, 1, request)
         else:
             meeting.results[1] = self._add_version(request.key, key, meeting, arrivals)
+            key.announced = {s: a for s, a in key.announced.items() if a[0] > key.number - 8}
+            key.announced |= meeting.results[1]
             self.meetings.end(meeting)
-        number, released = meeting.results[1]
-        return number, tuple(released.get(member, ()))
+        answer: tuple[int, tuple[str, ...]] = meeting.results[1][snapshot]
+        return answer
 
     def _add_version(
         self, name: str, key: _Key, meeting: Meeting, arrivals: list[Announce]
-    ) -> tuple[int, dict[str, list[str]]]:
+    ) -> dict[str, tuple[int, tuple[str, ...]]]:
         first, parts = arrivals[0], tuple([each.part for each in arrivals])
-        if together := first.layout is None:
+        together = first.layout is None
+        if first.layout is None:
             layouts = [layout for _, layout in sorted(meeting.steps[0].items())]
             arrangement = meeting.results[0]
-        elif first.layout is not None:
+        else:
             layouts = [self._intern(first.layout)]
             arrangement = _arrangement_like(key, layouts, together=False)
         if arrangement is None:
             assert first.summary is not None
             arrangement = Arrangement(layouts, together, first.summary)
-        skeletons = {part.skeleton: rank for rank, part in reversed(list(enumerate(parts)))}
-        needed = arrangement.summary.owners.union(skeletons.values())
+        needed = arrangement.summary.owners.union(requests.distinct_skeletons(parts))
         if key.newest:
             key.newest.replaced_at = self._now()
         key.number += 1
@@ -193,12 +194,11 @@ class Directory:
             key.number, parts, arrangement, needed
         )
         key.loss, key.replaced = None, False
-        key.announced = {each: n for each, n in key.announced.items() if n > key.number - 8}
-        key.announced |= {part.holding.snapshot: key.number for part in parts}
         released = self._changed(name, key, told={part.holding.holder.id for part in parts})
         for rank in set(range(len(parts))) - needed:
             released[parts[rank].holding.holder.id].append(parts[rank].holding.snapshot)
-        return key.number, released
+        holdings = [part.holding for part in parts]
+        return {each.snapshot: (key.number, (*released[each.holder.id],)) for each in holdings}
 
     async def _locate(self, key: _Key, request: requests.Locate) -> Located:
         meeting, step = self.meetings.join(request.round), request.step

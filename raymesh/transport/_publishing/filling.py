@@ -45,13 +45,14 @@ class WriteGuard:
             self._idle.wait_for(lambda: self._writers <= {threading.get_ident()})
 
     @contextlib.contextmanager
-    def writing(self) -> Iterator[bool]:
+    def writing(self) -> Iterator[None]:
         with self._idle:
-            allowed = not self._stopped
-            self.touched |= allowed
+            if self._stopped:
+                raise InterruptedError
+            self.touched = True
             self._writers.add(threading.get_ident())
         try:
-            yield allowed
+            yield
         finally:
             with self._idle:
                 self._writers.remove(threading.get_ident())
@@ -71,9 +72,10 @@ class Reading(NamedTuple):
 
 def fill_into(reading: Reading, into: PackedValue, guard: WriteGuard) -> Any:
     into.stop_unless_intact()
-    try:
-        skeletons = _copy(reading, into, guard)
-    finally:
+    with guard.writing():  # Before and after, for a fetch that ends in between.
+        into.mark_written()
+    skeletons = _copy(reading, into, guard)
+    with guard.writing():
         into.mark_written()
     into.stop_unless_intact()
     if into.value is not None and list(skeletons.values()) == [into.head[0]]:
@@ -115,9 +117,7 @@ def _copy(reading: Reading, target: PackedValue, guard: WriteGuard) -> dict[int,
     sources = {holder: opened.start for holder, opened in reading.opened.items()}
 
     def write(window: list[Move]) -> None:
-        with guard.writing() as allowed:
-            if not allowed:
-                raise InterruptedError
+        with guard.writing():
             make_moves(window, sources, starts, target.leaves)
 
     jobs = [functools.partial(write, window) for window in reading.plan.windows]

@@ -104,7 +104,12 @@ class InflowPuller:
                 continue
             other = sources[1 + turn % (len(sources) - 1)]
             turn += 1
-            if await self._try(other, rate) > _ADVANTAGE * max(rate, _rate_since(inflow, marks)):
+            if (offered := await self._try(other, rate)) <= _ADVANTAGE * rate:
+                continue
+            # A pause of the first source stops the whole chain, and both may just have woken.
+            marks.append((inflow.covered, time.monotonic()))
+            await asyncio.sleep(_RECENT_SECONDS)
+            if offered > _ADVANTAGE * _rate_since(inflow, marks):
                 self._left = sources[0].holder.id, rate
                 sources.remove(other)
                 sources[:] = [other, *sources[1:], sources[0]]
@@ -143,5 +148,5 @@ class InflowPuller:
 
 
 def _rate_since(inflow: Inflow, marks: list[tuple[int, float]]) -> float:
-    """The higher one, so that a source that has just recovered isn't left."""
+    """The highest, so that a source that has just recovered isn't left."""
     return max((inflow.covered - covered) / (time.monotonic() - at) for covered, at in marks)

@@ -43,14 +43,14 @@ class Keeper:
     async def hold(self, hold: Hold, version: Version | None = None) -> Holding | Unavailable:
         """Returns once the copy is complete. It goes on if the reader gives up."""
         state, name = self._state, (hold.key, hold.number, hold.share)
-        if name not in self._copying:
+        if (copying := self._copying.get(name)) is None:
             versions = range(hold.number, hold.number + 1)
             if snapshot := state.store.use_newest(hold.key, hold.share, versions):
                 state.store.done(snapshot)
                 return state.holding(snapshot)
-            self._copying[name] = state.tasks.launch(self._copy(hold, version))
-            self._copying[name].add_done_callback(lambda _: self._copying.pop(name))
-        return await shield(self._copying[name])
+            copying = self._copying[name] = state.tasks.launch(self._copy(hold, version))
+            copying.add_done_callback(lambda _: self._copying.pop(name))
+        return await shield(copying)
 
     async def _copy(self, hold: Hold, version: Version | None) -> Holding | Unavailable:
         state, cache = self._state, self._state.plans[hold.key]

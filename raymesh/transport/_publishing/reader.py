@@ -32,6 +32,7 @@ from raymesh.transport._publishing.requests import (
     Round,
     Version,
     digest_of,
+    distinct_skeletons,
 )
 from raymesh.transport._publishing.state import PublishingState
 from raymesh.transport._publishing.wants import Irregular, Wants, want_everything, want_into
@@ -136,8 +137,7 @@ class Reader:
     ) -> Reading:
         version = located.version
         catalog, plans = await self._state.plans[fetch.call.key].catalog_of(version)
-        firsts = {part.skeleton: rank for rank, part in reversed(list(enumerate(version.parts)))}
-        skeletons = {rank: version.parts[rank].skeleton_size for rank in sorted(firsts.values())}
+        skeletons = distinct_skeletons(version.parts)
         name = (fetch.target and fetch.target[0], fetch.partial, fetch.cast, fetch.copy, *skeletons)
         wants = await plans.compute_aside(
             name, lambda: self._wants(fetch, catalog, tuple(skeletons))

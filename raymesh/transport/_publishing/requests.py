@@ -62,6 +62,14 @@ class Part(NamedTuple):
     skeleton_size: int
 
 
+def distinct_skeletons(parts: tuple[Part, ...]) -> dict[int, int]:
+    """The size of each, by the lowest rank that has it."""
+    lowest: dict[str, int] = {}
+    for rank, part in enumerate(parts):
+        lowest.setdefault(part.skeleton, rank)
+    return {rank: parts[rank].skeleton_size for rank in lowest.values()}
+
+
 class Summary(NamedTuple):
     """Of layouts that make up a whole value."""
 

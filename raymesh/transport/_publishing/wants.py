@@ -4,7 +4,7 @@ import pickle
 from typing import Any, NamedTuple
 
 from raymesh.errors import ConfigError
-from raymesh.transport._publishing.catalog import Catalog, Listing, is_placeable
+from raymesh.transport._publishing.catalog import Catalog, Listing, has_elements, is_placeable
 from raymesh.transport._publishing.layout import UNNAMED, Layout, is_floating, itemsize_of
 from raymesh.transport._values.outline import Place
 from raymesh.transport._values.tensors import Spec
@@ -67,7 +67,7 @@ def want_into(
     strided = {leaf: facts for leaf, *facts in irregular}
     for listing, place in filled.values():
         spec = into.specs[place.leaf]
-        if spec.nbytes:
+        if has_elements(place, spec):
             itemsize = itemsize_of(spec)
             strides: Any = dense_strides(spec.shape, itemsize, spec.order)
             strides, plain = strided.get(place.leaf, (strides, True))

@@ -171,15 +171,19 @@ def parts_around(leaves: list[Any], *, foreign_pieces: bool) -> dict[str, Callab
 
 
 def parts_around_own(own: list[Any]) -> dict[str, Callable[..., Any]]:
-    """For `into`'s own objects, which stay as they are whatever the sender's were."""
+    """For `into`'s own objects, which stay as they are whatever the sender's were, or `None`."""
     own_ids = set(map(id, own))
 
     def unless_own(rebuild: Callable[..., Any]) -> Callable[..., Any]:
         return lambda local, *rest: local if id(local) in own_ids else rebuild(local, *rest)
 
+    def unless_absent(parts: list[Any], *rest: Any) -> Any:
+        return None if any(each is None for each in parts) else _PARTS["_sparse"](parts, *rest)
+
     return _PARTS | {
         "leaf": own.__getitem__,
         "piece": unless_own(piece),
+        "_sparse": unless_absent,
         "_subclassed": lambda _kind, inner, _requires_grad: inner,
         "_array_subclassed": lambda _kind, inner: inner,
         "_set_attributes": lambda _tensor, _attributes: None,

@@ -13,7 +13,14 @@ from local_mesh import failures, publish_together, results
 from sharding import as_rank, piece
 from torch import nn
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, init_device_mesh
+from torch.distributed.tensor import (
+    DeviceMesh,
+    DTensor,
+    Partial,
+    Replicate,
+    Shard,
+    init_device_mesh,
+)
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.distributed.tensor.placement_types import _StridedShard
 from waiting import WAIT
@@ -199,7 +206,12 @@ def test_dtype_and_cast_convert_floating_point_tensors_only(local_mesh, host):
 @either_host
 def test_partial_lets_the_version_have_more_and_never_less(local_mesh, host):
     publisher, reader = local_mesh.group("a", host)
-    value = {"a": WHOLE, "large": {"b": torch.rand(10**6)}, "list": [WHOLE + 1], "step": 2}
+    value = {
+        "a": WHOLE,
+        "large": {"b": torch.rand(10**6)},
+        "list": [WHOLE + 1, WHOLE.to_sparse()],
+        "step": 2,
+    }
     publisher.publish("w", value).result(WAIT)
     into = {"a": torch.zeros(8, 3)}
     with pytest.raises(ConfigError, match=r"\['large'\]\['b'\].*partial=True"):
@@ -208,7 +220,7 @@ def test_partial_lets_the_version_have_more_and_never_less(local_mesh, host):
         reader.fetch("w", into=into | {"c": torch.zeros(1)}, partial=True).result(WAIT)
     assert not into["a"].any()
     got = reader.fetch("w", into=into, partial=True).result(WAIT).value
-    assert got.pop("a") is into["a"] and got == {"large": {}, "list": [None], "step": 2}
+    assert got.pop("a") is into["a"] and got == {"large": {}, "list": [None, None], "step": 2}
     assert torch.equal(into["a"], WHOLE) and reader.received() < 10_000
 
 
@@ -223,6 +235,22 @@ def test_a_piece_that_is_published_alone_fills_only_what_it_holds(local_mesh):
     with pytest.raises(ConfigError, match=r"lacks the region \[0:4, 0:3\] of value\['w'\]"):
         reader.fetch("w", into={"w": whole}).result(WAIT)
     assert not whole.any()
+
+
+def test_a_rank_outside_a_tensors_mesh_gives_and_takes_nothing_of_it(local_mesh):
+    def on_the_second_rank(_mesh):
+        second = DeviceMesh("cpu", [1])
+        return {
+            "w": piece(WHOLE, second, Shard(0)),
+            "scalar": piece(WHOLE[1, 1], second, Replicate()),
+        }
+
+    ranks, values = local_mesh.group("a", "a"), on_each_rank((2,), on_the_second_rank)
+    values[0]["scalar"]._local_tensor = torch.tensor(0.0)  # As an operation on it leaves it.
+    publish_together(ranks, "w", values)
+    assert_same_pieces(ranks[0].fetch("w").result(WAIT).value, {"w": WHOLE, "scalar": WHOLE[1, 1]})
+    ranks[0].fetch("w", into=values[0]).result(WAIT)
+    assert values[0]["scalar"]._local_tensor == 0
 
 
 def unmappable(placements, local):
