@@ -4,8 +4,8 @@ A round runs from the driver asking for a new version until the last reader has 
 
 Usage: python benchmarks/weight_sync [reshard] [readers] [mapping] [tensors] [relays|peers] [deltas]
 
-`peers` is `relays` with Ray's store and Gloo's broadcast. These and `deltas` need root, and `deltas`
-downloads distilgpt2.
+`peers` is `relays` with Ray's store and Gloo's broadcast. These and `deltas` need root, and
+`deltas` downloads distilgpt2.
 """
 
 import functools
