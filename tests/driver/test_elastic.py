@@ -122,9 +122,9 @@ def test_a_group_grows_into_what_another_actor_frees(mesh):
     stranger = Stranger.remote()
     ray.get(stranger.__ray_ready__.remote())
     with mesh.spawn(Keeper, scale=Scale(1, 3, resize_interval=0.2)).result(WAIT) as group:
+        group = refreshed_to(2, group)  # A start waits only seconds for Ray to place its extras.
         before = tokens(group)
-        assert len(before) == 2
-        assert "PENDING" in {g["state"] for g in ray.util.placement_group_table().values()}
+        until(lambda: "PENDING" in {g["state"] for g in ray.util.placement_group_table().values()})
         ray.kill(stranger)
         assert tokens(refreshed_to(3, group))[:2] == before
 

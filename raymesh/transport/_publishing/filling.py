@@ -1,10 +1,7 @@
 """The last step of a fetch: copies into the reader's tensors, and builds the value around them."""
 
-import contextlib
 import functools
-import threading
 from collections import OrderedDict, defaultdict
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from raymesh.transport._memory.addresses import start_of_buffer, start_of_leaf
@@ -13,6 +10,7 @@ from raymesh.transport._publishing.catalog import Catalog
 from raymesh.transport._publishing.neighbours import Opened
 from raymesh.transport._publishing.plan import ReadPlan
 from raymesh.transport._publishing.wants import Wants
+from raymesh.transport._publishing.write_guard import WriteGuard
 from raymesh.transport._values import tensors
 from raymesh.transport._values.moves import Move, make_moves
 from raymesh.transport._values.packed import (
@@ -29,39 +27,10 @@ _DICTIONARIES = (dict, OrderedDict, defaultdict)
 _ATOMS = (type(None), bool, int, float, str, bytes)
 
 
-class WriteGuard:
-    """Lets the thread that ends a fetch know that nothing more is written, and whether any was."""
-
-    def __init__(self) -> None:
-        self.touched = False
-        self._stopped = False
-        self._writers: set[int] = set()
-        self._idle = threading.Condition()
-
-    def stop(self) -> None:
-        """Waits for the windows under way, which take a few milliseconds."""
-        with self._idle:
-            self._stopped = True
-            self._idle.wait_for(lambda: self._writers <= {threading.get_ident()})
-
-    @contextlib.contextmanager
-    def writing(self) -> Iterator[None]:
-        with self._idle:
-            if self._stopped:
-                raise InterruptedError
-            self.touched = True
-            self._writers.add(threading.get_ident())
-        try:
-            yield
-        finally:
-            with self._idle:
-                self._writers.remove(threading.get_ident())
-                self._idle.notify_all()
-
-
 class Reading(NamedTuple):
     """A version whose regions are all on this host, and open."""
 
+    version: int
     catalog: Catalog
     wants: Wants
     plan: ReadPlan
@@ -78,6 +47,7 @@ def fill_into(reading: Reading, into: PackedValue, guard: WriteGuard) -> Any:
     with guard.writing():
         into.mark_written()
     into.stop_unless_intact()
+    guard.settle(reading.version)
     if into.value is not None and list(skeletons.values()) == [into.head[0]]:
         return into.value
     own = {path: into.outermost(into.leaves[leaf]) for path, leaf in reading.wants.leaves.items()}

@@ -13,6 +13,7 @@ from raymesh.errors import ConfigError
 from raymesh.transport._memory.addresses import bare_view
 from raymesh.transport._publishing.catalog import summarize
 from raymesh.transport._publishing.layout import layout_of
+from raymesh.transport._publishing.plan_cache import Outdated
 from raymesh.transport._publishing.requests import (
     Announce,
     Document,
@@ -113,6 +114,8 @@ class Publisher:
         try:
             catalog, _ = await self._state.plans[call.key].catalog(layouts, together=True)
             return await in_thread(lambda: summarize(catalog))
+        except Outdated:  # The call has failed on another rank, as the next step will say.
+            return None
         except ConfigError as error:
             raise ConfigError(f"can't publish {call.key!r}: {error}") from None
 

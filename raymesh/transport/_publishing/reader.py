@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,18 +13,15 @@ from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, MemberLostError, TransportError
 from raymesh.transport._messaging.protocol import Hold, Holding, Unavailable
 from raymesh.transport._net.address import Address
-from raymesh.transport._publishing import plan as planner
 from raymesh.transport._publishing.catalog import Catalog
-from raymesh.transport._publishing.filling import Reading, WriteGuard, fill_into, fill_new
+from raymesh.transport._publishing.filling import Reading, fill_into, fill_new
 from raymesh.transport._publishing.keeper import Keeper
 from raymesh.transport._publishing.layout import Layout, layout_of
 from raymesh.transport._publishing.neighbours import Opened, Wanted
-from raymesh.transport._publishing.plan import ReadPlan, ShareLayout
-from raymesh.transport._publishing.plan_cache import Memo, Outdated
+from raymesh.transport._publishing.plan import chunks_of
+from raymesh.transport._publishing.plan_cache import Outdated
 from raymesh.transport._publishing.requests import (
-    AddShares,
     Agree,
-    Describe,
     Document,
     Leave,
     Locate,
@@ -34,8 +31,10 @@ from raymesh.transport._publishing.requests import (
     digest_of,
     distinct_skeletons,
 )
+from raymesh.transport._publishing.shares import KeptShare, ShareChooser
 from raymesh.transport._publishing.state import PublishingState
 from raymesh.transport._publishing.wants import Irregular, Wants, want_everything, want_into
+from raymesh.transport._publishing.write_guard import WriteGuard
 from raymesh.transport._values import tensors
 from raymesh.transport._values.packed import PackedValue
 from raymesh.transport._values.staging import Staged
@@ -113,9 +112,12 @@ class Reader:
                     await asyncio.sleep(0.002 * (attempts[1] - 1))
                 except ConfigError as error:
                     raise ConfigError(f"can't fetch {call.key!r}: {error}.") from None
+                if reading is not None and fetch.into is not None:
+                    fetch.guard.promise()
                 if await all_are(reading is not None) and reading is not None:
                     value = await in_thread(functools.partial(self._fill, fetch, reading))
                     break
+                fetch.guard.settle(0)
         if call.size == 1:
             state.directory.tell(Leave(call.key, call, number))
         else:
@@ -142,47 +144,32 @@ class Reader:
         wants = await plans.compute_aside(
             name, lambda: self._wants(fetch, catalog, tuple(skeletons))
         )
-        while not (chosen := await self._choose(fetch, located, catalog, plans, wants, name)):
-            unreachable = frozenset(fetch.unreachable)
-            describe = Describe(fetch.call.key, version.number, self._state.host, unreachable)
-            if (newer := await self._state.directory.ask(describe)) is None:
-                raise Outdated
-            located = newer
-        plan_name, plan, shares = chosen
+        key, in_place = fetch.call.key, not fetch.copy
+        chooser = ShareChooser(self._state, key, catalog, plans, wants, name, in_place)
+        plan_name, plan, shares = await chooser.choose(located, frozenset(fetch.unreachable))
+        assert not plan.gaps
         opened: dict[int, Opened] = {}
 
-        async def open_holder(holder: int) -> None:
-            chunks = functools.partial(planner.chunks_of, plan.taken[holder])
+        async def open_holding(holder: int, holding: Holding, size: int) -> None:
+            chunks = functools.partial(chunks_of, plan.taken[holder])
             remembered = functools.partial(plans.compute, (plan_name, holder), chunks)
-            if holder < len(version.parts):
-                size, address = catalog.sizes[holder], version.parts[holder].holding.holder
-            else:
-                share, address = shares[holder - len(version.parts)]
-                size = share.size
-            try:
-                if holder < len(version.parts):
-                    holding = version.parts[holder].holding
-                else:
-                    holding = await self._hold(fetch, located.version, share, address)
-                wanted = Wanted(plan.nbytes[holder], size, remembered)
+            wanted = Wanted(plan.nbytes[holder], size, remembered)
+            with _noting_loss(fetch, holding.holder):
                 opened[holder] = await self._state.neighbours.open(
-                    holding, wanted, until, keep=not fetch.copy
+                    holding, wanted, until, keep=in_place
                 )
-            except MemberLostError:
-                fetch.unreachable.add(address.id)
-                raise Outdated from None
 
-        tasks = self._state.tasks
-        shared = [
-            tasks.launch(open_holder(each)) for each in plan.taken if each >= len(version.parts)
-        ]
-        copying = all_of(shared)
+        async def open_share(holder: int, share: KeptShare) -> None:
+            await open_holding(holder, await self._hold(fetch, version, share), share.layout.size)
+
+        used = [each for each in enumerate(shares, len(version.parts)) if each[0] in plan.taken]
+        copying = all_of([self._state.tasks.launch(open_share(*each)) for each in used])
         until.callback(ignore_failure(copying).cancel)
-        for part in plan.taken:
-            if part < len(version.parts):
-                await open_holder(part)
+        for rank, part in enumerate(version.parts):
+            if rank in plan.taken:
+                await open_holding(rank, part.holding, catalog.sizes[rank])
         await copying
-        return Reading(catalog, wants, plan, opened, skeletons)
+        return Reading(version.number, catalog, wants, plan, opened, skeletons)
 
     def _wants(self, fetch: Fetch, catalog: Catalog, skeletons: tuple[int, ...]) -> Wants:
         if fetch.target is None:
@@ -192,70 +179,26 @@ class Reader:
             catalog, skeletons, layout, irregular, partial=fetch.partial, cast=fetch.cast
         )
 
-    async def _choose(
-        self,
-        fetch: Fetch,
-        located: Located,
-        catalog: Catalog,
-        plans: Memo,
-        wants: Wants,
-        name: Hashable,
-    ) -> tuple[Hashable, ReadPlan, list[tuple[ShareLayout, Address]]] | None:
-        """The plan and its shares, or `None` if a neighbour has just changed the host's."""
-        state, key, in_place = self._state, fetch.call.key, not fetch.copy
-        near = state.near_parts(located.version)
-        division = await plans.compute_aside(
-            (name, near), lambda: planner.divide(catalog, wants, near, in_place=in_place)
-        )
-        borrowed, own, replaced = [], [], []
-        for share in sorted(located.shares) if division.far else ():
-            layout = await state.plans[key].share(plans, share.layout)
-            relation = await plans.compute_aside(
-                (name, near, share.layout), functools.partial(planner.relate, layout, division)
-            )
-            if relation == "all":
-                own.append((layout, share.keeper))
-            elif relation == "some" and share.held:
-                borrowed.append((layout, share.keeper))
-            elif relation == "some":  # Copying it would bring what nobody here may want.
-                replaced.append(share.layout)
-
-        async def plan_with(shares: list[tuple[ShareLayout, Address]]) -> tuple[Hashable, ReadPlan]:
-            layouts = [layout for layout, _ in shares]
-            plan_name = (name, near, tuple([each.document.digest for each in layouts]))
-            return plan_name, await plans.compute_aside(
-                plan_name,
-                lambda: planner.plan_read(catalog, wants, division, layouts, in_place=in_place),
-            )
-
-        plan_name, plan = await plan_with(borrowed + own)
-        if plan.gaps:
-            gaps, me = plan.gaps, state.endpoint.local.address
-            added = await in_thread(lambda: planner.plan_shares(catalog, division, gaps))
-            documents = tuple(plans.keep(each.document.digest, each).document for each in added)
-            place = located.version.number, state.host, located.revision
-            if not await state.directory.ask(
-                AddShares(key, *place, me, documents, tuple(replaced))
-            ):
-                return None
-            own += [(layout, me) for layout in added]
-            own.sort(key=lambda each: each[0].document.digest)
-            plan_name, plan = await plan_with(borrowed + own)
-        assert not plan.gaps
-        return plan_name, plan, borrowed + own
-
-    async def _hold(
-        self, fetch: Fetch, version: Version, share: ShareLayout, keeper: Address
-    ) -> Holding:
+    async def _hold(self, fetch: Fetch, version: Version, share: KeptShare) -> Holding:
         endpoint = self._state.endpoint
         unreachable = frozenset(fetch.unreachable)
-        hold = Hold(fetch.call.key, version.number, share.document.digest, unreachable)
-        if keeper.id == endpoint.local.address.id:
+        hold = Hold(fetch.call.key, version.number, share.layout.document.digest, unreachable)
+        if share.keeper.id == endpoint.local.address.id:
             held = await self._keeper.hold(hold, version)
         else:
-            held = await endpoint.peer(keeper).ask(hold)
+            with _noting_loss(fetch, share.keeper):
+                held = await endpoint.peer(share.keeper).ask(hold)
         if isinstance(held, Unavailable):
             fetch.unreachable |= held.unreachable
             fetch.incomplete = version.number if held.incomplete else 0
             raise Outdated
         return held
+
+
+@contextlib.contextmanager
+def _noting_loss(fetch: Fetch, member: Address) -> Iterator[None]:
+    try:
+        yield
+    except MemberLostError:
+        fetch.unreachable.add(member.id)
+        raise Outdated from None

@@ -14,19 +14,19 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from raymesh._collector import collector_paused
-from raymesh._event_loop import run_forever
+from raymesh._event_loop import run_forever, running_loop
 from raymesh._future import Future, chain, fail, failure_in, finish, ignore_failure
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.control_socket import BusyPoll
-from raymesh.transport._publishing.filling import WriteGuard
 from raymesh.transport._publishing.keeper import Keeper
 from raymesh.transport._publishing.publisher import Publisher
 from raymesh.transport._publishing.reader import Fetch, Reader
 from raymesh.transport._publishing.requests import DirectoryLink, Leave, Release, Round, Unpublish
 from raymesh.transport._publishing.server import SnapshotServer
 from raymesh.transport._publishing.state import PublishingState
+from raymesh.transport._publishing.write_guard import WriteGuard
 from raymesh.transport._values.packed import PackedValue
 
 T = TypeVar("T")
@@ -132,7 +132,13 @@ class PublishingService:
         ranks = f", with all {call.size} ranks" if together else ""
         waiting_for = f"version {max(int(min_version), 1)} of {key!r}{ranks}"
         outcome: Future[T] = Future(waiting_for, self.endpoint.local.log)
+
+        def finish_writing(_: object) -> None:
+            if outcome.cancelled() and running_loop() is not self.endpoint.loop:
+                guard.stop_after_promise(lambda: self._report_failure(call, outcome))
+
         if into is not None:
+            outcome.add_done_callback(finish_writing)
             fetching.add_done_callback(lambda _: _explain(fetching, outcome, guard))
         chain(fetching, outcome)
         return outcome
@@ -185,12 +191,11 @@ def _explain(fetching: Future[Any], outcome: Future[Any], guard: WriteGuard) -> 
     error = failure_in(ignore_failure(fetching))
     if error is None or fetching.cancelled():
         return
-    state = "may be partly written" if guard.touched else "was not touched"
     if isinstance(error, RaymeshError):
         explained = copying.copy(error)  # Several calls may fail with one error.
-        explained.args = (f"{str(error.args[0]).rstrip('.')}. `into` {state}.", *error.args[1:])
+        explained.args = (f"{str(error.args[0]).rstrip('.')}. {guard.describe()}", *error.args[1:])
     else:
-        explained = RaymeshError(f"the fetch failed with {error!r}. `into` {state}.")
+        explained = RaymeshError(f"the fetch failed with {error!r}. {guard.describe()}")
         explained.__cause__ = error
     fail(outcome, explained)
 

@@ -97,7 +97,7 @@ class VersionRecord:
 
     def add_shares(self, request: AddShares) -> bool:
         shares = self.arrangement.hosts[request.host]
-        held = {c.holding.layout for c in self.copies.values() if c.holding.host == request.host}
+        held = {each.layout for each in self.describe(request.host, ()).shares if each.held}
         if shares.revision != request.revision or held.intersection(request.replaced):
             return False
         shares.revision += 1

@@ -92,7 +92,7 @@ def _check_paths(catalog: Catalog, into: Layout, partial: bool) -> None:
             raise _mismatch(f"`into` has a tensor at {path}, and the version has none")
     for path, listing in () if partial else catalog.listings.items():
         if path not in places and not listing.in_attribute:
-            hint = "" if path.startswith(UNNAMED) else " (partial=True allows that)"
+            hint = "" if path.startswith(UNNAMED) else " (partial=True would leave it unfetched)"
             raise _mismatch(f"the version has a tensor at {path}, and `into` has none{hint}")
     for path, setting in catalog.settings.items():
         if into.outline.settings.get(path, setting) != setting:

@@ -11,7 +11,7 @@ from local_mesh import publish_together, results
 from waiting import WAIT, until
 
 from raymesh import Slice
-from raymesh.transport import Ability, Channel, Transport, register
+from raymesh.transport import Ability, Channel, Transport, _registry, register
 from raymesh.transport._publishing import deltas, inflow_puller
 
 SIZE = 4 * 1024 * 1024
@@ -212,7 +212,19 @@ def test_columns_of_sharded_publishers_come_as_deltas(local_mesh, links):
         assert not seed or reader.received() - before < 0.02 * SIZE
 
 
-def test_a_damaged_base_is_noticed_and_the_bytes_come_instead(local_mesh, links, capfd):
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["tcp", "gloo", "nixl"])
+def test_bytes_and_deltas_are_relayed_over_each_back_end(local_mesh, monkeypatch, name):
+    monkeypatch.setattr(_registry, "_backends", {name: _registry.lookup(name)})
+    publisher, *readers = local_mesh.group(*"abc")
+    sync(publisher, readers, noise())
+    for me in readers:
+        me.service.state.plans["w"].link_rate = 1e6
+    assert sync(publisher, readers, changed(noise(), 0.01, 1)) < 0.02 * SIZE
+    assert all(me.endpoint.local.received.keys() == {name} for me in readers)
+
+
+def test_a_damaged_base_is_noticed_and_the_bytes_come_instead(local_mesh, links):
     publisher, reader = local_mesh.group("a", "b")
     links.pace(SLOW_LINK, publisher)
     sync(publisher, [reader], noise())

@@ -1,6 +1,10 @@
 """Whole versions, calls that ranks make together, and the memory that versions take."""
 
+import itertools
+import random
 import threading
+import time
+from functools import partial
 
 import numpy
 import pytest
@@ -8,6 +12,7 @@ from local_mesh import failures, publish_together, results
 from waiting import WAIT, until
 
 from raymesh import ConfigError, MemberLostError, RaymeshError, Slice
+from raymesh._future import ignore_failure
 from raymesh.transport._publishing import filling, plan
 from raymesh.transport._publishing.meetings import MISMATCH_SECONDS
 
@@ -60,7 +65,7 @@ def test_a_publisher_that_dies_with_its_part_in_makes_no_version(local_mesh):
     trainers, (reader, late) = local_mesh.group("a", "b"), local_mesh.group("c", "d")
     publish(trainers, 1)
     reader.fetch("w").result(WAIT)
-    trainers[1].publish("w", half(1, 2), together=True).add_done_callback(failures_ignored)
+    ignore_failure(trainers[1].publish("w", half(1, 2), together=True))
     until(lambda: waiting_calls(local_mesh) == 1)
     trainers[1].stop()  # The directory doesn't know yet.
     surviving = trainers[0].publish("w", half(0, 2), together=True)
@@ -70,11 +75,6 @@ def test_a_publisher_that_dies_with_its_part_in_makes_no_version(local_mesh):
     with pytest.raises(MemberLostError, match="rank 1"):
         surviving.result(WAIT)
     assert fills(late.fetch("w").result(WAIT)) == {1}
-
-
-def failures_ignored(future):
-    with pytest.raises(RaymeshError):
-        future.result()
 
 
 def test_a_cancelled_publish_fails_its_round_and_is_never_paired_with_the_next(local_mesh):
@@ -135,31 +135,54 @@ def test_a_missing_piece_waits_after_a_shrink_and_fails_after_a_loss(local_mesh,
         assert not into["w"].tensor.any()
 
 
-def test_a_fetch_that_fails_as_it_writes_says_so_and_writes_nothing_later(local_mesh, monkeypatch):
-    (me,) = local_mesh.group("a")
-    me.publish("w", numpy.ones(6_000_000)).result(WAIT)
-    make_moves, into, windows = filling.make_moves, numpy.zeros(6_000_000), iter(range(9))
+def test_a_fetch_that_fails_as_it_writes_says_so_on_each_rank(local_mesh, monkeypatch):
+    ranks = local_mesh.group("a", "a")
+    ranks[0].publish("w", numpy.ones(6_000_000)).result(WAIT)
+    make_moves, intos = filling.make_moves, [numpy.zeros(6_000_000) for _ in ranks]
 
-    def fail_at_the_third(*arguments):
-        if next(windows) == 2:
+    def fail_on_rank_0(window, sources, targets, leaves):
+        if leaves[0] is intos[0] and window[0].target.offset:
+            until(intos[1].all)
             raise RuntimeError("a device is out of memory")
-        make_moves(*arguments)
+        make_moves(window, sources, targets, leaves)
 
-    monkeypatch.setattr(filling, "make_moves", fail_at_the_third)
-    with pytest.raises(RaymeshError, match=r"out of memory.*`into` may be partly written"):
-        me.fetch("w", into=into).result(WAIT)
-
-    writing, gate = threading.Event(), threading.Event()
-    monkeypatch.setattr(
-        filling, "make_moves", lambda *a: (writing.set(), gate.wait(WAIT), make_moves(*a))
+    monkeypatch.setattr(filling, "make_moves", fail_on_rank_0)
+    calls = zip(ranks, intos, strict=True)
+    own, other = map(
+        str, failures(partial(me.fetch, "w", into=i, together=True) for me, i in calls)
     )
-    fetching = me.fetch("w", into=into)
-    assert writing.wait(WAIT)
-    threading.Timer(0.05, gate.set).start()
-    assert fetching.cancel() and gate.is_set()
-    into[:] = 0
-    me.fetch("w").result(WAIT)
-    assert not into.any()
+    assert "out of memory" in own and own.endswith("`into` may be partly written.")
+    assert "out of memory" in other and other.endswith("`into` holds all of version 1.")
+
+
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_cancelled_fetch_leaves_every_rank_all_old_or_all_new(local_mesh, size, capfd):
+    ranks, chance = local_mesh.group(*"ab"[:size]), random.Random(size)
+    intos = [{"w": numpy.zeros(2_500_000, int)} for _ in ranks]
+    for fill in range(1, 41):
+        ranks[0].publish("w", {"w": numpy.full(2_500_000, fill)}).result(WAIT)
+        began = time.monotonic()
+        calls = zip(ranks, intos, strict=True)
+        calls = [ignore_failure(me.fetch("w", into=into, together=True)) for me, into in calls]
+        if fill % 10 == 1:  # So that the cancellations below fall anywhere within a fetch.
+            results(calls)
+            duration = time.monotonic() - began
+        for call in chance.sample(calls, size):
+            time.sleep(chance.random() * duration / size)
+            call.cancel()
+        assert len({*itertools.chain(*(numpy.unique(into["w"][::999]) for into in intos))}) == 1
+        for into in intos:
+            into["w"][:] = 0
+    results(me.fetch("w", together=True) for me in ranks)
+    assert not any(into["w"].any() for into in intos) and "failed" not in capfd.readouterr().err
+
+
+def test_a_fetch_of_nothing_tells_the_newest_version(local_mesh):
+    trainers, engine = local_mesh.group("a", "a"), local_mesh.group("b", "b")
+    publish(trainers, 1)
+    got = results(me.fetch("w", into={}, partial=True, together=True) for me in engine)
+    assert [(each.version, each.value) for each in got] == [(1, {"step": 1})] * 2
+    assert sum(me.received() for me in engine) < 10_000
 
 
 @either_host
