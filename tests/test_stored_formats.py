@@ -46,6 +46,15 @@ def test_a_published_version():
     assert published.value["weights"].tolist() == [0, 1, 2, 3]
 
 
+def test_a_slice_and_a_status_with_a_published_key():
+    files = (STORED / f"pickles-0.2/{name}.pickle" for name in ("slice", "status"))
+    piece, status = (pickle.loads(file.read_bytes()) for file in files)
+    assert type(piece) is raymesh.Slice
+    assert (piece.tensor.tolist(), piece.offsets, piece.shape) == ([0, 1, 2, 3], (2,), (8,))
+    (key,) = status.published
+    assert dataclasses.astuple(key) == ("policy", 3, 4096, ("pair[0]",), {"pair[1]": 1})
+
+
 def test_a_status_with_every_part():
     status = unpickled("status")
     assert type(status) is raymesh.Status

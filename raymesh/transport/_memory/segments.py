@@ -82,6 +82,12 @@ class Segment:
             fcntl.flock(self.descriptor, fcntl.LOCK_UN)
         return True
 
+    def free(self) -> None:
+        """Give its pages back now if no reader needs them, whoever may still refer to it."""
+        if self.descriptor is not None and self.stamp(new_stamp()):
+            pages = ctypes.c_size_t(self.size - self.size % mmap.PAGESIZE)
+            libc.madvise(ctypes.c_void_p(self.start), pages, mmap.MADV_REMOVE)
+
     def __del__(self) -> None:
         if self.descriptor is not None:
             os.close(self.descriptor)

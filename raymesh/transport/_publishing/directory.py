@@ -4,6 +4,7 @@ A version's parts stay until its last reader has left. After that they stay for 
 on a slow link has nothing newer, since its next version can then come as a delta.
 """
 
+import copy
 import weakref
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable, Iterator
@@ -142,7 +143,7 @@ class Directory:
     def report(self) -> Iterator[KeyReport]:
         for name, key in sorted(self._keys.items()):
             if version := key.newest:
-                copying = {name for name, copy in version.copies.items() if not copy.complete}
+                copying = {name for name, record in version.copies.items() if not record.complete}
                 holders = [h.holder.id for h in version.holdings() if h.snapshot not in copying]
                 nbytes = version.arrangement.summary.nbytes
                 yield KeyReport(
@@ -228,13 +229,13 @@ class Directory:
             version, timeout = key.newest, None
             if version is None or version.number < wanted:
                 if key.loss is not None and key.loss is not excused:
-                    raise key.loss.with_traceback(None)
+                    raise copy.copy(key.loss)
             elif version.number != incomplete:
                 meeting.results[step] = version
                 version.readers.add(meeting)
                 return meeting.changed.fire()
             elif key.loss is not None:
-                raise key.loss.with_traceback(None)
+                raise copy.copy(key.loss)
             elif not version.shrunk:
                 if explained:
                     raise _unreachable(version, arrivals)
@@ -265,21 +266,23 @@ class Directory:
             for each in key.versions.values():
                 each.count_load(load)
             base = request.base if key.sparse and request.base in key.versions else 0
-            copy = version.begin_copy(request, base, load, self._slow)
-            version.copies[request.holding.snapshot] = copy
+            record = version.begin_copy(request, base, load, self._slow)
+            version.copies[request.holding.snapshot] = record
         return version.copies[request.holding.snapshot].sources
 
     def _end_copy(self, key: _Key, request: requests.EndCopy) -> None:
         self._slow |= dict.fromkeys(request.slow, self._now())
         key.sparse = key.sparse if request.sparse is None else request.sparse
         version = key.versions.get(request.number)
-        if version is None or (copy := version.copies.get(request.snapshot)) is None:
+        if version is None or (record := version.copies.get(request.snapshot)) is None:
             return
-        copy.complete, copy.wants_deltas = request.complete, request.wants_deltas
-        copy.relays = {n: each._replace(upstream=(), depth=0) for n, each in copy.relays.items()}
+        record.complete, record.wants_deltas = request.complete, request.wants_deltas
+        record.relays = {
+            n: each._replace(upstream=(), depth=0) for n, each in record.relays.items()
+        }
         if not request.complete:
             del version.copies[request.snapshot]
-        keeper, share = copy.holding.holder.id, copy.holding.layout
+        keeper, share = record.holding.holder.id, record.holding.layout
         for earlier in [each for each in key.versions.values() if each.number < version.number]:
             for name, old in list(earlier.copies.items()):
                 if old.complete and (old.holding.holder.id, old.holding.layout) == (keeper, share):
@@ -322,7 +325,7 @@ class Directory:
                 and key.newest is not None
                 and version.arrangement is key.newest.arrangement
                 and self._now() - version.replaced_at < _BASE_SECONDS
-                and any(copy.wants_deltas for copy in version.copies.values())
+                and any(record.wants_deltas for record in version.copies.values())
             ):
                 bases += 1
                 continue

@@ -1,5 +1,6 @@
 """The directory's side of calls that ranks make together: each step waits for them all."""
 
+import copy
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -43,7 +44,7 @@ class Meeting:
 
     def check(self) -> None:
         if self.error is not None:
-            raise self.error.with_traceback(None)
+            raise copy.copy(self.error)  # A traceback would keep the frames of all who raise it.
 
     def _values(self, step: int) -> list[Any] | None:
         arrived = self.steps[step]
@@ -80,7 +81,7 @@ class MeetingTable:
 
     def end(self, meeting: Meeting, error: RaymeshError | None = None) -> None:
         if self.open.pop(meeting.call[:-2], None) and error is not None:
-            meeting.error = self._failed[meeting.call[:-2]] = error
+            meeting.error = self._failed[meeting.call[:-2]] = copy.copy(error)
             if len(self._failed) > _REMEMBERED:
                 del self._failed[next(iter(self._failed))]
             meeting.changed.fire()

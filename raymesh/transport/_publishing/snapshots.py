@@ -2,7 +2,6 @@
 
 import threading
 import time
-import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,7 +37,7 @@ class SnapshotStore:
         self._on_discard = on_discard
         self._snapshots: dict[str, Snapshot] = {}
         self._slots: dict[tuple[str, str], list[Snapshot]] = {}
-        self._segments: weakref.WeakValueDictionary[str, Segment] = weakref.WeakValueDictionary()
+        self._segments: dict[str, Segment] = {}
         self._lock = threading.RLock()
 
     def allocate(
@@ -59,7 +58,7 @@ class SnapshotStore:
                 if segment is None and fits and memory.stamp(name):
                     segment = memory
                 else:
-                    self._on_discard(memory)
+                    self._discard(memory)
         if segment is None:
             segment = Segment(size)
             segment.stamp(name)
@@ -107,14 +106,19 @@ class SnapshotStore:
         with self._lock:
             for snapshot in list(filter(_is_spare, self._snapshots.values())):
                 if time.monotonic() - (snapshot.released_at or 0) > _SPARE_SECONDS:
-                    self._on_discard(self._remove(snapshot))
+                    self._discard(self._remove(snapshot))
 
     def _keep_one_spare(self, beside: Snapshot) -> None:
         spares = list(filter(_is_spare, self._slots.get((beside.key, beside.slot), ())))
         kept = [each for each in spares if each.reusable][-1:]
         for spare in spares:
             if spare not in kept:
-                self._on_discard(self._remove(spare))
+                self._discard(self._remove(spare))
+
+    def _discard(self, segment: Segment) -> None:
+        self._segments.pop(segment.id, None)
+        segment.free()
+        self._on_discard(segment)
 
     def _remove(self, snapshot: Snapshot) -> Segment:
         del self._snapshots[snapshot.id]

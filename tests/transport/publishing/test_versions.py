@@ -1,6 +1,7 @@
 """Whole versions, calls that ranks make together, and the memory that versions take."""
 
 import itertools
+import os
 import random
 import threading
 import time
@@ -231,7 +232,7 @@ def test_unpublish_frees_a_key_once_its_readers_are_done(local_mesh, monkeypatch
     monkeypatch.setattr(
         filling, "make_moves", lambda *a: (writing.set(), gate.wait(WAIT), make_moves(*a))
     )
-    reading = readers[0].fetch("w")
+    reading, segments = readers[0].fetch("w"), [*trainers[0].service.state.store._segments.values()]
     assert writing.wait(WAIT)
     freeing = readers[1].service.unpublish("w")
     until(lambda: not list(local_mesh.directory.report()))
@@ -239,7 +240,10 @@ def test_unpublish_frees_a_key_once_its_readers_are_done(local_mesh, monkeypatch
     assert not freeing.done()
     gate.set()
     assert fills(reading.result(WAIT)) == {2} and freeing.result(WAIT) is None
-    until(lambda: not any(me.segments() for me in trainers + readers))
+    assert not any(me.segments() for me in trainers + readers)
+    assert [os.fstat(each.descriptor).st_blocks * 512 < 8 * HALF / 10 for each in segments] == [
+        True
+    ] * 2
     until(lambda: not any(readers[0].service.state.neighbours._mapped.values()))
     assert publish(trainers, 3) == 3 and fills(waiting.result(WAIT)) == {3}
     assert readers[0].service.unpublish("never published").result(WAIT) is None
