@@ -147,6 +147,19 @@ class Peer:
         self.journal.expect(whole, f"version {got.version} is not what turn {stamp} published")
         self.journal.expect(got.version >= version, f"asked for {version}, got {got.version}")
 
+    async def reshard(self, turn):
+        """Published by rows and fetched by columns, together."""
+        me = raymesh.context()
+        whole = self.journal.payload(SIZES[-1], turn)
+        whole = whole[: len(whole) // 360 * 360].reshape(-1, 360)
+        top, bottom = (len(whole) * rank // me.size for rank in (me.rank, me.rank + 1))
+        rows = raymesh.Slice(whole[top:bottom], (top, 0), whole.shape)
+        version = await me.publish("sharded", rows, together=True)
+        columns = raymesh.Slice(np.zeros_like(whole[:, :60]), (0, 60 * me.rank), whole.shape)
+        await me.fetch("sharded", into=columns, min_version=version, together=True)
+        right = np.array_equal(columns.tensor, whole[:, 60 * me.rank :][:, :60])
+        self.journal.expect(right, f"rank {me.rank} got wrong columns in turn {turn}")
+
 
 def outcomes(futures, journal):
     """Waits for every member, so that one that hangs stops the progress. None for a failure."""
@@ -187,7 +200,7 @@ def sends(mesh, journal):
 
 
 def fetches(mesh, journal):
-    """The members take turns to publish, while all of them fetch the version before."""
+    """The members take turns to publish, while all fetch the version before. Then all reshard."""
     newest, readable = 0, False
     for turn, group in turns(mesh, journal):
         if readable and journal.cancelling():
@@ -199,7 +212,12 @@ def fetches(mesh, journal):
         if readable := isinstance(version, int):
             journal.expect(version > newest, f"version {version} follows {newest}")
             newest = version
-        if read and not any(read):
+        try:
+            (results,) = outcomes([group.call(Peer.reshard, turn)], journal)
+            read.append(isinstance(results, Exception))
+        except raymesh.TransportError as error:
+            journal.error(error)
+        if len(read) > 1 and not any(read):
             journal.note("progress")
 
 
