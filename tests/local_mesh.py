@@ -122,7 +122,7 @@ class LocalMember:
         return answer
 
     def _together(self, together):
-        return Together(0, self._size, "", self._counts) if together else None
+        return Together(0, self._size, 1, "", self._counts) if together else None
 
 
 def results(futures):

@@ -3,6 +3,7 @@
 import tempfile
 import time
 import warnings
+import zlib
 from functools import partial
 
 import numpy as np
@@ -119,7 +120,7 @@ class Rank:
 
     def checksums(self):
         wholes = (each.full_tensor().to(torch.bfloat16) for each in self.state.values())
-        return [(w.flatten().double() * torch.arange(w.numel())).sum().item() for w in wholes]
+        return [zlib.crc32(each.view(torch.uint8).numpy()) for each in wholes]
 
 
 def reshard():
@@ -149,7 +150,7 @@ def reshard():
 
         ways = [with_raymesh, with_checkpoint, bare]
         rounds(with_raymesh, 2)
-        ours, theirs, copies = medians([partial(rounds, way) for way in ways], seconds=2)
+        ours, theirs, copies = medians([partial(rounds, way) for way in ways], seconds=3)
         for way in ways[:2]:
             rounds(way, 1)
             assert trainers.call(Rank.checksums).result() == engine.call(Rank.checksums).result()

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import os
+import pickle
 import secrets
 import traceback
 from collections.abc import Iterable
@@ -29,7 +30,6 @@ from raymesh.transport._facade import (
     Directory,
     Losses,
     Negotiation,
-    Request,
     Route,
     lost_error,
     negotiate,
@@ -211,9 +211,10 @@ class Coordinator:
     async def leave_rendezvous(self, ticket: str) -> None:
         self._rendezvous.withdraw(ticket)
 
-    async def publishing(self, member: str, request: Request[Any]) -> Any:
+    async def publishing(self, request: bytes) -> bytes:
+        member, opened = pickle.loads(request)
         self._live(member)
-        return await self._published.handle(member, request)
+        return pickle.dumps(await self._published.handle(member, opened))
 
     def _published_status(self) -> Iterable[KeyStatus]:
         members = self._state.members

@@ -1,6 +1,7 @@
 """Ties a member's publishing to Ray: to the coordinator's directory, and to the running call."""
 
 import functools
+import pickle
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -27,11 +28,12 @@ class DirectoryClient:
         self._member = member
 
     async def ask(self, request: Request[T]) -> T:
-        answer: T = await self._coordinator.ask(CoordinatorApi.publishing, self._member, request)
+        pickled = pickle.dumps((self._member, request))
+        answer: T = pickle.loads(await self._coordinator.ask(CoordinatorApi.publishing, pickled))
         return answer
 
     def tell(self, request: Request[Any]) -> None:
-        self._coordinator.tell(CoordinatorApi.publishing, self._member, request)
+        self._coordinator.tell(CoordinatorApi.publishing, pickle.dumps((self._member, request)))
 
 
 class CallCounter:
@@ -47,4 +49,6 @@ class CallCounter:
         call = current_group_call()
         counts = (call.counts if call else self._counts).setdefault(me.generation, {})
         watch = functools.partial(fail_with_call, True)
-        return Together(me.generation, me.size, call.shared if call else "", counts, watch)
+        return Together(
+            me.generation, me.size, me.local_size, call.shared if call else "", counts, watch
+        )

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from raymesh import _messages as messages
 from raymesh._status import Status
 from raymesh.errors import RaymeshError
-from raymesh.transport._facade import Negotiation, Request, Route, Transport
+from raymesh.transport._facade import Negotiation, Route, Transport
 
 
 class CoordinatorApi(Protocol):
@@ -34,7 +34,8 @@ class CoordinatorApi(Protocol):
     async def report_traffic(self, traffic: messages.Traffic) -> None: ...
     async def rendezvous(self, arrival: messages.RendezvousArrival) -> list[Any]: ...
     async def leave_rendezvous(self, ticket: str) -> None: ...
-    async def publishing(self, member: str, request: Request[Any]) -> Any: ...
+    async def publishing(self, request: bytes) -> bytes:
+        """A member's id and a `Request`, and its answer. Ray pickles far more slowly."""
 
 
 class MemberApi(Protocol):

@@ -37,6 +37,7 @@ class Reading(NamedTuple):
     opened: dict[int, Opened]
     skeletons: dict[int, int]
     """The size of each distinct one, by part."""
+    threads: int
 
 
 def fill_into(reading: Reading, into: PackedValue, guard: WriteGuard) -> Any:
@@ -91,7 +92,7 @@ def _copy(reading: Reading, target: PackedValue, guard: WriteGuard) -> dict[int,
             make_moves(window, sources, starts, target.leaves)
 
     jobs = [functools.partial(write, window) for window in reading.plan.windows]
-    run_in_threads(jobs, alone=bool(target.events))
+    run_in_threads(jobs, 1 if target.events else reading.threads)
     return {part: bytes(memoryview(rooms[part])[:size]) for part, size in reading.skeletons.items()}
 
 

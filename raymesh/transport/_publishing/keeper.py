@@ -26,7 +26,7 @@ from raymesh.transport._publishing.snapshots import Snapshot
 from raymesh.transport._publishing.state import PublishingState
 from raymesh.transport._publishing.streams import Inflow
 from raymesh.transport._values.moves import make_moves
-from raymesh.transport._values.staging import run_in_threads
+from raymesh.transport._values.staging import copying_threads, run_in_threads
 
 _STREAMS = 4
 """At once, for one share. Hosts take them in one order, so no two wait for each other."""
@@ -154,9 +154,10 @@ class Keeper:
         segment = snapshot.segment
 
         def copy() -> None:
-            run_in_threads(segment.allocation_steps(segment.size))
+            run_in_threads(segment.allocation_steps(segment.size), copying_threads())
             places = {part: each.start for part, each in opened.items()}, [segment.start], ()
-            run_in_threads([functools.partial(make_moves, w, *places) for w in plan.local.windows])
+            jobs = [functools.partial(make_moves, window, *places) for window in plan.local.windows]
+            run_in_threads(jobs, copying_threads())
 
         if opened:
             await in_thread(copy)

@@ -54,7 +54,9 @@ class Publisher:
         self._state = state
         self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
-    def publish(self, call: Round, packed: PackedValue, dtype: Any, together: bool) -> Future[int]:
+    def publish(
+        self, call: Round, packed: PackedValue, dtype: Any, together: bool, threads: int
+    ) -> Future[int]:
         state, key = self._state, call.key
         skeleton = digest_of(packed.head[0])
         plan = state.plans[key].published.compute(
@@ -66,7 +68,7 @@ class Publisher:
         # version that the directory has listed must be served.
         listing = ignore_failure(state.tasks.launch(self._list(call, taken, plan, together)))
         try:
-            snapshot = self._take(key, packed, plan)
+            snapshot = self._take(key, packed, plan, threads)
         except BaseException:
             listing.cancel()
             raise
@@ -82,11 +84,11 @@ class Publisher:
         chain(listing, outcome, cancel=False)
         return outcome
 
-    def _take(self, key: str, packed: PackedValue, plan: _SnapshotPlan) -> Snapshot:
+    def _take(self, key: str, packed: PackedValue, plan: _SnapshotPlan, threads: int) -> Snapshot:
         store = self._state.store
         snapshot = store.allocate(key, PART, plan.document.digest, plan.size)
         try:
-            _fill(snapshot, packed, plan)
+            _fill(snapshot, packed, plan, threads)
         except BaseException:
             store.release([snapshot.id])
             raise
@@ -144,11 +146,11 @@ def _plan(packed: PackedValue, skeleton: str, dtype: Any) -> _SnapshotPlan:
     return _SnapshotPlan(Document.of(layout), size, nbytes, windows, converts)
 
 
-def _fill(snapshot: Snapshot, packed: PackedValue, plan: _SnapshotPlan) -> None:
+def _fill(snapshot: Snapshot, packed: PackedValue, plan: _SnapshotPlan, threads: int) -> None:
     for event in packed.events:
         event.synchronize()
     segment, skeleton = snapshot.segment, packed.head[0]
-    run_in_threads(segment.allocation_steps(plan.size))
+    run_in_threads(segment.allocation_steps(plan.size), threads)
     memory = bare_view(segment.start, plan.size)
     memory[: len(skeleton)] = skeleton
 
@@ -165,4 +167,6 @@ def _fill(snapshot: Snapshot, packed: PackedValue, plan: _SnapshotPlan) -> None:
     # Devices belong to the caller's thread, and torch may have threads of its own.
     alone = bool(packed.events) or Staged in map(type, packed.items)
     alone |= plan.converts and sys.modules["torch"].get_num_threads() > 1
-    run_in_threads([functools.partial(write, window) for window in plan.windows], alone=alone)
+    run_in_threads(
+        [functools.partial(write, window) for window in plan.windows], 1 if alone else threads
+    )

@@ -52,6 +52,7 @@ class Fetch:
     cast: bool
     copy: bool
     guard: WriteGuard
+    threads: int
     unreachable: set[str] = field(default_factory=set)
     incomplete: int = 0
     target: tuple[Hashable, Layout, Irregular] | None = None
@@ -169,7 +170,7 @@ class Reader:
             if rank in plan.taken:
                 await open_holding(rank, part.holding, catalog.sizes[rank])
         await copying
-        return Reading(version.number, catalog, wants, plan, opened, skeletons)
+        return Reading(version.number, catalog, wants, plan, opened, skeletons, fetch.threads)
 
     def _wants(self, fetch: Fetch, catalog: Catalog, skeletons: tuple[int, ...]) -> Wants:
         if fetch.target is None:

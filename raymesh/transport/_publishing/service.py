@@ -28,6 +28,7 @@ from raymesh.transport._publishing.server import SnapshotServer
 from raymesh.transport._publishing.state import PublishingState
 from raymesh.transport._publishing.write_guard import WriteGuard
 from raymesh.transport._values.packed import PackedValue
+from raymesh.transport._values.staging import copying_threads
 
 T = TypeVar("T")
 
@@ -38,6 +39,7 @@ class Together:
 
     generation: int
     size: int
+    local_size: int
     call: str
     counts: dict[tuple[str, str], "itertools.count[int]"]
     """This rank's calls so far within that `call` and generation, by operation and key."""
@@ -86,7 +88,9 @@ class PublishingService:
         def begin(call: Round) -> Future[int]:
             _check_dtype(dtype)
             packed = (self._split_pieces if together else self.endpoint.local.split)(value)
-            return self._publisher.publish(call, packed, dtype, together is not None)
+            return self._publisher.publish(
+                call, packed, dtype, together is not None, _threads(together)
+            )
 
         call, outcome = self._begin("publish", key, together, begin)
         if together:
@@ -118,7 +122,8 @@ class PublishingService:
                 raise ConfigError(f"min_version must be a whole number, not {min_version!r}")
             _check_options(into, partial=partial, cast=cast, copy=copy)
             target = None if into is None else self._split_pieces(into, filling=True)
-            fetch = Fetch(call, target, max(int(min_version), 1), partial, cast, copy, guard)
+            options = max(int(min_version), 1), partial, cast, copy
+            fetch = Fetch(call, target, *options, guard, _threads(together))
             self._reader.describe(fetch)
             fetching: Future[T] = Future()
             fetching.add_done_callback(lambda _: guard.stop())
@@ -185,6 +190,10 @@ class PublishingService:
     def _report_failure(self, call: Round, ended: Future[Any]) -> None:
         if (error := failure_in(ended)) is not None:
             self.state.directory.tell(Leave(call.key, call, _for_the_others(call, error)))
+
+
+def _threads(together: Together | None) -> int:
+    return copying_threads(together.local_size if together else 1)
 
 
 def _explain(fetching: Future[Any], outcome: Future[Any], guard: WriteGuard) -> None:

@@ -120,14 +120,19 @@ def copy(sources: Sequence[Item], targets: Sequence[Item]) -> None:
         pass
 
 
-def run_in_threads(jobs: Sequence[Callable[[], object]], *, alone: bool = False) -> None:
+def run_in_threads(jobs: Sequence[Callable[[], object]], threads: int) -> None:
     """For a caller that is blocked meanwhile: one core can't use all of the memory's bandwidth."""
-    if alone or len(jobs) <= 2:
+    if threads == 1 or len(jobs) <= 2:
         for job in jobs:
             job()
     else:
-        with ThreadPoolExecutor(min(os.cpu_count() or 1, 4)) as threads:
-            list(threads.map(operator.call, jobs))
+        with ThreadPoolExecutor(threads) as pool:
+            list(pool.map(operator.call, jobs))
+
+
+def copying_threads(processes: int = 1) -> int:
+    """For each of that many processes that copy on this host at once."""
+    return min(max((os.cpu_count() or 1) // processes, 1), 4)
 
 
 async def copy_yielding(sources: Sequence[Item], targets: Sequence[Item]) -> None:
