@@ -87,6 +87,24 @@ def changed_rounds(members, share, way, count):
     return times
 
 
+def behind_a_bad_relay(cluster, node, relay, members, fault):
+    """The relay asks first, so that it heads the chain. A slow one has a tenth of the link."""
+    version = members[0].call(Host.publish, fault).result()
+    cluster.limit_bandwidth(node, LINK / 10)
+    relaying = relay.call(Host.fetch, fault, version)
+    time.sleep(0.3)
+    if fault == "frozen":
+        cluster.freeze_node(node)
+    began = time.perf_counter()
+    for call in [each.call(Host.fetch, fault, version) for each in members[1:]]:
+        call.result()
+    seconds = time.perf_counter() - began
+    cluster.thaw_node(node)
+    cluster.limit_bandwidth(node, LINK)
+    relaying.result()
+    return seconds
+
+
 def relays(*, peers=False):
     with hosts(9) as (cluster, nodes, mesh):
         group = mesh.spawn(Host, scale=9).result()
@@ -110,6 +128,10 @@ def relays(*, peers=False):
             measure(", first version", members, 1, ours, 1)
             measure("", members, 1, ours, 5)
             measure(", 1% changed", members, 0.01, ours, 5)
+        for rank, fault in ((5, "slow"), (6, "frozen")):
+            node = next(each for each in nodes if each.node_id == group[rank].node_id)
+            trips = behind_a_bad_relay(cluster, node, group[rank], list(group)[:5], fault) / TRIP
+            report(f"48 MiB to 4 hosts behind a {fault} relay", trips, " trips")
         if peers:
             group.call(Host.broadcast, 0).result()
             for members in (list(group)[:5], list(group)):
