@@ -13,8 +13,8 @@ FAST_LINK = 800e6
 """From this many bytes a second, no delta is quicker than the bytes themselves."""
 _CHECKSUM = 8
 _GAP = 4
-_TRYING = 0.03
-"""The share of a transfer's time that may go to deltas that turn out not to pay."""
+_TRYING_AT_FIRST, _TRYING = 0.03, 0.02
+"""The shares of a transfer's time that may go to deltas that don't pay: at once, and as it goes."""
 
 
 class DamagedDelta(Exception):
@@ -24,12 +24,12 @@ class DamagedDelta(Exception):
 class DeltaEncoder:
     """Times itself, and only goes on while it saves more time on the link than it takes."""
 
-    def __init__(self, link_rate: float) -> None:
+    def __init__(self, link_rate: float, total: int) -> None:
         import zstandard
 
         self._compress = zstandard.ZstdCompressor(level=1).compress
         self._rate = link_rate
-        self._seconds_saved = 0.0
+        self._seconds_saved = _TRYING_AT_FIRST * total / link_rate
 
     def encode(
         self, nbytes: int, width: int, read: Callable[[], tuple[memoryview, memoryview]]

@@ -259,6 +259,8 @@ class Directory:
         if (version := key.versions.get(request.number)) is None:
             return None
         if request.holding.snapshot not in version.copies:
+            if not version.has_share(request.holding):
+                return None
             selections = [s._replace(document=self._intern(s.document)) for s in request.selections]
             share = self._intern(request.share)
             request = replace(request, share=share, selections=tuple(selections))

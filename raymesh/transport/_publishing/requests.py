@@ -209,7 +209,7 @@ class AddShares(Request[bool]):
 
 @dataclass(frozen=True)
 class BeginCopy(Request[list[list[Holding]] | None]):
-    """Gives each selection's sources, the best first, or `None` if the version is gone."""
+    """Gives each selection's sources, the best first. `None` if the version or share is gone."""
 
     number: int
     holding: Holding

@@ -66,7 +66,8 @@ class FrameSender:
         self._sent = 0
 
     async def send_own(self, base: Segment | None) -> None:
-        encoder = None if base is None else DeltaEncoder(self._read.link_rate)
+        total = sum(chunk.nbytes for chunk in self._chunks[self._read.start : self._read.stop])
+        encoder = None if base is None else DeltaEncoder(self._read.link_rate, total)
 
         @functools.lru_cache(maxsize=1)  # A frame ends at the first chunk of the other kind.
         def delta_of(index: int) -> bytes | None:

@@ -106,6 +106,10 @@ class VersionRecord:
         shares.keepers |= {each.digest: (each, request.keeper) for each in request.shares}
         return True
 
+    def has_share(self, holding: Holding) -> bool:
+        """Not once a neighbour has replaced it, which a reader may have missed."""
+        return holding.layout in self.arrangement.hosts[holding.host].keepers
+
     def begin_copy(
         self, request: BeginCopy, base: int, load: Counter[str], slow: Collection[str]
     ) -> CopyRecord:

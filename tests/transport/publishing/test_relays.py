@@ -4,6 +4,7 @@ import asyncio
 import collections
 import contextlib
 import threading
+import types
 
 import numpy
 import pytest
@@ -13,6 +14,7 @@ from waiting import WAIT, until
 from raymesh import Slice
 from raymesh.transport import Ability, Channel, Transport, _registry, register
 from raymesh.transport._publishing import deltas, inflow_puller
+from raymesh.transport._publishing.requests import BeginCopy
 
 SIZE = 4 * 1024 * 1024
 SLOW_LINK = 20e6
@@ -63,7 +65,9 @@ class Links:
 
 @pytest.fixture
 def links(local_mesh, monkeypatch):
+    """No choice depends on how busy the machine is, unless a test asks for it."""
     monkeypatch.setattr(inflow_puller, "_WATCH_SECONDS", WAIT)
+    monkeypatch.setattr(deltas, "time", types.SimpleNamespace(thread_time=float))
     return Links()
 
 
@@ -117,6 +121,28 @@ def test_a_region_crosses_once_per_host_whichever_rank_is_first(local_mesh, link
         crossed = sum(me.endpoint.local.received["paced"] for me, _ in calls) - before
         assert crossed < 2 * (2 * SIZE + 10_000)
         assert calls[version][1]["cut"].tobytes() == whole.tobytes()
+
+
+def test_a_share_that_a_neighbour_has_just_replaced_is_not_copied_too(local_mesh, links):
+    publisher, reader, neighbour = local_mesh.group(*"abb")
+    sync(publisher, [reader], noise())
+    publisher.publish("w", noise(1)).result(WAIT)
+    ask, waiting, gate = reader.ask, threading.Event(), threading.Event()
+
+    async def begin_late(request):
+        if isinstance(request, BeginCopy):
+            waiting.set()
+            await asyncio.to_thread(gate.wait, WAIT)
+        return await ask(request)
+
+    reader.ask, before = begin_late, links.sent.total()
+    fetching = reader.fetch("w")
+    assert waiting.wait(WAIT)
+    half = Slice(numpy.zeros(SIZE // 8, "f4"), (0,), (SIZE // 4,))
+    neighbour.fetch("w", into=half).result(WAIT)
+    gate.set()
+    assert same_bits(fetching.result(WAIT), noise(1))
+    assert links.sent.total() - before < SIZE + 10_000
 
 
 @pytest.mark.parametrize("fault", ["dead", "frozen", "slow"])
@@ -214,7 +240,7 @@ def test_columns_of_sharded_publishers_come_as_deltas(local_mesh, links):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["tcp", "gloo", "nixl"])
-def test_bytes_and_deltas_are_relayed_over_each_back_end(local_mesh, monkeypatch, name):
+def test_bytes_and_deltas_are_relayed_over_each_back_end(local_mesh, links, monkeypatch, name):
     monkeypatch.setattr(_registry, "_backends", {name: _registry.lookup(name)})
     publisher, *readers = local_mesh.group(*"abc")
     sync(publisher, readers, noise())
@@ -236,7 +262,7 @@ def test_a_damaged_base_is_noticed_and_the_bytes_come_instead(local_mesh, links)
 
 @pytest.mark.parametrize("width", [1, 2, 4, 8])
 def test_a_delta_is_exact_at_every_width(width):
-    old, encoder = noise()[:5000], deltas.DeltaEncoder(link_rate=1.0)
+    old, encoder = noise()[:5000], deltas.DeltaEncoder(link_rate=1.0, total=20_000)
     new = old.copy()
     new[[0, 1, 77, -1]] = -0.0, numpy.nan, numpy.inf, 0.0
     views = [memoryview(each).cast("B") for each in (new, old)]
@@ -249,7 +275,7 @@ def test_a_delta_is_exact_at_every_width(width):
 
 def test_an_encoder_stops_trying_where_the_link_is_faster_than_it():
     views, reads = [memoryview(noise()).cast("B")] * 2, []
-    encoder = deltas.DeltaEncoder(link_rate=1e13)
+    encoder = deltas.DeltaEncoder(link_rate=1e14, total=100 * SIZE)
     for _ in range(100):
         encoder.encode(SIZE, 4, lambda: reads.append(1) or views)
     assert len(reads) == 1
