@@ -32,10 +32,19 @@ class MemberStatus:
 
 
 @dataclass(frozen=True)
+class CommitStatus:
+    number: int
+    age: float
+    """Seconds since it became safe."""
+
+
+@dataclass(frozen=True)
 class GroupStatus:
     name: str
     generation: int
     members: tuple[MemberStatus, ...]
+    commit: CommitStatus | None = None
+    """The last safe one, in a group of `mesh.run`."""
 
 
 @dataclass(frozen=True)
@@ -123,6 +132,8 @@ class Status:
         """Each table's title and rows, the column names first."""
         yield "Nodes", [_NODE_COLUMNS, *map(_node_row, self.nodes)]
         yield "Members", [_MEMBER_COLUMNS, *(r for g in self.groups for r in _member_rows(g))]
+        commits = [(g.name, c.number, f"{c.age:.0f} s") for g in self.groups if (c := g.commit)]
+        yield "Commits", [_COMMIT_COLUMNS, *commits]
         yield "Leases", [_LEASE_COLUMNS, *map(_lease_row, self.leases)]
         yield "Routes", [_ROUTE_COLUMNS, *map(_route_row, self.routes)]
         yield "Published", [_KEY_COLUMNS, *map(_key_row, self.published)]
@@ -149,6 +160,7 @@ def _html_row(tag: str, row: Sequence[object]) -> str:
 
 _NODE_COLUMNS = ("node", "address", "state", "agent", "resources", "labels")
 _MEMBER_COLUMNS = ("group", "generation", "rank", "state", "node", "pid", "devices")
+_COMMIT_COLUMNS = ("group", "last safe commit", "age")
 _LEASE_COLUMNS = (
     *("group", "requester", "size", "reserved", "each holds"),
     *("priority", "expires in", "waiting for"),

@@ -61,6 +61,7 @@ def test_a_status_with_every_part():
     fields = json.loads(json.dumps(dataclasses.asdict(status)))
     fields["leases"][0]["expires_in"] = STATUS["leases"][0]["expires_in"]  # Read a moment apart.
     assert fields.pop("published") == []
+    assert [group.pop("commit") for group in fields["groups"]] == [None]
     assert all(fields.values()) and fields == STATUS
     assert [member.rank for member in status.members] == [0, 1]
     assert "pair[0]" in str(status)

@@ -110,7 +110,7 @@ class Coordinator:
     async def renew(self, renewal: messages.Renewal) -> None:
         for lease in [each for each in self._leases.values() if each.driver == renewal.driver]:
             if lease.id in renewal.safe_points:
-                lease.renew(renewal.safe_points[lease.id])
+                lease.renew(renewal.safe_points[lease.id], renewal.commits.get(lease.id))
             elif lease.expired:  # The call that cancelled it got lost.
                 self._remove_lease(lease.id, "its driver no longer wants it")
 

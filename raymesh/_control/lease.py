@@ -15,7 +15,7 @@ from raymesh._control.state import CoordinatorState, MemberRecord
 from raymesh._messages import LeaseRequest, Slot, SlotOffer
 from raymesh._scaling.demand import PlacementRequest
 from raymesh._scaling.scale import bundle_of, max_size
-from raymesh._status import GroupStatus, LeaseStatus, MemberStatus
+from raymesh._status import CommitStatus, GroupStatus, LeaseStatus, MemberStatus
 from raymesh._tasks import TaskOwner
 
 LEASE_SECONDS = 15.0
@@ -69,6 +69,8 @@ class Lease:
         """It had to return a new block, and asking again at once would only get it the same."""
         self.problem: str | None = None
         """Why it can't be served."""
+        self._commit: tuple[int, float] | None = None
+        """The number and the time of its run's last safe commit."""
         self._state, self._cluster, self._tasks = state, cluster, tasks
 
     @property
@@ -96,7 +98,8 @@ class Lease:
     def placed(self) -> list[Block]:
         return [block for block in self.blocks if block.slots]
 
-    def renew(self, safe_points: int) -> None:
+    def renew(self, safe_points: int, commit: tuple[int, float] | None) -> None:
+        self._commit = commit and (commit[0], self._state.now() - commit[1])
         if self.expired or (self.declined and safe_points > self.safe_points):
             self.declined = False
             self._state.stale.set()
@@ -195,7 +198,10 @@ class Lease:
 
     def group_status(self) -> GroupStatus:
         members = sorted(self.members.values(), key=lambda m: (not m.admitted, m.address.rank))
-        return GroupStatus(self.group, self.generation or 0, tuple(map(_member_status, members)))
+        commit = self._commit and CommitStatus(self._commit[0], self._state.now() - self._commit[1])
+        return GroupStatus(
+            self.group, self.generation or 0, tuple(map(_member_status, members)), commit
+        )
 
 
 def _member_status(member: MemberRecord) -> MemberStatus:

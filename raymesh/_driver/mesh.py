@@ -26,7 +26,6 @@ from raymesh._future import Future
 from raymesh._member.attempt import RunInstance
 from raymesh._member.call_runner import refuse_generator
 from raymesh._messages import Settings
-from raymesh._messages.api import CoordinatorApi
 from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh._status import Status
 from raymesh.errors import ConfigError
@@ -152,9 +151,7 @@ class Mesh:
         spec = self._spec(RunInstance, (fn,), None, scale, name, title, runtime_env)
         log = self._session.log.bind(group=spec.group)
         checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, log)
-        run = Run(
-            lambda: GroupSupervisor(self._session, spec), job, max_failures, checkpoints, on_commit
-        )
+        run = Run(self._session, spec, job, max_failures, checkpoints, on_commit)
         future = self._session.launch(run.run())
         if checkpoints is not None:
             future.add_done_callback(lambda _: checkpoints.close())
@@ -162,9 +159,7 @@ class Mesh:
 
     def status(self) -> Future[Status]:
         """Nodes, groups, members, leases, routes and recent decisions."""
-        return self._session.launch(
-            self._session.coordinator.ask(CoordinatorApi.status), "the coordinator"
-        )
+        return self._session.launch(self._session.status(), "the coordinator")
 
     def close(self) -> None:
         """Stop what this driver started: its groups, and Ray too if `start` connected to it."""

@@ -1,25 +1,24 @@
 """`mesh.run`: enters a function on a group again after each resize or loss."""
 
-import asyncio
-import functools
 from collections.abc import Callable
 from typing import Any
 
-import ray
+import anyio
 
 from raymesh._driver.checkpoints import Checkpoints
+from raymesh._driver.commit_rounds import CommitRounds
 from raymesh._driver.generation import Generation
-from raymesh._driver.member_actor import first_cause
+from raymesh._driver.last_commit import LastCommit
+from raymesh._driver.member_actor import MemberSpec, first_cause
+from raymesh._driver.session import Session
 from raymesh._driver.stored_call import StoredCall
 from raymesh._driver.supervisor import GroupSupervisor
-from raymesh._event_loop import on_loop
-from raymesh._future import Future, all_of, has_failed, ignore_failure, waiting
+from raymesh._future import all_of, ignore_failure, until_ended
 from raymesh._member import payloads
 from raymesh._member.attempt import enter_attempt
-from raymesh._messages import AttemptReport, Commit, CommitReply
 from raymesh._messages.api import MemberApi
-from raymesh._tasks import in_thread
-from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
+from raymesh._tasks import TaskOwner
+from raymesh.errors import MemberLostError, RaymeshError, TransportError
 
 _RESIZED: Any = object()
 
@@ -27,35 +26,48 @@ _RESIZED: Any = object()
 class Run:
     def __init__(
         self,
-        new_supervisor: Callable[[], GroupSupervisor],
+        session: Session,
+        spec: MemberSpec,
         job: StoredCall,
         max_failures: int,
         checkpoints: Checkpoints | None,
         on_commit: Callable[[Any], object] | None,
     ) -> None:
-        self._new_supervisor = new_supervisor
+        log = session.log.bind(group=spec.group)
+        self._session, self._spec = session, spec
         self._job = job
         self._max_failures = max_failures
-        self._checkpoints = checkpoints
         self._on_commit = on_commit
-        self._state: bytes | None = None
         self._failures = 0
-        self._changed = asyncio.Event()
+        self._tasks = TaskOwner(session.loop, log.task_failed)
+        self._last = LastCommit(checkpoints, lambda: self._supervisor.keepers(), self._tasks, log)
+        self._rounds: CommitRounds | None = None
 
     async def run(self) -> list[Any]:
-        if self._checkpoints is not None:
-            self._state = await asyncio.to_thread(self._checkpoints.load)
-        while True:
-            self._supervisor = self._new_supervisor()
+        try:
+            await self._last.start()
+            generation = await self._start_group()
             try:
-                generation = await self._supervisor.start()
-                break
+                results = await self._until_done(generation)
+            except (Exception, SystemExit, KeyboardInterrupt):
+                await self._save_what_can_be()
+                raise
+            else:
+                await self._last.flush()
+                return results
+            finally:
+                self._tasks.close()
+                await self._supervisor.close()
+        finally:
+            self._tasks.close()
+
+    async def _start_group(self) -> Generation:
+        while True:
+            self._supervisor = GroupSupervisor(self._session, self._spec, self._last)
+            try:
+                return await self._supervisor.start()
             except MemberLostError as error:
                 self._count(error)
-        try:
-            return await self._until_done(generation)
-        finally:
-            await self._supervisor.close()
 
     async def _until_done(self, generation: Generation) -> list[Any]:
         while True:
@@ -66,11 +78,15 @@ class Run:
                     return results
             except (MemberLostError, TransportError) as error:
                 failure = error
+                if self._rounds is not None:
+                    await self._rounds.give_up()
                 losses = [actor for actor in generation.actors if actor.lost]
                 if not losses or not all(actor.planned_loss for actor in losses):
                     self._count(error)
+            await self._last.go_back_if_lost()  # If the run can't go on, it needn't wait for nodes.
             # Always a new generation, so that no message of this attempt reaches the next.
             generation = await self._supervisor.refresh(failure, restart=True)
+            await self._last.go_back_if_lost()
 
     def _count(self, error: RaymeshError) -> None:
         self._failures += 1
@@ -83,76 +99,46 @@ class Run:
         self._supervisor.log.warning("restarting from the last commit", error=error.args[0])
 
     async def _attempt(self, generation: Generation) -> Any:
-        await all_of([actor.ask(MemberApi.begin_attempt) for actor in generation.actors])
-        last = await asyncio.to_thread(self._last_commit)
+        self._rounds = None
+        await self._last.load(generation.actors)
+        setup = self._last.keep_order(), self._last.directory
+        await all_of([actor.ask(MemberApi.begin_attempt, *setup) for actor in generation.actors])
+        arguments = await self._job.reference(), await self._last.reference()
         # A collective can time out on a frozen node before the heartbeats give that node up.
-        timeout = self._supervisor.session.settings.node_timeout + 3
-        call = generation.call(
-            enter_attempt, (await self._job.reference(), last), {}, timeout, watched=False
+        timeout = self._session.settings.node_timeout + 3
+        call = generation.call(enter_attempt, arguments, {}, timeout, watched=False)
+        self._rounds = CommitRounds(
+            self._supervisor, generation, self._last, self._on_safe, self._tasks
         )
-        call.add_done_callback(lambda _: on_loop(self._supervisor.session.loop, self._changed.set))
         try:
-            resizing = await self._serve_commits(generation, call)
+            resizing = await self._rounds.serve(call)
             results = await call
+            await self._rounds.until_safe()
         except MemberLostError as error:
             raise await first_cause(error, generation.actors, timeout) from None
         finally:
             ignore_failure(call)
         return _RESIZED if resizing else results
 
-    async def _serve_commits(self, generation: Generation, call: Future[Any]) -> bool:
-        """Returns when the function has ended somewhere, with whether that is for a resize."""
-        reply = None
-        while True:
-            references = [actor.ref.submit(MemberApi.report, reply) for actor in generation.actors]
-            reports = await self._gather(generation, references, call)
-            if reports is None or "raised" in reports:
-                return False
-            committing = [rank for rank, each in enumerate(reports) if isinstance(each, Commit)]
-            if not committing:
-                return "resizing" in reports
-            if len(committing) < len(reports):
-                raise ConfigError(
-                    f"ranks {committing} of {self._supervisor.name!r} called commit() while the "
-                    "others returned. Every rank must commit at the same steps."
-                )
-            assert isinstance(reports[0], Commit)
-            await in_thread(functools.partial(self._store, reports[0]))
-            self._supervisor.pass_safe_point()
-            reply = CommitReply(self._supervisor.wants_change(), references[0])
-
-    async def _gather(
-        self,
-        generation: Generation,
-        references: list["ray.ObjectRef[AttemptReport]"],
-        call: Future[Any],
-    ) -> list[AttemptReport] | None:
-        """Every rank's report, or `None` as soon as the call has failed."""
-        answers = [
-            actor.answer(each) for actor, each in zip(generation.actors, references, strict=True)
-        ]
-        for answer in answers:
-            answer.add_done_callback(lambda _: self._changed.set())
-        while late := [rank for rank, answer in enumerate(answers) if not answer.done()]:
-            if has_failed(call):
-                return None
-            self._changed.clear()
-            if len(late) == len(answers):
-                await self._changed.wait()
-            else:
-                with waiting(
-                    f"ranks {late} to commit or return, as the others have", self._supervisor.log
-                ):
-                    await self._changed.wait()
-        return [answer.result() for answer in answers]
-
-    def _last_commit(self) -> Any:
-        return None if self._state is None else ray.put(Commit(self._state))
-
-    def _store(self, commit: Commit) -> None:
-        assert commit.state is not None
-        self._state, self._failures = commit.state, 0
-        if self._checkpoints is not None:
-            self._checkpoints.save(commit.state)
+    def _on_safe(self, metrics: Any) -> None:
+        self._failures = 0
+        self._last.save_unsharded()
         if self._on_commit is not None:
-            self._on_commit(payloads.unpack(commit.metrics))
+            self._on_commit(payloads.unpack(metrics))
+
+    async def _save_what_can_be(self) -> None:
+        """A run that fails still ends its last commit, for as long as its members answer."""
+
+        async def save() -> None:
+            if self._rounds is not None:
+                await until_ended([ignore_failure(self._tasks.launch(self._rounds.until_safe()))])
+            await self._last.flush()
+
+        saving = self._tasks.start(save())
+        while self._supervisor.failure is None:
+            with anyio.move_on_after(1):
+                return await until_ended([saving])
+            if await self._supervisor.silent(self._supervisor.actors):
+                return self._supervisor.log.warning(
+                    "the last commit may not be on disk, since a member doesn't answer"
+                )

@@ -23,6 +23,7 @@ from raymesh._member.callee import declare_lost
 from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.coordinator_link import CoordinatorLink
 from raymesh._messages.liveness import keep_ray_from_children
+from raymesh._status import Status
 from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
 
@@ -30,11 +31,13 @@ T = TypeVar("T")
 
 _Coordinator: Any = ray.remote(Coordinator)
 _ATTACH_SECONDS = 120.0
+_NEWS_INTERVAL = 0.2
 
 
 class LeaseHolder(Protocol):
     safe_points: int
 
+    def last_commit(self) -> tuple[int, float] | None: ...
     def on_offer(self, offer: messages.SlotOffer) -> None: ...
     def on_loss(self, loss: messages.Loss) -> None: ...
     async def close(self, failure: RaymeshError | None = None) -> None: ...
@@ -53,6 +56,7 @@ class Session:
         self.lease_holders: dict[str, LeaseHolder] = {}
         self.failure: RaymeshError | None = None
         self.depth = _fork.depth
+        self._renewed_at = 0.0
         self._connection = _connection()
         self._attach(shared)
         keep_ray_from_children(self._presence)
@@ -86,8 +90,18 @@ class Session:
         return self._operations.launch(work, future, undo)
 
     def renew(self) -> None:
-        safe_points = {lease: holder.safe_points for lease, holder in self.lease_holders.items()}
-        self.coordinator.tell(CoordinatorApi.renew, messages.Renewal(self.id, safe_points))
+        self._renewed_at = time.monotonic()
+        self.coordinator.tell(CoordinatorApi.renew, self._renewal())
+
+    def renew_soon(self) -> None:
+        """For news that `status` shows. A run of quick commits leaves most to the next renewal."""
+        if time.monotonic() - self._renewed_at > _NEWS_INTERVAL:
+            self.renew()
+
+    async def status(self) -> Status:
+        if (renewal := self._renewal()).commits:
+            await self.coordinator.ask(CoordinatorApi.renew, renewal)
+        return await self.coordinator.ask(CoordinatorApi.status)
 
     async def close(self) -> None:
         self._polling.cancel()
@@ -100,6 +114,12 @@ class Session:
             if await self.coordinator.ask(CoordinatorApi.detach, self.id):
                 ray.kill(self.coordinator.handle)
                 await self._presence
+
+    def _renewal(self) -> messages.Renewal:
+        holders = self.lease_holders.items()
+        safe_points = {lease: holder.safe_points for lease, holder in holders}
+        commits = {lease: last for lease, holder in holders if (last := holder.last_commit())}
+        return messages.Renewal(self.id, safe_points, commits)
 
     def _attach(self, shared: bool) -> None:
         name = self.settings.mesh

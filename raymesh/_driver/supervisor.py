@@ -5,8 +5,8 @@ import contextlib
 import secrets
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
-from typing import Any
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any, Protocol
 
 import anyio
 
@@ -30,8 +30,17 @@ from raymesh.errors import CapacityError, ConfigError, MemberLostError, RaymeshE
 _MAX_FAILED_STARTS = 3
 
 
+class HeldState(Protocol):
+    """A state that lives in the members, and must not go with those that the group lets go."""
+
+    def status(self) -> tuple[int, float] | None: ...
+    def on_change(self) -> None: ...
+    def dispensable(self, actors: Sequence[MemberActor]) -> list[MemberActor]: ...
+    async def hand_over(self, keepers: Sequence[MemberActor]) -> None: ...
+
+
 class GroupSupervisor:
-    def __init__(self, session: Session, spec: MemberSpec) -> None:
+    def __init__(self, session: Session, spec: MemberSpec, held: HeldState | None = None) -> None:
         self.session = session
         self.name, self.scale = spec.group, spec.scale
         self.log = session.log.bind(group=self.name)
@@ -41,6 +50,7 @@ class GroupSupervisor:
         self.safe_points = 0
         self.failure: RaymeshError | None = None
         self._spec = spec
+        self._held = held
         self._lease = secrets.token_hex(8)
         self._offer = messages.SlotOffer(self._lease, (), None)
         self._joiners: list[MemberActor] = []
@@ -107,6 +117,21 @@ class GroupSupervisor:
     def wants_change(self) -> bool:
         return self._join_error is not None or self._next_actors() != self.actors
 
+    def keepers(self) -> tuple[list[MemberActor], list[MemberActor]]:
+        """The members that will stay, and all of them."""
+        staying = set(self._next_actors())
+        return [actor for actor in self.actors if actor in staying], self.actors
+
+    def last_commit(self) -> tuple[int, float] | None:
+        return self._held.status() if self._held else None
+
+    async def silent(self, actors: Sequence[MemberActor]) -> list[MemberActor]:
+        """Those that live, but hold their GIL or are frozen."""
+        pings = {actor: actor.ask(MemberApi.ping) for actor in actors}
+        with anyio.move_on_after(max(self.scale.stuck_timeout, LOSS_TIMEOUT)):
+            await until_ended(pings.values())
+        return [actor for actor, ping in pings.items() if not ping.done()]
+
     def on_offer(self, offer: messages.SlotOffer) -> None:
         if offer.waiting_for and offer.waiting_for != self._offer.waiting_for:
             self.log.warning("waiting for capacity", reason=offer.waiting_for)
@@ -148,6 +173,8 @@ class GroupSupervisor:
         self._changed.set()
         if self.failure is not None or self.session.failure is not None:
             return
+        if self._held is not None:
+            self._held.on_change()
         slots = self._offer.slots + self._offer.standby
         offered = {slot.id for slot in slots}
         unwanted = [actor for actor in self._joiners if actor.slot.id not in offered]
@@ -177,6 +204,7 @@ class GroupSupervisor:
     async def _join(self, actor: MemberActor) -> None:
         try:
             await actor.open(self._lease)
+            self._changed.set()
             if self._current is not None:
                 # The place that it would have if everybody who is starting now were admitted.
                 opened = [each for each in self._joiners if each.address.port and each is not actor]
@@ -278,19 +306,44 @@ class GroupSupervisor:
             with contextlib.suppress(MemberLostError), anyio.move_on_after(limit) as scope:
                 await actor.ask(MemberApi.wait_until_free, cause)
             if scope.cancelled_caught:
+                stuck.append(actor)
+
+        def replace(actors: Iterable[MemberActor]) -> None:
+            for actor in [each for each in actors if not each.lost]:
                 self.log.warning("replacing a stuck member", rank=actor.address.rank, after=limit)
                 actor.lose(f"it stayed stuck for {limit:g} s after a failure")
 
-        limit = max(self.scale.stuck_timeout, 0.1)
+        limit, stuck = max(self.scale.stuck_timeout, 0.1), list[MemberActor]()
         await all_of([self._tasks.launch(check(actor)) for actor in self.actors if not actor.lost])
+        if self._held is not None and self._held.dispensable(stuck) != stuck:
+            # In two waves, so that the first one's successors can copy from the second.
+            replace(await self.silent(stuck))
+            replace(self._held.dispensable(stuck))
+            if not all(actor.lost for actor in stuck):
+                await self._until(self._all_slots_open)
+                others = [actor for actor in self._open_in_slots() if actor not in stuck]
+                await self._held.hand_over(others)
+        replace(stuck)
+
+    def _open_in_slots(self) -> list[MemberActor]:
+        offered = {slot.id for slot in self._offer.slots}
+        opened = [each for each in self.actors + self._joiners if each.address.port]
+        return [actor for actor in opened if not actor.lost and actor.slot.id in offered]
+
+    def _all_slots_open(self) -> bool:
+        return len(self._open_in_slots()) == len(self._offer.slots) >= self.scale.min
 
     async def _advance(self) -> Generation | None:
-        """`None` if a member was lost on the way."""
+        """`None` if a member was lost on the way, or the offer has changed."""
         assert self._current is not None
         await self._current.retire(timeout=self.scale.stuck_timeout)
         if not self._is_viable():
             return None
         actors = self._next_actors()
+        if self._held is not None and any(not (a.lost or a in actors) for a in self.actors):
+            await self._held.hand_over(actors)
+            if actors != self._next_actors():
+                return None
         for actor in self.actors:
             if actor not in actors:
                 actor.lose("its group shrank", planned=True)

@@ -167,13 +167,21 @@ class Context:
             lambda value: block_on(exchange("init_process_group", value, wants_port=False)),
         )
 
-    def commit(self, state: Any, metrics: Any = None) -> None:
-        """Store rank 0's state in the driver. Every rank must call it at the same step."""
-        self._running("commit").commit(self.rank, state, metrics)
+    def commit(self, state: Any, metrics: Any = None, *, wait: bool = True) -> None:
+        """Make `state` the one to go back to. Every rank must call it at the same step.
 
-    def restore(self) -> Any:
-        """The last committed state, or `None`."""
-        return self._running("restore").restore()
+        A sharded state is merged over the ranks, and any other is rank 0's. Without `wait`, it
+        returns after a local snapshot, unless the group resizes.
+        """
+        self._running("commit").commits.commit(state, metrics, wait)
+
+    def restore(self, *, into: Any = None) -> Any:
+        """The last safe commit, filling the tensors and pieces of `into`, or else `None`."""
+        return self._running("restore").commits.restore(into)
+
+    def resize_pending(self) -> bool:
+        """Whether a commit now would resize the group. Every rank must call it at the same step."""
+        return self._running("resize_pending").commits.resize_pending()
 
     def __repr__(self) -> str:
         return (

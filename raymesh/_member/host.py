@@ -30,9 +30,10 @@ from raymesh._messages import Failure
 from raymesh._messages.api import CoordinatorApi, MemberApi
 from raymesh._messages.coordinator_link import CoordinatorLink
 from raymesh._messages.liveness import keep_ray_from_children
-from raymesh.errors import RaymeshError
+from raymesh.errors import RaymeshError, TransportError
 from raymesh.transport._facade import (
     Address,
+    CommitService,
     Endpoint,
     Host,
     LocalState,
@@ -40,6 +41,7 @@ from raymesh.transport._facade import (
     Release,
     Transport,
     memory_domain,
+    orders,
     register,
     splitter,
 )
@@ -98,6 +100,7 @@ class MemberHost:
         directory = DirectoryClient(self._coordinator, local.address.id)
         pieces = splitter(CloudPickler, numbered=True)
         self._publishing = await PublishingService.start(local, pieces, directory)
+        self._commits = CommitService(self._publishing.state, CloudPickler)
         self._calls = CallRunner(lambda: local.address)
         self._facts = messages.MemberFacts(
             self._coordinator.mesh, local.address, slot.node_id, os.getpid(), binding
@@ -160,19 +163,33 @@ class MemberHost:
         self._calls.interrupt_plain(error)
         await self._calls.on_thread(self._state.process_group.stop)
 
-    async def begin_attempt(self) -> None:
-        generation = self._state.position.generation
+    async def begin_attempt(self, keep: orders.KeepOnly, directory: str | None) -> None:
+        me, generation = self._state.position, self._state.position.generation
+        self._commits.keep_only(keep)
 
         def on_return() -> None:
             self._endpoint.announce_return(generation)
             self._coordinator.tell(CoordinatorApi.member_returned, self._address.id, generation)
 
-        attempt = Attempt(self._endpoint.loop, self._endpoint.local.log, on_return)
+        attempt = Attempt(self._commits, me, directory, self._endpoint.local.log, on_return)
         self._state.attempt = self._instance.attempt = attempt
 
-    async def report(self, reply: messages.CommitReply | None) -> messages.AttemptReport:
+    async def report(self, reply: messages.AttemptReply | None) -> messages.AttemptReport:
         attempt = self._state.attempt
         return "raised" if attempt is None else await attempt.report(reply)
+
+    async def taken_part(self) -> messages.TakenPart | RaymeshError:
+        if (attempt := self._state.attempt) is None:
+            return TransportError("the group has moved on since the commit")
+        return await attempt.commits.taken
+
+    async def commit_safe(self, safe: messages.SafeCommit) -> None:
+        if self._state.attempt and safe.generation == self._state.position.generation:
+            self._state.attempt.commits.on_safe(safe)
+
+    @_control_method
+    async def carry_out(self, order: orders.Order[Any]) -> Any:
+        return await self._commits.carry_out(order)
 
     @_control_method
     async def ping(self) -> None:

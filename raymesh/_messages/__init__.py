@@ -7,8 +7,8 @@ from typing import Any, Literal
 from raymesh._accelerators import Binding
 from raymesh._scaling.scale import Scale
 from raymesh._status import RouteStatus
-from raymesh.errors import RaymeshError
-from raymesh.transport._facade import Address, Release
+from raymesh.errors import ConfigError, RaymeshError
+from raymesh.transport._facade import Address, Holding, Release, orders
 
 NAMESPACE = "raymesh"
 COORDINATOR_PREFIX = "coordinator:"
@@ -58,6 +58,8 @@ class Renewal:
     driver: str
     safe_points: dict[str, int]
     """For each lease, how many chances to resize its group has had."""
+    commits: dict[str, tuple[int, float]] = field(default_factory=dict)
+    """For the lease of a run, its last safe commit's number and age."""
 
 
 @dataclass(frozen=True)
@@ -109,21 +111,50 @@ class Roster:
 
 @dataclass(frozen=True)
 class Commit:
-    """State and metrics come from rank 0 only. The state is pickled, and the metrics packed."""
+    """A rank's report of a commit. By reference, it is also what members restore from."""
 
-    state: bytes | None = None
+    wait: bool = True
+    state: Any = None
+    """Rank 0's `StoredState`, or a reference to a large one, unless it has a piece."""
     metrics: Any = None
+    """Rank 0's, packed."""
+    part: orders.CommitPart | None = None
+    """From a rank whose state may be sharded, or that was told to describe it."""
+    problem: str | None = None
+    directory_problem: str | None = None
+    """It counts only if the state is sharded."""
 
 
 @dataclass(frozen=True)
-class CommitReply:
+class Accepted:
+    """The commit becomes safe in the background, and a `SafeCommit` follows."""
+
+    commit: int
+    take: bool
+    """Whether this rank's snapshot is needed."""
     resize: bool
+
+
+@dataclass(frozen=True)
+class TakenPart:
+    holding: Holding
+    waited: float
+    """The seconds for which the disk held the snapshot up."""
+
+
+@dataclass(frozen=True)
+class SafeCommit:
+    generation: int
     commit: Any
-    """A reference to rank 0's `Commit`."""
+    """A reference to a `Commit` with the state."""
+    keep: orders.KeepOnly
+    resize: bool
 
 
-AttemptReport = Commit | Literal["returned", "resizing", "raised"]
-"""A commit, or how the function of a run has ended."""
+AttemptReport = Commit | Literal["asking", "returned", "resizing", "raised"]
+"""A commit, a call of `resize_pending`, or how the function of a run has ended."""
+AttemptReply = Accepted | SafeCommit | ConfigError | Literal["describe"] | bool
+"""With `describe`, the ranks report the commit again, each with its `part`."""
 
 
 @dataclass(frozen=True)

@@ -2,30 +2,39 @@
 
 from raymesh.transport._backends.gloo_nccl import host_store
 from raymesh.transport._backends.shm import sweep_socket_paths
+from raymesh.transport._commits import orders
+from raymesh.transport._commits.parts import divide_ownership, is_sharded
+from raymesh.transport._commits.placement import dispensable, plan_copies
+from raymesh.transport._commits.service import CommitService, DescribedState
 from raymesh.transport._interface import Host, Transport
 from raymesh.transport._memory.pointers import PointerTable
 from raymesh.transport._memory.shared import memory_domain
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.negotiation import Negotiation, Route, negotiate
 from raymesh.transport._messaging.peer import Losses, lost_error, returned_error
+from raymesh.transport._messaging.protocol import Holding
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.address import Address, interface_of
 from raymesh.transport._net.handshake import is_listening
 from raymesh.transport._publishing.directory import Directory
-from raymesh.transport._publishing.requests import Release, Request
+from raymesh.transport._publishing.requests import Release, Request, digest_of, distinct_skeletons
 from raymesh.transport._publishing.service import PublishingService, Together
 from raymesh.transport._registry import available, lookup, register, registered_by_user
+from raymesh.transport._values.contents import holds_pieces
 from raymesh.transport._values.packed import PackedValue
 from raymesh.transport._values.pieces import disown
 from raymesh.transport._values.serialize import deserialize, serialize
 from raymesh.transport._values.slices import Slice
 from raymesh.transport._values.split import splitter
-from raymesh.transport._values.stored_state import dump_state, load_state
+from raymesh.transport._values.stored_state import StoredState, dump_state
 
 __all__ = [
     "Address",
+    "CommitService",
+    "DescribedState",
     "Directory",
     "Endpoint",
+    "Holding",
     "Host",
     "LocalState",
     "Losses",
@@ -37,20 +46,28 @@ __all__ = [
     "Request",
     "Route",
     "Slice",
+    "StoredState",
     "Together",
     "Transport",
     "available",
     "deserialize",
+    "digest_of",
     "disown",
+    "dispensable",
+    "distinct_skeletons",
+    "divide_ownership",
     "dump_state",
+    "holds_pieces",
     "host_store",
     "interface_of",
     "is_listening",
-    "load_state",
+    "is_sharded",
     "lookup",
     "lost_error",
     "memory_domain",
     "negotiate",
+    "orders",
+    "plan_copies",
     "register",
     "registered_by_user",
     "returned_error",

@@ -20,7 +20,7 @@ STORED = Path(__file__).parents[1] / "stored"
 def load(directory):
     checkpoints = Checkpoints(directory, Log())
     try:
-        return checkpoints.load()
+        return (found := checkpoints.load()) and found.state
     finally:
         checkpoints.close()
 

@@ -400,8 +400,6 @@ def test_a_survivor_with_another_rank_loads_its_new_rows(mesh, tmp_path):
             dcp.save(model.state_dict(), checkpoint_id=tmp_path)
             torch.distributed.barrier()
             if me.rank == 0:
-                with pytest.raises(ConfigError, match="only the piece"):
-                    me.commit(model.state_dict())
                 os._exit(1)
             me.commit(0)
         dcp.load(model.state_dict(), checkpoint_id=tmp_path)

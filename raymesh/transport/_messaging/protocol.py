@@ -179,6 +179,8 @@ class ReadChunks(NamedTuple):
     link_rate: float
     trial: bool
     """Whether to refuse, and not to wait, if the holder lacks any of them."""
+    document: bytes
+    """The selection's, where the directory doesn't have it."""
 
 
 class MapSegment(NamedTuple):

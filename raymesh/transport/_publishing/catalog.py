@@ -11,6 +11,7 @@ from raymesh.transport._values.outline import Place
 from raymesh.transport._values.pieces import Region
 from raymesh.transport._values.tensors import Spec
 from raymesh.transport._values.tiles import (
+    Overlap,
     Runs,
     Tile,
     cover,
@@ -19,6 +20,8 @@ from raymesh.transport._values.tiles import (
     tiles_of,
     whole_runs,
 )
+
+VERSION = "the version"
 
 
 class Whole(NamedTuple):
@@ -56,6 +59,8 @@ class Catalog:
     paths: list[list[list[str]]] = field(default_factory=list)
     """By part and leaf."""
     settings: dict[str, Any] = field(default_factory=dict)
+    subject: str = VERSION
+    """What an error calls it."""
 
 
 class _Held(NamedTuple):
@@ -67,13 +72,18 @@ class _Held(NamedTuple):
     """The first of its rank's leaves with these bytes."""
 
 
-def merge(digest: str, layouts: list[Layout], *, together: bool) -> Catalog:
-    """Raises if the ranks disagree. Only pieces that were published together are joined."""
+def merge(
+    digest: str, layouts: list[Layout], *, together: bool, places: list[int] | None = None
+) -> Catalog:
+    """Raises if the ranks disagree. Only pieces that were published together are joined.
+
+    `places` are the leaves' offsets from the skeleton, for one part that isn't in a snapshot.
+    """
     catalog = Catalog(digest)
     held: dict[str, list[_Held]] = {}
     entries: dict[str, tuple[int, bool]] = {}
     for rank, layout in enumerate(layouts):
-        offsets, size = layout.offsets()
+        offsets, size = layout.offsets() if places is None else (places, 0)
         catalog.wholes.append(Whole("the value's structure", (layout.skeleton_room,), 1, None))
         catalog.parts.append([Tile(rank, ((0, layout.skeleton_room),), 0, (1,), 1)])
         catalog.sizes.append(size)
@@ -97,7 +107,13 @@ def merge(digest: str, layouts: list[Layout], *, together: bool) -> Catalog:
 
 
 def summarize(catalog: Catalog) -> Summary:
-    """Raises unless the parts hold all of every tensor."""
+    overlaps = owned_tiles(catalog)
+    nbytes = sum(each.source.nbytes for each in overlaps)
+    return Summary(nbytes, frozenset(each.holder for each in overlaps))
+
+
+def owned_tiles(catalog: Catalog) -> list[Overlap]:
+    """Each element, from the lowest part that has it. Raises unless they hold every tensor."""
     wanted = [
         tile
         for tensor, whole in enumerate(catalog.wholes)
@@ -107,8 +123,7 @@ def summarize(catalog: Catalog) -> Summary:
     overlaps, gaps = cover(wanted, catalog.parts)
     if gaps:
         raise ConfigError(f"no rank holds {describe_gap(catalog, gaps[0])}")
-    nbytes = sum(each.source.nbytes for each in overlaps)
-    return Summary(nbytes, frozenset(each.holder for each in overlaps))
+    return overlaps
 
 
 def describe_gap(catalog: Catalog, gap: Tile) -> str:

@@ -63,7 +63,7 @@ def fill_into(reading: Reading, into: PackedValue, guard: WriteGuard) -> Any:
     return into.value if into.value is not None and _is_same(value, into.value) else value
 
 
-def fill_new(reading: Reading, device_type: str, pool: Pool, guard: WriteGuard) -> Any:
+def fill_new(reading: Reading, device_type: str, pool: Pool | None, guard: WriteGuard) -> Any:
     specs = read_manifest(reading.wants.manifest).specs
     given = {
         leaf: tensors.over(reading.opened[holder].memory, offset, specs[leaf])

@@ -27,7 +27,13 @@ _ADVANTAGE = 2.0
 
 class InflowPuller:
     def __init__(
-        self, endpoint: Endpoint, key: str, selection: str, inflow: Inflow, link_rate: float
+        self,
+        endpoint: Endpoint,
+        key: str,
+        selection: str,
+        inflow: Inflow,
+        link_rate: float,
+        document: bytes = b"",
     ) -> None:
         self.unreachable: set[str] = set()
         self.slow: set[str] = set()
@@ -37,6 +43,7 @@ class InflowPuller:
         self._endpoint = endpoint
         self._key = key
         self._selection = selection
+        self._document = document
         self._inflow = inflow
         self._link_rate = link_rate
         self._left: tuple[str, float] | None = None
@@ -74,7 +81,12 @@ class InflowPuller:
                 span = inflow.done, len(inflow.chunks)
                 base = inflow.base if inflow.base_segment else 0
                 where = self._key, source.snapshot, self._selection
-                peer.post(ReadChunks(name, *where, *span, base, self._link_rate, trial=False))
+                rate = self._link_rate
+                peer.post(
+                    ReadChunks(
+                        name, *where, *span, base, rate, trial=False, document=self._document
+                    )
+                )
                 try:
                     await receive(channel, inflow, puller.note_progress)
                 except DamagedDelta as error:
@@ -134,7 +146,9 @@ class InflowPuller:
         async def transfer(name: str, channel: Channel) -> None:
             nonlocal measured
             where = self._key, source.snapshot, self._selection
-            peer.post(ReadChunks(name, *where, start, stop, 0, 0.0, trial=True))
+            peer.post(
+                ReadChunks(name, *where, start, stop, 0, 0.0, trial=True, document=self._document)
+            )
             if await discard(channel, chunks, puller.note_progress, started):
                 measured = nbytes / max(time.monotonic() - began, 1e-6)
 

@@ -175,14 +175,16 @@ def plan_copy(
     names = [*range(len(catalog.parts)), *(each.document.digest for each in copies)]
     transfers = []
     for origin in sorted(by_origin.keys() - near):
-        nbytes = sum(each.source.nbytes for each in by_origin[origin])
-        limit = min(max(nbytes // _CHUNKS, _MIN_CHUNK), _MAX_CHUNK)
-        theirs, ours = _chunks([each[1:] for each in by_origin[origin]], limit)
-        plain = [(*chunk[:2], list(map(tuple, chunk.views))) for chunk in theirs]
-        document = Document.of((catalog.digest, names[origin], plain))
-        transfers.append(Transfer(origin, document, ours, nbytes))
+        pairs = [each[1:] for each in by_origin[origin]]
+        transfers.append(_transfer(origin, (catalog.digest, names[origin]), pairs))
     local = [overlap for origin in sorted(near) for overlap in by_origin.get(origin, ())]
     return CopyPlan(transfers, _read_plan(local, {}, {}, gaps))
+
+
+def plan_replica(size: int) -> Transfer:
+    """All of a snapshot, as it lies."""
+    everything = Tile(0, ((0, size),), 0, (1,), 1)
+    return _transfer(0, ("", 0), [(everything, everything)])
 
 
 def read_chunks(document: Document) -> list[Chunk]:
@@ -211,6 +213,13 @@ def _read_plan(
         nbytes[holder] += source.nbytes
     copied = [each for each in overlaps if each.target.buffer not in in_place]
     return ReadPlan(plan_moves(copied, typed), in_place, dict(taken), nbytes, gaps)
+
+
+def _transfer(origin: int, name: tuple[str, object], pairs: list[tuple[Tile, Tile]]) -> Transfer:
+    nbytes = sum(source.nbytes for source, _ in pairs)
+    theirs, ours = _chunks(pairs, min(max(nbytes // _CHUNKS, _MIN_CHUNK), _MAX_CHUNK))
+    plain = [(*chunk[:2], list(map(tuple, chunk.views))) for chunk in theirs]
+    return Transfer(origin, Document.of((*name, plain)), ours, nbytes)
 
 
 def _lay_out(catalog: Catalog, wanted: list[Tile]) -> ShareLayout:

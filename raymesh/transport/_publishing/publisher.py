@@ -1,16 +1,13 @@
 """`publish`: takes a snapshot on the caller's thread, and then has the directory list it."""
 
 import asyncio
-import functools
-import math
-import sys
 import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 from raymesh._future import Future, chain, failure_in, finish, ignore_failure
 from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError
-from raymesh.transport._memory.addresses import bare_view
+from raymesh.transport._publishing.capture import SnapshotPlan, fill_snapshot, plan_snapshot
 from raymesh.transport._publishing.catalog import summarize
 from raymesh.transport._publishing.layout import layout_of
 from raymesh.transport._publishing.plan_cache import Outdated
@@ -25,28 +22,7 @@ from raymesh.transport._publishing.requests import (
 )
 from raymesh.transport._publishing.snapshots import PART, Snapshot
 from raymesh.transport._publishing.state import PublishingState
-from raymesh.transport._values import tensors
 from raymesh.transport._values.packed import PackedValue
-from raymesh.transport._values.staging import WINDOW, Staged, copy_item, run_in_threads
-from raymesh.transport._values.tensors import Spec
-
-
-class _Step(NamedTuple):
-    """Some bytes of a leaf, on their way to an offset in the snapshot."""
-
-    leaf: int
-    offset: int
-    part: slice
-    """Of its bytes, or of its first axis if it is converted."""
-    converted: Spec | None
-
-
-class _SnapshotPlan(NamedTuple):
-    document: Document
-    size: int
-    nbytes: int
-    windows: list[list[_Step]]
-    converts: bool
 
 
 class Publisher:
@@ -59,16 +35,18 @@ class Publisher:
     ) -> Future[int]:
         state, key = self._state, call.key
         skeleton = digest_of(packed.head[0])
-        plan = state.plans[key].published.compute(
+        document, plan = state.plans[key].published.compute(
             (skeleton, digest_of(packed.head[1]), tuple(packed.regions), dtype),
             lambda: _plan(packed, skeleton, dtype),
         )
         taken: Future[tuple[Snapshot, Part]] = Future()
         # Now, so that the ranks meet while they copy. It isn't cancelled with the call, since a
         # version that the directory has listed must be served.
-        listing = ignore_failure(state.tasks.launch(self._list(call, taken, plan, together)))
+        listing = ignore_failure(
+            state.tasks.launch(self._list(call, taken, document, plan.nbytes, together))
+        )
         try:
-            snapshot = self._take(key, packed, plan, threads)
+            snapshot = self._take(key, packed, document, plan, threads)
         except BaseException:
             listing.cancel()
             raise
@@ -84,11 +62,13 @@ class Publisher:
         chain(listing, outcome, cancel=False)
         return outcome
 
-    def _take(self, key: str, packed: PackedValue, plan: _SnapshotPlan, threads: int) -> Snapshot:
+    def _take(
+        self, key: str, packed: PackedValue, document: Document, plan: SnapshotPlan, threads: int
+    ) -> Snapshot:
         store = self._state.store
-        snapshot = store.allocate(key, PART, plan.document.digest, plan.size)
+        snapshot = store.allocate(key, PART, document.digest, plan.size)
         try:
-            _fill(snapshot, packed, plan, threads)
+            fill_snapshot(snapshot.segment, packed, plan, threads)
         except BaseException:
             store.release([snapshot.id])
             raise
@@ -97,20 +77,25 @@ class Publisher:
         return snapshot
 
     async def _list(
-        self, call: Round, taken: Future[tuple[Snapshot, Part]], plan: _SnapshotPlan, together: bool
+        self,
+        call: Round,
+        taken: Future[tuple[Snapshot, Part]],
+        document: Document,
+        nbytes: int,
+        together: bool,
     ) -> int:
         state, key = self._state, call.key
         async with self._turns.setdefault(key, asyncio.Lock()):
-            alone = Summary(plan.nbytes, frozenset({0}))
-            summary = await self._check(call, plan) if together else alone
+            alone = Summary(nbytes, frozenset({0}))
+            summary = await self._check(call, document) if together else alone
             snapshot, part = await taken
-            announce = Announce(key, call, part, summary, None if together else plan.document)
+            announce = Announce(key, call, part, summary, None if together else document)
             snapshot.version, released = await state.directory.ask(announce)
         state.store.release(released)
         return snapshot.version
 
-    async def _check(self, call: Round, plan: _SnapshotPlan) -> Summary | None:
-        layouts = await self._state.directory.ask(Propose(call.key, call, plan.document))
+    async def _check(self, call: Round, document: Document) -> Summary | None:
+        layouts = await self._state.directory.ask(Propose(call.key, call, document))
         if layouts is None:
             return None
         try:
@@ -122,51 +107,6 @@ class Publisher:
             raise ConfigError(f"can't publish {call.key!r}: {error}") from None
 
 
-def _plan(packed: PackedValue, skeleton: str, dtype: Any) -> _SnapshotPlan:
+def _plan(packed: PackedValue, skeleton: str, dtype: Any) -> tuple[Document, SnapshotPlan]:
     layout = layout_of(packed, skeleton, dtype)
-    offsets, size = layout.offsets()
-    windows: list[list[_Step]] = []
-    room, nbytes = 0, len(packed.head[0])
-    for leaf, (spec, before) in enumerate(zip(layout.specs, packed.manifest.specs, strict=True)):
-        if not spec.nbytes or leaf in layout.aliases:
-            continue
-        nbytes += spec.nbytes
-        converted = None if spec is before else spec
-        length = math.prod(tensors.travelling_shape(spec)[:1]) if converted else spec.nbytes
-        unit = spec.nbytes // length
-        step = max(WINDOW // unit, 1)
-        for start in range(0, length, step):
-            part = slice(start, min(start + step, length))
-            if room <= 0:
-                windows.append([])
-                room = WINDOW // 2
-            windows[-1].append(_Step(leaf, offsets[leaf], part, converted))
-            room -= (part.stop - start) * unit
-    converts = layout.specs != packed.manifest.specs
-    return _SnapshotPlan(Document.of(layout), size, nbytes, windows, converts)
-
-
-def _fill(snapshot: Snapshot, packed: PackedValue, plan: _SnapshotPlan, threads: int) -> None:
-    for event in packed.events:
-        event.synchronize()
-    segment, skeleton = snapshot.segment, packed.head[0]
-    run_in_threads(segment.allocation_steps(plan.size), threads)
-    memory = bare_view(segment.start, plan.size)
-    memory[: len(skeleton)] = skeleton
-
-    def write(window: list[_Step]) -> None:
-        for leaf, offset, part, spec in window:
-            if spec is None:
-                target = memory[offset + part.start : offset + part.stop]
-                copy_item(packed.items[leaf][part], target)
-            else:
-                source = tensors.arranged(packed.leaves[leaf].detach(), spec.order)
-                whole = tensors.over(memory, offset, spec)
-                whole[part if spec.shape else ...].copy_(source[part if spec.shape else ...])
-
-    # Devices belong to the caller's thread, and torch may have threads of its own.
-    alone = bool(packed.events) or Staged in map(type, packed.items)
-    alone |= plan.converts and sys.modules["torch"].get_num_threads() > 1
-    run_in_threads(
-        [functools.partial(write, window) for window in plan.windows], 1 if alone else threads
-    )
+    return Document.of(layout), plan_snapshot(packed, layout)

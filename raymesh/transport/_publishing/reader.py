@@ -33,11 +33,15 @@ from raymesh.transport._publishing.requests import (
 )
 from raymesh.transport._publishing.shares import KeptShare, ShareChooser
 from raymesh.transport._publishing.state import PublishingState
-from raymesh.transport._publishing.wants import Irregular, Wants, want_everything, want_into
+from raymesh.transport._publishing.wants import (
+    Irregular,
+    Wants,
+    irregular_leaves,
+    want_everything,
+    want_into,
+)
 from raymesh.transport._publishing.write_guard import WriteGuard
-from raymesh.transport._values import tensors
 from raymesh.transport._values.packed import PackedValue
-from raymesh.transport._values.staging import Staged
 
 _MAX_ATTEMPTS = 32
 """At one version. Each further one follows a loss, or a race with a neighbour."""
@@ -76,15 +80,7 @@ class Reader:
 
         name = (skeleton, digest_of(into.head[1]), tuple(into.regions))
         digest, layout = self._state.plans[fetch.call.key].targets.compute(name, describe)
-        irregular = (
-            tuple(
-                (index, tensors.byte_strides(leaf), tensors.is_plain_memory(leaf))
-                for index, (leaf, item) in enumerate(zip(into.leaves, into.items, strict=True))
-                if type(item) is Staged
-            )
-            if Staged in map(type, into.items)
-            else ()
-        )
+        irregular = irregular_leaves(into)
         fetch.target = (digest, irregular), layout, irregular
 
     async def fetch(self, fetch: Fetch) -> tuple[Any, int]:

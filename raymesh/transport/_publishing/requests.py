@@ -3,6 +3,7 @@
 import io
 import pickle
 import zlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
@@ -62,7 +63,14 @@ class Part(NamedTuple):
     skeleton_size: int
 
 
-def distinct_skeletons(parts: tuple[Part, ...]) -> dict[int, int]:
+class HasSkeleton(Protocol):
+    @property
+    def skeleton(self) -> str: ...
+    @property
+    def skeleton_size(self) -> int: ...
+
+
+def distinct_skeletons(parts: Sequence[HasSkeleton]) -> dict[int, int]:
     """The size of each, by the lowest rank that has it."""
     lowest: dict[str, int] = {}
     for rank, part in enumerate(parts):

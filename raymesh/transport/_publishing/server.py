@@ -10,6 +10,7 @@ from raymesh.transport._messaging.protocol import Chunk, Gather, Hold, MapSegmen
 from raymesh.transport._publishing.keeper import Keeper
 from raymesh.transport._publishing.plan import read_chunks
 from raymesh.transport._publishing.plan_cache import Outdated
+from raymesh.transport._publishing.requests import Document
 from raymesh.transport._publishing.snapshots import PART
 from raymesh.transport._publishing.state import PublishingState
 from raymesh.transport._publishing.streams import FrameSender, refuse
@@ -76,5 +77,7 @@ class SnapshotServer:
         known: list[Chunk] | None = cache.selections.get(read.selection)
         if known is not None:
             return known
-        (document,) = await cache.documents((read.selection,))
+        document = Document(read.selection, read.document)
+        if not read.document:
+            (document,) = await cache.documents((read.selection,))
         return await cache.selections.compute_aside(read.selection, lambda: read_chunks(document))

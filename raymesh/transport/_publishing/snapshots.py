@@ -1,5 +1,6 @@
 """The snapshots that a member holds, and the reuse of their memory. Any thread may call it."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -31,6 +32,10 @@ class Snapshot:
     inflows: dict[str, Any] = field(default_factory=dict)
     """By selection, what it relays."""
 
+    @property
+    def is_spare(self) -> bool:
+        return self.released_at is not None and not self.users
+
 
 class SnapshotStore:
     def __init__(self, on_discard: Callable[[Segment], None]) -> None:
@@ -49,7 +54,7 @@ class SnapshotStore:
         """
         name, segment = new_stamp(), None
         with self._lock:
-            spares = [each for each in self._slots.get((key, slot), ()) if _is_spare(each)]
+            spares = [each for each in self._slots.get((key, slot), ()) if each.is_spare]
             if over and over.users == 1 and over.reusable and over.segment.stamp(name):
                 segment = self._remove(over)
             for spare in spares:
@@ -85,11 +90,16 @@ class SnapshotStore:
             snapshot.users -= 1
             self._keep_one_spare(snapshot)
 
-    def release(self, names: Iterable[str]) -> None:
+    def of_key(self, key: str) -> list[Snapshot]:
+        with self._lock:
+            return [each for each in self._snapshots.values() if each.key == key]
+
+    def release(self, names: Iterable[str], *, lasting: bool = False) -> None:
+        """A `lasting` spare stays however long it isn't needed."""
         with self._lock:
             for name in names:
                 if snapshot := self._snapshots.get(name):
-                    snapshot.released_at = time.monotonic()
+                    snapshot.released_at = math.inf if lasting else time.monotonic()
                     self._keep_one_spare(snapshot)
 
     def drop_spares(self, key: str) -> None:
@@ -104,12 +114,12 @@ class SnapshotStore:
 
     def trim(self) -> None:
         with self._lock:
-            for snapshot in list(filter(_is_spare, self._snapshots.values())):
+            for snapshot in [each for each in self._snapshots.values() if each.is_spare]:
                 if time.monotonic() - (snapshot.released_at or 0) > _SPARE_SECONDS:
                     self._discard(self._remove(snapshot))
 
     def _keep_one_spare(self, beside: Snapshot) -> None:
-        spares = list(filter(_is_spare, self._slots.get((beside.key, beside.slot), ())))
+        spares = [each for each in self._slots.get((beside.key, beside.slot), ()) if each.is_spare]
         kept = [each for each in spares if each.reusable][-1:]
         for spare in spares:
             if spare not in kept:
@@ -127,7 +137,3 @@ class SnapshotStore:
         if not slot:
             del self._slots[snapshot.key, snapshot.slot]
         return snapshot.segment
-
-
-def _is_spare(snapshot: Snapshot) -> bool:
-    return snapshot.released_at is not None and not snapshot.users

@@ -4,9 +4,18 @@ import pickle
 from typing import Any, NamedTuple
 
 from raymesh.errors import ConfigError
-from raymesh.transport._publishing.catalog import Catalog, Listing, has_elements, is_placeable
+from raymesh.transport._publishing.catalog import (
+    VERSION,
+    Catalog,
+    Listing,
+    has_elements,
+    is_placeable,
+)
 from raymesh.transport._publishing.layout import UNNAMED, Layout, is_floating, itemsize_of
+from raymesh.transport._values import tensors
 from raymesh.transport._values.outline import Place
+from raymesh.transport._values.packed import PackedValue
+from raymesh.transport._values.staging import Staged
 from raymesh.transport._values.tensors import Spec
 from raymesh.transport._values.tiles import Tile, dense_strides, tiles_of, whole_runs
 
@@ -23,6 +32,16 @@ class Wants(NamedTuple):
     """By path."""
     manifest: bytes = b""
     """That of the leaves to allocate, where there is no `into`."""
+
+
+def irregular_leaves(into: PackedValue) -> Irregular:
+    if Staged not in map(type, into.items):
+        return ()
+    return tuple(
+        (index, tensors.byte_strides(leaf), tensors.is_plain_memory(leaf))
+        for index, (leaf, item) in enumerate(zip(into.leaves, into.items, strict=True))
+        if type(item) is Staged
+    )
 
 
 def want_everything(catalog: Catalog, skeletons: tuple[int, ...], device_type: str) -> Wants:
@@ -59,8 +78,7 @@ def want_into(
     filled: dict[int, tuple[Listing, Place]] = {}
     for path, listing in catalog.listings.items():
         if (place := places.get(path)) is not None:
-            whole = catalog.wholes[listing.tensor]
-            _check_fit(path, listing, whole.shape, place, into.specs[place.leaf], cast)
+            _check_fit(catalog, path, place, into.specs[place.leaf], cast)
             wants.leaves[path] = place.leaf
             # Where `into` ties tensors, the last one wins, as with `load_state_dict`.
             filled[into.aliases.get(place.leaf, place.leaf)] = listing, place
@@ -89,37 +107,36 @@ def _check_paths(catalog: Catalog, into: Layout, partial: bool) -> None:
     places = into.outline.places
     for path, place in places.items():
         if path not in catalog.listings and not place.in_attribute:
-            raise _mismatch(f"`into` has a tensor at {path}, and the version has none")
+            raise _mismatch(f"`into` has a tensor at {path}, and {catalog.subject} has none")
     for path, listing in () if partial else catalog.listings.items():
         if path not in places and not listing.in_attribute:
-            hint = "" if path.startswith(UNNAMED) else " (partial=True would leave it unfetched)"
-            raise _mismatch(f"the version has a tensor at {path}, and `into` has none{hint}")
+            optional = catalog.subject == VERSION and not path.startswith(UNNAMED)
+            hint = " (partial=True would leave it unfetched)" if optional else ""
+            raise _mismatch(f"{catalog.subject} has a tensor at {path}, and `into` has none{hint}")
     for path, setting in catalog.settings.items():
         if into.outline.settings.get(path, setting) != setting:
             raise _mismatch(f"{path} differs, and would give the wrapper's data another meaning")
 
 
-def _check_fit(
-    path: str, listing: Listing, shape: tuple[int, ...], place: Place, spec: Spec, cast: bool
-) -> None:
-    region = place.region
+def _check_fit(catalog: Catalog, path: str, place: Place, spec: Spec, cast: bool) -> None:
+    listing, region, subject = catalog.listings[path], place.region, catalog.subject
     if listing.opaque or not is_placeable(place, spec):
         if listing.opaque != region:
-            odd = "the version" if listing.opaque else "`into`"
+            odd = subject if listing.opaque else "`into`"
             raise _mismatch(
                 f"at {path}, {odd} has a tensor that doesn't have the shape of "
                 f"{listing.opaque or region}, where its placements put it"
             )
         region = None
-    have = listing.spec._replace(shape=shape)
+    have = listing.spec._replace(shape=catalog.wholes[listing.tensor].shape)
     want = spec._replace(shape=region.shape) if region else spec
     alike = (have.kind == "array") == (want.kind == "array") and have.shape == want.shape
     if not alike or have.dtype != want.dtype:
         castable = alike and is_floating(have) and is_floating(want)
         if not (castable and cast):
             piece = "a piece of " if region else ""
-            hint = " (cast=True converts it)" if castable else ""
-            raise _mismatch(f"at {path} the version has a {have} and `into` {piece}a {want}{hint}")
+            hint = " (cast=True converts it)" if castable and subject == VERSION else ""
+            raise _mismatch(f"at {path} {subject} has a {have} and `into` {piece}a {want}{hint}")
 
 
 def _mismatch(detail: str) -> ConfigError:

@@ -7,7 +7,8 @@ from types import MemberDescriptorType
 from typing import Any
 
 from raymesh.transport._memory.addresses import start_of
-from raymesh.transport._values.pieces import is_device_mesh
+from raymesh.transport._values.pieces import is_device_mesh, is_dtensor
+from raymesh.transport._values.slices import Slice
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
@@ -15,6 +16,10 @@ _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 def contents(root: Any, *, through_callables: bool = True) -> Iterator[tuple[str, Any]]:
     """Each tensor and array that has elements of its own, with a path to it."""
     return (each for each in _walk(root, through_callables) if start_of(each[1]))
+
+
+def holds_pieces(root: Any) -> bool:
+    return any(is_dtensor(value) or isinstance(value, Slice) for _, value in _walk(root, False))
 
 
 def path_to(root: Any, wanted: Any) -> str:

@@ -10,9 +10,8 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
-from raymesh.transport._values import pieces, tensor_kinds, tensors
+from raymesh.transport._values import tensor_kinds, tensors
 from raymesh.transport._values.packed import Head, Joiner, PackedValue, allocate, read_manifest
-from raymesh.transport._values.slices import region_at
 from raymesh.transport._values.split import splitter_class
 from raymesh.transport._values.staging import copy, readable
 
@@ -27,11 +26,11 @@ def serialize(value: Any, base: Any, attached: tuple[type, ...]) -> Serialized:
     serializer = serializer_class(base)(attached, buffers)
     packed = serializer.split(value)
     skeleton, manifest = packed.head
-    data = [_array(bytes(each)) for each in carried_bytes(packed)]
-    others = [_array(each.raw()) for each in buffers]
+    data = [byte_array(bytes(each)) for each in carried_bytes(packed)]
+    others = [byte_array(each.raw()) for each in buffers]
     inline = len(skeleton) < _LONG_SKELETON
     return [
-        skeleton if inline else _array(skeleton),
+        skeleton if inline else byte_array(skeleton),
         manifest,
         data,
         others,
@@ -52,7 +51,7 @@ def attachment(index: int) -> Any:
     raise pickle.UnpicklingError("a skeleton can't be read without its attachments")
 
 
-def _array(buffer: Any) -> Any:
+def byte_array(buffer: Any) -> Any:
     """Carriers move arrays without pickling their bytes."""
     import numpy
 
@@ -87,14 +86,11 @@ def serializer_class(base: Any) -> Any:
             super().__init__(False, None if buffers is None else buffers.append)
             self.attached = attached
             self.attachments: list[Any] = []
-            self.piece: pieces.Region | None = None
 
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, self.attached):
                 self.attachments.append(value)
                 return attachment, (len(self.attachments) - 1,)
-            if pieces.is_dtensor(value):
-                self.piece = self.piece or pieces.region_of(value)
             # Arrays pickle well, and so reach their readers without a copy. A class stays in the
             # skeleton, where the attachments in its code are seen.
             if isinstance(value, tensors.array_types()):
@@ -102,9 +98,5 @@ def serializer_class(base: Any) -> Any:
             if isinstance(value, type):
                 return self.fall_back(value)
             return tensor_kinds.reduce_overlapping(value) or super().reducer_override(value)
-
-        def reduce_slice(self, view: Any, *where: tuple[int, ...]) -> Any:
-            self.piece = self.piece or region_at(*where)
-            return super().reduce_slice(view, *where)
 
     return Serializer

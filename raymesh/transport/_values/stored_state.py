@@ -1,34 +1,73 @@
-"""A committed state as the bytes that a checkpoint holds, and back from every format."""
+"""An unsharded state as it is committed, as the bytes of a checkpoint, and back from both."""
 
+import functools
 import io
 import pickle
 import pickletools
 from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 from raymesh.errors import ConfigError
 from raymesh.transport._values import pieces, tensors
-from raymesh.transport._values.packed import Joiner
-from raymesh.transport._values.serialize import carried_bytes, deserialize, serializer_class
+from raymesh.transport._values.packed import Joiner, PackedValue
+from raymesh.transport._values.serialize import (
+    byte_array,
+    carried_bytes,
+    deserialize,
+    serializer_class,
+)
+from raymesh.transport._values.slices import SliceError, region_at
 from raymesh.transport._values.staging import copy
 
 
-def dump_state(state: Any, base: Any) -> bytes:
-    """A pickle of a call to `joined_state`, which is what checkpoints of format 2 hold."""
-    serializer = serializer_class(base)((), None)
-    packed = serializer.split(state)
-    if serializer.piece is not None:
-        raise ConfigError(
-            f"commit() stores rank 0's state, in which a tensor holds only {serializer.piece}. "
-            "Gather the state first: full_tensor(), or get_state_dict with full_state_dict=True."
+@dataclass
+class StoredState:
+    """Its buffers are arrays where they are large, since carriers move those without pickling."""
+
+    skeleton: Any
+    manifest: bytes
+    data: list[Any]
+    """The bytes of each carried leaf."""
+    source: PackedValue | None = None
+    """Holds the user's tensors, for as long as `data` is their own memory."""
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.skeleton) + sum(map(len, self.data))
+
+    def copied(self) -> "StoredState":
+        return StoredState(bytes(self.skeleton), self.manifest, list(map(bytes, self.data)))
+
+    def pickled(self) -> list[memoryview]:
+        """What a file of format 2 holds: a call to `joined_state`. Large data isn't copied."""
+        chunks: list[Any] = []
+        skeleton, *data = map(pickle.PickleBuffer, [self.skeleton, *self.data])
+        pickle.dump(
+            _JoinCall(skeleton, self.manifest, data), SimpleNamespace(write=chunks.append), 5
         )
-    data = list(map(pickle.PickleBuffer, carried_bytes(packed)))
-    return pickle.dumps(_StoredState(*packed.head, data), 5)
+        return [memoryview(chunk) for chunk in chunks]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredState, (self.skeleton, self.manifest, self.data)
 
 
-def load_state(pickled: bytes) -> Any:
-    """The state in a checkpoint of any format."""
-    loader = _StateLoader(io.BytesIO(pickled))
+def dump_state(state: Any, base: Any) -> StoredState | None:
+    """Over the state's own memory. `None` if it has a piece that isn't all of its tensor."""
+    try:
+        packed = _state_serializer(base)((), None).split(state)
+    except (_PieceFound, SliceError):
+        return None
+    data = list(map(byte_array, carried_bytes(packed)))
+    return StoredState(byte_array(packed.head[0]), packed.head[1], data, packed)
+
+
+def load_state(stored: StoredState | bytes) -> Any:
+    """The bytes are those of a checkpoint file of any format."""
+    if isinstance(stored, StoredState):
+        return joined_state(stored.skeleton, stored.manifest, stored.data)
+    loader = _StateLoader(io.BytesIO(stored))
     loader.parts = {"joined_state": joined_state}
     return loader.load()
 
@@ -37,7 +76,34 @@ def joined_state(skeleton: bytes, manifest: bytes, data: Sequence[Any]) -> Any:
     return deserialize([skeleton, manifest, data, None, []], foreign_pieces=False)
 
 
-class _StoredState:
+class _PieceFound(Exception):
+    pass
+
+
+@functools.cache
+def _state_serializer(base: Any) -> Any:
+    class StateSerializer(serializer_class(base)):  # type: ignore[misc]
+        def reducer_override(self, value: Any) -> Any:
+            if not tensors.is_plain_array(value):
+                return super().reducer_override(value)
+            reduced = self.add(value)
+            self.places[-1] = object()  # As with pickle, two arrays come back as two.
+            return reduced
+
+        def reduce_dtensor(self, tensor: Any, local: Any) -> Any:
+            if pieces.region_of(tensor):
+                raise _PieceFound
+            return super().reduce_dtensor(tensor, local)
+
+        def reduce_slice(self, view: Any, *where: tuple[int, ...]) -> Any:
+            if region_at(*where):
+                raise _PieceFound
+            return super().reduce_slice(view, *where)
+
+    return StateSerializer
+
+
+class _JoinCall:
     def __init__(self, *parts: Any) -> None:
         self._parts = parts
 

@@ -89,11 +89,10 @@ def test_a_whole_dtensor_travels_and_is_cut_for_its_new_rank(ends):
             assert torch.equal(each.redistribute(placements=[Shard(0)]).to_local(), WHOLE[4:])
 
 
-def test_a_shard_is_neither_committed_nor_restored():
+def test_a_shard_is_never_stored_or_restored_as_a_whole_state():
     with as_rank(0, 2) as mesh:
         state = {"w": torch.nn.Parameter(piece(WHOLE, mesh, Shard(0)))}
-        with pytest.raises(ConfigError, match=r"only the piece \[0:4, 0:3\].*full_tensor"):
-            dump_state(state, pickle.Pickler)
+        assert dump_state(state, pickle.Pickler) is None
         with pytest.raises(ConfigError, match="only rank 0's shard"):
             load_state(pickle.dumps(state))
 
@@ -152,8 +151,7 @@ def test_a_slice_arrives_as_one_and_fills_only_what_it_holds(ends):
         assert not into.tensor.any()
     got = ends.recv().result(WAIT)["w"]
     assert (got.tensor.tolist(), got.offsets, got.shape) == (WHOLE[2:4].tolist(), (2, 0), (8, 3))
-    with pytest.raises(ConfigError, match="only the piece"):
-        dump_state(got, pickle.Pickler)
+    assert dump_state(got, pickle.Pickler) is None
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,8 @@ from raymesh.transport._values.stored_state import dump_state, load_state
 
 
 def as_a_commit(value):
-    pickled = dump_state(value, pickle.Pickler)
+    stored = dump_state(value, pickle.Pickler)
+    pickled = b"".join(stored.pickled())
     return load_state(pickled), len(pickled)
 
 

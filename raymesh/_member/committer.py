@@ -1,0 +1,175 @@
+"""A rank's side of `commit`, `restore` and `resize_pending`, for one attempt."""
+
+import dataclasses
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import ray
+from ray.cloudpickle import CloudPickler
+
+from raymesh._event_loop import refuse_to_block
+from raymesh._future import FINISHED, Future, chain, finish
+from raymesh._log import Log
+from raymesh._member import payloads
+from raymesh._member.call_runner import fail_with_call, interruptible
+from raymesh._member.position import Position
+from raymesh._messages import (
+    Accepted,
+    AttemptReply,
+    AttemptReport,
+    Commit,
+    SafeCommit,
+    TakenPart,
+)
+from raymesh.errors import ConfigError, RaymeshError, TransportError
+from raymesh.transport._facade import CommitService, DescribedState, dump_state, holds_pieces
+
+T = TypeVar("T")
+
+_INLINE = 64 * 1024
+"""A state up to this size travels in its report."""
+
+
+class Resize(BaseException):
+    """Unwinds the function at a safe point, past its `except Exception` clauses."""
+
+
+class Committer:
+    def __init__(
+        self,
+        service: CommitService,
+        me: Position,
+        directory: str | None,
+        ask_driver: Callable[[AttemptReport], Future[AttemptReply]],
+        log: Log,
+    ) -> None:
+        """`directory` is the driver's own, in `checkpoint_dir`."""
+        self.last_commit: Any = None
+        self.taken: Future[TakenPart | RaymeshError] = Future()
+        """This rank's part of the commit that it has reported last."""
+        self._service = service
+        self._me = me
+        self._unchecked_directory = directory
+        self._ask_driver = ask_driver
+        self._log = log
+        self._safe: Future[Any] = FINISHED
+
+    def commit(self, state: Any, metrics: Any, wait: bool) -> None:
+        refuse_to_block("commit() blocks, so it can't be called from async code")
+        if wait not in (True, False):
+            raise ConfigError(f"wait is True or False, not {wait!r:.80}")
+        self._wait(self._safe, "the last commit to be safe")
+        report, described = self._report(state, metrics, bool(wait))
+        safe: Future[SafeCommit] = Future()
+        self._safe, self.taken = safe, Future()
+        try:
+            if (reply := self._ask_driver(report).result()) == "describe":
+                if described is None:
+                    report, described = self._described(report, state)
+                reply = self._ask_driver(report).result()
+            if isinstance(reply, ConfigError):
+                raise reply
+            if isinstance(reply, SafeCommit):
+                self.on_safe(reply)
+            else:
+                assert isinstance(reply, Accepted)
+                if reply.take:
+                    assert described is not None
+                    self._take(reply.commit, described)
+            if (wait or reply.resize) and self._wait(safe, "the commit to be safe").resize:
+                raise Resize
+        except BaseException as error:
+            self._safe = FINISHED
+            finish(self.taken, self._not_taken(error))
+            raise
+
+    def on_safe(self, safe: SafeCommit) -> None:
+        self._service.keep_only(safe.keep)
+        self.last_commit = safe.commit
+        finish(self._safe, safe)
+
+    def resize_pending(self) -> bool:
+        refuse_to_block("resize_pending() blocks, so it can't be called from async code")
+        return self._ask_driver("asking").result() is True
+
+    def restore(self, into: Any) -> Any:
+        refuse_to_block("restore() blocks, so it can't be called from async code")
+        self._wait(self._safe, "the last commit to be safe")
+        if self._unchecked_directory is not None and into is not None and holds_pieces(into):
+            try:
+                self._check_directory()
+            except ConfigError as error:  # The first commit may be hours away.
+                self._log.warning("a sharded commit will fail", reason=str(error))
+        if self.last_commit is None:
+            return None
+        state = get(self.last_commit).state
+        state = get(state) if isinstance(state, ray.ObjectRef) else state
+        return self._service.restore(
+            state, into, self._me.local_size, lambda future: fail_with_call(True, future)
+        )
+
+    def _report(self, state: Any, metrics: Any, wait: bool) -> tuple[Commit, DescribedState | None]:
+        """A state with pieces is refused on all ranks, or their next commits might not match."""
+        first, stored, described = self._me.rank == 0, None, None
+        try:
+            stored = dump_state(state, CloudPickler) if first else None
+            if stored is None:
+                described = self._service.describe(state, only_pieces=not first)
+            report = Commit(wait, metrics=payloads.pack(metrics) if first else None)
+        except Exception as error:
+            problem = error
+            if not isinstance(error, ConfigError):
+                problem = ConfigError(f"the state or the metrics can't be pickled: {error}")
+            if holds_pieces(state):
+                return Commit(wait, problem=str(problem)), None
+            if first:
+                raise problem from (error.__cause__ if problem is error else error)
+            return Commit(wait), None  # It counts only if the state turns out to be sharded.
+        if stored is not None:
+            kept = stored.copied() if stored.nbytes <= _INLINE else ray.put(stored)
+            return dataclasses.replace(report, state=kept), None
+        return (report if described is None else self._with_part(report, described)), described
+
+    def _described(self, report: Commit, state: Any) -> tuple[Commit, DescribedState | None]:
+        try:
+            described = self._service.describe(state)
+        except ConfigError as error:
+            return dataclasses.replace(report, problem=str(error)), None
+        assert described is not None
+        return self._with_part(report, described), described
+
+    def _with_part(self, report: Commit, described: DescribedState) -> Commit:
+        try:
+            self._check_directory()
+        except ConfigError as error:
+            report = dataclasses.replace(report, directory_problem=str(error))
+        return dataclasses.replace(report, part=described.part)
+
+    def _check_directory(self) -> None:
+        if self._unchecked_directory is not None:
+            self._service.check_directory(self._unchecked_directory)
+            self._unchecked_directory = None
+
+    def _take(self, commit: int, described: DescribedState) -> None:
+        began = time.monotonic()
+        self._wait(self._service.spares_written(), "the disk to take an earlier commit")
+        waited = time.monotonic() - began
+        holding = self._service.take(commit, described, self._me.local_size)
+        finish(self.taken, TakenPart(holding, waited))
+
+    def _not_taken(self, error: BaseException) -> RaymeshError:
+        kind = TransportError if isinstance(error, RaymeshError) else RaymeshError
+        return kind(f"rank {self._me.rank} couldn't take its snapshot for a commit: {error!r}")
+
+    def _wait(self, future: Future[T], waiting_for: str) -> T:
+        if not future.done():
+            outcome: Future[T] = interruptible(True, Future, waiting_for, self._log)
+            chain(future, outcome, cancel=False)
+            future = outcome
+        return future.result()
+
+
+def get(reference: Any) -> Any:
+    # `ray.get` would warn of blocking an async actor, although this isn't its loop's thread.
+    return reference.future().result()

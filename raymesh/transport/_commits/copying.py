@@ -1,0 +1,65 @@
+"""Brings the bytes of a commit's parts to this member: whole, or the regions that it restores."""
+
+import contextlib
+import functools
+import os
+
+from raymesh._tasks import in_thread
+from raymesh.errors import MemberLostError
+from raymesh.transport._commits.memory import KEY
+from raymesh.transport._memory.addresses import bare_view
+from raymesh.transport._memory.segments import Segment
+from raymesh.transport._messaging.protocol import Holding
+from raymesh.transport._publishing.deltas import FAST_LINK
+from raymesh.transport._publishing.inflow_puller import InflowPuller
+from raymesh.transport._publishing.neighbours import Opened, Wanted
+from raymesh.transport._publishing.plan import Transfer, chunks_of, plan_replica
+from raymesh.transport._publishing.plan_cache import Outdated
+from raymesh.transport._publishing.state import PublishingState
+from raymesh.transport._publishing.streams import Inflow
+from raymesh.transport._values.staging import WINDOW, copying_threads, run_in_threads
+from raymesh.transport._values.tiles import Tile
+
+
+def nearest(state: PublishingState, holdings: list[Holding]) -> Holding | None:
+    """This member's own, or else one on its host."""
+    me = state.endpoint.local.address.id
+    near = [each for each in holdings if each.host == state.host]
+    return min(near, key=lambda each: each.holder.id != me, default=None)
+
+
+async def pull(
+    state: PublishingState, transfer: Transfer, sources: list[Holding], target: Segment
+) -> None:
+    document, inflow = transfer.document, Inflow(transfer.chunks, target)
+    puller = InflowPuller(state.endpoint, KEY, document.digest, inflow, FAST_LINK, document.data)
+    if not await puller.pull(list(sources)):
+        for holder in (each.holder for each in sources if each.holder.id in puller.unreachable):
+            raise MemberLostError(f"{holder} is lost, with its copy", holder.group, holder.rank)
+        raise puller.error or Outdated
+
+
+async def copy_part(
+    state: PublishingState, sources: list[Holding], size: int, target: Segment
+) -> None:
+    if (source := nearest(state, sources)) is None:
+        return await pull(state, plan_replica(size), sources, target)
+    everything = functools.partial(chunks_of, [Tile(0, ((0, size),), 0, (1,), 1)])
+    with contextlib.ExitStack() as until:
+        opened = await state.neighbours.open(source, Wanted(size, size, everything), until)
+        await in_thread(lambda: _copy(opened, target, size))
+
+
+def _copy(source: Opened, target: Segment, size: int) -> None:
+    descriptor = getattr(source.memory, "descriptor", None)
+
+    def copy(offset: int) -> None:
+        window = bare_view(target.start + offset, min(WINDOW, size - offset))
+        # Through the mapping, the neighbour's pages would count as this process's memory too.
+        if descriptor is None or os.preadv(descriptor, [window], offset) < len(window):
+            window[:] = bare_view(source.start + offset, len(window))
+
+    run_in_threads(target.allocation_steps(size), copying_threads())
+    run_in_threads(
+        [functools.partial(copy, at) for at in range(0, size, WINDOW)], copying_threads()
+    )

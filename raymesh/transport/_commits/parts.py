@@ -1,0 +1,74 @@
+"""Describes the ranks' states, and works out whether and how they make one. Pure."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from raymesh.transport._commits.orders import CommitPart, OwnedTiles
+from raymesh.transport._publishing.catalog import Catalog, merge, owned_tiles
+from raymesh.transport._publishing.layout import Layout, layout_of
+from raymesh.transport._publishing.requests import Document, digest_of
+from raymesh.transport._values.outline import outline_of
+from raymesh.transport._values.packed import PackedValue
+from raymesh.transport._values.pieces import Region
+
+SUBJECT = "the commit"
+_ANY_REGION = Region((), (), ())
+
+
+class PartLayout(NamedTuple):
+    layout: Layout
+    manifest: bytes
+    regions: list[Region | None]
+    """With the manifest and the skeleton, what the layout is made from."""
+    pieces: list[str]
+    """The paths of the pieces, also of those that are all of their tensor."""
+
+
+def describe_part(packed: PackedValue) -> tuple[CommitPart, Layout]:
+    """`packed` has numbered pieces."""
+    (skeleton, manifest), regions = packed.head, list(packed.regions)
+    digest = digest_of(skeleton)
+    layout = layout_of(packed, digest)
+    outline = layout.outline
+    if None in regions:
+        outline = outline_of(skeleton, [_ANY_REGION] * len(regions))
+    pieces = [path for path, place in outline.places.items() if place.region]
+    document = Document.of(PartLayout(layout, manifest, regions, pieces))
+    return CommitPart(document, digest, len(skeleton), layout.offsets()[1]), layout
+
+
+def is_sharded(parts: Sequence[CommitPart]) -> bool:
+    """Whether some rank has a piece that rank 0 doesn't hold whole."""
+    layouts: list[PartLayout] = [part.layout.read() for part in parts]
+    whole = {path for path, place in layouts[0].layout.outline.places.items() if not place.region}
+    return not all(whole.issuperset(each.pieces) for each in layouts)
+
+
+def catalog_of(parts: Sequence[CommitPart]) -> Catalog:
+    """Raises if the ranks disagree."""
+    catalog = merge("", [part.layout.read().layout for part in parts], together=True)
+    catalog.subject = SUBJECT
+    return catalog
+
+
+def divide_ownership(parts: Sequence[CommitPart]) -> list[OwnedTiles]:
+    """Raises unless the parts hold all of every tensor."""
+    catalog = catalog_of(parts)
+    by_tensor = defaultdict(list)
+    for holder, source, _ in owned_tiles(catalog):
+        by_tensor[holder, source.tensor].append(source)
+    return [
+        {
+            leaf: tiles
+            for leaf, paths in enumerate(leaves)
+            if (
+                tiles := [
+                    tile
+                    for tensor in sorted({catalog.listings[path].tensor for path in paths})
+                    for tile in by_tensor.get((holder, tensor), ())
+                ]
+            )
+        }
+        for holder, leaves in enumerate(catalog.paths)
+    ]

@@ -1,0 +1,141 @@
+"""`restore`: plans as a fetch does, gets all that it wants onto this host, and only then writes."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from raymesh._collector import collector_paused
+from raymesh._event_loop import on_loop
+from raymesh._future import Future, all_of
+from raymesh.errors import TransportError
+from raymesh.transport._commits.copying import nearest, pull
+from raymesh.transport._commits.memory import CommitMemory
+from raymesh.transport._commits.orders import ShardedState
+from raymesh.transport._commits.parts import SUBJECT, catalog_of
+from raymesh.transport._memory.addresses import start_of_buffer
+from raymesh.transport._publishing import plan as planner
+from raymesh.transport._publishing.catalog import Catalog, merge
+from raymesh.transport._publishing.filling import Reading, fill_into, fill_new
+from raymesh.transport._publishing.layout import layout_of
+from raymesh.transport._publishing.neighbours import Opened, Wanted
+from raymesh.transport._publishing.plan import ReadPlan, Transfer
+from raymesh.transport._publishing.plan_cache import Outdated
+from raymesh.transport._publishing.requests import digest_of, distinct_skeletons
+from raymesh.transport._publishing.state import PublishingState
+from raymesh.transport._publishing.wants import Wants, irregular_leaves, want_everything, want_into
+from raymesh.transport._publishing.write_guard import WriteGuard
+from raymesh.transport._values.packed import PackedValue
+from raymesh.transport._values.stored_state import StoredState
+
+_STREAMS = 4
+
+
+class _RestorePlan(NamedTuple):
+    wants: Wants
+    read: ReadPlan
+    shares: list[tuple[int, list[Transfer]]]
+    """The size of each buffer for what lies on other hosts, and what fills it."""
+
+
+def restore_unsharded(stored: StoredState, into: PackedValue, threads: int) -> Any:
+    """It is read as a version of one part, whose leaves stay where they are."""
+    skeleton = bytes(stored.skeleton)
+    packed = PackedValue((skeleton, stored.manifest), [], [], [])
+    with collector_paused():
+        layout = layout_of(packed, digest_of(skeleton))
+        room = skeleton.ljust(layout.skeleton_room)
+        start = start_of_buffer(room)
+        carried = dict(zip(packed.manifest.carried, map(start_of_buffer, stored.data), strict=True))
+        leaves = (layout.aliases.get(leaf, leaf) for leaf in range(len(layout.specs)))
+        places = [carried.get(leaf, start) - start for leaf in leaves]
+        catalog = merge("", [layout], together=False, places=places)
+        catalog.subject = SUBJECT
+        plan = _plan(catalog, _wants(catalog, (0,), into), frozenset({0}))
+    opened, skeletons = {0: Opened(room, start)}, {0: len(skeleton)}
+    reading = Reading(1, catalog, plan.wants, plan.read, opened, skeletons, threads)
+    return fill_into(reading, into, WriteGuard())
+
+
+class Restorer:
+    def __init__(self, state: PublishingState, memory: CommitMemory) -> None:
+        self._state = state
+        self._memory = memory
+
+    def restore(
+        self,
+        commit: ShardedState,
+        into: PackedValue | None,
+        threads: int,
+        watch: Callable[[Future[Any]], object],
+    ) -> Any:
+        """Blocks. `watch` may fail the future that it gets, before anything is written."""
+        state, skeletons = self._state, distinct_skeletons(commit.parts)
+        local = state.endpoint.local
+        near = frozenset(part for part, each in enumerate(commit.holdings) if nearest(state, each))
+        with collector_paused():
+            catalog = catalog_of(commit.parts)
+            if into is None:
+                wants = want_everything(catalog, tuple(skeletons), local.host.device_type)
+            else:
+                wants = _wants(catalog, tuple(skeletons), into)
+            plan = _plan(catalog, wants, near)
+        opening: Future[tuple[dict[int, Opened], contextlib.ExitStack]]
+        opening = Future("the other members' parts of the last commit", local.log)
+        watch(opening)
+        state.tasks.launch(self._open(commit, plan), opening, lambda result: result[1].close())
+        opened, until = opening.result()
+        try:
+            reading = Reading(1, catalog, wants, plan.read, opened, skeletons, threads)
+            if into is None:
+                return fill_new(reading, local.host.device_type, None, WriteGuard())
+            return fill_into(reading, into, WriteGuard())
+        finally:
+            on_loop(state.endpoint.loop, until.close)
+
+    async def _open(
+        self, commit: ShardedState, plan: _RestorePlan
+    ) -> tuple[dict[int, Opened], contextlib.ExitStack]:
+        state, opened, streams = self._state, {}, asyncio.Semaphore(_STREAMS)
+
+        async def pull_part(transfer: Transfer, target: Opened) -> None:
+            sources = commit.holdings[transfer.origin]
+            turn = state.endpoint.local.address.rank % len(sources)  # Readers share the holders.
+            async with streams:
+                await pull(state, transfer, sources[turn:] + sources[:turn], target.memory)
+
+        with contextlib.ExitStack() as until:
+            pulls = []
+            for holder, (size, transfers) in enumerate(plan.shares, len(commit.parts)):
+                segment = until.enter_context(self._memory.filling(None, size)).segment
+                opened[holder] = Opened(segment, segment.start)
+                pulls += [(transfer, opened[holder]) for transfer in transfers]
+            try:
+                await all_of([state.tasks.launch(pull_part(*each)) for each in pulls])
+                for part in plan.read.taken.keys() - opened.keys():
+                    holding = nearest(state, commit.holdings[part])
+                    assert holding is not None
+                    chunks = functools.partial(planner.chunks_of, plan.read.taken[part])
+                    wanted = Wanted(plan.read.nbytes[part], commit.parts[part].size, chunks)
+                    opened[part] = await state.neighbours.open(holding, wanted, until)
+            except Outdated:
+                raise TransportError("a newer commit has replaced the one being restored") from None
+            return opened, until.pop_all()
+
+
+def _wants(catalog: Catalog, skeletons: tuple[int, ...], into: PackedValue) -> Wants:
+    layout, irregular = layout_of(into, digest_of(into.head[0])), irregular_leaves(into)
+    return want_into(catalog, skeletons, layout, irregular, partial=False, cast=False)
+
+
+def _plan(catalog: Catalog, wants: Wants, near: frozenset[int]) -> _RestorePlan:
+    division = planner.divide(catalog, wants, near, in_place=False)
+    shares = planner.plan_shares(catalog, division, division.far)
+    copies = [planner.plan_copy(catalog, share, near, frozenset(), []) for share in shares]
+    read = planner.plan_read(catalog, wants, division, shares, in_place=False)
+    assert not read.gaps and not any(each.local.taken for each in copies)
+    sizes = [share.size for share in shares]
+    return _RestorePlan(
+        wants, read, [*zip(sizes, (each.transfers for each in copies), strict=True)]
+    )
