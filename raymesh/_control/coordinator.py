@@ -122,6 +122,8 @@ class Coordinator:
             return
         lease.generation = roster.generation
         lease.members = {key: each for key, each in lease.members.items() if not each.lost}
+        for leaver in lease.members.values():  # Its loss may come later, and must end nothing.
+            leaver.admitted = False
         for address in roster.addresses:
             if member := lease.members.get(address.id):
                 member.address, member.admitted = address, True

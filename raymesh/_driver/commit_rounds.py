@@ -146,6 +146,7 @@ class CommitRounds:
                 {r for r, tiles in enumerate(owned) if tiles} | {*distinct_skeletons(parts)}
             )
             self._securing = self._tasks.launch(self._copy(commit, ranks, parts, owned))
+        ignore_failure(self._securing)
         resize = None if blocking else self._will_resize()
         self._pending = self._tasks.launch(
             self._announce(self._securing, commits[0], first, resize)
@@ -174,12 +175,15 @@ class CommitRounds:
         """Only `ranks` have anything that a lower rank hasn't."""
         actors = [self._actors[rank] for rank in ranks]
         answers = [unwrapped(actor.ask(MemberApi.taken_part)) for actor in actors]
-        await all_of(answers)
+        await ignore_failure(all_of(answers))
         taken = [each.result() for each in answers]
         self._last.note_stall(max(each.waited for each in taken))
         holdings = zip(actors, (each.holding for each in taken), strict=True)
         replicas = Replicas(commit, [parts[r] for r in ranks], holdings, [owned[r] for r in ranks])
         await replicas.complete(self._last.keepers)
+        for actor in self._actors:
+            if actor.lost:  # The rest may be too few to make it safe.
+                raise actor.error()
         return replicas
 
     async def _announce(
