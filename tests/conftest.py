@@ -24,6 +24,7 @@ GROUP_ORDER = [
     "lightgbm",
     "common cluster",
     "test_examples.py",
+    "test_elastic_fsdp.py",
     "test_tpu_slices_on_ray.py",
     "test_faults.py",
     "any other file",

@@ -55,6 +55,12 @@ def test_a_slice_and_a_status_with_a_published_key():
     assert dataclasses.astuple(key) == ("policy", 3, 4096, ("pair[0]",), {"pair[1]": 1})
 
 
+def test_a_status_shows_the_last_safe_commit():
+    status = pickle.loads((STORED / "pickles-0.2/status-with-commit.pickle").read_bytes())
+    assert dataclasses.asdict(status)["groups"][0]["commit"] == {"number": 42, "age": 3.2}
+    assert "last safe commit age pair 42 3 s" in " ".join(str(status).split())
+
+
 def test_a_status_with_every_part():
     status = unpickled("status")
     assert type(status) is raymesh.Status

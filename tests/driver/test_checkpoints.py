@@ -5,8 +5,11 @@ import shutil
 import time
 from pathlib import Path
 
+import local_commits
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from local_mesh import LocalMesh
 from waiting import until
 
 from raymesh import ConfigError
@@ -52,6 +55,51 @@ def test_the_stored_second_format_has_every_kind_of_tensor(tmp_path):
     assert state["tied"].data_ptr() == state["weights"].data_ptr()
     assert state["sparse"].to_dense().tolist() == [[1, 0], [0, 1]]
     assert isinstance(state["parameter"], torch.nn.Parameter) and state["parameter"].shard == 3
+
+
+@pytest.fixture
+def sharded(tmp_path):
+    return next(shutil.copytree(STORED / "checkpoint-v3", tmp_path, dirs_exist_ok=True).iterdir())
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+def test_the_stored_sharded_format_opens_whole_also_in_torch(tmp_path, sharded):
+    with contextlib.closing(LocalMesh()) as mesh:
+        (me,) = mesh.group("a")
+        state = local_commits.restore(me, local_commits.load(me, *load(tmp_path)))
+    weights = torch.arange(15.0).view(5, 3)
+    assert state.pop("tied").data_ptr() == state["weights"].data_ptr()
+    assert state.pop("columns").tolist() == [[0, 1, 2, 3], [4, 5, 6, 7]]
+    stages = {f"stage{rank}": torch.full((2,), rank + 1, dtype=torch.bfloat16) for rank in (0, 1)}
+    expected = {"weights": weights, "groups": [{"lr": 0.1}], "step": 2, **stages}
+    torch.testing.assert_close(state, expected, rtol=0, atol=0)
+    dcp.load(loaded := {"weights": 0 * weights, "step": 0}, checkpoint_id=sharded)
+    assert loaded["weights"].equal(weights) and loaded["step"] == 2
+
+
+@pytest.mark.parametrize("name", ["index", ".metadata", "__1_0.distcp"])
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: os.truncate(path, 100)])
+def test_a_sharded_one_with_a_short_or_lost_file_is_skipped(
+    tmp_path, sharded, name, damage, caplog
+):
+    newest = shutil.copytree(sharded, tmp_path / "commit-000000000002.ckpt")
+    damage(newest / name)
+    assert load(tmp_path).path == sharded and newest.name in caplog.text
+    damage(sharded / name)
+    with pytest.raises(ConfigError, match="every checkpoint"):
+        load(tmp_path)
+
+
+def test_sharded_ones_are_replaced_like_files_and_a_newer_format_is_refused(tmp_path, sharded):
+    shutil.copytree(sharded, tmp_path / "writing-0123.partial/of-a-dead-driver")
+    index = (sharded / "index").read_bytes()
+    (sharded / "index").write_bytes(index.replace(b'"format": 3', b'"format": 4'))
+    with pytest.raises(ConfigError, match="newer raymesh"):
+        load(tmp_path)
+    (sharded / "index").write_bytes(index)
+    assert sharded in save(tmp_path, b"two")
+    assert [*save(tmp_path, b"three"), tmp_path / "writer.lock"] == sorted(tmp_path.iterdir())
+    assert not sharded.exists() and load(tmp_path) == b"three"
 
 
 def test_a_forked_child_doesnt_keep_the_directory_locked(tmp_path):

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from local_commits import commit, restore
 from local_mesh import LocalMesh
 from waiting import WAIT
 
@@ -82,3 +83,18 @@ def test_a_snapshot_leaves_the_gpu_and_returns_to_it_in_any_layout():
         fused = torch.zeros(1000, 2000, device="cuda")
         me.fetch("key", into=Slice(fused[:, 500:], (0, 7), value.shape), cast=True).result(WAIT)
         assert torch.equal(fused[:, 500:], got[:, 7:1507].float()) and not fused[:, :500].any()
+
+
+def test_a_commit_waits_for_the_callers_stream_and_returns_to_the_gpu():
+    with contextlib.closing(LocalMesh("cuda")) as mesh:
+        ranks = mesh.group("a", "b")
+        whole, into = torch.rand(2000, 3000, device="cuda"), torch.zeros(2000, 1000, device="cuda")
+        value = torch.zeros_like(whole)
+        torch.cuda.synchronize()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            keep_busy()
+            value.copy_(whole)
+            halves = [Slice(value[top:][:1000], (top, 0), whole.shape) for top in (0, 1000)]
+            state = commit(ranks, halves)
+        restore(ranks[0], state, Slice(into, (0, 7), whole.shape))
+        assert torch.equal(into, whole[:, 7:1007]) and torch.equal(restore(ranks[1], state), whole)
