@@ -2,9 +2,9 @@
 
     python benchmarks/elastic_recovery.py [--runs 3] [--sides raymesh,ray-train,ray-train-tuned]
 
-Three one-CPU nodes, 2 to 3 workers, an all-reduce and a saved state per step, and a resize
-interval of 1 s on every side. Each run has its own process and cluster; the sides take turns.
-Ray Train comes with the `peers` extra.
+Three one-CPU nodes, 2 to 3 workers, a small FSDP2 model whose shards are saved with Adam's at each
+step, and a resize interval of 1 s on every side. Each run has its own process and cluster; the
+sides take turns. Ray Train comes with the `peers` extra.
 """
 
 import argparse
@@ -18,34 +18,56 @@ import threading
 import time
 from pathlib import Path
 
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import init_device_mesh
+
 import raymesh
 from raymesh.testing import Cluster
 
 EVENTS = ("the start", "a node killed", "a node added")
 PATIENCE = 240
-# With its defaults Ray Train polls every 2 s, and waits a minute for a worker on the dead node.
+# With the defaults Ray Train polls every 2 s, and waits a minute for a worker on the dead node,
+# which Ray itself gives up only after five checks that are 3 s apart.
 TUNING = {
     "RAY_TRAIN_HEALTH_CHECK_INTERVAL_S": "0.2",
-    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "15",
+    "RAY_TRAIN_WORKER_GROUP_START_TIMEOUT_S": "1",
+    "RAY_health_check_period_ms": "100",
+    "RAY_health_check_failure_threshold": "2",
 }
 
 
-def steps(folder, step, save):
+def steps(folder, restore, save):
     """The loop of every side. Rank 0 notes each step, and ends the run when told to."""
-    import torch
-    import torch.distributed as dist
+    size = dist.get_world_size()
+    model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4)))
+    fully_shard(model, mesh=init_device_mesh("cpu", (size,)))
+    optimizer, step = torch.optim.Adam(model.parameters()), 0
 
+    def current():
+        weights, moments = get_state_dict(model, optimizer)
+        return {"model": weights, "optimizer": moments, "step": step}
+
+    if state := restore(current()):
+        step = state["step"]
+        set_state_dict(
+            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+        )
     while True:
-        step += 1
-        values = torch.ones(1024)
-        values[0] = dist.get_rank() == 0 and (folder / "stop").exists()
-        dist.all_reduce(values)
-        if values[0]:
+        dist.all_reduce(stop := torch.tensor(int((folder / "stop").exists())))
+        if stop:
             return
+        model(torch.randn(8, 512)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        step += 1
         if dist.get_rank() == 0:
             with open(folder / "steps", "a") as log:
-                log.write(f"{time.time()} {int(values[1])}\n")
-        save(step)
+                log.write(f"{time.time()} {size} {step}\n")
+        save(current())
         time.sleep(0.1)
 
 
@@ -53,7 +75,7 @@ def prepare_raymesh(folder):
     def train():
         me = raymesh.context()
         me.init_process_group()
-        steps(folder, me.restore() or 0, me.commit)
+        steps(folder, lambda state: me.restore(into=state), me.commit)
 
     def fit():
         with raymesh.start() as mesh:
@@ -67,18 +89,19 @@ def prepare_ray_train(folder):
     from ray import train
     from ray.train.torch import TorchTrainer
 
-    def save(step):
-        with tempfile.TemporaryDirectory() as state:
-            Path(state, "step").write_text(str(step))
-            first = train.get_context().get_world_rank() == 0
-            train.report({}, checkpoint=train.Checkpoint.from_directory(state) if first else None)
+    def save(state):
+        with tempfile.TemporaryDirectory() as shards:
+            dcp.save(state, checkpoint_id=shards)
+            train.report({}, checkpoint=train.Checkpoint.from_directory(shards))
+
+    def restore(state):
+        if checkpoint := train.get_checkpoint():
+            with checkpoint.as_directory() as shards:
+                dcp.load(state, checkpoint_id=shards)
+            return state
 
     def loop():
-        step = 0
-        if checkpoint := train.get_checkpoint():
-            with checkpoint.as_directory() as state:
-                step = int(Path(state, "step").read_text())
-        steps(folder, step, save)
+        steps(folder, restore, save)
 
     return TorchTrainer(
         loop,
@@ -106,8 +129,9 @@ def measure(side, folder):
     def until_step(since, sizes):
         while time.time() < since + PATIENCE and job.is_alive():
             for line in (folder / "steps").read_text().splitlines():
-                moment, size = line.split()
+                moment, size, step = line.split()
                 if float(moment) > since and int(size) in sizes:
+                    assert since == start or int(step) > 1, f"{side} began again from nothing"
                     return float(moment) - since
             time.sleep(0.1)
         raise RuntimeError(f"{side} made no step on {sizes} workers")
@@ -116,10 +140,10 @@ def measure(side, folder):
         nodes = [cluster.add_node(num_cpus=1) for _ in range(3)]
         ray.init(cluster.address)
         job = threading.Thread(target=SIDES[side][0](folder), daemon=True)
-        began = time.time()
+        start = time.time()
         job.start()
-        times = [until_step(began, (2, 3))]
-        until_step(began, (3,))
+        times = [until_step(start, (2, 3))]
+        until_step(start, (3,))
         for change, size in ((lambda: cluster.kill_node(nodes[-1]), 2), (cluster.add_node, 3)):
             time.sleep(3)
             began = time.time()
