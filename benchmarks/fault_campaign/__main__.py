@@ -28,7 +28,7 @@ import psutil
 import ray
 from faults import FAULTS
 from testbed import Testbed, Violation
-from workloads import SCALE, WORKLOADS
+from workloads import RUNS, SCALE, WORKLOADS
 
 from raymesh.testing import Cluster
 
@@ -65,8 +65,9 @@ def strike(testbed, kind, rng):
     testbed.progress()
 
     # Inside mesh.run a loss is no error, and a survivor may be replaced for being stuck.
-    in_a_run = testbed.workload in ("training", "lightgbm")
-    check_events(testbed, mark, None if in_a_run and fault.spares else fault.errors)
+    in_a_run = testbed.workload in RUNS
+    allowed = None if in_a_run and fault.spares else fault.errors
+    check_events(testbed, mark, allowed, from_disk=not fault.single)
     if fault.spares and testbed.workload != "lightgbm" and not (lost and in_a_run):
         missing = {m.pid for m in before} - lost - {m.pid for m in testbed.members()}
         if missing:
@@ -75,7 +76,7 @@ def strike(testbed, kind, rng):
     return max(later - earlier for earlier, later in itertools.pairwise(moments))
 
 
-def check_events(testbed, mark, allowed):
+def check_events(testbed, mark, allowed, from_disk=False):
     for event in testbed.since(mark, "wrong"):
         raise Violation(f"wrong data: {event['message']}")
     for event in testbed.since(mark, "error"):
@@ -84,7 +85,10 @@ def check_events(testbed, mark, allowed):
             raise Violation(f"unexpected {text}")
     commits = testbed.since(0, "committed")
     for event in testbed.since(mark, "restored"):
-        promised = max((c["step"] for c in commits if c["time"] < event["asked"]), default=0)
+        earlier = [each for each in commits if each["time"] < event["asked"]]
+        promised = max((each["on_disk"] for each in earlier), default=0)
+        if earlier and not from_disk:
+            promised = max(promised, earlier[-1]["step"])
         if event["step"] < promised:
             raise Violation(f"lost commits: step {event['step']} restored after {promised}")
 
@@ -101,7 +105,7 @@ def episode(testbed, workload, kinds, report):
         kind, mark = "close", testbed.mark()
         testbed.end((testbed.folder / "stop").touch)
         check_events(testbed, mark, None)
-        check_events(testbed, 0, ".")  # also the time between the faults
+        check_events(testbed, 0, ".", from_disk=True)  # also the time between the faults
     except Violation as violation:
         report.failed(workload, kind, violation, testbed)
     finally:

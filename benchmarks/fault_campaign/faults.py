@@ -36,11 +36,14 @@ class Fault:
     spares: str | None
     """Whose processes must outlive it: "all", or those of the "others" than it returns."""
     workloads: tuple[str, ...]
+    single: bool
+    """It takes one node at most, which a safe commit survives without the disk."""
 
 
-def fault(errors=None, spares=None, only=tuple(workloads.WORKLOADS)):
+def fault(errors=None, spares=None, only=tuple(workloads.WORKLOADS), single=True):
     def register(inject):
-        FAULTS[inject.__name__.replace("_", "-")] = Fault(inject, errors, spares, only)
+        name = inject.__name__.replace("_", "-")
+        FAULTS[name] = Fault(inject, errors, spares, only, single and spares is not None)
         return inject
 
     return register
@@ -141,7 +144,7 @@ def kill_member(testbed, rng, member):
     return replaced(testbed, {member.pid})
 
 
-@fault(LOSS, spares="others")
+@fault(LOSS, spares="others", single=False)
 def kill_member_in_recovery(testbed, rng, member):
     """A second death meets the recovery from the first, in a survivor or in the replacement."""
     psutil.Process(member.pid).kill()
@@ -154,7 +157,7 @@ def kill_member_in_recovery(testbed, rng, member):
     return replaced(testbed, {member.pid, *victims})
 
 
-@fault(LOSS, spares="others", only=("sends", "fetches", "training"))
+@fault(LOSS, spares="others", only=("sends", "fetches", "training", "fsdp"))
 def kill_forked_member(testbed, rng, member):
     child = child_of(testbed, member.pid)
     testbed.progress()
@@ -166,7 +169,7 @@ def kill_forked_member(testbed, rng, member):
 @fault(spares="all")
 def reset_between_members(testbed, rng, member):
     """In a run it meets Gloo's or LightGBM's sockets too, and may leave members stuck in them."""
-    in_a_run = testbed.workload in ("training", "lightgbm")
+    in_a_run = testbed.workload in workloads.RUNS
     others = [other.pid for other in testbed.members() if other.pid != member.pid]
     for _ in range(1 if in_a_run else 5):
         testbed.until("a connection", lambda: reset_connections(member.pid, others))
@@ -345,7 +348,7 @@ def fill_shm(testbed, rng, member):
     return lost
 
 
-@fault(spares="all", only=("training", "lightgbm"))
+@fault(spares="all", only=workloads.RUNS)
 def fill_disk(testbed, rng, member):
     with filled(testbed.disk):
         time.sleep(2 * SHORT)

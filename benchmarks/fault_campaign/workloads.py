@@ -247,7 +247,7 @@ def train(journal):
         step, state = step + 1, state + share[:-1].numpy()
         me.commit((step, state), {"step": step})
         if me.rank == 0:
-            journal.note("committed", step=step)
+            journal.note("committed", step=step, on_disk=step)
         time.sleep(0.1)
 
 
@@ -262,6 +262,56 @@ def training(mesh, journal):
     saved = journal.folder / "disk" / "training"
     options = {"scale": SCALE, "name": "work", "checkpoint_dir": saved, "on_commit": on_commit}
     mesh.run(train, args=(journal,), **options).result()
+
+
+def train_sharded(journal):
+    """FSDP2 and SGD on whole numbers, so that each step has exactly one right state."""
+    import torch
+    import torch.distributed as dist
+    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.tensor import init_device_mesh
+
+    def weights_at(step):  # Multiples of 6, which two ranks or three can average exactly.
+        return torch.from_numpy(6.0 * (journal.payload(800_000, step) >> 32)).view(-1, 100)
+
+    journal.fork_on_request()
+    me = raymesh.context()
+    me.init_process_group()
+    model = torch.nn.Linear(100, len(weights_at(0)), bias=False, dtype=torch.float64)
+    model.load_state_dict({"weight": weights_at(0)})
+    fully_shard(model, mesh=init_device_mesh("cpu", (me.size,)))
+    optimizer, asked = torch.optim.SGD(model.parameters(), lr=1), time.time()
+    state = me.restore(into={"model": model.state_dict(), "step": 0})
+    step = state["step"] if state else 0
+    journal.note("restored", step=step, asked=asked)
+    while True:
+        gathered = model(torch.eye(100, dtype=torch.float64)).T
+        journal.expect(gathered.equal(weights_at(step)), f"wrong weights at step {step}")
+        (gathered * (weights_at(step) - weights_at(step + 1))).sum().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        dist.all_reduce(stopped := torch.tensor(int(journal.stopped())))
+        if stopped:
+            return
+        step += 1
+        me.commit({"model": model.state_dict(), "step": step}, step, wait=False)
+        time.sleep(0.1)
+
+
+def fsdp(mesh, journal):
+    saved = journal.folder / "disk" / "fsdp"
+
+    def newest_on_disk():
+        return max((int(path.stem[7:]) for path in saved.glob("commit-*")), default=0)
+
+    def on_commit(step):
+        steps[next(numbers)] = step
+        journal.note("committed", step=step, on_disk=steps.get(newest_on_disk(), 0))
+        journal.note("progress")
+
+    steps, numbers = {}, itertools.count(newest_on_disk() + 1)
+    options = {"scale": SCALE, "name": "work", "checkpoint_dir": saved, "on_commit": on_commit}
+    mesh.run(train_sharded, args=(journal,), **options).result()
 
 
 def lightgbm(mesh, journal):
@@ -289,7 +339,9 @@ def lightgbm(mesh, journal):
         shutil.rmtree(saved.rename(saved.with_name(f"done-{time.time_ns()}")))
 
 
-WORKLOADS = {work.__name__: work for work in (sends, fetches, training, lightgbm)}
+WORKLOADS = {work.__name__: work for work in (sends, fetches, training, fsdp, lightgbm)}
+RUNS = ("training", "fsdp", "lightgbm")
+"""The workloads that use `mesh.run`."""
 
 
 def listening():
