@@ -12,6 +12,7 @@ from raymesh._driver.last_commit import LastCommit
 from raymesh._driver.member_actor import MemberSpec, first_cause
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import StoredCall
+from raymesh._driver.stuck import silent
 from raymesh._driver.supervisor import GroupSupervisor
 from raymesh._future import all_of, ignore_failure, until_ended
 from raymesh._member import payloads
@@ -138,7 +139,7 @@ class Run:
         while self._supervisor.failure is None:
             with anyio.move_on_after(1):
                 return await until_ended([saving])
-            if await self._supervisor.silent(self._supervisor.actors):
+            if await silent(self._supervisor.actors, self._spec.scale.stuck_timeout):
                 return self._supervisor.log.warning(
                     "the last commit may not be on disk, since a member doesn't answer"
                 )

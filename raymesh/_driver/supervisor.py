@@ -21,6 +21,7 @@ from raymesh._driver.member_actor import (
     ping_members,
 )
 from raymesh._driver.session import Session
+from raymesh._driver.stuck import may_continue, silent, stays_stuck
 from raymesh._future import FINISHED, Future, all_of, shield, until_ended, waiting
 from raymesh._messages.api import CoordinatorApi, MemberApi
 from raymesh._scaling.scale import bundle_of, keeps_busy_members, max_size, plain_scale, size_step
@@ -124,13 +125,6 @@ class GroupSupervisor:
 
     def last_commit(self) -> tuple[int, float] | None:
         return self._held.status() if self._held else None
-
-    async def silent(self, actors: Sequence[MemberActor]) -> list[MemberActor]:
-        """Those that live, but hold their GIL or are frozen."""
-        pings = {actor: actor.ask(MemberApi.ping) for actor in actors}
-        with anyio.move_on_after(max(self.scale.stuck_timeout, LOSS_TIMEOUT)):
-            await until_ended(pings.values())
-        return [actor for actor, ping in pings.items() if not ping.done()]
 
     def on_offer(self, offer: messages.SlotOffer) -> None:
         if offer.waiting_for and offer.waiting_for != self._offer.waiting_for:
@@ -286,26 +280,10 @@ class GroupSupervisor:
         return size >= self.scale.min and size % size_step(self.scale) == 0
 
     async def _replace_stuck(self, cause: RaymeshError, *, keep_busy: bool) -> None:
-        async def may_continue(actor: MemberActor) -> bool:
-            answer = actor.ask(MemberApi.may_continue, cause)
-            with anyio.move_on_after(limit):
-                await until_ended([answer])
-            # One that holds its GIL can't say, but the coordinator saw any rendezvous.
-            if not answer.done() and await self.session.coordinator.ask(
-                CoordinatorApi.had_rendezvous, actor.address.id
-            ):
-                answer.cancel()
-                return False
-            with waiting(f"{actor.address}, which holds its GIL", self.log):
-                return await answer
-
         async def check(actor: MemberActor) -> None:
-            with contextlib.suppress(MemberLostError):
-                if keep_busy and await may_continue(actor):
-                    return
-            with contextlib.suppress(MemberLostError), anyio.move_on_after(limit) as scope:
-                await actor.ask(MemberApi.wait_until_free, cause)
-            if scope.cancelled_caught:
+            if keep_busy and await may_continue(actor, cause, limit, self.session, self.log):
+                return
+            if await stays_stuck(actor, cause, limit):
                 stuck.append(actor)
 
         def replace(actors: Iterable[MemberActor]) -> None:
@@ -317,7 +295,7 @@ class GroupSupervisor:
         await all_of([self._tasks.launch(check(actor)) for actor in self.actors if not actor.lost])
         if self._held is not None and self._held.dispensable(stuck) != stuck:
             # In two waves, so that the first one's successors can copy from the second.
-            replace(await self.silent(stuck))
+            replace(await silent(stuck, limit))
             replace(self._held.dispensable(stuck))
             if not all(actor.lost for actor in stuck):
                 await self._until(self._all_slots_open)
