@@ -1,9 +1,10 @@
 """What committing and restoring GPT-2's 498 MB costs two FSDP2 ranks, beside torch's checkpoints.
 
-    python benchmarks/commit_speed.py [--rounds 7] [--hosts] [--commits 1000]
+    python benchmarks/commit_speed.py [--rounds 7] [--hosts] [--commits 1000] [--unsharded]
 
 All sides take turns in the same two processes, and a round counts as its slower rank. `--hosts`
 puts the ranks in two network namespaces, which needs root. `--commits` measures memory instead.
+`--unsharded` times only the calls that release 0.1 has too, for a run with it on PYTHONPATH.
 """
 
 import argparse
@@ -85,14 +86,15 @@ def sharded_rounds(rounds, folder):
     return times
 
 
-def unsharded_rounds(rounds):
+def unsharded_rounds(rounds, with_into):
     me, times = raymesh.context(), {}
     me.init_process_group()
     state = new_model(sharded=False).state_dict()
     for _ in range(WARM_UP + rounds):
         timed(times, "commit", lambda: me.commit(state))
         assert checksum(timed(times, "restore()", me.restore).values()) == checksum(state.values())
-        timed(times, "restore(into=)", lambda: me.restore(into=state))
+        if with_into:
+            timed(times, "restore(into=)", lambda: me.restore(into=state))
     return times
 
 
@@ -121,7 +123,10 @@ def show_speed(mesh, scale, rounds, folder):
             f"{ours}, as a share of {theirs}", medians[ours] / medians[theirs], "", detail=detail
         )
     report("the first pause", times["pause"][0], " s")
-    times = slowest(mesh.run(unsharded_rounds, scale=scale, args=(rounds,)).result())
+
+
+def show_unsharded(mesh, scale, rounds, with_into):
+    times = slowest(mesh.run(unsharded_rounds, scale=scale, args=(rounds, with_into)).result())
     for name, each in times.items():
         first = f"the first: {each[0]:.2f} s"
         report(f"unsharded {name}", statistics.median(each[WARM_UP:]), " s", detail=first)
@@ -147,6 +152,7 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--hosts", action="store_true")
     parser.add_argument("--commits", type=int)
+    parser.add_argument("--unsharded", action="store_true")
     options = parser.parse_args()
     scale = raymesh.Scale(2, placement="spread")
     with (
@@ -157,7 +163,9 @@ def main():
         if options.commits:
             show_memory(mesh, scale, options.commits, folder)
         else:
-            show_speed(mesh, scale, options.rounds, folder)
+            if not options.unsharded:
+                show_speed(mesh, scale, options.rounds, folder)
+            show_unsharded(mesh, scale, options.rounds, not options.unsharded)
 
 
 if __name__ == "__main__":

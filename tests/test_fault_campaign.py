@@ -26,14 +26,15 @@ def test_a_short_campaign_finds_no_violation():
         ({"kind": "wrong", "message": "a bit"}, "wrong data: a bit"),
         ({"kind": "error", "type": "TransportError", "message": "x"}, "unexpected TransportError"),
         ({"kind": "restored", "step": 6, "asked": 2.0}, "lost commits: step 6 restored after 7"),
+        ({"kind": "restored", "step": 4, "asked": 2.0}, "lost commits: step 4 restored after 5"),
     ],
 )
 def test_the_campaign_notices_a_broken_promise(event, complaint, monkeypatch):
     monkeypatch.syspath_prepend(CAMPAIGN)
     campaign = runpy.run_path(str(CAMPAIGN / "__main__.py"))
-    events = [{"kind": "committed", "step": 7, "time": 1.0}, event]
+    events = [{"kind": "committed", "step": 7, "on_disk": 5, "time": 1.0}, event]
     testbed = SimpleNamespace(
         since=lambda _, kind: [each for each in events if each["kind"] == kind]
     )
     with pytest.raises(campaign["Violation"], match=complaint):
-        campaign["check_events"](testbed, 0, "MemberLostError")
+        campaign["check_events"](testbed, 0, "MemberLostError", from_disk=event.get("step") == 4)
