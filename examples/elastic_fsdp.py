@@ -62,6 +62,8 @@ def train(steps):
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
         scheduler.load_state_dict(state["scheduler"])
+    else:
+        optimizer.state.clear()  # get_state_dict has made it by a step, which Adam would count.
     for step in range(state["step"] if state else 0, steps):
         loss = take_step(model, optimizer, scheduler, step, me.rank, me.size, me.device)
         if (step + 1) % COMMIT_EVERY == 0 or me.resize_pending():

@@ -41,8 +41,8 @@ def without(state, *members):
     return state._replace(holdings=left)
 
 
-def restore(member, state, into=None):
-    return service_of(member).restore(state, into, 1, lambda _: None)
+def restore(member, state, into=None, partial=False):
+    return service_of(member).restore(state, into, partial, 1, lambda _: None)
 
 
 def write(ranks, state, directory):

@@ -11,7 +11,6 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.checkpoint.state_dict import get_state_dict
 from waiting import WAIT, until
 
 import raymesh
@@ -50,7 +49,6 @@ def undisturbed(steps):
     example = runpy.run_path(str(EXAMPLE))
     model = example["new_model"]()
     optimizer, scheduler = example["new_optimizer"](model)
-    get_state_dict(model, optimizer)  # It makes Adam's state by a step that Adam counts.
     for step in range(steps):
         example["take_step"](model, optimizer, scheduler, step)
     return model.state_dict()

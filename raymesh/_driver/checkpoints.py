@@ -52,6 +52,11 @@ class Checkpoints:
         if "://" in os.fspath(directory):
             raise ConfigError(f"checkpoint_dir must be a path on the driver, not {directory!r}")
         self._directory = Path(directory).expanduser().absolute()
+        if all(os.path.exists(self._directory / name) for name in (_INDEX, METADATA)):
+            raise ConfigError(
+                f"checkpoint_dir {self._directory} is one checkpoint. Give the directory that "
+                "holds it, in which it is the newest commit-<number>.ckpt"
+            )
         self._log = log
         self._writing = threading.Lock()
         try:
@@ -95,6 +100,12 @@ class Checkpoints:
             raise ConfigError(
                 f"every checkpoint in {self._directory} is damaged. "
                 "Restore one, or remove them to start from the beginning."
+            )
+        if others := sorted(path.name for path in self._directory.glob("*.ckpt")):
+            self._log.warning(
+                "starting from the beginning, since only commit-<number>.ckpt counts",
+                directory=str(self._directory),
+                ignored=others[:5],
             )
         return None
 

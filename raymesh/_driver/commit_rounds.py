@@ -63,10 +63,11 @@ class CommitRounds:
         """Returns when the function has ended somewhere, with whether that is for a resize."""
         call.add_done_callback(lambda _: on_loop(self._tasks.loop, self._changed.set))
         replies: list[AttemptReply | None] = [None] * len(self._actors)
+        references: list[ray.ObjectRef[AttemptReport]] = []
         while True:
-            references = [
+            references[: len(replies)] = [  # Those who got no reply wait with the same report.
                 actor.ref.submit(MemberApi.report, reply)
-                for actor, reply in zip(self._actors, replies, strict=True)
+                for actor, reply in zip(self._actors, replies, strict=False)
             ]
             reports = await self._gather(references, call)
             if reports is None or "raised" in reports:
@@ -110,9 +111,11 @@ class CommitRounds:
             if len(late) == len(answers):
                 await self._changed.wait()
             else:
-                with waiting(
-                    f"ranks {late} to commit or return, as the others have", self._supervisor.log
-                ):
+                awaited = (
+                    f"ranks {late} to commit or return, as the others have. If they wait in a "
+                    "collective, they never will: every rank must commit at the same steps"
+                )
+                with waiting(awaited, self._supervisor.log):
                     await self._changed.wait()
         return [answer.result() for answer in answers]
 
@@ -124,7 +127,9 @@ class CommitRounds:
     async def _commit(self, commits: list[Commit], first: Any) -> list[AttemptReply]:
         """`first` refers to rank 0's report."""
         parts = [each.part for each in commits if each.part is not None]
-        try:
+        if commits[0].may_be_unsharded and not (parts or any(c.problem for c in commits[1:])):
+            return [ConfigError(str(commits[0].problem))]  # Only its state counts: it may retry.
+        try:  # Any other is refused on all ranks, or their next commits wouldn't match.
             _refuse_on([each.problem for each in commits])
             if 0 < len(parts) < len(commits):
                 return ["describe"] * len(commits)

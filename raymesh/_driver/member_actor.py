@@ -93,8 +93,12 @@ class MemberActor:
     def lost(self) -> bool:
         return self._reason is not None or is_lost(self.address.id)
 
+    @property
+    def why_lost(self) -> str:
+        return self._reason or PROCESS_ENDED
+
     def error(self) -> MemberLostError:
-        return lost_error(self.address, self._reason or PROCESS_ENDED)
+        return lost_error(self.address, self.why_lost)
 
     async def open(self, lease: str) -> None:
         self.facts: messages.MemberFacts = await self.ask(

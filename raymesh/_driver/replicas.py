@@ -36,10 +36,10 @@ class Replicas:
     def loss(self) -> MemberLostError | None:
         for holdings in self._holdings:
             if all(actor.lost for actor in holdings):
-                errors = [actor.error() for actor in holdings]
-                text = "; ".join(str(each).rstrip(".") for each in errors)
+                text = "; ".join(f"{actor.address}: {actor.why_lost}" for actor in holdings)
+                last = [*holdings][-1].error()
                 message = f"every copy of a part of it is gone ({text})"
-                return MemberLostError(message, errors[-1].group, errors[-1].rank)
+                return MemberLostError(message, last.group, last.rank)
         return None
 
     def state(self) -> orders.ShardedState:

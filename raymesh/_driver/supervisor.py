@@ -323,7 +323,7 @@ class GroupSupervisor:
             if actors != self._next_actors():
                 return None
         for actor in self.actors:
-            if actor not in actors:
+            if actor not in actors and not actor.lost:
                 actor.lose("its group shrank", planned=True)
         self.actors = actors
         self._joiners = [actor for actor in self._joiners if actor not in actors]

@@ -93,8 +93,10 @@ class Committer:
         refuse_to_block("resize_pending() blocks, so it can't be called from async code")
         return self._ask_driver("asking").result() is True
 
-    def restore(self, into: Any) -> Any:
+    def restore(self, into: Any, partial: bool) -> Any:
         refuse_to_block("restore() blocks, so it can't be called from async code")
+        if partial and into is None:
+            raise ConfigError("partial=True needs `into`, which says what to restore")
         self._wait(self._safe, "the last commit to be safe")
         if self._unchecked_directory is not None and into is not None and holds_pieces(into):
             try:
@@ -106,11 +108,10 @@ class Committer:
         state = get(self.last_commit).state
         state = get(state) if isinstance(state, ray.ObjectRef) else state
         return self._service.restore(
-            state, into, self._me.local_size, lambda future: fail_with_call(True, future)
+            state, into, partial, self._me.local_size, lambda future: fail_with_call(True, future)
         )
 
     def _report(self, state: Any, metrics: Any, wait: bool) -> tuple[Commit, DescribedState | None]:
-        """A state with pieces is refused on all ranks, or their next commits might not match."""
         first, stored, described = self._me.rank == 0, None, None
         try:
             stored = dump_state(state, CloudPickler) if first else None
@@ -118,13 +119,11 @@ class Committer:
                 described = self._service.describe(state, only_pieces=not first)
             report = Commit(wait, metrics=payloads.pack(metrics) if first else None)
         except Exception as error:
-            problem = error
+            problem = str(error)
             if not isinstance(error, ConfigError):
-                problem = ConfigError(f"the state or the metrics can't be pickled: {error}")
-            if holds_pieces(state):
-                return Commit(wait, problem=str(problem)), None
-            if first:
-                raise problem from (error.__cause__ if problem is error else error)
+                problem = f"the state or the metrics can't be pickled: {error}"
+            if (pieces := holds_pieces(state)) or first:
+                return Commit(wait, problem=problem, may_be_unsharded=not pieces), None
             return Commit(wait), None  # It counts only if the state turns out to be sharded.
         if stored is not None:
             kept = stored.copied() if stored.nbytes <= _INLINE else ray.put(stored)

@@ -175,9 +175,12 @@ class Context:
         """
         self._running("commit").commits.commit(state, metrics, wait)
 
-    def restore(self, *, into: Any = None) -> Any:
-        """The last safe commit, filling the tensors and pieces of `into`, or else `None`."""
-        return self._running("restore").commits.restore(into)
+    def restore(self, *, into: Any = None, partial: bool = False) -> Any:
+        """The last safe commit, filling the tensors and pieces of `into`, or else `None`.
+
+        With `partial`, the commit may have tensors that `into` lacks.
+        """
+        return self._running("restore").commits.restore(into, partial)
 
     def resize_pending(self) -> bool:
         """Whether a commit now would resize the group. Every rank must call it at the same step."""

@@ -123,6 +123,8 @@ class Commit:
     problem: str | None = None
     directory_problem: str | None = None
     """It counts only if the state is sharded."""
+    may_be_unsharded: bool = False
+    """Whether the state that has the `problem` is rank 0's, and has no piece."""
 
 
 @dataclass(frozen=True)

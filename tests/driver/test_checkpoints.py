@@ -102,6 +102,13 @@ def test_sharded_ones_are_replaced_like_files_and_a_newer_format_is_refused(tmp_
     assert not sharded.exists() and load(tmp_path) == b"three"
 
 
+def test_a_checkpoint_that_is_named_or_renamed_is_no_silent_fresh_start(tmp_path, sharded, caplog):
+    with pytest.raises(ConfigError, match="is one checkpoint"):
+        load(sharded)
+    sharded.rename(tmp_path / "best.ckpt")
+    assert load(tmp_path) is None and "ignored=['best.ckpt']" in caplog.text
+
+
 def test_a_forked_child_doesnt_keep_the_directory_locked(tmp_path):
     checkpoints = Checkpoints(tmp_path, Log())
     child = multiprocessing.get_context("fork").Process(target=time.sleep, args=(3600,))

@@ -72,7 +72,13 @@ def test_a_commit_without_wait_is_a_snapshot_that_becomes_safe_later(mesh, tmp_p
         ]:
             with pytest.raises(ConfigError, match=problem):
                 me.commit(wrong if me.rank else state_at(2), wait=False)
-        assert restored_step() == 1
+        with pytest.raises(ConfigError, match=r"on rank 0, .* can't be pickled"):
+            me.commit(state_at(2) if me.rank else threading.Lock())
+        if me.rank == 0:  # Of an unsharded state only rank 0 hears, and it may try again.
+            with pytest.raises(ConfigError, match="can't be pickled"):
+                me.commit(threading.Lock())
+        else:
+            assert restored_step() == 1
 
         large = {"w": whole_at(2), "step": 2}
         me.commit(threading.Lock() if me.rank else large, 2, wait=False)
@@ -222,6 +228,7 @@ def test_the_disk_lags_behind_and_serves_when_both_copies_go(mesh, tmp_path, cap
     with pytest.raises(MemberError, match="ZeroDivisionError"):
         mesh.run(train, scale=2, checkpoint_dir=saved).result(WAIT)
     assert "lost_commit=4 to_commit=1 commits_back=3" in caplog.text
+    assert "its group shrank" not in caplog.text
     older, newest, lock = sorted(saved.iterdir())
     assert (newest.name, lock.name) == ("commit-000000000006.ckpt", "writer.lock")
 

@@ -39,7 +39,7 @@ class _RestorePlan(NamedTuple):
     """The size of each buffer for what lies on other hosts, and what fills it."""
 
 
-def restore_unsharded(stored: StoredState, into: PackedValue, threads: int) -> Any:
+def restore_unsharded(stored: StoredState, into: PackedValue, partial: bool, threads: int) -> Any:
     """It is read as a version of one part, whose leaves stay where they are."""
     skeleton = bytes(stored.skeleton)
     packed = PackedValue((skeleton, stored.manifest), [], [], [])
@@ -52,7 +52,7 @@ def restore_unsharded(stored: StoredState, into: PackedValue, threads: int) -> A
         places = [carried.get(leaf, start) - start for leaf in leaves]
         catalog = merge("", [layout], together=False, places=places)
         catalog.subject = SUBJECT
-        plan = _plan(catalog, _wants(catalog, (0,), into), frozenset({0}))
+        plan = _plan(catalog, _wants(catalog, (0,), into, partial), frozenset({0}))
     opened, skeletons = {0: Opened(room, start)}, {0: len(skeleton)}
     reading = Reading(1, catalog, plan.wants, plan.read, opened, skeletons, threads)
     return fill_into(reading, into, WriteGuard())
@@ -67,6 +67,7 @@ class Restorer:
         self,
         commit: ShardedState,
         into: PackedValue | None,
+        partial: bool,
         threads: int,
         watch: Callable[[Future[Any]], object],
     ) -> Any:
@@ -79,7 +80,7 @@ class Restorer:
             if into is None:
                 wants = want_everything(catalog, tuple(skeletons), local.host.device_type)
             else:
-                wants = _wants(catalog, tuple(skeletons), into)
+                wants = _wants(catalog, tuple(skeletons), into, partial)
             plan = _plan(catalog, wants, near)
         opening: Future[tuple[dict[int, Opened], contextlib.ExitStack]]
         opening = Future("the other members' parts of the last commit", local.log)
@@ -124,9 +125,14 @@ class Restorer:
             return opened, until.pop_all()
 
 
-def _wants(catalog: Catalog, skeletons: tuple[int, ...], into: PackedValue) -> Wants:
+def _wants(catalog: Catalog, skeletons: tuple[int, ...], into: PackedValue, partial: bool) -> Wants:
+    """A rank needn't ask for what only some ranks held, such as another stage of a pipeline."""
     layout, irregular = layout_of(into, digest_of(into.head[0])), irregular_leaves(into)
-    return want_into(catalog, skeletons, layout, irregular, partial=False, cast=False)
+    held = [{path for leaf in catalog.paths[part] for path in leaf} for part in skeletons]
+    optional = catalog.listings.keys() - held[0].intersection(*held)
+    return want_into(
+        catalog, skeletons, layout, irregular, partial=partial, cast=False, optional=optional
+    )
 
 
 def _plan(catalog: Catalog, wants: Wants, near: frozenset[int]) -> _RestorePlan:

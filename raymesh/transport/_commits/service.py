@@ -80,6 +80,7 @@ class CommitService:
         self,
         commit: ShardedState | StoredState | bytes,
         into: Any,
+        partial: bool,
         local_size: int,
         watch: Callable[[Future[Any]], object],
     ) -> Any:
@@ -94,9 +95,9 @@ class CommitService:
             with collector_paused():
                 target = None if into is None else self._split(into, filling=True)
             if isinstance(commit, ShardedState):
-                return self._restorer.restore(commit, target, threads, watch)
+                return self._restorer.restore(commit, target, partial, threads, watch)
             assert target is not None
-            return restore_unsharded(commit, target, threads)
+            return restore_unsharded(commit, target, partial, threads)
         except ConfigError as error:
             raise ConfigError(f"can't restore the last commit: {error}") from error.__cause__
 

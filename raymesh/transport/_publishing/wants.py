@@ -1,6 +1,7 @@
 """What a reader wants of a version, as tiles in its own tensors. Pure."""
 
 import pickle
+from collections.abc import Set
 from typing import Any, NamedTuple
 
 from raymesh.errors import ConfigError
@@ -70,10 +71,11 @@ def want_into(
     *,
     partial: bool,
     cast: bool,
+    optional: Set[str] = frozenset(),
 ) -> Wants:
-    """Raises on a mismatch."""
+    """Raises on a mismatch. Even without `partial`, `into` may lack the `optional` paths."""
     places = into.outline.places
-    _check_paths(catalog, into, partial)
+    _check_paths(catalog, into, partial, optional)
     wants = Wants([], {}, {})
     filled: dict[int, tuple[Listing, Place]] = {}
     for path, listing in catalog.listings.items():
@@ -103,15 +105,14 @@ def _want_skeletons(wants: Wants, catalog: Catalog, parts: tuple[int, ...], firs
         wants.tiles.append(catalog.parts[part][0]._replace(buffer=buffer))
 
 
-def _check_paths(catalog: Catalog, into: Layout, partial: bool) -> None:
+def _check_paths(catalog: Catalog, into: Layout, partial: bool, optional: Set[str]) -> None:
     places = into.outline.places
     for path, place in places.items():
         if path not in catalog.listings and not place.in_attribute:
             raise _mismatch(f"`into` has a tensor at {path}, and {catalog.subject} has none")
     for path, listing in () if partial else catalog.listings.items():
-        if path not in places and not listing.in_attribute:
-            optional = catalog.subject == VERSION and not path.startswith(UNNAMED)
-            hint = " (partial=True would leave it unfetched)" if optional else ""
+        if path not in places and not listing.in_attribute and path not in optional:
+            hint = "" if path.startswith(UNNAMED) else " (partial=True would leave it unfetched)"
             raise _mismatch(f"{catalog.subject} has a tensor at {path}, and `into` has none{hint}")
     for path, setting in catalog.settings.items():
         if into.outline.settings.get(path, setting) != setting:

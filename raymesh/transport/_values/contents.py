@@ -19,7 +19,7 @@ def contents(root: Any, *, through_callables: bool = True) -> Iterator[tuple[str
 
 
 def holds_pieces(root: Any) -> bool:
-    return any(is_dtensor(value) or isinstance(value, Slice) for _, value in _walk(root, False))
+    return any(is_dtensor(value) or isinstance(value, Slice) for _, value in _walk(root, True))
 
 
 def path_to(root: Any, wanted: Any) -> str:

@@ -36,7 +36,9 @@ def splitter(base: Any = pickle.Pickler, *, numbered: bool = False) -> Callable[
             raise
         except Exception as error:
             what = "`into`" if filling else "the value"
-            raise ConfigError(f"{what} can't be pickled: {error}") from error
+            sharded_model = "c10d.ProcessGroup" in str(error)
+            hint = ". In place of a distributed model, give its state_dict()" * sharded_model
+            raise ConfigError(f"{what} can't be pickled: {error}{hint}") from error
 
     return SplitCache(split)
 

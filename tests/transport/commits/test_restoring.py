@@ -87,7 +87,7 @@ def test_four_snapshots_serve_every_commit_and_a_late_copy_is_refused(local_mesh
 @pytest.mark.parametrize(
     ("other", "problem"),
     [
-        ({}, r"the commit has a tensor at value\['b'\], and `into` has none$"),
+        ({}, r"the commit has a tensor at value\['b'\], and `into` has none \(partial=True"),
         ({"b": torch.zeros(3)}, r"the commit has a float32 tensor \[2\] and `into` a .*\[3\]$"),
         ({"b": torch.zeros(2).half()}, r"`into` a float16 tensor \[2\]$"),
         ({"b": torch.zeros(2), "c": torch.zeros(1)}, "and the commit has none"),
@@ -102,6 +102,22 @@ def test_a_mismatch_is_named_and_leaves_into_untouched(local_mesh, sharded, othe
     with pytest.raises(ConfigError, match=f"can't restore the last commit: .*{problem}"):
         restore(ranks[0], state, into)
     assert not into["a"].tensor.any()
+    if not other:
+        assert restore(ranks[0], state, into, partial=True).keys() == {"a"}
+        assert into["a"].tensor.equal(rows(WHOLE, 0, 2).tensor)
+
+
+def test_a_rank_restores_what_it_committed_without_the_other_ranks_keys(local_mesh):
+    def state_of(rank, value):
+        own = {f"random{rank}": torch.full((2,), value + rank), f"position{rank}": value}
+        return {"a": rows(value * WHOLE, rank, 2), **own}
+
+    ranks = local_mesh.group(*"ab")
+    state = commit(ranks, [state_of(rank, 7) for rank in range(2)])
+    for rank, me in enumerate(ranks):
+        got = restore(me, state, into := state_of(rank, 0))
+        assert got.keys() == {"a", f"random{rank}", "position0", "position1"}
+        assert into[f"random{rank}"].tolist() == [7 + rank] * 2 and got["position1"] == 7
 
 
 @pytest.mark.parametrize("form", ["in memory", "format 2", "format 1"])
