@@ -1,10 +1,9 @@
 """What committing and restoring GPT-2's 498 MB costs two FSDP2 ranks, beside torch's checkpoints.
 
-    python benchmarks/commit_speed.py [--rounds 7] [--hosts] [--commits 1000] [--unsharded]
+    python benchmarks/commit_speed.py [--rounds 7] [--hosts] [--commits 1000]
 
 All sides take turns in the same two processes, and a round counts as its slower rank. `--hosts`
 puts the ranks in two network namespaces, which needs root. `--commits` measures memory instead.
-`--unsharded` times only the calls that release 0.1 has too, for a run with it on PYTHONPATH.
 """
 
 import argparse
@@ -35,13 +34,11 @@ COMPARISONS = [
 ]
 
 
-def new_model(*, sharded):
+def new_model():
     torch.manual_seed(0)
     model = torch.nn.Module()
     model.weights = torch.nn.ParameterList(map(torch.rand, parse_payload("gpt2").shapes))
-    if sharded:
-        fully_shard(model, mesh=init_device_mesh("cpu", (raymesh.context().size,)))
-    return model
+    return fully_shard(model, mesh=init_device_mesh("cpu", (raymesh.context().size,)))
 
 
 def checksum(tensors):
@@ -59,7 +56,7 @@ def timed(times, name, work):
 def sharded_rounds(rounds, folder):
     me, times = raymesh.context(), {}
     me.init_process_group()
-    weights = new_model(sharded=True).state_dict()
+    weights = new_model().state_dict()
     own = [each.to_local() for each in weights.values()]
     copies, expected = [each.clone() for each in own], checksum(own)
 
@@ -86,22 +83,10 @@ def sharded_rounds(rounds, folder):
     return times
 
 
-def unsharded_rounds(rounds, with_into):
-    me, times = raymesh.context(), {}
-    me.init_process_group()
-    state = new_model(sharded=False).state_dict()
-    for _ in range(WARM_UP + rounds):
-        timed(times, "commit", lambda: me.commit(state))
-        assert checksum(timed(times, "restore()", me.restore).values()) == checksum(state.values())
-        if with_into:
-            timed(times, "restore(into=)", lambda: me.restore(into=state))
-    return times
-
-
 def many_commits(count):
     me = raymesh.context()
     me.init_process_group()
-    weights = new_model(sharded=True).state_dict()
+    weights = new_model().state_dict()
     share = sum(each.to_local().nbytes for each in weights.values())
     before, grown = psutil.Process().memory_info().rss, []
     for step in range(count):
@@ -125,13 +110,6 @@ def show_speed(mesh, scale, rounds, folder):
     report("the first pause", times["pause"][0], " s")
 
 
-def show_unsharded(mesh, scale, rounds, with_into):
-    times = slowest(mesh.run(unsharded_rounds, scale=scale, args=(rounds, with_into)).result())
-    for name, each in times.items():
-        first = f"the first: {each[0]:.2f} s"
-        report(f"unsharded {name}", statistics.median(each[WARM_UP:]), " s", detail=first)
-
-
 def show_memory(mesh, scale, count, folder):
     driver = []
     grown = mesh.run(
@@ -152,20 +130,17 @@ def main():
     parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--hosts", action="store_true")
     parser.add_argument("--commits", type=int)
-    parser.add_argument("--unsharded", action="store_true")
     options = parser.parse_args()
     scale = raymesh.Scale(2, placement="spread")
     with (
         tempfile.TemporaryDirectory() as folder,
-        local_ray(hosts=options.hosts, object_store_memory=3 * 2**30),
+        local_ray(hosts=options.hosts),
         raymesh.start() as mesh,
     ):
         if options.commits:
             show_memory(mesh, scale, options.commits, folder)
         else:
-            if not options.unsharded:
-                show_speed(mesh, scale, options.rounds, folder)
-            show_unsharded(mesh, scale, options.rounds, not options.unsharded)
+            show_speed(mesh, scale, options.rounds, folder)
 
 
 if __name__ == "__main__":
