@@ -74,7 +74,6 @@ class Checkpoints:
                 f"checkpoint_dir {self._directory} can't be used: {problem}"
             ) from None
         keep_from_children(self._lock)
-        self.highest = max(self._files(), default=0)
         self._damaged: set[Path] = set()
         self._own = self._directory / f"writing-{secrets.token_hex(8)}.partial"
         """Where members write. Since its name is new, one that sees it shares the directory."""
@@ -86,6 +85,9 @@ class Checkpoints:
     @property
     def own_directory(self) -> str | None:
         return str(self._own) if self._own.exists() else None
+
+    def highest_number(self) -> int:
+        return max(self._files(), default=0)
 
     def load(self) -> Checkpoint | None:
         """The newest that isn't known to be damaged, or `None` if there has been no commit."""
@@ -113,13 +115,13 @@ class Checkpoints:
         self._damaged.add(path)
         self._log.warning("skipping a damaged checkpoint", path=str(path), why=why)
 
-    def save(self, *chunks: bytes | memoryview, number: int | None = None) -> None:
+    def save(self, number: int, chunks: Sequence[bytes | memoryview]) -> None:
         partial = self._directory / "commit.partial"
         with self._writing:
             try:
                 if not self._lock.closed:
                     _write(partial, FORMAT, chunks)
-                    self._add(partial, number or self.highest + 1)
+                    self._add(partial, number)
             except OSError as error:
                 with contextlib.suppress(OSError):
                     partial.unlink()
@@ -165,7 +167,6 @@ class Checkpoints:
 
     def _add(self, partial: Path, number: int) -> None:
         partial.rename(self._directory / f"commit-{number:012d}.ckpt")
-        self.highest = max(self.highest, number)
         _sync(self._directory)
         intact = [path for _, path in sorted(self._files().items()) if path not in self._damaged]
         for path in intact[:-_KEPT]:

@@ -32,7 +32,7 @@ class LastCommit:
         self._log = log
         self._state: StoredState | bytes | Replicas | ShardedCheckpoint | None = None
         self._number, self._time = 0, 0.0
-        self._highest = checkpoints.highest if checkpoints else 0
+        self._highest = checkpoints.highest_number() if checkpoints else 0
         self._begun = 0
         self._lost: tuple[int, float, MemberLostError] | None = None
         """A commit that the run must go back from, until it is known how far."""
@@ -66,7 +66,7 @@ class LastCommit:
     def save_unsharded(self) -> None:
         """Blocks."""
         if self._checkpoints is not None and isinstance(self._state, StoredState):
-            self._checkpoints.save(*self._state.pickled(), number=self._number)
+            self._checkpoints.save(self._number, self._state.pickled())
 
     def note_stall(self, seconds: float) -> None:
         if self._writer is not None:

@@ -256,9 +256,13 @@ class GroupSupervisor:
                         f"{self.scale.timeout:g} s: {reason}. Add nodes, or lower the Scale."
                     )
 
+    def _open_in_slots(self) -> list[MemberActor]:
+        offered = {slot.id for slot in self._offer.slots}
+        opened = [each for each in self.actors + self._joiners if each.address.port]
+        return [actor for actor in opened if not actor.lost and actor.slot.id in offered]
+
     def _all_open(self) -> bool:
-        opened = [actor for actor in self._joiners if actor.address.port and not actor.lost]
-        return len(opened) == len(self._offer.slots) >= self.scale.min
+        return len(self._open_in_slots()) == len(self._offer.slots) >= self.scale.min
 
     def _next_actors(self) -> list[MemberActor]:
         offered = {slot.id for slot in self._offer.slots}
@@ -298,18 +302,10 @@ class GroupSupervisor:
             replace(await silent(stuck, limit))
             replace(self._held.dispensable(stuck))
             if not all(actor.lost for actor in stuck):
-                await self._until(self._all_slots_open)
+                await self._until(self._all_open)
                 others = [actor for actor in self._open_in_slots() if actor not in stuck]
                 await self._held.hand_over(others)
         replace(stuck)
-
-    def _open_in_slots(self) -> list[MemberActor]:
-        offered = {slot.id for slot in self._offer.slots}
-        opened = [each for each in self.actors + self._joiners if each.address.port]
-        return [actor for actor in opened if not actor.lost and actor.slot.id in offered]
-
-    def _all_slots_open(self) -> bool:
-        return len(self._open_in_slots()) == len(self._offer.slots) >= self.scale.min
 
     async def _advance(self) -> Generation | None:
         """`None` if a member was lost on the way, or the offer has changed."""

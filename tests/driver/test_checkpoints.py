@@ -37,7 +37,7 @@ def save(directory, *states):
     checkpoints = Checkpoints(directory, Log())
     checkpoints.load()
     for state in states:
-        checkpoints.save(state)
+        checkpoints.save(checkpoints.highest_number() + 1, [state])
     checkpoints.close()
     return sorted(directory.glob("*.ckpt"))
 

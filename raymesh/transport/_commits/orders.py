@@ -55,7 +55,7 @@ class CopyPart(Order[Holding]):
 
 
 @dataclass(frozen=True)
-class KeepOnly(Order[None]):
+class KeepOnly:
     """Frees the other commits up to `latest`."""
 
     commit: int | None

@@ -33,7 +33,6 @@ _STREAMS = 4
 
 
 class _RestorePlan(NamedTuple):
-    wants: Wants
     read: ReadPlan
     shares: list[tuple[int, list[Transfer]]]
     """The size of each buffer for what lies on other hosts, and what fills it."""
@@ -52,9 +51,10 @@ def restore_unsharded(stored: StoredState, into: PackedValue, partial: bool, thr
         places = [carried.get(leaf, start) - start for leaf in leaves]
         catalog = merge("", [layout], together=False, places=places)
         catalog.subject = SUBJECT
-        plan = _plan(catalog, _wants(catalog, (0,), into, partial), frozenset({0}))
+        wants = _wants(catalog, (0,), into, partial)
+        plan = _plan(catalog, wants, frozenset({0}))
     opened, skeletons = {0: Opened(room, start)}, {0: len(skeleton)}
-    reading = Reading(1, catalog, plan.wants, plan.read, opened, skeletons, threads)
+    reading = Reading(1, catalog, wants, plan.read, opened, skeletons, threads)
     return fill_into(reading, into, WriteGuard())
 
 
@@ -141,7 +141,5 @@ def _plan(catalog: Catalog, wants: Wants, near: frozenset[int]) -> _RestorePlan:
     copies = [planner.plan_copy(catalog, share, near, frozenset(), []) for share in shares]
     read = planner.plan_read(catalog, wants, division, shares, in_place=False)
     assert not read.gaps and not any(each.local.taken for each in copies)
-    sizes = [share.size for share in shares]
-    return _RestorePlan(
-        wants, read, [*zip(sizes, (each.transfers for each in copies), strict=True)]
-    )
+    pairs = zip(shares, copies, strict=True)
+    return _RestorePlan(read, [(share.size, copy.transfers) for share, copy in pairs])
