@@ -8,6 +8,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -43,6 +44,11 @@ class Driver:
             return [each for _, each in self.commits()[known:]][-2:] == [size, size]
 
         until(reached)
+
+
+def is_idle(pid):
+    """The example's ranks compute all the time, unless they wait for the driver."""
+    return psutil.Process(pid).cpu_percent(0.5) < 10
 
 
 def undisturbed(steps):
@@ -81,6 +87,15 @@ def test_it_ends_with_the_weights_of_an_undisturbed_run(tmp_path):
                     driver.until_commits_on(2)
                     assert driver.log.read_text().count("restarting from the last commit") == 1
 
+                    # A member, in a commit that can't become safe while the driver stands still.
+                    victim = ranks()[0].pid
+                    driver.process.send_signal(signal.SIGSTOP)
+                    until(lambda: is_idle(victim))
+                    os.kill(victim, signal.SIGKILL)
+                    driver.process.send_signal(signal.SIGCONT)
+                    until(lambda: driver.log.read_text().count("restarting from the last") == 2)
+                    driver.until_commits_on(2)
+
                     # A member, while its files of a commit are being written.
                     victim = ranks()[1].pid
                     while True:
@@ -90,7 +105,7 @@ def test_it_ends_with_the_weights_of_an_undisturbed_run(tmp_path):
                         os.kill(victim, signal.SIGCONT)
                         until(lambda: list(tmp_path.glob("saved/writing-*/*/__0_0.distcp")))
                     os.kill(victim, signal.SIGKILL)
-                    until(lambda: driver.log.read_text().count("restarting from the last") == 2)
+                    until(lambda: driver.log.read_text().count("restarting from the last") == 3)
                     driver.until_commits_on(2)
                     driver.process.kill()
                     driver.process.wait()
