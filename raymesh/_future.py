@@ -38,6 +38,7 @@ class Future(Coroutine[Any, Any, T]):
     _retrieved = False
     _undo: Callable[[T], object] | None = None
     """Takes back a result whose await was cancelled before it could deliver it."""
+    _before_end: Callable[[], object] | None = None
 
     def __init__(self, waiting_for: Phrase | None = None, log: Log | None = None) -> None:
         self._callbacks: list[Callable[[Future[T]], object]] = []
@@ -113,13 +114,17 @@ class Future(Coroutine[Any, Any, T]):
         if self._state is _FAILED and not self._retrieved:
             (self._log or Log()).warning("a failure was never retrieved", error=str(self._outcome))
 
-    def _settle(self, state: str, outcome: Any) -> bool:
+    def _settle(self, state: str, outcome: Any, first: Callable[[], object] | None = None) -> bool:
+        if self._before_end is not None:
+            self._before_end()
         with _lock:
             if self._state is not _PENDING:
                 return False
             self._outcome, self._state = outcome, state
             callbacks, self._callbacks = self._callbacks, []
             _waits.pop(self, None)
+        if first is not None:
+            first()
         for callback in callbacks:
             try:
                 callback(self)
@@ -192,6 +197,25 @@ def deliver(future: Future[T], value: T, undo: Callable[[T], object] | None) -> 
     if not future._settle(_FINISHED, value) and undo is not None:
         future._undo = None
         undo(value)
+
+
+def try_to_deliver(
+    future: Future[T], value: T, undo: Callable[[T], object], consume: Callable[[], object]
+) -> bool:
+    """The same for a value that stays where it is if the future has ended already.
+
+    Otherwise `consume` runs before the future's callbacks.
+    """
+    future._undo = undo
+    if future._settle(_FINISHED, value, consume):
+        return True
+    future._undo = None
+    return False
+
+
+def before_end(future: Future[Any], callback: Callable[[], object] | None) -> None:
+    """Each attempt to end it first calls this, so before anybody can see that it has ended."""
+    future._before_end = callback
 
 
 def has_failed(future: Future[Any]) -> bool:

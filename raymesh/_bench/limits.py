@@ -1,25 +1,62 @@
 """What the machine itself can do: a memcpy, and a blocking socket with nothing on top."""
 
 import socket
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 
 from raymesh._bench.timing import time_rounds
+from raymesh.transport._facade import usable_cores
 
 _TIMEOUT = 300.0
+_STEP = 4 * 1024 * 1024
+_THREADS_FROM_MEAN = 64 * 1024
 _MAX_BUFFERS = 512  # For one system call; Linux and macOS take 1,024.
 
 
 def copy_rounds(sources: Sequence[Any], targets: Sequence[Any], rounds: int) -> list[float]:
+    """On all cores, unless the bytes are so few that starting threads would take longer."""
     pairs = list(zip(_bytes_of(targets), _bytes_of(sources), strict=True))
+    nbytes = sum(len(source) for _, source in pairs)
+    if nbytes < max(_STEP, _THREADS_FROM_MEAN * len(pairs)):
+
+        def one_round() -> None:
+            for target, source in pairs:
+                target[:] = source
+
+        return time_rounds(one_round, rounds)
+    cores = usable_cores()
+    step = min(_STEP, nbytes // cores)
+    steps = [
+        [np.frombuffer(view[start : start + step], np.uint8) for view in pair]
+        for pair in pairs
+        for start in range(0, len(pair[0]), step)
+    ]
+    return rounds_on_threads(np.copyto, steps, cores, rounds)
+
+
+def rounds_on_threads(
+    copy: Callable[..., object], steps: Sequence[Sequence[Any]], threads: int, rounds: int
+) -> list[float]:
+    """Each round calls `copy(*step)` for every step, on whichever thread is free."""
+
+    def work(left: Iterator[Sequence[Any]]) -> None:
+        for step in left:
+            copy(*step)
 
     def one_round() -> None:
-        for target, source in pairs:
-            target[:] = source
+        left = iter(steps)
+        helpers = [pool.submit(work, left) for _ in range(threads - 1)]
+        work(left)
+        for helper in helpers:
+            helper.result()
 
-    return time_rounds(one_round, rounds)
+    with ThreadPoolExecutor(threads) as pool:
+        list(pool.map(time.sleep, [0.001] * threads))  # Starts them.
+        return time_rounds(one_round, rounds)
 
 
 class PlainSocket:

@@ -126,7 +126,8 @@ class MemberPair:
 
     def _limit(self) -> TransferPath:
         if self._one_node:
-            return TransferPath("memcpy", "limit", "one thread, in the sender", self._copy, None)
+            reason = "in the sender, on all cores unless the tensors are small"
+            return TransferPath("memcpy", "limit", reason, self._copy, None)
         receiver = self._group.call(BenchMember.listen).result()[1]
         self._group.call(BenchMember.connect, receiver).result()
         run = partial(self._run, BenchMember.stream)

@@ -9,6 +9,7 @@ from raymesh.transport._commits.service import CommitService, DescribedState
 from raymesh.transport._interface import Host, Transport
 from raymesh.transport._memory.pointers import PointerTable
 from raymesh.transport._memory.shared import memory_domain
+from raymesh.transport._memory.threads import usable_cores
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.negotiation import Negotiation, Route, negotiate
 from raymesh.transport._messaging.peer import Losses, lost_error, returned_error
@@ -74,4 +75,5 @@ __all__ = [
     "serialize",
     "splitter",
     "sweep_socket_paths",
+    "usable_cores",
 ]

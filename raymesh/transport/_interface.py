@@ -64,8 +64,12 @@ class Channel(ABC):
 class SharingChannel(Channel):
     """One whose ends can also map the same memory, and which costs little to open again.
 
-    Messaging uses that for push rings and published values. It isn't public.
+    Messaging uses that for push rings and published values. It also takes calls of any size.
+    It isn't public.
     """
+
+    note = ""
+    """At the receiving end: what it has found out about the pair, for the route's reason."""
 
     @abstractmethod
     def share(self, descriptor: int) -> None:

@@ -1,16 +1,22 @@
-"""The `shm` back end: a ring of shared memory that both ends copy through at the same time.
+"""The `shm` back end: the receiver reads the sender's memory, or both copy through a shared ring.
 
-The memory is a `memfd`. It has no name, so it ends with its last process, and the size of
+Reading takes one copy, and the right to trace the sender, which each pair tries out. The ring is
+for few bytes, and for whatever the kernel refuses.
+
+The ring is a `memfd`. It has no name, so it ends with its last process, and the size of
 `/dev/shm` doesn't limit it. Its descriptor crosses a Unix socket whose path is in `/dev/shm` for
 the moment of connecting; reaching that socket is the proof that the ends share a host.
 """
 
+import array
 import asyncio
 import contextlib
+import errno
 import mmap
 import os
 import secrets
 import socket
+import struct
 import time
 from collections.abc import Sequence
 
@@ -23,16 +29,24 @@ from raymesh.transport._interface import (
     SharingChannel,
     Transport,
 )
+from raymesh.transport._memory.addresses import starts_of_buffers
 from raymesh.transport._memory.buffers import batches, gather, scatter
 from raymesh.transport._memory.copier import Copier
+from raymesh.transport._memory.remote import RemoteReader
 from raymesh.transport._memory.shared import SHM_DIRECTORY, memory_domain, reserve
+from raymesh.transport._memory.write_guard import WriteGuard
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.wire import Wire
 
 _PREFIX = "raymesh-"
 _SLOT = 512 * 1024
 _SLOTS = 8
+_SLOTS_IN_A_TURN = 16
 _SIGNAL = [b"\x01"]
+_READ_FROM = 2 * 1024 * 1024
+_READ_MEAN = 16 * 1024
+_READ, _NOT_THESE, _NEVER = b"r", b"t", b"n"
+_CREDENTIALS = struct.Struct("iII")
 
 
 def sweep_socket_paths(older_than: float = 60.0) -> None:
@@ -46,6 +60,10 @@ def sweep_socket_paths(older_than: float = 60.0) -> None:
 class Shm(Transport):
     name = "shm"
 
+    def __init__(self, host: Host) -> None:
+        super().__init__(host)
+        self._reader = RemoteReader()
+
     @classmethod
     def probe(cls, host: Host) -> Ability:
         domain = memory_domain()
@@ -54,7 +72,7 @@ class Shm(Transport):
         return SharingAbility(speed=100, domain=domain, note="both ends share memory")
 
     async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
-        channel = ShmChannel(await (_dial(wire) if sending else _accept(wire)))
+        channel = ShmChannel(await (_dial(wire) if sending else _accept(wire)), self._reader)
         try:
             if sending:
                 descriptor = reserve(_SLOT * _SLOTS)
@@ -65,6 +83,7 @@ class Shm(Transport):
                     os.close(descriptor)
             else:
                 channel.use_ring(await channel.map_shared())
+            await channel.try_reading(sending)
         except BaseException:
             channel.close()
             raise
@@ -72,38 +91,85 @@ class Shm(Transport):
 
 
 class ShmChannel(SharingChannel):
-    """One byte on the socket says that a slot is full, and one in reply that it is free."""
+    """On the socket, one byte says that a slot is full, and one in reply that it is free.
 
-    def __init__(self, stream: Stream) -> None:
+    For a read, the sender writes its buffers' addresses, and the receiver one byte for the outcome.
+    It trusts the bytes only once the sender has answered that it held still until then.
+    """
+
+    def __init__(self, stream: Stream, reader: RemoteReader) -> None:
         self._stream = stream
+        self._reader = reader
         self._slots: list[memoryview] = []
         self._copier = Copier()
         self._turn = 0
         self._free = _SLOTS
-        self._full = 0
+        self._readable = True
+        # The kernel gives the number that the other end has here, or 0 if it is out of sight.
+        option = socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
+        self._pid: int = _CREDENTIALS.unpack(stream.connection.getsockopt(*option))[0]
 
     def use_ring(self, memory: mmap.mmap) -> None:
         ring = memoryview(memory)
         self._slots = [ring[start : start + _SLOT] for start in range(0, len(ring), _SLOT)]
 
+    async def try_reading(self, sending: bool) -> None:
+        sample = [memoryview(bytearray(1))]
+        self.note = "one copy: the receiver reads the sender's memory"
+        await (self._lend(sample) if sending else self._read(sample, WriteGuard(), trial=True))
+
     async def send(self, buffers: Sequence[memoryview]) -> None:
+        if self._is_worth_reading(buffers) and await self._lend(buffers):
+            return
         for batch in batches(buffers, _SLOT):
             if not self._free:
                 self._free = len(await self._stream.read_some(_SLOTS))
-            gather(batch, self._next_slot())
+            gather(batch, await self._next_slot())
             self._free -= 1
             await self._stream.write(_SIGNAL)
 
     async def recv(self, buffers: Sequence[memoryview]) -> None:
+        guard = getattr(buffers, "guard", None) or WriteGuard()
+        if self._is_worth_reading(buffers) and await self._read(buffers, guard):
+            return
         for batch in batches(buffers, _SLOT):
-            if not self._full:
-                self._full = len(await self._stream.read_some(_SLOTS))
-            if len(batch) == 1:
-                self._copier.copy(batch[0], self._next_slot()[: len(batch[0])])
-            else:
-                scatter(self._next_slot(), batch)
-            self._full -= 1
+            await self._stream.read_some(1)
+            slot = await self._next_slot()
+            with guard.writing():
+                if len(batch) == 1:
+                    self._copier.copy(batch[0], slot[: len(batch[0])])
+                else:
+                    scatter(slot, batch)
             await self._stream.write(_SIGNAL)
+
+    def _is_worth_reading(self, buffers: Sequence[memoryview]) -> bool:
+        nbytes = sum(map(len, buffers))
+        return self._readable and nbytes >= max(_READ_FROM, _READ_MEAN * len(buffers))
+
+    async def _lend(self, buffers: Sequence[memoryview]) -> bool:
+        await self._stream.write([array.array("Q", starts_of_buffers(buffers)).tobytes()])
+        # The answers for the slots that were still full come first.
+        answers = await self._stream.read(_SLOTS - self._free + 1)
+        self._free, outcome = _SLOTS, answers[-1:]
+        self._readable = outcome != _NEVER
+        await self._stream.write(_SIGNAL)
+        return outcome == _READ
+
+    async def _read(
+        self, buffers: Sequence[memoryview], guard: WriteGuard, *, trial: bool = False
+    ) -> bool:
+        targets, outcome = starts_of_buffers(buffers), _READ
+        sources = memoryview(await self._stream.read(8 * len(buffers))).cast("Q")
+        try:
+            await self._reader.read(self._pid, sources, targets, list(map(len, buffers)), guard)
+        except OSError as error:
+            # The kernel can't reach some kinds of memory, such as what a driver has mapped.
+            outcome = _NOT_THESE if error.errno == errno.EFAULT and not trial else _NEVER
+            if outcome == _NEVER:
+                self._readable, self.note = False, _refusal(self._pid, error)
+        await self._stream.write([outcome])
+        await self._stream.read(1)
+        return outcome == _READ
 
     def share(self, descriptor: int) -> None:
         socket.send_fds(self._stream.connection, _SIGNAL, [descriptor])
@@ -123,9 +189,18 @@ class ShmChannel(SharingChannel):
         self._stream.close()
         self._slots = []
 
-    def _next_slot(self) -> memoryview:
+    async def _next_slot(self) -> memoryview:
         self._turn += 1
+        if not self._turn % _SLOTS_IN_A_TURN:  # An end that never has to wait must still yield.
+            await asyncio.sleep(0)
         return self._slots[self._turn % _SLOTS]
+
+
+def _refusal(pid: int, error: OSError) -> str:
+    why = f"process_vm_readv: {error.strerror}" if pid else "it is in another pid namespace"
+    if error.errno == errno.EPERM:
+        why += ", as under Yama's ptrace_scope, a seccomp filter or for an undumpable process"
+    return f"two copies, through a ring: the sender's memory can't be read ({why})"
 
 
 # Both ends know the path before it exists and both remove it, so one survivor is enough.

@@ -9,6 +9,7 @@ from raymesh.errors import MemberLostError
 from raymesh.transport._commits.memory import KEY
 from raymesh.transport._memory.addresses import bare_view
 from raymesh.transport._memory.segments import Segment
+from raymesh.transport._memory.threads import copying_threads, run_in_threads
 from raymesh.transport._messaging.protocol import Holding
 from raymesh.transport._publishing.deltas import FAST_LINK
 from raymesh.transport._publishing.inflow_puller import InflowPuller
@@ -17,7 +18,7 @@ from raymesh.transport._publishing.plan import Transfer, chunks_of, plan_replica
 from raymesh.transport._publishing.plan_cache import Outdated
 from raymesh.transport._publishing.state import PublishingState
 from raymesh.transport._publishing.streams import Inflow
-from raymesh.transport._values.staging import WINDOW, copying_threads, run_in_threads
+from raymesh.transport._values.staging import WINDOW
 from raymesh.transport._values.tiles import Tile
 
 

@@ -17,6 +17,7 @@ from raymesh.transport._commits.parts import SUBJECT, catalog_of
 from raymesh.transport._memory.addresses import start_of_buffer
 from raymesh.transport._publishing import plan as planner
 from raymesh.transport._publishing.catalog import Catalog, merge
+from raymesh.transport._publishing.fetch_guard import FetchGuard
 from raymesh.transport._publishing.filling import Reading, fill_into, fill_new
 from raymesh.transport._publishing.layout import layout_of
 from raymesh.transport._publishing.neighbours import Opened, Wanted
@@ -25,7 +26,6 @@ from raymesh.transport._publishing.plan_cache import Outdated
 from raymesh.transport._publishing.requests import digest_of, distinct_skeletons
 from raymesh.transport._publishing.state import PublishingState
 from raymesh.transport._publishing.wants import Wants, irregular_leaves, want_everything, want_into
-from raymesh.transport._publishing.write_guard import WriteGuard
 from raymesh.transport._values.packed import PackedValue
 from raymesh.transport._values.stored_state import StoredState
 
@@ -55,7 +55,7 @@ def restore_unsharded(stored: StoredState, into: PackedValue, partial: bool, thr
         plan = _plan(catalog, wants, frozenset({0}))
     opened, skeletons = {0: Opened(room, start)}, {0: len(skeleton)}
     reading = Reading(1, catalog, wants, plan.read, opened, skeletons, threads)
-    return fill_into(reading, into, WriteGuard())
+    return fill_into(reading, into, FetchGuard())
 
 
 class Restorer:
@@ -90,8 +90,8 @@ class Restorer:
         try:
             reading = Reading(1, catalog, wants, plan.read, opened, skeletons, threads)
             if into is None:
-                return fill_new(reading, local.host.device_type, None, WriteGuard())
-            return fill_into(reading, into, WriteGuard())
+                return fill_new(reading, local.host.device_type, None, FetchGuard())
+            return fill_into(reading, into, FetchGuard())
         finally:
             on_loop(state.endpoint.loop, until.close)
 

@@ -17,6 +17,7 @@ from raymesh.transport._commits.part_files import DamagedPart, read_part, write_
 from raymesh.transport._commits.parts import describe_part
 from raymesh.transport._commits.restoring import Restorer, restore_unsharded
 from raymesh.transport._memory.segments import Segment
+from raymesh.transport._memory.threads import copying_threads
 from raymesh.transport._messaging.protocol import Holding
 from raymesh.transport._publishing.capture import fill_snapshot, plan_snapshot
 from raymesh.transport._publishing.layout import Layout
@@ -24,7 +25,6 @@ from raymesh.transport._publishing.plan_cache import Outdated
 from raymesh.transport._publishing.state import PublishingState
 from raymesh.transport._values.packed import PackedValue
 from raymesh.transport._values.split import splitter
-from raymesh.transport._values.staging import copying_threads
 from raymesh.transport._values.stored_state import StoredState, dump_state, load_state
 
 T = TypeVar("T")

@@ -6,6 +6,7 @@ view through NumPy. Each function says who holds the memory meanwhile; for a ten
 """
 
 import ctypes
+import mmap
 import os
 import sys
 from collections.abc import Sequence
@@ -14,6 +15,8 @@ from typing import Any, NamedTuple
 from raymesh._libc import libc
 
 _ADDRESS_SPACE = memoryview((ctypes.c_ubyte * sys.maxsize).from_address(0)).cast("B")
+_NEW_BUFFER = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t)
+_HUGE_FROM = 4 * 1024 * 1024
 
 USER_SPACE = (4096, 2**57 - 8192)
 """The start and size of all that a process can map: 47 bits on x86-64, 48 on arm64, 57 at most."""
@@ -59,6 +62,23 @@ def start_of_buffer(memory: Any) -> int:
     return _address_of(memoryview(memory))
 
 
+def writable_views(buffers: Sequence[Any]) -> list[memoryview]:
+    """Bare views of those that aren't empty, which the caller holds. Libraries warn of others."""
+    return [bare_view(start_of_buffer(each), len(each)) for each in buffers if len(each)]
+
+
+def unfilled_buffer(size: int, *, readonly: bool) -> Any:
+    """A new `bytes` or `bytearray`, to be filled by address before anybody else sees it."""
+    name = "PyBytes_FromStringAndSize" if readonly else "PyByteArray_FromStringAndSize"
+    buffer = _NEW_BUFFER((name, ctypes.pythonapi))(None, size)
+    if size >= _HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
+        start = start_of_buffer(buffer)
+        skipped = -start % mmap.PAGESIZE
+        pages = ctypes.c_void_p(start + skipped), ctypes.c_size_t(size - skipped)
+        libc.madvise(*pages, mmap.MADV_HUGEPAGE)  # Small pages are several times slower to get.
+    return buffer
+
+
 class Regions(NamedTuple):
     """Memory for a library that goes by addresses. They are valid while this is held."""
 
@@ -69,7 +89,15 @@ class Regions(NamedTuple):
 
 def regions_of(buffers: Sequence[memoryview], owner: object) -> Regions:
     """`owner` holds the memory behind the buffers, which may be bare views."""
-    return Regions([(_address_of(buffer), len(buffer)) for buffer in buffers], owner)
+    return Regions(list(zip(starts_of_buffers(buffers), map(len, buffers), strict=True)), owner)
+
+
+def starts_of_buffers(buffers: Sequence[memoryview]) -> list[int]:
+    """The caller holds the memory behind them. None is empty."""
+    try:
+        return list(map(ctypes.addressof, map(ctypes.c_char.from_buffer, buffers)))
+    except TypeError:  # The quick way refuses read-only memory.
+        return list(map(_address_of, buffers))
 
 
 def lend_to_pipe(pipe: int, buffers: Sequence[memoryview]) -> int:

@@ -11,9 +11,21 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from raymesh.transport._memory.write_guard import WriteGuard
+
 POOLED_FROM = 1024 * 1024
 _POOL_SECONDS = 10.0
 _POOL_FLOOR = 256 * 1024 * 1024
+
+
+class Window(list[Any]):
+    """Buffers that keep their memory alive, for back ends whose threads outlast a cancellation."""
+
+    def __init__(self, buffers: list[Any], owner: object, guard: WriteGuard | None = None) -> None:
+        super().__init__(buffers)
+        self.owner = owner
+        self.guard = guard
+        """A back end that can stop at once holds this around its writes."""
 
 
 def batches(buffers: Sequence[Any], limit: int) -> Iterator[list[Any]]:

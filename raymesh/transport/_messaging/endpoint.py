@@ -59,7 +59,7 @@ class Endpoint:
     ) -> Future[None]:
         if type(tag) is not int:
             tag = _plain_tag(tag)
-        packed = self.local.split(value)
+        packed = self.local.split(value, message=True)
         if transport is not None:
             carried = _registry.lookup(transport).devices
             for device in packed.manifest.by_device.keys() - carried:
@@ -280,6 +280,9 @@ class Endpoint:
                 return await self.local.snapshots.answer(question)
             case protocol.GetRoute():
                 return await self._puller(peer).route(question.device)
+            case protocol.WhenReady():
+                await self._outbox.until_ready(question.offer)
+                return None
             case protocol.GetAbilities():
                 return self.local.abilities()
             case protocol.Ping():

@@ -9,8 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raymesh._event_loop import on_loop
-from raymesh._future import deliver, fail
+from raymesh._future import before_end, fail, try_to_deliver
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
+from raymesh.transport._memory.devices import synchronize, wait_for_events
+from raymesh.transport._memory.write_guard import WriteGuard
 from raymesh.transport._messaging.flow_control import CREDIT, FIRST_CREDIT, MESSAGE_OVERHEAD
 from raymesh.transport._messaging.incoming import (
     NOT_SIMPLE,
@@ -22,14 +24,23 @@ from raymesh.transport._messaging.incoming import (
     sources_of,
 )
 from raymesh.transport._messaging.peer import Peer, returned_error
-from raymesh.transport._messaging.protocol import Credit, Done, Offer, Push, RankReturned, Withdraw
+from raymesh.transport._messaging.protocol import (
+    Credit,
+    Done,
+    HeadSizes,
+    Offer,
+    Push,
+    RankReturned,
+    Terms,
+    Withdraw,
+)
 from raymesh.transport._messaging.puller import Puller
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.control_socket import COUNTED_AS
 from raymesh.transport._values.into import match_into
 from raymesh.transport._values.packed import Head, PackedValue, allocate, read_manifest
 from raymesh.transport._values.pieces import RegionError
-from raymesh.transport._values.staging import copy, copy_yielding, wait_for_events
+from raymesh.transport._values.staging import copy, copy_yielding
 
 CAPACITY = 256 * 1024 * 1024
 _LINGER_FROM = 32 * 1024 * 1024
@@ -88,19 +99,22 @@ class Inbox:
         if queue.recvs and not queue.messages and generation in (None, self._generation):
             recv = queue.recvs[0]
             if (value := open_at_once(head, data, recv)) is not NOT_SIMPLE:
-                queue.recvs.popleft()
-                give_credit(peer, cost)
-                self._hand_over(recv, value, (peer, tag, generation, head, recv.into))
-                return
+
+                def consume() -> None:
+                    queue.recvs.popleft()
+                    give_credit(peer, cost)
+
+                if self._hand_over(recv, value, (peer, tag, generation, head, recv.into), consume):
+                    return
         message = Incoming(peer, tag, generation, head, data, cost)
         self._file(message)
         if queue.messages:
             message.data = bytes(data)  # Out of the ring, which the sender may reuse.
 
     def on_offer(self, peer: Peer, offer: Offer) -> None:
-        tag, generation, head, number, forced = offer
-        message = Incoming(peer, tag, generation, head, offer=number, forced=forced)
-        self._offered[peer, number] = message
+        tag, generation, head, terms = offer
+        message = Incoming(peer, tag, generation, head, offer=terms)
+        self._offered[peer, terms.number] = message
         self._file(message)
         if message.offer is None or message.task is not None:
             return
@@ -229,7 +243,8 @@ class Inbox:
             if recv.into is None and message.offer is not None:
                 self._start(message, self._hold(message))
             elif recv.into is not None and (message.data is None or recv.into.events):
-                self._start(message, self._fill(message, recv, recv.into), recv)
+                guard = WriteGuard()
+                self._start(message, self._fill(message, recv, recv.into, guard), (recv, guard))
             else:
                 self._deliver_now(message, recv)
 
@@ -247,6 +262,7 @@ class Inbox:
         self._deliver(message, recv, packed)
 
     def _deliver(self, message: Incoming, recv: PendingRecv, packed: PackedValue) -> None:
+        packed.buffers = message.buffers
         try:
             value = packed.open()
         except ConfigError as error:
@@ -255,14 +271,19 @@ class Inbox:
                 self._remove(message)
             fail(recv.outcome, error)
             return
-        self._remove(message)
         origin = (message.peer, message.tag, message.generation, message.head, packed)
-        self._hand_over(recv, value, origin)
+        self._hand_over(recv, value, origin, functools.partial(self._remove, message))
 
-    def _hand_over(self, recv: PendingRecv, value: Any, origin: _Origin) -> None:
-        deliver(recv.outcome, value, functools.partial(self._put_back, origin))
+    def _hand_over(
+        self, recv: PendingRecv, value: Any, origin: _Origin, consume: Callable[[], None]
+    ) -> bool:
+        """If another thread has cancelled, `into` is its again, so the message must stay."""
+        undo = functools.partial(self._put_back, origin)
+        return try_to_deliver(recv.outcome, value, undo, consume)
 
-    async def _fill(self, message: Incoming, recv: PendingRecv, into: PackedValue) -> None:
+    async def _fill(
+        self, message: Incoming, recv: PendingRecv, into: PackedValue, guard: WriteGuard
+    ) -> None:
         await self._complete_head(message)
         try:
             packed = match_into(message.head, into)
@@ -271,10 +292,13 @@ class Inbox:
             return
         if message.offer is None:
             await wait_for_events(packed.events)
-            await copy_yielding(sources_of(message), packed.carried())
+            await copy_yielding(sources_of(message), packed.carried(), guard)
         else:
-            await self._pull(message, message.offer, packed)
+            await self._pull(message.peer, message.offer, packed, guard)
         packed.stop_unless_intact()
+        if packed.extra_copies:
+            with guard.writing():
+                packed.make_extra_copies()
         message.task = None
         self._deliver(message, recv, packed)
 
@@ -282,30 +306,36 @@ class Inbox:
         assert message.offer is not None
         await self._complete_head(message)
         packed = self._allocate(message.head)
-        await self._pull(message, message.offer, packed)
+        await self._pull(message.peer, message.offer, packed, WriteGuard())
         message.held = packed
         self._release_sender(message)
 
     async def _complete_head(self, message: Incoming) -> None:
-        if message.offer is not None and isinstance(message.head[0], int):
+        if message.offer is not None and isinstance(message.head, HeadSizes):
             puller = self._puller(message.peer)
-            message.head = await puller.pull_head(message.offer, message.head, message.forced)
+            message.head, message.buffers = await puller.pull_head(message.offer, message.head)
 
-    async def _pull(self, message: Incoming, offer: int, packed: PackedValue) -> None:
+    async def _pull(self, peer: Peer, terms: Terms, packed: PackedValue, guard: WriteGuard) -> None:
         if packed.events:
             await wait_for_events(packed.events)
-        puller = self._puller(message.peer)
+        puller = self._puller(peer)
         for part in packed.manifest.by_device:
-            await puller.pull(offer, part, packed.carried(part), packed, part, message.forced)
+            await puller.pull(terms, part, packed.carried(part), packed, guard, part)
 
     def _allocate(self, head: Head) -> PackedValue:
         return allocate(head, self._local.host.device_type, self._local.pool)
 
     def _start(
-        self, message: Incoming, work: Coroutine[Any, Any, None], recv: PendingRecv | None = None
+        self,
+        message: Incoming,
+        work: Coroutine[Any, Any, None],
+        filling: tuple[PendingRecv, WriteGuard] | None = None,
     ) -> None:
+        recv, guard = filling or (None, None)
+
         def stop(_: object) -> None:
-            if message.task is task:
+            if message.task is task and guard is not None:
+                guard.stop()  # For an end that was under way before the guard existed.
                 on_loop(self._loop, task.cancel)
 
         def on_end(_: object) -> None:
@@ -325,8 +355,9 @@ class Inbox:
         task = message.task = self._loop.create_task(work, context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(on_end)
-        if recv is not None:
+        if recv is not None and guard is not None:
             recv.busy = True
+            before_end(recv.outcome, guard.stop)
             recv.outcome.add_done_callback(stop)
 
     def _give_up(self, message: Incoming, error: BaseException) -> None:
@@ -335,10 +366,11 @@ class Inbox:
             problem = f"{self._local.address} can't take a message: {error!r}"
         queue = self._queue(message.peer, message.tag)
         awaited = bool(queue.messages) and queue.messages[0] is message
+        forced = message.offer is not None and message.offer.forced is not None
         self._release_sender(message, TransportError(problem))
         self._remove(message)
         # A sender that forced a transport can send again without it, so its receiver waits on.
-        if awaited and message.forced is None:
+        if awaited and not forced:
             for recv in list(queue.recvs):
                 if fail(recv.outcome, TransportError(problem)):
                     break
@@ -371,8 +403,8 @@ class Inbox:
 
     def _release_sender(self, message: Incoming, error: RaymeshError | None = None) -> None:
         if message.offer is not None:
-            message.peer.post(Done(message.offer, error))
-            del self._offered[message.peer, message.offer]
+            message.peer.post(Done(message.offer.number, error))
+            del self._offered[message.peer, message.offer.number]
             message.offer = None
 
     def _remove(self, message: Incoming) -> None:
@@ -391,11 +423,13 @@ class Inbox:
     def _put_back(self, origin: _Origin, _value: Any) -> None:
         """Make a value that its receiver never saw the next message again. Runs on any thread."""
         peer, tag, generation, head, packed = origin
+        buffers = packed.buffers if packed else ()
         if packed is None:
             packed = PackedValue(head, [], [], [])
         elif packed.filling or packed.into is not None:
             # Copied now, as `into` may be reused, and outside the pool, which is the loop's.
             theirs, packed = packed, allocate(packed.head, self._local.host.device_type, None)
+            synchronize(packed.events)
             copy(theirs.carried(), packed.carried())
-        message = Incoming(peer, tag, generation, packed.head, held=packed)
+        message = Incoming(peer, tag, generation, packed.head, held=packed, buffers=buffers)
         on_loop(self._loop, functools.partial(self._file, message, first=True))

@@ -2,14 +2,14 @@
 
 import asyncio
 import pickle
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from raymesh._future import Future
 from raymesh.transport._memory.buffers import scatter
 from raymesh.transport._messaging.peer import Peer
-from raymesh.transport._messaging.protocol import Credit
+from raymesh.transport._messaging.protocol import Credit, HeadSizes, Terms
 from raymesh.transport._values.packed import Head, PackedValue, read_manifest
 from raymesh.transport._values.staging import Item
 
@@ -26,9 +26,10 @@ class Incoming:
     head: Any
     data: bytes | memoryview | None = None
     credit: int = 0
-    offer: int | None = None
-    forced: str | None = None
+    offer: Terms | None = None
     held: PackedValue | None = None
+    buffers: Sequence[Any] = ()
+    """The large ones that were pulled with the head."""
     room: int = 0
     """What it takes of the inbox's capacity."""
     task: "asyncio.Task[None] | None" = None
@@ -68,9 +69,10 @@ def give_credit(peer: Peer, cost: int) -> None:
 
 
 def size_of(message: Incoming) -> int:
-    if isinstance(message.head[0], int):
-        return int(sum(message.head))
-    return len(message.head[0]) + read_manifest(message.head[1]).nbytes
+    if isinstance(message.head, HeadSizes):
+        return sum(size for size, _ in message.head.parts) + message.head.nbytes
+    skeleton, manifest = message.head
+    return len(skeleton) + sum(map(len, message.buffers)) + read_manifest(manifest).nbytes
 
 
 def sources_of(message: Incoming) -> list[Item]:

@@ -11,7 +11,8 @@ from raymesh._event_loop import on_loop
 from raymesh._future import FINISHED, Future, fail, finish
 from raymesh.errors import RaymeshError
 from raymesh.transport._interface import Channel, SharingChannel
-from raymesh.transport._memory.buffers import batches
+from raymesh.transport._memory.addresses import writable_views
+from raymesh.transport._memory.devices import wait_for_events
 from raymesh.transport._memory.shared import reserve
 from raymesh.transport._messaging import push_ring
 from raymesh.transport._messaging.flow_control import CREDIT, MESSAGE_OVERHEAD
@@ -24,7 +25,7 @@ from raymesh.transport._messaging.protocol import (
     ChannelRequest,
     CloseChannel,
     Done,
-    HeadOrSizes,
+    HeadSizes,
     MapSegment,
     Offer,
     Pull,
@@ -32,21 +33,17 @@ from raymesh.transport._messaging.protocol import (
     ReadChunks,
     RingClosed,
     Sent,
+    Terms,
     Withdraw,
 )
-from raymesh.transport._messaging.state import LocalState, Window
+from raymesh.transport._messaging.state import LocalState
+from raymesh.transport._messaging.windows import send_windows
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.wire import Wire
 from raymesh.transport._values.packed import Head, PackedValue
-from raymesh.transport._values.staging import WINDOW, Item, readable, wait_for_events
+from raymesh.transport._values.staging import Item, Staged, readable
 
 _MAX_HEAD = 1024 * 1024
-
-
-def head_or_sizes(head: Head) -> HeadOrSizes:
-    """A long head doesn't fit a frame, and is pulled like a tensor."""
-    sizes = len(head[0]), len(head[1])
-    return head if sum(sizes) <= _MAX_HEAD else sizes
 
 
 def is_sent_from_a_copy(items: list[Item], device: str) -> bool:
@@ -97,6 +94,7 @@ class Outbox:
         data: bytes | int | None = None
         if (
             manifest.on_host
+            and not packed.buffers
             and cost - nbytes <= SMALL_MESSAGE
             and peer.credit.outstanding + cost <= CREDIT
         ):
@@ -114,7 +112,10 @@ class Outbox:
         if data is None:
             outcome: Future[None] = Future()
             number = self._offer(PendingOffer(peer, packed, caller or outcome, generation))
-            peer.post(Offer(tag, generation, head_or_sizes(head), number, forced))
+            staged = Staged in map(type, packed.items)
+            pending = not all(event.query() for event in packed.events)
+            terms = Terms(number, forced, staged, pending)
+            peer.post(Offer(tag, generation, _head_or_sizes(packed), terms))
             if caller is None:
                 packed.pin(outcome)  # While the offer is on its way.
             return caller or outcome
@@ -130,6 +131,10 @@ class Outbox:
         self._offers[number] = offer
         offer.outcome.add_done_callback(lambda _: on_loop(self._loop, self._withdraw, number))
         return number
+
+    async def until_ready(self, number: int) -> None:
+        if offer := self._offers.get(number):
+            await wait_for_events(offer.packed.events)
 
     def is_sending_to(self, peer: Peer) -> bool:
         return any(offer.peer is peer for offer in self._offers.values())
@@ -166,6 +171,7 @@ class Outbox:
 
     def on_done(self, done: Done) -> None:
         if offer := self._offers.pop(done.offer, None):
+            offer.packed.buffers = ()  # While it is viewed, a `bytearray` can't be resized.
             if done.error is None:
                 finish(offer.outcome, None)
             else:
@@ -215,17 +221,13 @@ class Outbox:
         if offer is None or not offer.packed.is_intact():
             return False
         offer.server = asyncio.current_task()
-        if offer.packed.events:
-            await wait_for_events(offer.packed.events)
         items = _items_of(offer.packed, pull.part)
         if copied := is_sent_from_a_copy(items, device):
             items = [memoryview(bytearray(each)) for each in readable(items)]
             if not self._is_valid(offer, number):
                 return False
-        for count, window in enumerate(batches(items, WINDOW)):
-            if count:
-                await asyncio.sleep(0)
-            await channel.send(Window(readable(window, device), offer.packed))
+        owner = offer.packed, offer.packed.buffers
+        await send_windows(channel, device, items, pull.window, owner)
         offer.server = None
         if not copied:
             if not self._is_valid(offer, number):
@@ -256,7 +258,14 @@ def _share_ring(channel: Channel, transport: str) -> push_ring.PushRing:
         os.close(descriptor)
 
 
+def _head_or_sizes(packed: PackedValue) -> Head | HeadSizes:
+    if not packed.buffers and sum(map(len, packed.head)) <= _MAX_HEAD:
+        return packed.head
+    parts = [memoryview(each) for each in (*packed.head, *packed.buffers)]
+    return HeadSizes([(len(each), each.readonly) for each in parts], packed.manifest.nbytes)
+
+
 def _items_of(packed: PackedValue, part: str) -> list[Item]:
     if part == HEAD:
-        return [memoryview(bytearray(each)) for each in packed.head if each]
+        return list(writable_views([*packed.head, *packed.buffers]))
     return packed.carried(part)

@@ -17,9 +17,6 @@ from raymesh.transport._values.packed import Head
 
 T = TypeVar("T")
 
-HeadOrSizes = Head | tuple[int, int]
-"""A head that is too long for a frame is named by its sizes, and pulled like a tensor."""
-
 HEAD, RING = "head", "ring"
 """The parts that a `Pull` can ask for, besides the leaves of one device type."""
 
@@ -78,15 +75,34 @@ class RingClosed(NamedTuple):
 # Any other is offered and pulled.
 
 
+class HeadSizes(NamedTuple):
+    """Stands for a head that is too long for a frame, or has large buffers. They are pulled."""
+
+    parts: list[tuple[int, bool]]
+    """The size of the skeleton, the manifest and each buffer, and whether it is read-only."""
+    nbytes: int
+    """Of the value's tensors."""
+
+
+class Terms(NamedTuple):
+    """What a receiver must know of an offer to pull it."""
+
+    number: int
+    forced: str | None
+    """The transport that the user named."""
+    staged: bool
+    """Whether the sender has to copy some of the value before a channel can take it."""
+    pending: bool
+    """Whether the sender's device is still computing the value. `WhenReady` waits for that."""
+
+
 class Offer(NamedTuple):
     """Sender to receiver: a value to pull. Answered by any number of `Pull`s, and then `Done`."""
 
     tag: Hashable
     generation: int | None
-    head: HeadOrSizes
-    number: int
-    forced: str | None
-    """The transport that the user named."""
+    head: Head | HeadSizes
+    terms: Terms
 
 
 class Pull(NamedTuple):
@@ -98,6 +114,8 @@ class Pull(NamedTuple):
     channel: str
     offer: int
     part: str
+    window: int = 0
+    """The most bytes in one call of the channel."""
 
 
 class Sent(NamedTuple):
@@ -248,6 +266,13 @@ class GetRoute(Question[Route]):
     device: str
 
 
+@dataclass(frozen=True)
+class WhenReady(Question[None]):
+    """Receiver to sender. Answered once the offer's value has been computed, or it is over."""
+
+    offer: int
+
+
 class GetAbilities(Question[Abilities]):
     """Receiver to sender, before it negotiates a route."""
 
@@ -256,7 +281,7 @@ class Ping(Question[None]):
     """Receiver to sender: tells a failing transport from a busy or dead peer."""
 
 
-AnyQuestion = Hold | Gather | GetRoute | GetAbilities | Ping
+AnyQuestion = Hold | Gather | GetRoute | WhenReady | GetAbilities | Ping
 
 
 class Ask(NamedTuple):

@@ -6,11 +6,13 @@ import itertools
 import secrets
 import time
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from raymesh.errors import RaymeshError, TransportError
 from raymesh.transport._interface import Channel, SharingChannel
-from raymesh.transport._memory.buffers import batches
+from raymesh.transport._memory.addresses import unfilled_buffer, writable_views
+from raymesh.transport._memory.write_guard import WriteGuard
 from raymesh.transport._messaging import push_ring
 from raymesh.transport._messaging.negotiation import Negotiation, Route
 from raymesh.transport._messaging.outbox import is_sent_from_a_copy
@@ -23,23 +25,28 @@ from raymesh.transport._messaging.protocol import (
     CloseChannel,
     DropTransport,
     GetAbilities,
-    HeadOrSizes,
+    HeadSizes,
     Ping,
     Pull,
     RingMapped,
     Sent,
+    Terms,
+    WhenReady,
 )
 from raymesh.transport._messaging.push_ring import MappedMemory
-from raymesh.transport._messaging.state import LocalState, Window
+from raymesh.transport._messaging.state import LocalState
+from raymesh.transport._messaging.windows import receive_windows
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.wire import Wire
 from raymesh.transport._values.packed import Head, PackedValue
-from raymesh.transport._values.staging import WINDOW, Item, writable
+from raymesh.transport._values.staging import WINDOW, Item, Staged
 
 STALL_TICKS = 12
 """A transport has failed when it moves nothing for this many ticks while the peer answers."""
 _RETRY_DROPPED_TICKS = 60
 _MAX_WITHDRAWALS = 8
+_WINDOW_IN_PLACE = 1024 * 1024 * 1024
+"""Copying threads stand still between windows, so where none takes memory there are few."""
 _STALLED = "it stalled"
 
 
@@ -77,33 +84,34 @@ class Puller:
 
     async def route(self, device: str) -> Route:
         """The route, proved by opening its channel."""
+        note = ""
 
-        async def nothing(_inbound: _Inbound, _channel: Channel) -> None:
-            pass
+        async def take_note(_inbound: _Inbound, channel: Channel) -> None:
+            nonlocal note
+            note = channel.note if isinstance(channel, SharingChannel) else ""
 
-        return await self._with_fallback(device, None, nothing)
+        route = await self._with_fallback(device, None, take_note)
+        return replace(route, reason=f"{route.reason}; {note}") if note else route
 
     async def pull(
         self,
-        offer: int,
+        terms: Terms,
         part: str,
         items: list[Item],
         owner: object,
+        guard: WriteGuard,
         device: str = "cpu",
-        forced: str | None = None,
     ) -> None:
         async def transfer(inbound: _Inbound, channel: Channel) -> None:
             began = time.perf_counter()
-            self._peer.post(Pull(inbound.id, offer, part))
+            in_place = part == HEAD or not (terms.staged or Staged in map(type, items))
+            size = _WINDOW_IN_PLACE if in_place and isinstance(channel, SharingChannel) else WINDOW
+            self._peer.post(Pull(inbound.id, terms.number, part, size))
             if isinstance(owner, PackedValue):
                 owner.stop_unless_intact()  # While the request is on its way.
-            for count, window in enumerate(batches(items, WINDOW)):
-                if count:
-                    await asyncio.sleep(0)
-                buffers, complete = writable(window, inbound.device)
-                await channel.recv(Window(buffers, owner))
-                complete()
-                self._idle_ticks = 0
+            await receive_windows(
+                channel, inbound.device, items, size, owner, guard, self._reset_stall
+            )
             if not is_sent_from_a_copy(items, inbound.device):
                 await inbound.sent.acquire()
             nbytes = sum(map(len, items))
@@ -112,16 +120,16 @@ class Puller:
             if isinstance(channel, SharingChannel) and nbytes <= push_ring.LARGEST:
                 await self._map_ring(inbound, channel)
 
-        await self._with_fallback(device, forced, transfer)
+        if terms.pending and part != HEAD:
+            # Not in a transfer, where a busy stream would pass for a stall and hold up the others.
+            await self._peer.ask(WhenReady(terms.number))
+        await self._with_fallback(device, terms.forced, transfer)
 
-    async def pull_head(self, offer: int, head: HeadOrSizes, forced: str | None) -> Head:
-        """The head itself, where only its sizes were sent."""
-        if not isinstance(head[0], int):
-            return head
-        skeleton, manifest = map(bytearray, head)
-        items: list[Item] = [memoryview(each) for each in (skeleton, manifest) if each]
-        await self.pull(offer, HEAD, items, items, forced=forced)
-        return bytes(skeleton), bytes(manifest)
+    async def pull_head(self, terms: Terms, sizes: HeadSizes) -> tuple[Head, list[Any]]:
+        """The head, and the value's large buffers."""
+        parts = [unfilled_buffer(size, readonly=readonly) for size, readonly in sizes.parts]
+        await self.pull(terms, HEAD, list(writable_views(parts)), parts, WriteGuard())
+        return (parts[0], parts[1]), parts[2:]
 
     async def use_channel(
         self, use: Callable[[str, Channel], Awaitable[None]], forced: str | None = None
@@ -140,6 +148,9 @@ class Puller:
         assert self._active is not None
         self._idle_ticks = 0
         self._peer.count(self._active[0].name, nbytes)
+
+    def _reset_stall(self) -> None:
+        self._idle_ticks = 0
 
     async def _map_ring(self, inbound: _Inbound, channel: SharingChannel) -> None:
         """Once small pulls recur, and only if this transport is the route and not just forced."""

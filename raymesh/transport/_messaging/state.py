@@ -18,14 +18,6 @@ from raymesh.transport._values.packed import PackedValue
 from raymesh.transport._values.split import splitter
 
 
-class Window(list[Any]):
-    """Buffers that keep their memory alive, for back ends whose threads outlast a cancellation."""
-
-    def __init__(self, buffers: list[Any], owner: object) -> None:
-        super().__init__(buffers)
-        self.owner = owner
-
-
 class SnapshotHandlers(Protocol):
     """What answers for published values. Each `peer` is a `Peer`."""
 

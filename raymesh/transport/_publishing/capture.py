@@ -6,11 +6,13 @@ import sys
 from typing import NamedTuple
 
 from raymesh.transport._memory.addresses import bare_view
+from raymesh.transport._memory.devices import synchronize
 from raymesh.transport._memory.segments import Segment
+from raymesh.transport._memory.threads import run_in_threads
 from raymesh.transport._publishing.layout import Layout
 from raymesh.transport._values import tensors
 from raymesh.transport._values.packed import PackedValue
-from raymesh.transport._values.staging import WINDOW, Staged, copy_item, run_in_threads
+from raymesh.transport._values.staging import WINDOW, Staged, copy_item
 from raymesh.transport._values.tensors import Spec
 
 
@@ -55,8 +57,7 @@ def plan_snapshot(packed: PackedValue, layout: Layout) -> SnapshotPlan:
 
 
 def fill_snapshot(segment: Segment, packed: PackedValue, plan: SnapshotPlan, threads: int) -> None:
-    for event in packed.events:
-        event.synchronize()
+    synchronize(packed.events)
     skeleton = packed.head[0]
     run_in_threads(segment.allocation_steps(plan.size), threads)
     memory = bare_view(segment.start, plan.size)

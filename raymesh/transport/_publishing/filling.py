@@ -6,11 +6,13 @@ from typing import Any, NamedTuple
 
 from raymesh.transport._memory.addresses import start_of_buffer, start_of_leaf
 from raymesh.transport._memory.buffers import Pool
+from raymesh.transport._memory.devices import synchronize
+from raymesh.transport._memory.threads import run_in_threads
 from raymesh.transport._publishing.catalog import Catalog
+from raymesh.transport._publishing.fetch_guard import FetchGuard
 from raymesh.transport._publishing.neighbours import Opened
 from raymesh.transport._publishing.plan import ReadPlan
 from raymesh.transport._publishing.wants import Wants
-from raymesh.transport._publishing.write_guard import WriteGuard
 from raymesh.transport._values import tensors
 from raymesh.transport._values.moves import Move, make_moves
 from raymesh.transport._values.packed import (
@@ -21,7 +23,6 @@ from raymesh.transport._values.packed import (
     parts_around_own,
     read_manifest,
 )
-from raymesh.transport._values.staging import run_in_threads
 
 _DICTIONARIES = (dict, OrderedDict, defaultdict)
 _ATOMS = (type(None), bool, int, float, str, bytes)
@@ -40,7 +41,7 @@ class Reading(NamedTuple):
     threads: int
 
 
-def fill_into(reading: Reading, into: PackedValue, guard: WriteGuard) -> Any:
+def fill_into(reading: Reading, into: PackedValue, guard: FetchGuard) -> Any:
     into.stop_unless_intact()
     with guard.writing():  # Before and after, for a fetch that ends in between.
         into.mark_written()
@@ -63,7 +64,7 @@ def fill_into(reading: Reading, into: PackedValue, guard: WriteGuard) -> Any:
     return into.value if into.value is not None and _is_same(value, into.value) else value
 
 
-def fill_new(reading: Reading, device_type: str, pool: Pool | None, guard: WriteGuard) -> Any:
+def fill_new(reading: Reading, device_type: str, pool: Pool | None, guard: FetchGuard) -> Any:
     specs = read_manifest(reading.wants.manifest).specs
     given = {
         leaf: tensors.over(reading.opened[holder].memory, offset, specs[leaf])
@@ -78,10 +79,9 @@ def fill_new(reading: Reading, device_type: str, pool: Pool | None, guard: Write
     return functools.reduce(_merged, values)
 
 
-def _copy(reading: Reading, target: PackedValue, guard: WriteGuard) -> dict[int, bytes]:
+def _copy(reading: Reading, target: PackedValue, guard: FetchGuard) -> dict[int, bytes]:
     """Returns the skeletons."""
-    for event in target.events:
-        event.synchronize()
+    synchronize(target.events)
     rooms = {part: bytearray(reading.catalog.wholes[part].shape[0]) for part in reading.skeletons}
     starts = target.starts or list(map(start_of_leaf, target.leaves))
     starts = [*starts, *map(start_of_buffer, rooms.values())]

@@ -8,6 +8,7 @@ import time
 from raymesh._future import Future, all_of, shield
 from raymesh._tasks import in_thread
 from raymesh.errors import MemberLostError
+from raymesh.transport._memory.threads import copying_threads, run_in_threads
 from raymesh.transport._messaging.protocol import Hold, Holding, Unavailable
 from raymesh.transport._publishing.catalog import Catalog
 from raymesh.transport._publishing.deltas import FAST_LINK
@@ -26,7 +27,6 @@ from raymesh.transport._publishing.snapshots import Snapshot
 from raymesh.transport._publishing.state import PublishingState
 from raymesh.transport._publishing.streams import Inflow
 from raymesh.transport._values.moves import make_moves
-from raymesh.transport._values.staging import copying_threads, run_in_threads
 
 _STREAMS = 4
 """At once, for one share. Hosts take them in one order, so no two wait for each other."""

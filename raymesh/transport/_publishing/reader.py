@@ -14,6 +14,7 @@ from raymesh.errors import ConfigError, MemberLostError, TransportError
 from raymesh.transport._messaging.protocol import Hold, Holding, Unavailable
 from raymesh.transport._net.address import Address
 from raymesh.transport._publishing.catalog import Catalog
+from raymesh.transport._publishing.fetch_guard import FetchGuard
 from raymesh.transport._publishing.filling import Reading, fill_into, fill_new
 from raymesh.transport._publishing.keeper import Keeper
 from raymesh.transport._publishing.layout import Layout, layout_of
@@ -40,7 +41,6 @@ from raymesh.transport._publishing.wants import (
     want_everything,
     want_into,
 )
-from raymesh.transport._publishing.write_guard import WriteGuard
 from raymesh.transport._values.packed import PackedValue
 
 _MAX_ATTEMPTS = 32
@@ -55,7 +55,7 @@ class Fetch:
     partial: bool
     cast: bool
     copy: bool
-    guard: WriteGuard
+    guard: FetchGuard
     threads: int
     unreachable: set[str] = field(default_factory=set)
     incomplete: int = 0

@@ -17,18 +17,18 @@ from raymesh._collector import collector_paused
 from raymesh._event_loop import run_forever, running_loop
 from raymesh._future import Future, chain, fail, failure_in, finish, ignore_failure
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
+from raymesh.transport._memory.threads import copying_threads
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.control_socket import BusyPoll
+from raymesh.transport._publishing.fetch_guard import FetchGuard
 from raymesh.transport._publishing.keeper import Keeper
 from raymesh.transport._publishing.publisher import Publisher
 from raymesh.transport._publishing.reader import Fetch, Reader
 from raymesh.transport._publishing.requests import DirectoryLink, Leave, Release, Round, Unpublish
 from raymesh.transport._publishing.server import SnapshotServer
 from raymesh.transport._publishing.state import PublishingState
-from raymesh.transport._publishing.write_guard import WriteGuard
 from raymesh.transport._values.packed import PackedValue
-from raymesh.transport._values.staging import copying_threads
 
 T = TypeVar("T")
 
@@ -112,7 +112,7 @@ class PublishingService:
         copy: bool = True,
     ) -> Future[T]:
         """`result` is given the value and its version. `watch` may fail the future that it gets."""
-        guard = WriteGuard()
+        guard = FetchGuard()
 
         async def run(fetch: Fetch) -> T:
             return result(*await self._reader.fetch(fetch))
@@ -196,7 +196,7 @@ def _threads(together: Together | None) -> int:
     return copying_threads(together.local_size if together else 1)
 
 
-def _explain(fetching: Future[Any], outcome: Future[Any], guard: WriteGuard) -> None:
+def _explain(fetching: Future[Any], outcome: Future[Any], guard: FetchGuard) -> None:
     error = failure_in(ignore_failure(fetching))
     if error is None or fetching.cancelled():
         return

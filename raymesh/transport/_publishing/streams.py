@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from raymesh._event_loop import Signal
 from raymesh.transport._interface import Channel
 from raymesh.transport._memory.addresses import bare_view
+from raymesh.transport._memory.buffers import Window
 from raymesh.transport._memory.segments import Segment
 from raymesh.transport._memory.strided import gather_views, is_flat, scatter_views
 from raymesh.transport._messaging.protocol import Chunk, ReadChunks
-from raymesh.transport._messaging.state import Window
 from raymesh.transport._publishing.deltas import DeltaDecoder, DeltaEncoder
 from raymesh.transport._values.staging import WINDOW
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from raymesh.transport._memory.addresses import bare_view
 from raymesh.transport._memory.strided import View, array_at, copy_view
-from raymesh.transport._values.staging import side_stream
+from raymesh.transport._values.staging import copying
 from raymesh.transport._values.tiles import Overlap, Tile, narrow
 
 _WINDOW = 8 * 1024 * 1024
@@ -99,7 +99,7 @@ def _convert_tensor(leaf: Any, target: View, start: int, source: View, dtype: st
     span = source.end - source.offset
     memory = torch.frombuffer(bare_view(start + source.offset, span), dtype=getattr(torch, dtype))
     elements = memory.as_strided(source.shape, [each // source.run for each in source.strides])
-    with side_stream(leaf):
+    with copying(leaf):
         strides = [each // target.run for each in target.strides]
         offset = leaf.storage_offset() + target.offset // target.run
         leaf.detach().as_strided(target.shape, strides, offset).copy_(elements)

@@ -1,6 +1,7 @@
 """Reads a skeleton without running it: where its leaves lie, each named by a path."""
 
 import io
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -36,7 +37,7 @@ class Outline(NamedTuple):
 def outline_of(skeleton: bytes, regions: Sequence[Region | None] = ()) -> Outline:
     """`regions` are those of a skeleton with numbered pieces."""
     outline = Outline({}, {}, {})
-    outliner = _Outliner(io.BytesIO(skeleton))
+    outliner = _Outliner(io.BytesIO(skeleton), buffers=itertools.repeat(b""))
     outliner.parts = _PARTS | {"piece": lambda local, number, _: _held(local, regions[number])}
     seen: set[int] = set()
     pending: list[_Visit] = [("value", outliner.load(), None, False, "value")]

@@ -12,11 +12,12 @@ from raymesh._future import Future
 from raymesh.errors import ConfigError
 from raymesh.transport._memory.addresses import start_of
 from raymesh.transport._memory.buffers import Pool
+from raymesh.transport._memory.devices import fence
 from raymesh.transport._memory.pins import Pin
 from raymesh.transport._values import pieces, tensor_kinds, tensors
 from raymesh.transport._values.contents import contents
 from raymesh.transport._values.slices import Slice, rebuild_slice
-from raymesh.transport._values.staging import Item, Staged, fence
+from raymesh.transport._values.staging import Item, Staged
 from raymesh.transport._values.tensors import Spec
 
 Head = tuple[bytes, bytes]
@@ -59,6 +60,8 @@ class PackedValue:
 
     extra_copies: Sequence[Callable[[], None]] = ()
     """Still to make, where a carried leaf fills several tensors, or a part of it fills one."""
+    buffers: Sequence[Any] = ()
+    """Large `bytes` and the like, which a message's skeleton leaves out."""
     spares: Sequence[Any] = ()
     """The memory of those items that aren't a leaf of `into`."""
     regions: Sequence[pieces.Region | None] = ()
@@ -111,10 +114,14 @@ class PackedValue:
         if not self.is_intact():
             raise asyncio.CancelledError
 
+    def make_extra_copies(self) -> None:
+        extra_copies, self.extra_copies = self.extra_copies, ()
+        for extra_copy in extra_copies:
+            extra_copy()
+
     def open(self) -> Any:
         """The value, once the carried items are filled."""
-        for extra_copy in self.extra_copies:
-            extra_copy()
+        self.make_extra_copies()
         if self.filling or self.into is not None:
             (self.into or self).mark_written()
         return self.join() if self.value is None else self.value
@@ -130,7 +137,8 @@ class PackedValue:
 
     def join(self) -> Any:
         """A new value around the leaves."""
-        return join(self.head[0], self.parts(foreign_pieces=False) if self.leaves else None)
+        parts = self.parts(foreign_pieces=False) if self.leaves else None
+        return join(self.head[0], parts, self.buffers)
 
     def parts(self, *, foreign_pieces: bool) -> dict[str, Callable[..., Any]]:
         """What the names in the skeleton stand for."""
@@ -151,11 +159,13 @@ class PackedValue:
         return any(start_of(inner) == start for _, inner in contents(outer))
 
 
-def join(skeleton: bytes, parts: dict[str, Callable[..., Any]] | None) -> Any:
+def join(
+    skeleton: bytes, parts: dict[str, Callable[..., Any]] | None, buffers: Sequence[Any] = ()
+) -> Any:
     try:
         if parts is None:
-            return pickle.loads(skeleton)
-        joiner = Joiner(io.BytesIO(skeleton))
+            return pickle.loads(skeleton, buffers=buffers)
+        joiner = Joiner(io.BytesIO(skeleton), buffers=buffers)
         joiner.parts = parts
         return joiner.load()
     except pieces.RegionError:

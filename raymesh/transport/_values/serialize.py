@@ -10,6 +10,7 @@ import pickle
 from collections.abc import Sequence
 from typing import Any
 
+from raymesh.transport._memory.devices import accelerator_type, synchronize
 from raymesh.transport._values import tensor_kinds, tensors
 from raymesh.transport._values.packed import Head, Joiner, PackedValue, allocate, read_manifest
 from raymesh.transport._values.split import splitter_class
@@ -59,20 +60,14 @@ def byte_array(buffer: Any) -> Any:
 
 
 def carried_bytes(packed: PackedValue) -> list[Any]:
-    for event in packed.events:
-        event.synchronize()
+    synchronize(packed.events)
     return readable(packed.carried())
 
 
 def _filled(head: Head, data: Sequence[Any]) -> PackedValue:
-    device_type = "cpu"
-    if not read_manifest(head[1]).on_host:
-        import torch
-
-        device_type = getattr(torch.accelerator.current_accelerator(True), "type", "cpu")
+    device_type = "cpu" if read_manifest(head[1]).on_host else accelerator_type()
     packed = allocate(head, device_type, None)
-    for event in packed.events:
-        event.synchronize()
+    synchronize(packed.events)
     copy([memoryview(each).cast("B") for each in data], packed.carried())
     return packed
 
@@ -83,7 +78,7 @@ def serializer_class(base: Any) -> Any:
         def __init__(
             self, attached: tuple[type, ...], buffers: list[pickle.PickleBuffer] | None
         ) -> None:
-            super().__init__(False, None if buffers is None else buffers.append)
+            super().__init__(False, io.BytesIO(), None if buffers is None else buffers.append)
             self.attached = attached
             self.attachments: list[Any] = []
 

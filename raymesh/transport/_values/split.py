@@ -9,13 +9,15 @@ from typing import Any
 
 from raymesh.errors import ConfigError
 from raymesh.transport._memory.addresses import bare_view, start_of, start_of_leaf
+from raymesh.transport._memory.devices import fence
 from raymesh.transport._memory.pins import check_extents
 from raymesh.transport._values import pieces, tensor_kinds, tensors
 from raymesh.transport._values.contents import contents, path_to
+from raymesh.transport._values.large_buffers import SkeletonFile, reduce_view
 from raymesh.transport._values.packed import PackedValue, leaf, load_class, piece
 from raymesh.transport._values.slices import Slice, SliceError, open_slice, rebuild_slice, region_at
 from raymesh.transport._values.split_cache import SplitCache
-from raymesh.transport._values.staging import Item, Staged, fence
+from raymesh.transport._values.staging import Item, Staged
 
 
 @functools.cache
@@ -26,9 +28,9 @@ def splitter(base: Any = pickle.Pickler, *, numbered: bool = False) -> Callable[
     """
     kind = _numbering(splitter_class(base)) if numbered else splitter_class(base)
 
-    def split(value: Any, filling: bool) -> PackedValue:
+    def split(value: Any, filling: bool, message: bool) -> PackedValue:
         try:
-            return kind(filling).split(value)  # type: ignore[no-any-return]
+            return kind(filling, SkeletonFile() if message else io.BytesIO()).split(value)  # type: ignore[no-any-return]
         except SliceError as error:
             where = path_to(value, error.piece).replace("value", "into" if filling else "value", 1)
             raise ConfigError(f"the Slice at {where} {error}") from None
@@ -50,8 +52,8 @@ def splitter_class(base: Any) -> Any:
     class Splitter(base):  # type: ignore[misc]
         fall_back = getattr(base, "reducer_override", lambda _self, _value: NotImplemented)
 
-        def __init__(self, filling: bool, buffer_callback: Any = None) -> None:
-            self.file = io.BytesIO()
+        def __init__(self, filling: bool, file: io.BytesIO, buffer_callback: Any = None) -> None:
+            self.file = file
             super().__init__(self.file, protocol=5, buffer_callback=buffer_callback)
             self.wrappers: tensor_kinds.Wrappers | None = {} if filling else None
             self.has_objects = False
@@ -71,6 +73,8 @@ def splitter_class(base: Any) -> Any:
             manifest = pickle.dumps((self.specs, aliases), 5) if self.specs else b""
             head = (self.file.getvalue(), manifest)
             packed = PackedValue(head, self.leaves, self.items, fence(self.devices))
+            if isinstance(self.file, SkeletonFile):
+                packed.buffers, self.file.buffers = self.file.buffers, []
             if self.wrappers is not None:
                 packed.filling, packed.wrappers = True, self.wrappers
                 if not self.has_objects or _is_filled_in_place(value, packed):
@@ -126,6 +130,8 @@ def splitter_class(base: Any) -> Any:
                 if self.wrappers is not None:
                     self.wrappers[id(view)] = value
                 return self.reduce_slice(view, *where)
+            if type(value) is memoryview and isinstance(self.file, SkeletonFile):
+                return reduce_view(value)
             if isinstance(value, type):
                 return self.reduce_class(value)
             if pieces.is_device_mesh(value):
@@ -172,8 +178,8 @@ def splitter_class(base: Any) -> Any:
 
 def _numbering(base: Any) -> Any:
     class NumberingSplitter(base):  # type: ignore[misc]
-        def __init__(self, filling: bool) -> None:
-            super().__init__(filling)
+        def __init__(self, filling: bool, file: io.BytesIO) -> None:
+            super().__init__(filling, file)
             self.regions: list[pieces.Region | None] = []
             self.known: dict[Any, pieces.Region | None] = {}
 

@@ -12,11 +12,12 @@ from typing import Any
 
 from raymesh.transport._memory import pins
 from raymesh.transport._memory.addresses import bare_views, start_of_leaf, starts_of_tensors
+from raymesh.transport._values.large_buffers import APART_FROM
 from raymesh.transport._values.packed import Head, PackedValue
 from raymesh.transport._values.staging import Item
 from raymesh.transport._values.tensors import plain_tensor_types
 
-_ATOMS = frozenset({type(None), bool, int, float, str, bytes})
+_ATOMS = frozenset({type(None), bool, int, float, str})
 _NONE = PackedValue((pickle.dumps(None, 5), b""), [], [], [])
 _REMEMBERED = 64
 _FACTS = [operator.attrgetter(name) for name in ("dtype", "shape", "requires_grad")]
@@ -34,17 +35,18 @@ class _Known:
 
 
 class SplitCache:
-    def __init__(self, split: Callable[[Any, bool], PackedValue]) -> None:
+    def __init__(self, split: Callable[[Any, bool, bool], PackedValue]) -> None:
         self._split = split
         # Apart, since a member often sends and receives one structure, in different tensors.
         self._sent: dict[Any, _Known] = {}
         self._filled: dict[Any, _Known] = {}
 
-    def __call__(self, value: Any, filling: bool = False) -> PackedValue:
+    def __call__(self, value: Any, filling: bool = False, message: bool = False) -> PackedValue:
+        """With `message`, large buffers stay out of the skeleton."""
         if value is None:
             return _NONE
         kind = type(value)
-        if kind in _ATOMS:
+        if kind in _ATOMS or (kind is bytes and len(value) < APART_FROM):
             return PackedValue((pickle.dumps(value, 5), b""), [], [], [])
         tensor_types = plain_tensor_types()
         try:
@@ -55,23 +57,31 @@ class SplitCache:
         except RuntimeError:  # Sparse and nested tensors have no pointer or no shape.
             found = None
         if found is None:
-            return self._split(value, filling)
-        return self._recall(value, filling, *found)
+            return self._split(value, filling, message)
+        return self._recall(value, filling, message, *found)
 
     def _recall(
-        self, value: Any, filling: bool, key: Any, tensors: list[Any], starts: list[int]
+        self,
+        value: Any,
+        filling: bool,
+        message: bool,
+        key: Any,
+        tensors: list[Any],
+        starts: list[int],
     ) -> PackedValue:
         resizes = pins.resizes
         cache = self._filled if filling else self._sent
         known = cache.get(key)
         moved = known is None or known.starts != starts
         if moved and not all(map(_IS_CPU, tensors)):  # Else the addresses show the device.
-            return self._split(value, filling)
+            return self._split(value, filling, message)
         if known is None:
             pins.watch_resizing()
-            packed = self._split(value, filling)
-            if len(packed.leaves) == len(tensors) and all(
-                map(operator.is_, packed.leaves, tensors)
+            packed = self._split(value, filling, message)
+            if (
+                not packed.buffers
+                and len(packed.leaves) == len(tensors)
+                and all(map(operator.is_, packed.leaves, tensors))
             ):
                 if len(cache) >= _REMEMBERED:
                     cache.clear()

@@ -1,20 +1,26 @@
-"""Moves tensors that a channel can't use as they are, a bounded window at a time."""
+"""Copies tensors that can't be used as they are: strided ones, and those on a device."""
 
 import asyncio
 import contextlib
-import functools
+import itertools
 import math
-import operator
-import os
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from raymesh.transport._memory.buffers import batches
 from raymesh.transport._memory.copier import Copier
+from raymesh.transport._memory.devices import (
+    empty_bytes,
+    fence,
+    own_device,
+    side_streams,
+    synchronize,
+)
 from raymesh.transport._memory.pins import check_storage, resizing
+from raymesh.transport._memory.write_guard import WriteGuard
 
 WINDOW = 16 * 1024 * 1024
+_ALIGNMENT = 16
 _copier = Copier()
 
 
@@ -37,64 +43,106 @@ class Staged:
         return Staged(self.data, self._start + start, self._start + stop)
 
     def direct(self, device: str) -> Any:
-        """These bytes as a flat tensor, if they already lie in order on such a device."""
+        """These bytes as a flat tensor, if they already lie in order on a channel's device."""
         data = self.data
-        if device == "cpu" or _is_array(data) or data.device.type != device:
+        if device == "cpu" or _is_array(data) or data.device != own_device(device):
             return None
         if not data.is_contiguous() or data.is_conj() or data.is_neg():
             return None
         import torch
 
-        return data.reshape(-1).view(torch.uint8)[self._start : self._stop]
+        # Not `reshape`, which keeps any stride of a single element, and `view` refuses that.
+        return data.as_strided([data.numel()], [1]).view(torch.uint8)[self._start : self._stop]
 
     def exchange(self, flat: Any, *, writing: bool) -> None:
         """Copy this range into `flat`, or from it when `writing`."""
+        with copying(self.data, flat):
+            self.queue(flat, writing=writing)
+
+    def queue(self, flat: Any, *, writing: bool) -> None:
+        """The same on the current streams, where the copy may still be under way afterwards."""
         with resizing:
-            if not _is_array(self.data):
-                check_storage(self.data)
-            self._exchange(flat, writing)
-
-    def _exchange(self, flat: Any, writing: bool) -> None:
-        data = _as_plain_numbers(self.data)
-        with side_stream(data, flat):
-            if _is_array(data):
-                import numpy
-
-                host = flat if isinstance(flat, memoryview) else flat.cpu().numpy()
-                elements = numpy.frombuffer(host, data.dtype)
+            if _is_array(self.data):
+                self._exchange_array(flat, writing)
             else:
-                elements = _as_tensor(flat).view(data.dtype)
-            position = 0
-            for block in _blocks(data, self._start // data.itemsize, self._stop // data.itemsize):
-                count = math.prod(block.shape)
-                part = elements[position : position + count].reshape(block.shape)
-                if writing:
-                    block[...] = part
-                else:
-                    part[...] = block
-                position += count
+                check_storage(self.data)
+                data = _as_plain_numbers(self.data)
+                # torch would conjugate on the host before the bytes have arrived there.
+                lazy = data.is_conj() or data.is_neg()
+                for block, part in self._pairs(data, _as_tensor(flat).view(data.dtype)):
+                    target, source = (block, part) if writing else (part, block)
+                    target.copy_(source, non_blocking=not lazy)
+
+    def _exchange_array(self, flat: Any, writing: bool) -> None:
+        import numpy
+
+        data = _as_plain_numbers(self.data)
+        host = flat if isinstance(flat, memoryview) else flat.cpu().numpy()
+        for block, part in self._pairs(data, numpy.frombuffer(host, data.dtype)):
+            target, source = (block, part) if writing else (part, block)
+            target[...] = source
+
+    def _pairs(self, data: Any, elements: Any) -> Iterator[tuple[Any, Any]]:
+        position = 0
+        for block in _blocks(data, self._start // data.itemsize, self._stop // data.itemsize):
+            count = math.prod(block.shape)
+            yield block, elements[position : position + count].reshape(block.shape)
+            position += count
 
 
 Item = memoryview | Staged
 
 
-def readable(window: list[Any], device: str = "cpu") -> list[Any]:
-    """The window's bytes as buffers that a channel on `device` can send."""
-    buffers, stand_ins = _stand_ins(window, device)
-    for item, flat in stand_ins:
-        item.exchange(flat, writing=False)
-    return buffers
+class StagedWindow:
+    """Items as `buffers` that a channel on `device` can use, with stand-ins where needed."""
+
+    events: Sequence[Any] = ()
+    """Work on a device that must end before the buffers are used or let go."""
+
+    def __init__(self, items: list[Any], device: str, *, pinned: bool) -> None:
+        self.buffers = items
+        self._stand_ins: list[tuple[Staged, Any]] = []
+        if device == "cpu" and Staged not in map(type, items):
+            return
+        if device != "cpu":
+            items = [each if type(each) is Staged else Staged(_as_tensor(each)) for each in items]
+        self.buffers = [each.direct(device) if type(each) is Staged else each for each in items]
+        places = [place for place, buffer in enumerate(self.buffers) if buffer is None]
+        if not places:
+            return
+        sizes = [len(items[place]) for place in places]
+        starts = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
+        if device != "cpu" or (pinned and _devices_of([items[place].data for place in places])):
+            memory, self.events = empty_bytes(starts[-1], own_device(device))
+        else:
+            import numpy
+
+            memory = numpy.empty(starts[-1], numpy.uint8).data
+        for place, start, size in zip(places, starts, sizes, strict=False):
+            flat = memory[start : start + size]
+            self._stand_ins.append((items[place], flat))
+            self.buffers[place] = flat.numpy().data if getattr(flat, "is_cpu", False) else flat
+
+    def exchange(self, *, writing: bool) -> None:
+        """Begin to fill the stand-ins from the items, or the items from them when `writing`."""
+        if self._stand_ins:
+            operands = [each for item, flat in self._stand_ins for each in (item.data, flat)]
+            with _queueing(operands) as devices:
+                try:
+                    for item, flat in self._stand_ins:
+                        item.queue(flat, writing=writing)
+                finally:
+                    self.events = fence(devices)
 
 
-def writable(window: list[Any], device: str = "cpu") -> tuple[list[Any], Callable[[], None]]:
-    """Buffers that a channel on `device` can fill, and the step that completes the window."""
-    buffers, stand_ins = _stand_ins(window, device)
-
-    def complete() -> None:
-        for item, flat in stand_ins:
-            item.exchange(flat, writing=True)
-
-    return buffers, complete
+def readable(items: list[Any]) -> list[Any]:
+    """The items' bytes in host memory."""
+    if Staged not in map(type, items):
+        return items
+    window = StagedWindow(items, "cpu", pinned=False)  # torch never frees pinned memory.
+    window.exchange(writing=False)
+    synchronize(window.events)
+    return window.buffers
 
 
 def copy_by_window(sources: Sequence[Item], targets: Sequence[Item]) -> Iterator[None]:
@@ -120,68 +168,41 @@ def copy(sources: Sequence[Item], targets: Sequence[Item]) -> None:
         pass
 
 
-def run_in_threads(jobs: Sequence[Callable[[], object]], threads: int) -> None:
-    """For a caller that is blocked meanwhile: one core can't use all of the memory's bandwidth."""
-    if threads == 1 or len(jobs) <= 2:
-        for job in jobs:
-            job()
-    else:
-        with ThreadPoolExecutor(threads) as pool:
-            list(pool.map(operator.call, jobs))
-
-
-def copying_threads(processes: int = 1) -> int:
-    """For each of that many processes that copy on this host at once."""
-    return min(max((os.cpu_count() or 1) // processes, 1), 4)
-
-
-async def copy_yielding(sources: Sequence[Item], targets: Sequence[Item]) -> None:
-    for _ in copy_by_window(sources, targets):
+async def copy_yielding(
+    sources: Sequence[Item], targets: Sequence[Item], guard: WriteGuard
+) -> None:
+    windows = copy_by_window(sources, targets)
+    while True:
+        with guard.writing():
+            if next(windows, True):
+                return
         await asyncio.sleep(0)
 
 
-def fence(devices: set[Any]) -> list[Any]:
-    """Mark the work that the caller has queued on its current streams."""
-    if not devices:
-        return []
+@contextlib.contextmanager
+def copying(*operands: Any) -> Iterator[None]:
+    """For copies between these tensors, which have ended when the block has."""
+    with _queueing(operands) as devices:
+        try:
+            yield
+        finally:
+            synchronize(fence(devices))
+
+
+@contextlib.contextmanager
+def _queueing(operands: Sequence[Any]) -> Iterator[set[Any]]:
+    if all(map(_is_array, operands)):
+        yield set()
+        return
     import torch
 
-    return [torch.accelerator.current_stream(device).record_event() for device in devices]
+    devices = _devices_of(operands)
+    with torch.inference_mode(), side_streams(devices):  # That mode may write to any tensor.
+        yield devices
 
 
-async def wait_for_events(events: list[Any]) -> None:
-    for event in events:
-        while not event.query():
-            await asyncio.sleep(0.0005)
-
-
-def _stand_ins(window: list[Any], device: str) -> tuple[list[Any], list[tuple[Staged, Any]]]:
-    if device == "cpu" and Staged not in map(type, window):
-        return window, []
-    buffers, stand_ins = [], []
-    for item in window:
-        if type(item) is memoryview:
-            if device == "cpu":
-                buffers.append(item)
-                continue
-            item = Staged(_as_tensor(item))
-        flat = item.direct(device)
-        if flat is None:
-            flat = _empty(len(item), device)
-            stand_ins.append((item, flat))
-        buffers.append(flat)
-    return buffers, stand_ins
-
-
-def _empty(size: int, device: str) -> Any:
-    if device == "cpu":
-        import numpy
-
-        return numpy.empty(size, numpy.uint8).data
-    import torch
-
-    with _stream(torch.device(device)):
-        return torch.empty(size, dtype=torch.uint8, device=device)
+def _devices_of(operands: Sequence[Any]) -> set[Any]:
+    return {each.device for each in operands if getattr(each, "is_cpu", True) is False}
 
 
 def _blocks(data: Any, start: int, stop: int) -> Iterator[Any]:
@@ -226,26 +247,3 @@ def _as_tensor(flat: Any) -> Any:
 
 def _is_array(data: Any) -> bool:
     return not hasattr(data, "is_contiguous")
-
-
-@contextlib.contextmanager
-def side_stream(*operands: Any) -> Iterator[None]:
-    """Finish device copies on a stream of our own, so they never queue behind user kernels."""
-    devices = [each.device for each in operands if getattr(each, "is_cpu", True) is False]
-    with contextlib.ExitStack() as stack:
-        if not _is_array(operands[0]):
-            import torch
-
-            stack.enter_context(torch.inference_mode())  # Allows writes to any kind of tensor.
-        if devices:
-            stream = _stream(devices[0])
-            stack.enter_context(stream)
-            stack.callback(stream.synchronize)
-        yield
-
-
-@functools.cache
-def _stream(device: Any) -> Any:
-    import torch
-
-    return torch.Stream(device)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from raymesh.errors import ConfigError
 from raymesh.transport._memory.addresses import bare_view, start_of_leaf
 from raymesh.transport._memory.buffers import POOLED_FROM, Pool
+from raymesh.transport._memory.devices import check_device, own_device
 from raymesh.transport._memory.pins import check_storage
 from raymesh.transport._values.staging import Item, Staged
 
@@ -56,6 +57,8 @@ def describe(value: Any) -> tuple[Spec, Item, Any]:
     nbytes = math.prod(shape) * value.itemsize
     array = is_plain_array(value)
     if not array:
+        if not value.is_cpu:
+            check_device(value.device)
         check_storage(value)
     strides = value.strides if array else value.stride()
     order: tuple[int, ...] | None = None
@@ -120,8 +123,8 @@ def empty(spec: Spec, device_type: str, pool: Pool | None) -> Any:
     import torch
 
     dtype = getattr(torch, spec.dtype)
-    device = spec.device if spec.device == device_type else "cpu"
-    if pool is None or device != "cpu" or spec.nbytes < POOLED_FROM:
+    device = own_device(spec.device if spec.device == device_type else "cpu")
+    if pool is None or device.type != "cpu" or spec.nbytes < POOLED_FROM:
         return torch.empty(shape, dtype=dtype, device=device)
     return torch.frombuffer(pool.take(spec.nbytes), dtype=dtype).view(shape).detach()
 

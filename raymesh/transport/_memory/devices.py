@@ -1,0 +1,108 @@
+"""Streams, events and pinned memory: all that transfers ask of an accelerator."""
+
+import asyncio
+import contextlib
+import functools
+import time
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+from raymesh.errors import ConfigError
+
+_SPIN_SECONDS = 0.001
+_HIGH_PRIORITY = -1
+
+
+def own_device(device_type: str) -> Any:
+    """A member's first device. Without an index, torch would take each thread's current one."""
+    import torch
+
+    return torch.device("cpu") if device_type == "cpu" else torch.device(device_type, 0)
+
+
+def accelerator_type() -> str:
+    """Of the devices that torch can use in this process, or `cpu`."""
+    import torch
+
+    return str(getattr(torch.accelerator.current_accelerator(True), "type", "cpu"))
+
+
+def check_device(device: Any) -> None:
+    """Lazy devices, such as XLA's, have neither bytes to copy nor a stream to wait for."""
+    if device.type not in ("cpu", accelerator_type()):
+        raise ConfigError(
+            f"a tensor on {device} can't be read or filled in place, as that device has no streams "
+            "in torch.accelerator. Use a tensor on the CPU, and copy to or from it yourself."
+        )
+
+
+def device_uuid(device_type: str) -> str | None:
+    """Of `own_device`. Indices differ between containers. This initialises the device's runtime."""
+    import torch
+
+    if accelerator_type() != device_type:
+        return None
+    properties = getattr(torch.get_device_module(device_type), "get_device_properties", None)
+    uuid = getattr(properties(0), "uuid", None) if properties else None
+    return None if uuid is None else str(uuid)
+
+
+def fence(devices: Iterable[Any]) -> list[Any]:
+    """Mark the work that this thread has queued on its current streams."""
+    if not devices:
+        return []
+    import torch
+
+    return [torch.accelerator.current_stream(device).record_event() for device in devices]
+
+
+def synchronize(events: Iterable[Any]) -> None:
+    for event in events:
+        event.synchronize()
+
+
+async def wait_for_events(events: Iterable[Any]) -> None:
+    began = time.monotonic()
+    for event in events:
+        while not event.query():
+            # The loop's shortest sleep is a millisecond, longer than most copies.
+            await asyncio.sleep(0 if time.monotonic() - began < _SPIN_SECONDS else 0.001)
+
+
+@contextlib.contextmanager
+def side_streams(devices: Iterable[Any]) -> Iterator[None]:
+    """This thread's work on these devices doesn't queue behind the user's kernels meanwhile."""
+    import torch
+
+    with contextlib.ExitStack() as stack:
+        for stream in map(_side_stream, devices):
+            # A stream object remembers what to go back to, so threads can't share one.
+            stack.enter_context(
+                torch.Stream(
+                    stream_id=stream.stream_id,
+                    device_index=stream.device_index,
+                    device_type=stream.device_type,
+                )
+            )
+        yield
+
+
+@functools.cache
+def _side_stream(device: Any) -> Any:
+    """torch hands out 32 streams of each priority in turn, and few programs ask for high ones."""
+    import torch
+
+    return torch.Stream(device, priority=_HIGH_PRIORITY)
+
+
+def empty_bytes(size: int, device: Any) -> tuple[Any, list[Any]]:
+    """Memory from one of torch's caches, and the events after which its last user is done with it.
+
+    On the CPU it is pinned, so that copies to and from a device needn't block.
+    """
+    import torch
+
+    if device.type == "cpu":
+        return torch.empty(size, dtype=torch.uint8, device=device, pin_memory=True), []
+    with side_streams([device]):
+        return torch.empty(size, dtype=torch.uint8, device=device), fence([device])

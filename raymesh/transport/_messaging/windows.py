@@ -1,0 +1,64 @@
+"""Passes a message's items through a channel, a window at a time.
+
+While one window is on the channel, a device copies the next one out, or the last one in.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+from raymesh.transport._interface import Channel
+from raymesh.transport._memory.buffers import Window, batches
+from raymesh.transport._memory.devices import synchronize, wait_for_events
+from raymesh.transport._memory.write_guard import WriteGuard
+from raymesh.transport._values.staging import Item, StagedWindow
+
+
+async def send_windows(
+    channel: Channel, device: str, items: list[Item], size: int, owner: object
+) -> None:
+    def begin(batch: list[Item]) -> StagedWindow:
+        window = StagedWindow(batch, device, pinned=True)
+        window.exchange(writing=False)
+        return window
+
+    begun = map(begin, batches(items, size))
+    window = next(begun, None)
+    while window is not None:
+        following = next(begun, None) if window.events else None
+        await wait_for_events(window.events)
+        await channel.send(Window(window.buffers, owner))
+        del window  # Before the next one takes its memory.
+        if (window := following or next(begun, None)) is not None:
+            await asyncio.sleep(0)
+
+
+async def receive_windows(
+    channel: Channel,
+    device: str,
+    items: list[Item],
+    size: int,
+    owner: object,
+    guard: WriteGuard,
+    on_progress: Callable[[], None],
+) -> None:
+    copying: list[StagedWindow] = []  # Holds the stand-ins that a device still reads.
+    try:
+        for count, batch in enumerate(batches(items, size)):
+            if count:
+                await asyncio.sleep(0)
+            window = StagedWindow(batch, device, pinned=True)
+            await wait_for_events(window.events)
+            await channel.recv(Window(window.buffers, owner, guard))
+            if window.buffers is not batch:
+                await wait_for_events(guard.events)
+                with guard.writing():
+                    try:
+                        window.exchange(writing=True)
+                    finally:
+                        guard.events = window.events
+                copying[:] = [window] if window.events else []
+            del window
+            on_progress()
+        await wait_for_events(guard.events)
+    finally:
+        synchronize(guard.events)  # Or a copy could land in memory that has another use by then.

@@ -1,0 +1,49 @@
+"""Keeps large `bytes` and other buffers out of a skeleton, so that they travel as they lie.
+
+Pickle has no hook for `bytes` but one that is called for every object. It does hand a large one
+straight to its file, after a header. `SkeletonFile` puts the opcode for an out-of-band buffer in
+that header's place, and an unpickler then takes the object that it is given.
+"""
+
+import io
+import pickle
+from typing import Any
+
+APART_FROM = 256 * 1024  # Above the size of pickle's frames.
+_HEADERS = [(pickle.BINBYTES, 4), (pickle.BINBYTES8, 8), (pickle.BYTEARRAY8, 8)]
+"""Opcodes, each with the width of the length that follows it."""
+
+
+class SkeletonFile(io.BytesIO):
+    def __init__(self) -> None:
+        super().__init__()
+        self.buffers: list[memoryview] = []
+        """They arrive as `bytes` if they are read-only, and else as `bytearray`."""
+
+    def write(self, data: Any, /) -> int:
+        if type(data) is bytes and len(data) < APART_FROM:
+            return super().write(data)
+        buffer = pickle.PickleBuffer(data).raw()
+        for opcode, width in _HEADERS:
+            if not APART_FROM <= len(buffer) < 256**width:
+                continue
+            header = opcode + len(buffer).to_bytes(width, "little")
+            start = self.seek(max(self.tell() - len(header), 0))
+            if self.read() == header:
+                self.truncate(self.seek(start))
+                super().write(pickle.NEXT_BUFFER)
+                self.buffers.append(buffer)
+                return len(buffer)
+        return super().write(buffer)
+
+
+def reduce_view(view: memoryview) -> tuple[Any, ...]:
+    """Pickle itself refuses a `memoryview`."""
+    memory = pickle.PickleBuffer(view) if view.c_contiguous else view.tobytes()
+    rebuild_view(memory, view.format, view.shape)  # Fails here for a format that can't be cast to.
+    return rebuild_view, (memory, view.format, view.shape)
+
+
+def rebuild_view(memory: Any, kind: Any, shape: Any) -> memoryview:
+    flat = pickle.PickleBuffer(memory).raw()
+    return flat.cast(kind, shape) if len(flat) else flat.cast(kind)
