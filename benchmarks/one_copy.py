@@ -13,11 +13,11 @@ from contextlib import closing
 from _harness import MIB, against, local_ray, medians, report
 
 import raymesh
+from raymesh import _libc
 from raymesh._bench.limits import rounds_on_threads
 from raymesh._bench.members import BenchMember
 from raymesh._bench.payloads import parse_payload
 from raymesh._bench.peers import PeerPair
-from raymesh._libc import last_error, libc
 from raymesh.transport._facade import usable_cores
 
 STEP = 4 * MIB
@@ -64,8 +64,8 @@ class Reader(BenchMember):
 
 def read_step(pid, ours, theirs):
     one = ctypes.c_ulong(1)
-    if libc.process_vm_readv(pid, ours, one, theirs, one, ctypes.c_ulong(0)) != ours[1]:
-        raise last_error()
+    if _libc.libc.process_vm_readv(pid, ours, one, theirs, one, ctypes.c_ulong(0)) != ours[1]:
+        raise _libc.last_error()
 
 
 class Spinner:
@@ -82,7 +82,6 @@ def against_bare(pair, payload, seconds):
 
     def counting(run, samples):
         def counted(rounds):
-            rounds = max(rounds, 4)  # So that the calls themselves weigh little.
             before = sum(pair.call(Reader.cpu_seconds).result())
             times = run(rounds)
             samples.append((sum(pair.call(Reader.cpu_seconds).result()) - before) / rounds)

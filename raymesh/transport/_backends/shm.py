@@ -158,10 +158,11 @@ class ShmChannel(SharingChannel):
     async def _read(
         self, buffers: Sequence[memoryview], guard: WriteGuard, *, trial: bool = False
     ) -> bool:
-        targets, outcome = starts_of_buffers(buffers), _READ
+        targets, sizes, outcome = starts_of_buffers(buffers), list(map(len, buffers)), _READ
         sources = memoryview(await self._stream.read(8 * len(buffers))).cast("Q")
+        spans = zip(sources, targets, sizes, strict=True)
         try:
-            await self._reader.read(self._pid, sources, targets, list(map(len, buffers)), guard)
+            await self._reader.read(self._pid, spans, sum(sizes), guard)
         except OSError as error:
             # The kernel can't reach some kinds of memory, such as what a driver has mapped.
             outcome = _NOT_THESE if error.errno == errno.EFAULT and not trial else _NEVER

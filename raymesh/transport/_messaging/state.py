@@ -13,7 +13,7 @@ from raymesh.transport._memory.buffers import Pool
 from raymesh.transport._messaging.negotiation import Abilities, Negotiation, Route, negotiate
 from raymesh.transport._messaging.protocol import Gather, Hold, MapSegment, ReadChunks, Unmap
 from raymesh.transport._net.address import Address
-from raymesh.transport._net.control_socket import BusyPoll
+from raymesh.transport._net.busy_poll import BusyPoll
 from raymesh.transport._values.packed import PackedValue
 from raymesh.transport._values.split import splitter
 

@@ -1,50 +1,18 @@
 """The socket that carries a pair's headers and small messages."""
 
 import asyncio
-import os
 import socket
-import time
 from collections import deque
 from collections.abc import Callable
 
 from raymesh._future import FINISHED, Future, finish
+from raymesh.transport._net.busy_poll import BusyPoll
 from raymesh.transport._net.frames import FrameParser
 from raymesh.transport._net.stream import hang_up
 
 COUNTED_AS = "tcp"
 """The transport under which `status` shows the bytes that ride this socket."""
 _READ_SIZE = 120 * 1024  # Under malloc's threshold for mapping fresh pages.
-
-
-class BusyPoll:
-    """Keeps the loop polling for a moment after a send, since an answer usually follows.
-
-    Waking a sleeping process for it costs as much as the message, and Linux tends to wake it on
-    the sender's core, where the two then take turns.
-    """
-
-    def __init__(self, seconds: float = 0.0005) -> None:
-        self._seconds = seconds
-        self._loop = asyncio.get_running_loop()
-        self._until = 0.0
-        self._read: Callable[[], bool] | None = None
-
-    def extend(self, read: Callable[[], bool]) -> None:
-        """`read` looks for the answer, a turn of the loop sooner than the selector would."""
-        if self._read is None:
-            self._loop.call_soon(self._poll)
-        self._read, self._until = read, time.monotonic() + self._seconds
-
-    def _poll(self) -> None:
-        if self._read is None or time.monotonic() > self._until:
-            self._read = None
-            return
-        try:
-            if not self._read():
-                os.sched_yield()  # The peer may be waiting for this very core.
-                self._read()
-        finally:
-            self._loop.call_soon(self._poll)  # After whatever the answer has woken.
 
 
 class ControlSocket:

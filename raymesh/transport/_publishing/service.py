@@ -20,7 +20,7 @@ from raymesh.errors import ConfigError, MemberLostError, RaymeshError, Transport
 from raymesh.transport._memory.threads import copying_threads
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.state import LocalState
-from raymesh.transport._net.control_socket import BusyPoll
+from raymesh.transport._net.busy_poll import BusyPoll
 from raymesh.transport._publishing.fetch_guard import FetchGuard
 from raymesh.transport._publishing.keeper import Keeper
 from raymesh.transport._publishing.publisher import Publisher
