@@ -39,6 +39,7 @@ class Future(Coroutine[Any, Any, T]):
     _undo: Callable[[T], object] | None = None
     """Takes back a result whose await was cancelled before it could deliver it."""
     _before_end: Callable[[], object] | None = None
+    _before_wait: "Callable[[Future[Any]], object] | None" = None
 
     def __init__(self, waiting_for: Phrase | None = None, log: Log | None = None) -> None:
         self._callbacks: list[Callable[[Future[T]], object]] = []
@@ -79,6 +80,8 @@ class Future(Coroutine[Any, Any, T]):
         callback(self)
 
     def __await__(self) -> Generator[Any, None, T]:
+        if self._before_wait is not None and self._state is _PENDING:
+            self._before_wait(self)
         if self._state is _PENDING:
             try:
                 yield from self._waiter()
@@ -216,6 +219,11 @@ def try_to_deliver(
 def before_end(future: Future[Any], callback: Callable[[], object] | None) -> None:
     """Each attempt to end it first calls this, so before anybody can see that it has ended."""
     future._before_end = callback
+
+
+def before_wait(future: Future[Any], callback: Callable[[Future[Any]], object]) -> None:
+    """An `await` first calls this, which may end the future and so save it the wait."""
+    future._before_wait = callback
 
 
 def has_failed(future: Future[Any]) -> bool:

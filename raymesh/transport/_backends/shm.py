@@ -43,8 +43,9 @@ _SLOT = 512 * 1024
 _SLOTS = 8
 _SLOTS_IN_A_TURN = 16
 _SIGNAL = [b"\x01"]
-_READ_FROM = 2 * 1024 * 1024
-_READ_MEAN = 16 * 1024
+# Below these, waking threads and looking up pages cost more than a second copy in the cache.
+_READ_FROM = 8 * 1024 * 1024
+_READ_MEAN = 32 * 1024
 _READ, _NOT_THESE, _NEVER = b"r", b"t", b"n"
 _CREDENTIALS = struct.Struct("iII")
 

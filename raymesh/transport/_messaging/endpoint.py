@@ -8,7 +8,7 @@ from typing import Any, assert_never
 
 from raymesh import _fork
 from raymesh._event_loop import on_loop, running_loop
-from raymesh._future import FINISHED, Future, chain, fail, watch
+from raymesh._future import FINISHED, Future, before_wait, chain, fail, watch
 from raymesh._tasks import TaskOwner
 from raymesh.errors import ConfigError, TransportError
 from raymesh.transport import _registry
@@ -90,6 +90,7 @@ class Endpoint:
         recv = PendingRecv(outcome, target, generation)
         if running_loop() is self.loop:
             self._begin_recv(source, tag, recv)
+            before_wait(outcome, self.local.busy_poll.spin)
         else:
             self._later(outcome, self._begin_recv, source, tag, recv)
         return outcome

@@ -226,6 +226,7 @@ class Outbox:
             items = [memoryview(bytearray(each)) for each in readable(items)]
             if not self._is_valid(offer, number):
                 return False
+        self._local.busy_poll.expect(offer.packed.manifest.nbytes)
         owner = offer.packed, offer.packed.buffers
         await send_windows(channel, device, items, pull.window, owner)
         offer.server = None

@@ -96,6 +96,8 @@ class Peer:
         # If both ends dial at once there are two links. Each writes to its newest.
         self._links: list[ControlSocket] = []
         self.writing: ControlSocket | None = None
+        self._reading: ControlSocket | None = None
+        """The one on which the other end wrote last."""
         self._backlog: list[tuple[Message | PeerMessage, Future[None]]] = []
         self._unacknowledged: deque[bytes] = deque()
         self._acknowledged = 0
@@ -117,6 +119,7 @@ class Peer:
             self._to_acknowledge = 0
             self._unacknowledged.append(data)
             flushed = self.writing.send(data)
+            self._local.busy_poll.extend((self._reading or self.writing).read)
             return flushed if flushed is FINISHED else self._follow(flushed, _unwatched())
         sent = _unwatched()
         if self.closed:
@@ -156,9 +159,7 @@ class Peer:
         return stream
 
     def adopt(self, stream: Stream) -> None:
-        link = self.writing = ControlSocket(
-            stream.detach(), self._local.busy_poll, self._on_frame, self._drop
-        )
+        link = self.writing = ControlSocket(stream.detach(), self._on_frame, self._drop)
         self._links.append(link)
         flushed = link.send(frame(self._acknowledged))
         for data in self._unacknowledged:
@@ -253,6 +254,7 @@ class Peer:
             link.position = pickle.loads(body)
             return
         link.position += 1
+        self._reading = link
         if link.position <= self._received:
             return
         self._received += 1

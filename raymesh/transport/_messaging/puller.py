@@ -107,6 +107,8 @@ class Puller:
             in_place = part == HEAD or not (terms.staged or Staged in map(type, items))
             size = _WINDOW_IN_PLACE if in_place and isinstance(channel, SharingChannel) else WINDOW
             self._peer.post(Pull(inbound.id, terms.number, part, size))
+            nbytes = sum(map(len, items))
+            self._local.busy_poll.expect(nbytes)
             if isinstance(owner, PackedValue):
                 owner.stop_unless_intact()  # While the request is on its way.
             await receive_windows(
@@ -114,7 +116,6 @@ class Puller:
             )
             if not is_sent_from_a_copy(items, inbound.device):
                 await inbound.sent.acquire()
-            nbytes = sum(map(len, items))
             self._peer.count(inbound.name, nbytes)
             self._local.on_transfer(inbound.name, time.perf_counter() - began)
             if isinstance(channel, SharingChannel) and nbytes <= push_ring.LARGEST:

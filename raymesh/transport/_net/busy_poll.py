@@ -7,9 +7,16 @@ import os
 import random
 import time
 from collections.abc import Callable
+from typing import Any
 
+from raymesh._event_loop import running_loop
+from raymesh._future import Future
 from raymesh._libc import libc
 
+_SPIN = 0.00025
+_LONGEST_TURN = 0.001
+"""Quick answers keep the loop from its other work for no longer than this."""
+_LONG_COPY = 8 * 1024 * 1024
 _SHARED = 20e-6
 """A yield that takes this long has let somebody else run."""
 _TIME_SLICE = 0.0007
@@ -34,7 +41,7 @@ class BusyPoll:
         self._away = 0.0
         """The longest yield since the last send."""
         self._shared = 0
-        self._moved_at = self._paused_until = -math.inf
+        self._turn_at = self._moved_at = self._paused_until = -math.inf
         self._random = random.Random()  # The global one is the user's.
 
     def extend(self, read: Callable[[], bool]) -> None:
@@ -51,22 +58,37 @@ class BusyPoll:
             self._loop.call_soon(self._poll)
         self._read, self._until = read, now + self._seconds
 
-    def stop(self) -> None:
-        """The answer will take long, and the cores have other work."""
-        self._until = 0.0
+    def expect(self, nbytes: int) -> None:
+        """That many are about to be copied. If they are many, the cores are better used for it."""
+        if nbytes >= _LONG_COPY:
+            self._until = 0.0
+
+    def spin(self, awaited: Future[Any]) -> None:
+        """Poll within an `await`, since a quick answer then needs no turn of the loop."""
+        if running_loop() is not self._loop:
+            return
+        until = min(self._until - self._seconds + _SPIN, self._turn_at + _LONGEST_TURN)
+        while self._read and time.monotonic() < until and not awaited.done():
+            if self._look(self._read):
+                return  # Whatever else has come may need the loop.
 
     def _poll(self) -> None:
-        if self._read is None or time.monotonic() > self._until:
+        self._turn_at = time.monotonic()
+        if self._read is None or self._turn_at > self._until:
             self._read = None
             return
         try:
-            if not self._read():
-                began = time.monotonic()
-                os.sched_yield()  # The peer may be waiting for this very core.
-                self._away = max(self._away, time.monotonic() - began)
-                self._read()
+            self._look(self._read)
         finally:
             self._loop.call_soon(self._poll)  # After whatever the answer has woken.
+
+    def _look(self, read: Callable[[], bool]) -> bool:
+        if read():
+            return True
+        began = time.monotonic()
+        os.sched_yield()  # The peer may be waiting for this very core.
+        self._away = max(self._away, time.monotonic() - began)
+        return read()
 
     def _on_shared_core(self, now: float) -> None:
         self._shared += 1

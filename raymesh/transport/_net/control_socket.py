@@ -6,7 +6,6 @@ from collections import deque
 from collections.abc import Callable
 
 from raymesh._future import FINISHED, Future, finish
-from raymesh.transport._net.busy_poll import BusyPoll
 from raymesh.transport._net.frames import FrameParser
 from raymesh.transport._net.stream import hang_up
 
@@ -21,20 +20,19 @@ class ControlSocket:
     def __init__(
         self,
         connection: socket.socket,
-        busy_poll: BusyPoll,
         on_frame: Callable[["ControlSocket", bytes], None],
         on_close: Callable[["ControlSocket"], None],
     ) -> None:
         self.position: int | None = None
         """The number of the next message to arrive, once the other end has said where it starts."""
         self._socket = connection
-        self._busy_poll = busy_poll
         self._on_frame = on_frame
         self._on_close = on_close
         self._parser = FrameParser()
+        self._bodies: deque[bytes] = deque()
         self._unsent: deque[tuple[bytes, Future[None]]] = deque()
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(connection.fileno(), self._read)
+        self._loop.add_reader(connection.fileno(), self.read)
 
     def send(self, data: bytes) -> Future[None]:
         """Finishes once the kernel has the frame, so that it outlives this process."""
@@ -44,7 +42,6 @@ class ControlSocket:
             except OSError:  # Full, or broken, which `_flush` reports.
                 count = 0
             if count == len(data):
-                self._busy_poll.extend(self._read)
                 return FINISHED
             data = data[count:]
             self._loop.add_writer(self._socket.fileno(), self._flush)
@@ -55,14 +52,15 @@ class ControlSocket:
     def close(self) -> None:
         """Deliver what has arrived, and hang up."""
         self._on_close = lambda _link: None
-        while self._read():
+        while self.read():
             pass
         if self._socket.fileno() >= 0:
             self._loop.remove_reader(self._socket.fileno())
             self._loop.remove_writer(self._socket.fileno())
             hang_up(self._socket)
 
-    def _read(self) -> bool:
+    def read(self) -> bool:
+        """Deliver what has arrived, and say whether anything had."""
         try:
             data = self._socket.recv(_READ_SIZE)
             bodies = self._parser.feed(data)
@@ -72,8 +70,9 @@ class ControlSocket:
             data, bodies = b"", []
         if not data:
             self._on_close(self)
-        for body in bodies:
-            self._on_frame(self, body)
+        self._bodies += bodies  # A handler may read too, and must get the earlier ones first.
+        while self._bodies:
+            self._on_frame(self, self._bodies.popleft())
         return bool(data)
 
     def _flush(self) -> None:

@@ -5,28 +5,32 @@ Training loops send the same structure at every step, and pickling it costs more
 
 import operator
 import pickle
+import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from raymesh.transport._memory import pins
-from raymesh.transport._memory.addresses import bare_views, start_of_leaf, starts_of_tensors
+from raymesh.transport._memory.addresses import bare_views, starts_of_tensors
 from raymesh.transport._values.large_buffers import APART_FROM
 from raymesh.transport._values.packed import Head, PackedValue
-from raymesh.transport._values.staging import Item
+from raymesh.transport._values.staging import Item, Staged
 from raymesh.transport._values.tensors import plain_tensor_types
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
 _NONE = PackedValue((pickle.dumps(None, 5), b""), [], [], [])
 _REMEMBERED = 64
-_FACTS = [operator.attrgetter(name) for name in ("dtype", "shape", "requires_grad")]
-_IS_CPU, _ATTRIBUTES = map(operator.attrgetter, ("is_cpu", "__dict__"))
+_OF_ONE_KEY = 8
+_ATTRIBUTES, _IS_NESTED = map(operator.attrgetter, ("__dict__", "is_nested"))
 
 
 @dataclass(slots=True)
 class _Known:
     head: Head
+    is_alike: Callable[..., bool]
+    """Whether tensors have the same classes, devices, dtypes, shapes, strides and flags."""
+    tied: bool
     starts: list[int]
     resizes: int
     """The storages were large enough for as long as this count stands."""
@@ -38,8 +42,8 @@ class SplitCache:
     def __init__(self, split: Callable[[Any, bool, bool], PackedValue]) -> None:
         self._split = split
         # Apart, since a member often sends and receives one structure, in different tensors.
-        self._sent: dict[Any, _Known] = {}
-        self._filled: dict[Any, _Known] = {}
+        self._sent: dict[Any, list[_Known]] = {}
+        self._filled: dict[Any, list[_Known]] = {}
 
     def __call__(self, value: Any, filling: bool = False, message: bool = False) -> PackedValue:
         """With `message`, large buffers stay out of the skeleton."""
@@ -48,101 +52,93 @@ class SplitCache:
         kind = type(value)
         if kind in _ATOMS or (kind is bytes and len(value) < APART_FROM):
             return PackedValue((pickle.dumps(value, 5), b""), [], [], [])
-        tensor_types = plain_tensor_types()
-        try:
-            if kind in tensor_types:
-                found = _look_at_tensor(value)
-            else:
-                found = _look_at_container(value, tensor_types)
-        except RuntimeError:  # Sparse and nested tensors have no pointer or no shape.
-            found = None
+        found = _look_at(value)
         if found is None:
             return self._split(value, filling, message)
-        return self._recall(value, filling, message, *found)
-
-    def _recall(
-        self,
-        value: Any,
-        filling: bool,
-        message: bool,
-        key: Any,
-        tensors: list[Any],
-        starts: list[int],
-    ) -> PackedValue:
-        resizes = pins.resizes
-        cache = self._filled if filling else self._sent
-        known = cache.get(key)
-        moved = known is None or known.starts != starts
-        if moved and not all(map(_IS_CPU, tensors)):  # Else the addresses show the device.
-            return self._split(value, filling, message)
-        if known is None:
-            pins.watch_resizing()
-            packed = self._split(value, filling, message)
-            if (
-                not packed.buffers
-                and len(packed.leaves) == len(tensors)
-                and all(map(operator.is_, packed.leaves, tensors))
-            ):
-                if len(cache) >= _REMEMBERED:
-                    cache.clear()
-                cache[key] = _Known(packed.head, starts, resizes, packed.items)
-            return packed
-        if moved or known.resizes != resizes:
-            ends = list(map(operator.add, starts, map(len, known.items)))
-            pins.check_extents(tensors, ends)
-            items = bare_views(starts, ends)
-            known = cache[key] = _Known(known.head, starts, resizes, items)
-        packed = PackedValue(known.head, tensors, known.items, [])
-        packed.starts = starts
-        if filling:
-            packed.filling, packed.value = True, value
-            packed.is_simple = not packed.manifest.aliases
+        key, tensors, starts = found
+        cache, resizes = self._filled if filling else self._sent, pins.resizes
+        for index, known in enumerate(variants := cache.get(key, [])):
+            if known.is_alike(*tensors) and (current := _moved(known, tensors, starts, resizes)):
+                variants[index] = current
+                return _packed(value, tensors, current, filling)
+        pins.watch_resizing()
+        packed = self._split(value, filling, message)
+        if new := _remembered(packed, tensors, starts, resizes):
+            if len(cache) >= _REMEMBERED:
+                cache.clear()
+            cache[key] = [new, *variants[: _OF_ONE_KEY - 1]]
         return packed
 
 
-def _look_at_tensor(tensor: Any) -> tuple[Any, list[Any], list[int]] | None:
-    if not (tensor.is_cpu and tensor.is_contiguous()):
-        return None
-    if tensor.is_neg() or tensor.is_conj() or tensor.__dict__:
-        return None
-    key = (type(tensor), tensor.dtype, tensor.shape, tensor.requires_grad)
-    return key, [tensor], [start_of_leaf(tensor)]
-
-
-def _look_at_container(
-    value: Any, tensor_types: tuple[type, ...]
-) -> tuple[Any, list[Any], list[int]] | None:
-    """A key that is equal only for values that pickle alike, the tensors, and their addresses."""
-    kind = type(value)
-    if kind not in (list, tuple, dict, OrderedDict) or not value:
-        return None
-    keyed = kind in (dict, OrderedDict)
-    tensors = list(value.values() if keyed else value)
-    if type(tensors[0]) not in tensor_types:
-        return None
-    classes = tuple(map(type, tensors))
-    if not set(classes) <= set(tensor_types):
-        return None
-    base: Any = tensor_types[0]
-    if not (tensors[0].is_cpu and all(map(base.is_contiguous, tensors))):
-        return None
-    if any(map(base.is_neg, tensors)) or any(map(_ATTRIBUTES, tensors)):
-        return None
-    dtypes, shapes, grads = (tuple(map(fact, tensors)) for fact in _FACTS)
-    if any(dtype.is_complex for dtype in set(dtypes)):  # They may be lazily conjugated.
-        return None
+def _look_at(value: Any) -> tuple[Any, list[Any], list[int]] | None:
+    """A key, the tensors and their addresses. Values of one key pickle alike if the tensors do."""
+    kind, tensor_types = type(value), plain_tensor_types()
     names = None
-    if keyed:
-        if set(map(type, value)) != {str}:
+    if kind in tensor_types:
+        tensors = [value]
+    elif kind in (list, tuple, dict, OrderedDict) and value:
+        keyed = kind in (dict, OrderedDict)
+        tensors = list(value.values() if keyed else value)
+        if type(tensors[0]) not in tensor_types or not set(map(type, tensors)) <= {*tensor_types}:
             return None
-        try:  # A state dict has an attribute with its modules' versions.
-            names = (tuple(value), pickle.dumps(getattr(value, "__dict__", None)))
-        except Exception:
+        if keyed and (names := _names_of(value)) is None:
             return None
-    starts = starts_of_tensors(tensors)
-    ties = None
-    if len(set(starts)) < len(starts):
-        if len(set(map(id, tensors))) < len(tensors):
-            return None
-        ties = tuple(starts)
-    return (kind, names, ties, classes, dtypes, shapes, grads), tensors, starts
+    else:
+        return None
+    # torch's check would abort the process on a nested tensor.
+    if not tensors[0].is_cpu or any(map(_IS_NESTED, tensors)) or any(map(_ATTRIBUTES, tensors)):
+        return None
+    try:
+        return (kind, names, len(tensors), tensors[0].shape), tensors, starts_of_tensors(tensors)
+    except RuntimeError:  # Sparse tensors have no address.
+        return None
+
+
+def _names_of(value: dict[Any, Any]) -> tuple[Any, ...] | None:
+    if set(map(type, value)) != {str}:
+        return None
+    try:  # A state dict has an attribute with its modules' versions.
+        return tuple(value), pickle.dumps(getattr(value, "__dict__", None))
+    except Exception:
+        return None
+
+
+def _remembered(
+    packed: PackedValue, tensors: list[Any], starts: list[int], resizes: int
+) -> _Known | None:
+    leaves = packed.leaves
+    if packed.buffers or len(leaves) != len(tensors) or not all(map(operator.is_, leaves, tensors)):
+        return None
+    if Staged in map(type, packed.items):
+        return None
+    try:  # torch.compile's own check, several times quicker than asking each tensor from Python.
+        guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards(
+            *tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None
+        )
+    except (AttributeError, TypeError):  # It is private. Without it, every value is pickled.
+        return None
+    tied = len(set(starts)) < len(starts)
+    return _Known(packed.head, guards.check, tied, starts, resizes, packed.items)
+
+
+def _moved(known: _Known, tensors: list[Any], starts: list[int], resizes: int) -> _Known | None:
+    """With the addresses that they have now. `None` if their ties may have changed."""
+    if known.tied and len(set(map(id, tensors))) < len(tensors):
+        return None
+    if starts == known.starts:
+        if known.resizes == resizes:
+            return known
+    elif known.tied or len(set(starts)) < len(starts):
+        return None
+    ends = list(map(operator.add, starts, map(len, known.items)))
+    pins.check_extents(tensors, ends)
+    return _Known(known.head, known.is_alike, known.tied, starts, resizes, bare_views(starts, ends))
+
+
+def _packed(value: Any, tensors: list[Any], known: _Known, filling: bool) -> PackedValue:
+    packed = PackedValue(known.head, tensors, known.items, [])
+    packed.starts = known.starts
+    if filling:
+        packed.filling, packed.value = True, value
+        packed.is_simple = not packed.manifest.aliases
+    return packed
