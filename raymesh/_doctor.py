@@ -15,7 +15,7 @@ from raymesh._driver.mesh import Mesh
 from raymesh._member.context import context
 from raymesh._scaling.scale import Scale
 from raymesh.errors import RaymeshError, TransportError
-from raymesh.transport._facade import available
+from raymesh.transport._facade import Host, available, lookup
 
 _PAYLOAD_BYTES = 4 << 20
 
@@ -64,6 +64,8 @@ class ClusterChecks:
             "distinct-gpus": self._distinct_gpus,
             "gpu-spread": self._gpu_spread,
             **{f"transport-{name}": partial(self._transport, name) for name in available()},
+            "transport-nccl": partial(self._gpu_transport, "nccl"),
+            "transport-nixl-gpu": partial(self._gpu_transport, "nixl"),
         }
         for name, step in steps.items():
             try:
@@ -107,17 +109,21 @@ class ClusterChecks:
                 self._check_ring(pair, name, on_gpu=False)
             return "carried a tensor both ways within a node", []
         _need(2, len(self._resources), "node")
-        if name == "nccl":
-            scale = Scale(self._gpu_nodes(), cpus=0, gpus=1, placement="strict_spread")
-            with self._spawn(scale) as group:
-                self._check_ring(group, name, on_gpu=True)
-        else:
-            group = self._on_every_node()
-            self._check_ring(group, name, on_gpu=False)
+        group = self._on_every_node()
+        self._check_ring(group, name, on_gpu=False)
         return f"carried a tensor around a ring of {len(group)} nodes", []
 
+    def _gpu_transport(self, name: str) -> _Finding:
+        """Every free GPU takes part, so that links within nodes and between them are tried."""
+        _need(2, sum(self._gpus.values()), "GPU")
+        _need(2, self._free_gpus, "free GPU")
+        with self._spawn(Scale(self._free_gpus, cpus=0, gpus=1)) as group:
+            self._check_ring(group, name, on_gpu=True)
+            nodes = len({member.node_id for member in group})
+            return f"carried a tensor around a ring of {len(group)} GPUs on {nodes} node(s)", []
+
     def _check_ring(self, group: Group, name: str, *, on_gpu: bool) -> None:
-        reasons = group.call(_unavailable, name).result(self._timeout)
+        reasons = group.call(_unavailable, name, on_gpu).result(self._timeout)
         for member, reason in zip(group, reasons, strict=True):
             if reason:
                 raise _SkipCheckError(f"on node {member.node_id[:8]}: {reason}")
@@ -177,8 +183,19 @@ def _count_intel(_: _CheckMember) -> tuple[str, int]:
     return context().node_id, count_intel_gpus()
 
 
-def _unavailable(_: _CheckMember, name: str) -> str | None:
-    return available().get(name, "not registered there")
+def _unavailable(_: _CheckMember, name: str, on_gpu: bool) -> str | None:
+    if name not in available():
+        return "not registered there"
+    if not on_gpu:
+        return available()[name]
+    import torch
+
+    me, backend = context(), lookup(name)
+    if me.device.type not in backend.devices:
+        return f"{name} doesn't carry {me.device.type} tensors"
+    if not torch.get_device_module(me.device).is_available():
+        return f"torch {torch.__version__} can't use {me.device.type}"
+    return backend.probe(Host(me.address, me.device.type)).problem
 
 
 def _describe(_: _CheckMember, resources: dict[str, dict[str, float]]) -> GpuProbe:

@@ -157,7 +157,8 @@ def test_doctor_passes_a_healthy_cluster(mesh):
         assert checks["one-gpu"]["outcome"] == ("skipped" if HARDWARE == "tpu" else "passed")
         return
     assert_has_the_fields_of("doctor-v1", json.loads(result.stdout))
-    assert [name for name in checks if checks[name]["outcome"] != "passed"] == ["transport-nccl"]
+    others = {name: each["outcome"] for name, each in checks.items() if each["outcome"] != "passed"}
+    assert others == {"transport-nccl": "skipped", "transport-nixl-gpu": "skipped"}
     assert "dpctl counts 2 Intel" in checks["nodes"]["detail"]
     distinct, spread = checks["distinct-gpus"]["probes"], checks["gpu-spread"]["probes"]
     assert len({(probe["node_id"], *probe["ids"]) for probe in distinct}) == 6

@@ -161,7 +161,7 @@ class MemberHost:
     async def wait_until_free(self, error: RaymeshError) -> None:
         """After a failure: returns once the plain thread is free, which shows it isn't stuck."""
         self._calls.interrupt_plain(error)
-        await self._calls.on_thread(self._state.process_group.stop)
+        await self._calls.on_thread(lambda: self._state.process_group.stop(after_failure=True))
 
     async def begin_attempt(self, keep: orders.KeepOnly, directory: str | None) -> None:
         me, generation = self._state.position, self._state.position.generation

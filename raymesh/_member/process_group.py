@@ -10,17 +10,20 @@ from datetime import timedelta
 from typing import Any
 
 from raymesh._collector import collector_paused
+from raymesh._log import Log
 from raymesh._member import torch_state
 from raymesh._member.position import Position
-from raymesh.errors import ConfigError
-from raymesh.transport._facade import host_store, interface_of
+from raymesh.errors import ConfigError, TransportError
+from raymesh.transport._facade import has_nccl_group, host_store, interface_of
 
 _BACKENDS = {"cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
+_PATIENCE, _PATIENCE_AFTER_FAILURE = 60.0, 1.0
 _VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
 
 
 class ProcessGroup:
-    def __init__(self, address: str, position: Callable[[], Position]) -> None:
+    def __init__(self, address: str, position: Callable[[], Position], log: Log) -> None:
+        self._log = log
         self._address = address
         self._position = position
         me = position()
@@ -63,6 +66,7 @@ class ProcessGroup:
             self.enter_generation()
             self._starting = True
             try:
+                _initialise(device_type)
                 self._start(backend or _BACKENDS.get(device_type, "gloo"), timeout, exchange)
             finally:
                 self._starting = False
@@ -104,16 +108,53 @@ class ProcessGroup:
         )
         self._active = True
 
-    def stop(self) -> None:
+    def stop(self, *, after_failure: bool = False) -> None:
         """Close the group's sockets, which frees the ranks that still wait on this one."""
         with self._lock:
             if not self._active:
                 return
             import torch.distributed as dist
 
-            self._active = False
-            if dist.is_initialized():
-                with contextlib.suppress(RuntimeError):  # Its peers may be dead.
+            self._active, finished = False, True
+            patience = _PATIENCE_AFTER_FAILURE if after_failure else _PATIENCE
+            with contextlib.suppress(RuntimeError):  # Its peers may be dead.
+                if has_nccl_group():
+                    # Destroying it would wait for ever for a kernel whose peer has died.
+                    finished = _device_finishes_within(patience)
+                    dist.distributed_c10d._abort_process_group()
+                elif dist.is_initialized():
                     dist.destroy_process_group()
             torch_state.forget_groups()
             gc.collect()  # DDP holds the group in reference cycles.
+            if not finished:
+                problem = (
+                    f"the GPU was still busy {patience:g} s after its process group had ended. Its "
+                    "collectives were aborted, so what they were writing to is undefined"
+                )
+                if not after_failure:
+                    raise TransportError(problem)
+                self._log.warning(problem)
+
+
+def _initialise(device_type: str) -> None:
+    """Or `init_device_mesh` would choose device `LOCAL_RANK`, and a member only sees its own."""
+    if device_type in _BACKENDS:
+        with collector_paused():
+            import torch
+
+        if (runtime := torch.get_device_module(device_type)).is_available():
+            runtime.init()
+
+
+def _device_finishes_within(seconds: float) -> bool:
+    import torch
+
+    finished, index = threading.Event(), torch.accelerator.current_device_index()
+
+    def wait() -> None:
+        with contextlib.suppress(RuntimeError):
+            torch.accelerator.synchronize(index)
+            finished.set()
+
+    threading.Thread(target=wait, name="raymesh-device-wait", daemon=True).start()
+    return finished.wait(seconds)

@@ -25,7 +25,9 @@ class MemberState:
         self.calls = CallCounter()
         self.attempt: Attempt | None = None
         self._apply(roster)
-        self.process_group = ProcessGroup(facts.address.host, lambda: self.position)
+        self.process_group = ProcessGroup(
+            facts.address.host, lambda: self.position, endpoint.local.log
+        )
         self.rendezvous = RendezvousClient(
             facts.address.id, coordinator, endpoint.local.log, lambda: self.position
         )

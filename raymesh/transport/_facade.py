@@ -1,7 +1,8 @@
 """All that the other layers use of `transport`. They import nothing else from it."""
 
-from raymesh.transport._backends.gloo_nccl import host_store
+from raymesh.transport._backends.nccl import has_nccl_group
 from raymesh.transport._backends.shm import sweep_socket_paths
+from raymesh.transport._backends.torch_groups import host_store
 from raymesh.transport._commits import orders
 from raymesh.transport._commits.parts import divide_ownership, is_sharded
 from raymesh.transport._commits.placement import dispensable, plan_copies
@@ -58,6 +59,7 @@ __all__ = [
     "distinct_skeletons",
     "divide_ownership",
     "dump_state",
+    "has_nccl_group",
     "holds_pieces",
     "host_store",
     "interface_of",

@@ -19,7 +19,7 @@ class Host:
     device_type: str = "cpu"
     """The type of the member's accelerator, as torch names it."""
     gpu: str | None = None
-    """Names the member's GPU, uniquely in the cluster."""
+    """Names the member's GPU, uniquely in the cluster: by its UUID, once a route needs it."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -40,6 +40,10 @@ class Ability:
 
 class SharingAbility(Ability):
     """That of a back end whose domain is the memory that a process can share."""
+
+
+class OptInAbility(Ability):
+    """That of a back end for a device which, for the reason in `note`, is only used if named."""
 
 
 class Channel(ABC):

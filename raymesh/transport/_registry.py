@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import TypeVar
 
 from raymesh.errors import ConfigError
-from raymesh.transport._interface import Ability, Host, Transport
+from raymesh.transport._interface import Ability, Host, OptInAbility, Transport
 
 Backend = TypeVar("Backend", bound=type[Transport])
 
@@ -57,6 +57,12 @@ def lookup(name: str) -> type[Transport]:
 
 def registered_by_user() -> list[type[Transport]]:
     return [backend for name, backend in _backends.items() if name not in _built_in]
+
+
+def only_if_named(host: Host) -> list[str]:
+    """This can change while a member runs, and is quick enough to ask for each message."""
+    for_devices = [each for each in _built_in.values() if "cpu" not in each.devices]
+    return [each.name for each in for_devices if isinstance(each.probe(host), OptInAbility)]
 
 
 def probe_all(host: Host) -> dict[str, Ability]:

@@ -107,4 +107,5 @@ class TestOnACluster:
         assert "skipped distinct-gpus: needs 2 GPUs, found 1" in lines
         assert "skipped gpu-spread: needs 2 GPU nodes, found 1" in lines
         assert "skipped transport-tcp: needs 2 nodes, found 1" in lines
-        assert lines[-1] == "2 passed, 6 skipped, 1 failed"
+        assert "skipped transport-nccl: needs 2 GPUs, found 1" in lines
+        assert lines[-1] == "2 passed, 7 skipped, 1 failed"

@@ -10,8 +10,8 @@ MIB = 1024 * 1024
 
 
 class Ends:
-    def __init__(self):
-        self.a, self.b = start_endpoint(), start_endpoint()
+    def __init__(self, device="cpu"):
+        self.a, self.b = start_endpoint(device), start_endpoint(device)
 
     def send(self, value, **options):
         return self.a.send(value, self.b.local.address, **options)
@@ -19,8 +19,8 @@ class Ends:
     def recv(self, **options):
         return self.b.recv(self.a.local.address, **options)
 
-    def route(self):
-        return self.a.route(self.b.local.address).result(WAIT)
+    def route(self, device="cpu"):
+        return self.a.route(self.b.local.address, device).result(WAIT)
 
     def pass_on(self, value, **options):
         received = self.recv(**options)

@@ -17,13 +17,21 @@ def is_installed(package: str) -> bool:
 
 
 @contextlib.contextmanager
-def default_environment(**defaults: str | None) -> Iterator[None]:
-    """Set the variables that the user hasn't, while a library reads its configuration."""
+def environment(**values: str) -> Iterator[None]:
+    """Set these variables while a library reads its configuration."""
     with _environment_lock:
-        added = {key: value for key, value in defaults.items() if value and key not in os.environ}
-        os.environ.update(added)
+        before = {key: os.environ[key] for key in values if key in os.environ}
+        os.environ.update(values)
         try:
             yield
         finally:
-            for key in added:
+            for key in values.keys() - before.keys():
                 os.environ.pop(key, None)
+            os.environ.update(before)
+
+
+def default_environment(**defaults: str | None) -> contextlib.AbstractContextManager[None]:
+    """The same for those that the user hasn't set."""
+    with _environment_lock:
+        added = {key: value for key, value in defaults.items() if value and key not in os.environ}
+    return environment(**added)

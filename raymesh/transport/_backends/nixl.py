@@ -16,12 +16,12 @@ import threading
 import time
 from collections import deque
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from raymesh._fork import keep_from_children
 from raymesh._log import Log
 from raymesh._tasks import TaskOwner, defer_cancellation
+from raymesh.transport._backends import rdma
 from raymesh.transport._backends.libraries import default_environment, is_installed
 from raymesh.transport._interface import Ability, Channel, Host, Transport
 from raymesh.transport._memory.addresses import USER_SPACE, Regions, regions_of
@@ -32,16 +32,10 @@ from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.wire import Wire, stream_of
 
 _IN_PLACE_FROM = 128 * 1024
+_RDMA_TRIAL_SECONDS = 10.0
+_UNUSED_RDMA = "UCX can't use the RDMA hardware"
 _SIGNAL = [b"\x01"]
 _import_lock = threading.Lock()
-
-
-def has_rdma() -> bool:
-    for state in Path("/sys/class/infiniband").glob("*/ports/*/state"):
-        with contextlib.suppress(OSError):
-            if "ACTIVE" in state.read_text():
-                return os.path.isdir("/dev/infiniband")
-    return False
 
 
 def _import_bindings() -> Any:
@@ -57,12 +51,16 @@ def _import_bindings() -> Any:
 class Nixl(Transport):
     name = "nixl"
     devices = frozenset({"cpu", "cuda"})
+    _rdma_is_unused = False
+    """Only known once UCX has started in this process."""
 
     @classmethod
     def probe(cls, host: Host) -> Ability:
         if not is_installed("nixl"):
             return Ability(problem="nixl isn't installed: install raymesh with its [nixl] extra")
-        if has_rdma():
+        if Nixl._rdma_is_unused:
+            return Ability(speed=20, note=_UNUSED_RDMA)
+        if rdma.has_usable_port():
             return Ability(speed=80, note="RDMA")
         return Ability(speed=20, note="no RDMA hardware")
 
@@ -73,8 +71,9 @@ class Nixl(Transport):
         config.useProgThread = True  # Without it, reads over TCP stall until the source polls.
         config.pthrDelay = 100_000  # At the default of 0 that thread spins a core forever.
         config.syncMode = self.api.NIXL_THREAD_SYNC_STRICT
+        expected, before = rdma.has_usable_port() and not self._rdma_is_unused, rdma.open_devices()
         with default_environment(
-            UCX_NET_DEVICES=None if has_rdma() else interface_of(host.address),
+            UCX_NET_DEVICES=None if expected else interface_of(host.address),
             UCX_TCP_TX_SEG_SIZE="1M",
             UCX_TCP_RX_SEG_SIZE="1M",
             UCX_TCP_TX_BUFS_GROW="4",
@@ -82,13 +81,16 @@ class Nixl(Transport):
         ):
             self.agent = self.api.nixlAgent(f"raymesh-{secrets.token_hex(8)}", config)
             self.backends = [self.agent.createBackend("UCX", {})]
+        self.has_rdma = expected and bool(rdma.open_devices() - before)
+        self._misjudged = expected and not self.has_rdma
+        Nixl._rdma_is_unused |= self._misjudged
         # Arenas stay registered and are reused, since peers keep the keys that they have loaded.
         self.spare: dict[str, list[_RegisteredArena]] = {"cpu": [], "cuda": []}
         self.broken: set[bytes] = set()
         """The agents from which a read has failed."""
         self.everything: bytes | None = None
         """The metadata for all of this process's host memory."""
-        if not has_rdma():
+        if not self.has_rdma:
             with contextlib.suppress(Exception):
                 self.everything = self.register(self.api.DRAM_SEG, USER_SPACE, 0)
 
@@ -112,11 +114,15 @@ class Nixl(Transport):
         return name
 
     async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
+        if self._misjudged:
+            self._misjudged = False
+            raise ConnectionError(_UNUSED_RDMA)  # The pair then negotiates again.
         spare = self.spare[device]
         arena = spare.pop() if spare else await asyncio.to_thread(_RegisteredArena, self, device)
         channel = _NixlChannel(self, stream_of(wire), arena)
         try:
             await channel.exchange_metadata(sending)
+            await channel.try_reading(sending)
         except BaseException:
             channel.close()
             raise
@@ -161,6 +167,20 @@ class _NixlChannel(Channel):
         self._in_place = in_place and arena.in_place
         if not sending:
             self._their_name = await asyncio.to_thread(self._nixl.load, metadata)
+
+    async def try_reading(self, sending: bool) -> None:
+        """Two working cards may be on fabrics that aren't joined, and a read has no time-out."""
+        if sending:
+            await self._stream.read(1)
+            return
+        ours = Regions([(self._arena.slots.spans[0][0], 1)], self._arena)
+        try:
+            self._start_read(ours, [(self._their_slots[0][0], 1)], None, [])
+            async with asyncio.timeout(_RDMA_TRIAL_SECONDS if self._nixl.has_rdma else None):
+                await self._finish_read()
+        except Exception as error:
+            self._nixl.broken.add(self._their_name)
+            raise ConnectionError(f"a first NIXL read failed: {error!r}") from error
 
     async def send(self, buffers: Sequence[Any]) -> None:
         large, small = self._sort(buffers)

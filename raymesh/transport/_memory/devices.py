@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from raymesh.errors import ConfigError
@@ -20,6 +20,7 @@ def own_device(device_type: str) -> Any:
     return torch.device("cpu") if device_type == "cpu" else torch.device(device_type, 0)
 
 
+@functools.cache
 def accelerator_type() -> str:
     """Of the devices that torch can use in this process, or `cpu`."""
     import torch
@@ -69,8 +70,36 @@ async def wait_for_events(events: Iterable[Any]) -> None:
             await asyncio.sleep(0 if time.monotonic() - began < _SPIN_SECONDS else 0.001)
 
 
+def devices_of(operands: Iterable[Any]) -> set[Any]:
+    """Those other than the CPU, of tensors, arrays and buffers."""
+    return {each.device for each in operands if getattr(each, "is_cpu", True) is False}
+
+
 @contextlib.contextmanager
-def side_streams(devices: Iterable[Any]) -> Iterator[None]:
+def copying(*operands: Any) -> Iterator[None]:
+    """For copies between these, which have ended when the block has."""
+    with queueing(operands) as devices:
+        try:
+            yield
+        finally:
+            synchronize(fence(devices))
+
+
+@contextlib.contextmanager
+def queueing(operands: Sequence[Any]) -> Iterator[set[Any]]:
+    """The same for copies that may go on afterwards, on the devices that this gives."""
+    if not any(hasattr(each, "is_cpu") for each in operands):
+        yield set()
+        return
+    import torch
+
+    devices = devices_of(operands)
+    with torch.inference_mode(), _side_streams(devices):  # That mode may write to any tensor.
+        yield devices
+
+
+@contextlib.contextmanager
+def _side_streams(devices: Iterable[Any]) -> Iterator[None]:
     """This thread's work on these devices doesn't queue behind the user's kernels meanwhile."""
     import torch
 
@@ -104,5 +133,5 @@ def empty_bytes(size: int, device: Any) -> tuple[Any, list[Any]]:
 
     if device.type == "cpu":
         return torch.empty(size, dtype=torch.uint8, device=device, pin_memory=True), []
-    with side_streams([device]):
+    with _side_streams([device]):
         return torch.empty(size, dtype=torch.uint8, device=device), fence([device])

@@ -285,7 +285,7 @@ class Endpoint:
                 await self._outbox.until_ready(question.offer)
                 return None
             case protocol.GetAbilities():
-                return self.local.abilities()
+                return await self.local.abilities(question.device)
             case protocol.Ping():
                 return None
             case _:

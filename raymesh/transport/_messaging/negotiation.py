@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from raymesh.transport._interface import Ability, Host, SharingAbility
+from raymesh.transport._interface import Ability, Host, OptInAbility, SharingAbility
 
 SMALL_MESSAGE = 64 * 1024
 """Host bytes up to this ride the pair's own socket, which saves the round trip of a pull."""
@@ -80,6 +80,8 @@ def _objection(case: Negotiation, name: str, device: str) -> str | None:
             return f"not registered on the {side}"
         if problem := end.transports[name].problem:
             return f"on the {side}, {problem}"
+        if isinstance(end.transports[name], OptInAbility) and not case.forced:
+            return f"on the {side}, {end.transports[name].note}"
         if device not in ("cpu", end.host.device_type):
             return f"the {side} holds no {device} device"
     ours, theirs = case.sender.transports[name], case.receiver.transports[name]

@@ -40,6 +40,7 @@ from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._messaging.windows import send_windows
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.wire import Wire
+from raymesh.transport._registry import only_if_named
 from raymesh.transport._values.packed import Head, PackedValue
 from raymesh.transport._values.staging import Item, Staged, readable
 
@@ -114,7 +115,8 @@ class Outbox:
             number = self._offer(PendingOffer(peer, packed, caller or outcome, generation))
             staged = Staged in map(type, packed.items)
             pending = not all(event.query() for event in packed.events)
-            terms = Terms(number, forced, staged, pending)
+            opt_in = [] if manifest.on_host else only_if_named(self._local.host)
+            terms = Terms(number, forced, staged, pending, opt_in)
             peer.post(Offer(tag, generation, _head_or_sizes(packed), terms))
             if caller is None:
                 packed.pin(outcome)  # While the offer is on its way.

@@ -94,6 +94,8 @@ class Terms(NamedTuple):
     """Whether the sender has to copy some of the value before a channel can take it."""
     pending: bool
     """Whether the sender's device is still computing the value. `WhenReady` waits for that."""
+    only_if_named: list[str]
+    """The transports that a route for its device may no longer take."""
 
 
 class Offer(NamedTuple):
@@ -273,8 +275,11 @@ class WhenReady(Question[None]):
     offer: int
 
 
+@dataclass(frozen=True)
 class GetAbilities(Question[Abilities]):
     """Receiver to sender, before it negotiates a route."""
+
+    device: str
 
 
 class Ping(Question[None]):

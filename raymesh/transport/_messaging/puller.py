@@ -38,6 +38,7 @@ from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._messaging.windows import receive_windows
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.wire import Wire
+from raymesh.transport._registry import only_if_named
 from raymesh.transport._values.packed import Head, PackedValue
 from raymesh.transport._values.staging import WINDOW, Item, Staged
 
@@ -85,6 +86,8 @@ class Puller:
     async def route(self, device: str) -> Route:
         """The route, proved by opening its channel."""
         note = ""
+        if device != "cpu":  # What its back ends can do changes.
+            self.routes.pop((device, None), None)
 
         async def take_note(_inbound: _Inbound, channel: Channel) -> None:
             nonlocal note
@@ -124,6 +127,10 @@ class Puller:
         if terms.pending and part != HEAD:
             # Not in a transfer, where a busy stream would pass for a stall and hold up the others.
             await self._peer.ask(WhenReady(terms.number))
+        if device != "cpu" and (route := self.routes.get((device, None))):
+            avoided = [*terms.only_if_named, *only_if_named(self._local.host)]
+            if route.transport in avoided:
+                del self.routes[device, None]
         await self._with_fallback(device, terms.forced, transfer)
 
     async def pull_head(self, terms: Terms, sizes: HeadSizes) -> tuple[Head, list[Any]]:
@@ -244,6 +251,7 @@ class Puller:
                         self._give_up(inbound, error, forced)
                     else:  # One broken connection says nothing against a transport.
                         failed.add(inbound.name)
+                        self.routes.pop((device, forced), None)  # It may have learnt something.
         raise self._peer.error()
 
     async def _attempt(
@@ -283,8 +291,10 @@ class Puller:
         self._peer.post(DropTransport(inbound.name, reason))
 
     async def _negotiate(self, device: str, forced: str | None) -> Route:
-        sender = await self._peer.ask(GetAbilities())
-        case = Negotiation(sender, self._local.abilities(), device, dict(self.dropped), forced)
+        sender = await self._peer.ask(GetAbilities(device))
+        case = Negotiation(
+            sender, await self._local.abilities(device), device, dict(self.dropped), forced
+        )
         route = await self._local.negotiator(case)
         if not route.transport:
             reasons = [f"{name}: {why}" for name, why in route.rejected.items()]

@@ -3,13 +3,14 @@
 import asyncio
 from collections import Counter
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from raymesh._log import Log
 from raymesh.transport import _registry
 from raymesh.transport._interface import Channel, Host, Transport
 from raymesh.transport._memory.buffers import Pool
+from raymesh.transport._memory.devices import device_uuid
 from raymesh.transport._messaging.negotiation import Abilities, Negotiation, Route, negotiate
 from raymesh.transport._messaging.protocol import Gather, Hold, MapSegment, ReadChunks, Unmap
 from raymesh.transport._net.address import Address
@@ -54,7 +55,10 @@ class LocalState:
     """Only at the endpoint that published values go through."""
     _transports: dict[str, "asyncio.Future[Transport]"] = field(default_factory=dict)
 
-    def abilities(self) -> Abilities:
+    async def abilities(self, device: str) -> Abilities:
+        if device == self.host.device_type != "cpu":
+            uuid = await asyncio.to_thread(device_uuid, device)
+            self.host = replace(self.host, gpu=uuid or self.host.gpu)
         transports = _registry.probe_all(self.host)
         devices = {name: frozenset(_registry.lookup(name).devices) for name in transports}
         return Abilities(self.host, transports, devices)

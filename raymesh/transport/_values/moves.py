@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from raymesh.transport._memory.addresses import bare_view
+from raymesh.transport._memory.devices import copying
 from raymesh.transport._memory.strided import View, array_at, copy_view
-from raymesh.transport._values.staging import copying
 from raymesh.transport._values.tiles import Overlap, Tile, narrow
 
 _WINDOW = 8 * 1024 * 1024

@@ -1,7 +1,6 @@
 """Copies tensors that can't be used as they are: strided ones, and those on a device."""
 
 import asyncio
-import contextlib
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -10,10 +9,12 @@ from typing import Any
 from raymesh.transport._memory.buffers import batches
 from raymesh.transport._memory.copier import Copier
 from raymesh.transport._memory.devices import (
+    copying,
+    devices_of,
     empty_bytes,
     fence,
     own_device,
-    side_streams,
+    queueing,
     synchronize,
 )
 from raymesh.transport._memory.pins import check_storage, resizing
@@ -112,7 +113,7 @@ class StagedWindow:
             return
         sizes = [len(items[place]) for place in places]
         starts = [0, *itertools.accumulate(size + -size % _ALIGNMENT for size in sizes)]
-        if device != "cpu" or (pinned and _devices_of([items[place].data for place in places])):
+        if device != "cpu" or (pinned and devices_of([items[place].data for place in places])):
             memory, self.events = empty_bytes(starts[-1], own_device(device))
         else:
             import numpy
@@ -127,7 +128,7 @@ class StagedWindow:
         """Begin to fill the stand-ins from the items, or the items from them when `writing`."""
         if self._stand_ins:
             operands = [each for item, flat in self._stand_ins for each in (item.data, flat)]
-            with _queueing(operands) as devices:
+            with queueing(operands) as devices:
                 try:
                     for item, flat in self._stand_ins:
                         item.queue(flat, writing=writing)
@@ -177,32 +178,6 @@ async def copy_yielding(
             if next(windows, True):
                 return
         await asyncio.sleep(0)
-
-
-@contextlib.contextmanager
-def copying(*operands: Any) -> Iterator[None]:
-    """For copies between these tensors, which have ended when the block has."""
-    with _queueing(operands) as devices:
-        try:
-            yield
-        finally:
-            synchronize(fence(devices))
-
-
-@contextlib.contextmanager
-def _queueing(operands: Sequence[Any]) -> Iterator[set[Any]]:
-    if all(map(_is_array, operands)):
-        yield set()
-        return
-    import torch
-
-    devices = _devices_of(operands)
-    with torch.inference_mode(), side_streams(devices):  # That mode may write to any tensor.
-        yield devices
-
-
-def _devices_of(operands: Sequence[Any]) -> set[Any]:
-    return {each.device for each in operands if getattr(each, "is_cpu", True) is False}
 
 
 def _blocks(data: Any, start: int, stop: int) -> Iterator[Any]:
