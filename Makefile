@@ -2,10 +2,14 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --no-loadscope-reorder
 
-.PHONY: bench quick test lint compiled
+.PHONY: bench gpu-check quick test lint compiled
 
 bench: compiled
 	$(BIN)/raymesh bench $(ARGS)
+
+# In your own environment if there is no .venv, since that has the torch that fits your GPUs.
+gpu-check:
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py $(ARGS)
 
 quick: compiled
 	$(PYTEST) --dist loadscope -m 'not cluster and not slow' $(ARGS)

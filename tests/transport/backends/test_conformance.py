@@ -1,3 +1,5 @@
+import pytest
+
 from raymesh.transport._registry import lookup
 from raymesh.transport.conformance import Conformance
 
@@ -33,11 +35,13 @@ class TestNixlArenas(Conformance):
     transport = NixlAsOnRdma
 
 
+@pytest.mark.cuda
 class TestNixlCuda(Conformance):
     transport = lookup("nixl")
     device = "cuda"
 
 
+@pytest.mark.cuda
 class TestNccl(Conformance):
     transport = lookup("nccl")
     device = "cuda"

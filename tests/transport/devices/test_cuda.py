@@ -12,7 +12,10 @@ from raymesh import Slice
 from raymesh.transport import Ability, _registry
 from raymesh.transport._harness import Remote, echo, start_endpoint, stop_endpoint
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+pytestmark = [
+    pytest.mark.cuda,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device"),
+]
 
 SIZE = 20_000_000
 
@@ -67,6 +70,28 @@ def test_tensors_arrive_where_into_is(ends):
     here, there = ends
     value = [torch.rand(SIZE, device="cuda"), torch.rand(SIZE)]
     into = [torch.zeros(SIZE), torch.zeros(SIZE, device="cuda")]
+    receiving = here.recv(there, into=into)
+    here.send(value, there).result(WAIT)
+    receiving.result(WAIT)
+    torch.testing.assert_close(into, value, rtol=0, atol=0, check_device=False)
+
+
+def test_strided_tensors_arrive_and_are_filled(ends):
+    here, there = ends
+    grid, backing = torch.rand(5000, 3000, device="cuda"), torch.zeros(3000, 5000, device="cuda")
+    value = [grid[3:4, 7], grid[::2, 1::3], grid[1:]]
+    into = [backing[:1, 0], torch.zeros(2500, 1000, device="cuda"), backing.t()[1:]]
+    receiving = here.recv(there, into=into)
+    here.send(value, there).result(WAIT)
+    receiving.result(WAIT)
+    torch.testing.assert_close(into, value, rtol=0, atol=0)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 CUDA devices")
+def test_a_members_second_gpu_sends_and_receives(ends):
+    here, there = ends
+    value = [torch.rand(SIZE, device=f"cuda:{index}") for index in (1, 0)]
+    into = [torch.zeros(SIZE, device=f"cuda:{index}") for index in (0, 1)]
     receiving = here.recv(there, into=into)
     here.send(value, there).result(WAIT)
     receiving.result(WAIT)

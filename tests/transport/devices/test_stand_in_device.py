@@ -323,15 +323,10 @@ def test_gpus_are_told_apart_by_uuid(bench):
 
 @on_the_device
 def test_an_aborted_nccl_transfer_never_counts_as_delivered(bench):
-    groups, ends = bench.nccl(), bench.ends()
-
-    def abort_all_but_the_first(_group):
-        for each in groups[-2:]:
-            each.failed |= next(launches) > 1
-
+    bench.nccl()
+    ends = bench.ends()
     ends.route(NAME)
-    launches = itertools.count(2)
-    bench.patch.setattr(NcclGroup, "before_launch", staticmethod(abort_all_but_the_first))
+    bench.patch.setattr(NcclGroup, "before_launch", NcclGroup.abort)
     with pytest.raises(TransportError, match="nccl failed"):
         receiving = ends.recv(into=(into := late(2, MIB)))
         ends.send(late(3, MIB), transport="nccl").result(WAIT)

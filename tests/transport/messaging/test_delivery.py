@@ -20,6 +20,7 @@ from raymesh._tasks import defer_cancellation
 from raymesh.transport._backends import shm
 from raymesh.transport._harness import Remote, start_endpoint, stop_endpoint
 from raymesh.transport._messaging import flow_control, inbox, outbox, puller
+from raymesh.transport._values.packed import PackedValue
 
 
 def test_the_value_may_change_once_send_completes(ends):
@@ -395,3 +396,20 @@ def test_nothing_waits_for_a_rank_that_has_returned(ends, monkeypatch):
     for end in (ends.a, ends.b):
         on_its_loop(end, lambda end=end: end.enter_generation(1))
     assert ends.pass_on("again") == "again"
+
+
+@pytest.mark.parametrize("size", [8, 3 * MIB], ids=["pushed", "pulled"])
+def test_a_recv_cancelled_at_the_last_moment_leaves_the_message_as_it_was(ends, size, monkeypatch):
+    into, mark_written = block(0, size), PackedValue.mark_written
+
+    def cancel_and_reuse(packed):
+        """What another thread may do between the copy and the delivery."""
+        if receiving.cancel():
+            into[:] = 2
+        mark_written(packed)
+
+    monkeypatch.setattr(PackedValue, "mark_written", cancel_and_reuse)
+    receiving = ends.recv(into=into)
+    ends.send(block(1, size)).result(WAIT)
+    until(receiving.done)
+    assert (ends.recv().result(WAIT) == 1).all()
