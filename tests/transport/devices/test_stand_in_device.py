@@ -106,13 +106,14 @@ def busy_stream(seconds=0.1):
 
 
 def check_callers_streams(ends):
+    ends.route(NAME)
     with busy_stream():
         sending = ends.send(late(1, MIB))
-    with busy_stream(0.2) as stream:
-        into = late(2, MIB)
-        receiving = ends.recv(into=into)
-    assert receiving.result(WAIT) is into and holds(into, 1)
-    sending.result(WAIT)
+    assert holds(ends.recv().result(WAIT), 1) and sending.result(WAIT) is None
+    sending = ends.send(late(1, MIB))
+    with busy_stream() as stream:
+        receiving = ends.recv(into=(into := late(2, MIB)))
+    assert receiving.result(WAIT) is into and sending.result(WAIT) is None
     stream.synchronize()
     assert holds(into, 1)
     with busy_stream() as stream:
@@ -131,7 +132,7 @@ def test_staged_transfers_wait_for_the_callers_streams(bench):
 def test_nccl_transfers_wait_for_the_callers_streams(bench):
     bench.nccl()
     check_callers_streams(ends := bench.ends())
-    assert ends.b.local.received["nccl"] == 4 * MIB
+    assert ends.b.local.received["nccl"] == 8 * MIB
 
 
 @on_the_device
@@ -326,8 +327,8 @@ def test_an_aborted_nccl_transfer_never_counts_as_delivered(bench):
     bench.nccl()
     ends = bench.ends()
     ends.route(NAME)
-    bench.patch.setattr(NcclGroup, "before_launch", NcclGroup.abort)
-    with pytest.raises(TransportError, match="nccl failed"):
+    bench.patch.setattr(NcclGroup, "before_launch", staticmethod(NcclGroup.abort))
+    with pytest.raises(TransportError, match=r"nccl failed .* was aborted"):
         receiving = ends.recv(into=(into := late(2, MIB)))
         ends.send(late(3, MIB), transport="nccl").result(WAIT)
     assert not receiving.done()
@@ -360,6 +361,8 @@ def test_nccl_transfers_that_cross_dont_deadlock(bench):
     for each in members:
         bench.stack.callback(stop_endpoint, each)
     pairs = list(itertools.permutations(members, 2)) * 2
+    for a, b in pairs:
+        a.route(b.local.address, NAME).result(WAIT)
     calls = [
         (a.send(late(number, MIB // 2), b.local.address), b.recv(a.local.address))
         for number, (a, b) in enumerate(pairs)
