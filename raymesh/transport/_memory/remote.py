@@ -37,7 +37,7 @@ class RemoteReader:
 
         Raises `OSError` if the kernel refuses.
         """
-        read = _Read(pid, _steps(spans, nbytes, self._threads), guard)
+        read = _SharedRead(pid, _steps(spans, nbytes, self._threads), guard)
         if nbytes < _THREADS_FROM:
             return read.work()
         loop = asyncio.get_running_loop()
@@ -61,17 +61,17 @@ class RemoteReader:
             worker.result()
 
 
-class _Step(NamedTuple):
+class _ReadStep(NamedTuple):
     sources: list[int]
     targets: list[int]
     """Both as the kernel takes them: an address, a size, the next address, and so on."""
     nbytes: int
 
 
-class _Read:
+class _SharedRead:
     """Threads take its steps in turn, so that a slow one holds nobody up."""
 
-    def __init__(self, pid: int, steps: Iterator[_Step], guard: WriteGuard) -> None:
+    def __init__(self, pid: int, steps: Iterator[_ReadStep], guard: WriteGuard) -> None:
         self._pid, self._steps, self._guard = pid, steps, guard
         self._lock = threading.Lock()
 
@@ -90,12 +90,12 @@ class _Read:
         with self._lock:
             self._steps = iter(())
 
-    def _next_step(self) -> _Step | None:
+    def _next_step(self) -> _ReadStep | None:
         with self._lock:
             return next(self._steps, None)
 
 
-def _steps(spans: Spans, left: int, threads: int) -> Iterator[_Step]:
+def _steps(spans: Spans, left: int, threads: int) -> Iterator[_ReadStep]:
     """They shrink towards the end, so that the threads finish together."""
     sources: list[int] = []
     targets: list[int] = []
@@ -109,5 +109,5 @@ def _steps(spans: Spans, left: int, threads: int) -> Iterator[_Step]:
             targets += target, count
             source, target, size, room = source + count, target + count, size - count, room - count
             if not room or len(sources) == 2 * _MOST_SPANS:
-                yield _Step(sources, targets, limit - room)
+                yield _ReadStep(sources, targets, limit - room)
                 sources, targets, left = [], [], left - (limit - room)

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from raymesh.transport._memory.buffers import gather
 from raymesh.transport._messaging.flow_control import CREDIT
 
-LARGEST = 2 * 1024 * 1024
-"""Above this a pull is faster, because its two ends copy at the same time."""
+LARGEST = CREDIT
+"""Up to here, a pull's round trips cost more than it saves by copying at both ends at once."""
 SIZE = CREDIT + LARGEST
 IDLE_TICKS = 3
 """After this many ticks without a message, a pair gives its shared memory back."""

@@ -130,9 +130,9 @@ def test_memory_that_the_kernel_cant_read_takes_the_ring_alone(ends, ring_bytes)
 
 def test_reads_and_the_ring_alternate_on_one_channel(ends, ring_bytes):
     strided = noise(40 * MIB)[0][::2]
-    for value in (noise(3 * MIB), noise(9 * MIB), [strided], noise(*[40_000] * 1500), noise(99)):
+    for value in (noise(5 * MIB), noise(9 * MIB), [strided], noise(*[40_000] * 1500), noise(99)):
         assert are_equal(ends.pass_on(value, into=[each * 0 for each in value]), value)
-    assert sum(ring_bytes) == 3 * MIB + 4 * MIB
+    assert sum(ring_bytes) == 5 * MIB + 4 * MIB
 
 
 class Gate:

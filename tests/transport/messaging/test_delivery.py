@@ -34,7 +34,7 @@ def test_the_value_may_change_once_send_completes(ends):
 def test_a_full_inbox_slows_the_sender_but_blocks_no_other_tag(ends, monkeypatch):
     monkeypatch.setattr(inbox, "CAPACITY", 4 * MIB)
     ends.send(block(0, 5 * MIB)).result(WAIT)  # An empty inbox takes any size.
-    held_up = [ends.send(block(fill, 3 * MIB)) for fill in range(1, 5)]
+    held_up = [ends.send(block(fill, 5 * MIB)) for fill in range(1, 5)]
     wanted = ends.recv(tag="urgent")
     ends.send(block(9), tag="urgent").result(WAIT)
     assert wanted.result(WAIT)[0] == 9
@@ -345,9 +345,9 @@ def test_a_recv_waits_out_the_late_writes_of_a_withdrawn_message(ends):
 
 
 def test_the_messages_of_closed_senders_are_kept_and_count(ends, monkeypatch):
-    monkeypatch.setattr(inbox, "CAPACITY", 8 * MIB)
+    monkeypatch.setattr(inbox, "CAPACITY", 12 * MIB)
     taken = {}
-    for size in (3 * MIB, 3 * MIB, 60_000, 60_000, 60_000):
+    for size in (5 * MIB, 5 * MIB, 60_000, 60_000, 60_000):
         sender = start_endpoint()
         sender.route(ends.b.local.address).result(WAIT)
         sends = [sender.send(block(n, size), ends.b.local.address) for n in range(60)]
@@ -358,7 +358,7 @@ def test_the_messages_of_closed_senders_are_kept_and_count(ends, monkeypatch):
         on_its_loop(ends.b, lambda address=address: ends.b.declare_dead(address.id, "closed"))
         taken[address] = (size, sum(not has_failed(send) for send in sends))
     held = sum(size * count for size, count in taken.values())
-    assert 6 * MIB <= held <= 8 * MIB + 3 * flow_control.FIRST_CREDIT
+    assert 10 * MIB <= held <= 12 * MIB + 3 * flow_control.FIRST_CREDIT
     for address, (_, count) in taken.items():
         assert [ends.b.recv(address).result(WAIT)[0] for _ in range(count)] == [*range(count)]
     ends.send(block(1, 5 * MIB)).result(WAIT)  # There is room again.
@@ -398,7 +398,7 @@ def test_nothing_waits_for_a_rank_that_has_returned(ends, monkeypatch):
     assert ends.pass_on("again") == "again"
 
 
-@pytest.mark.parametrize("size", [8, 3 * MIB], ids=["pushed", "pulled"])
+@pytest.mark.parametrize("size", [8, 5 * MIB], ids=["pushed", "pulled"])
 def test_a_recv_cancelled_at_the_last_moment_leaves_the_message_as_it_was(ends, size, monkeypatch):
     into, mark_written = block(0, size), PackedValue.mark_written
 

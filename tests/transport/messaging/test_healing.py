@@ -44,7 +44,7 @@ def reset_links(endpoint):
 @pytest.mark.parametrize("seed", range(3))
 def test_resets_lose_repeat_and_reorder_nothing(ends, seed):
     chance = random.Random(seed)
-    sizes = [chance.choice([1, 1, 50_000, 50_000, MIB, 3 * MIB]) for _ in range(200)]
+    sizes = [chance.choice([1, 1, 50_000, 50_000, MIB, 5 * MIB]) for _ in range(200)]
     receives = [ends.recv() for _ in sizes[:150]]
     sends = []
     for number, size in enumerate(sizes):
