@@ -22,7 +22,8 @@ PYTHON = [sys.executable, "-u", "-X", "faulthandler"]
 DESCRIBE = """
 import torch
 print("torch", torch.__version__, "for CUDA", torch.version.cuda, "and HIP", torch.version.hip)
-assert torch.cuda.is_available(), "torch finds no GPU"
+if not torch.cuda.is_available():
+    raise SystemExit(f"torch {torch.__version__} finds no GPU")
 print("NCCL", torch.cuda.nccl.version())
 for index in range(torch.cuda.device_count()):
     print(torch.cuda.get_device_properties(index))

@@ -146,6 +146,7 @@ class Future(Coroutine[Any, Any, T]):
     def _abandon(self) -> None:
         if not self.cancel() and self._state is _FINISHED and self._undo and not self._retrieved:
             undo, self._undo = self._undo, None
+            self._state = _CANCELLED  # Or its result could be taken here and from where it goes.
             undo(self._outcome)
 
     def _block(self, timeout: float | None) -> None:

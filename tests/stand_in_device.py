@@ -188,6 +188,8 @@ def install(_endpoint=None):
     for name in VIEWS:
         operator = getattr(torch.ops.aten, name).default
         kernels[name] = lambda *args, operator=operator: operator.redispatch(ON_CPU, *args)
+    set_ = torch.ops.aten.set_.source_Storage_storage_offset
+    kernels["set_.source_Storage_storage_offset"] = lambda *args: set_.redispatch(ON_CPU, *args)
     for name, kernel in kernels.items():
         libraries[0].impl(name, kernel, "PrivateUse1")
     for key in ("Conjugate", "Negative"):  # Resolving those takes a copy.

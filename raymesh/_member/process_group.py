@@ -10,9 +10,11 @@ from datetime import timedelta
 from typing import Any
 
 from raymesh._collector import collector_paused
+from raymesh._future import failure_in, ignore_failure
 from raymesh._log import Log
 from raymesh._member import torch_state
 from raymesh._member.position import Position
+from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, TransportError
 from raymesh.transport._facade import has_nccl_group, host_store, interface_of
 
@@ -115,21 +117,21 @@ class ProcessGroup:
                 return
             import torch.distributed as dist
 
-            self._active, finished = False, True
+            self._active, unfinished = False, None
             patience = _PATIENCE_AFTER_FAILURE if after_failure else _PATIENCE
             with contextlib.suppress(RuntimeError):  # Its peers may be dead.
                 if has_nccl_group():
                     # Destroying it would wait for ever for a kernel whose peer has died.
-                    finished = _device_finishes_within(patience)
+                    unfinished = _wait_for_device(patience)
                     dist.distributed_c10d._abort_process_group()
                 elif dist.is_initialized():
                     dist.destroy_process_group()
             torch_state.forget_groups()
             gc.collect()  # DDP holds the group in reference cycles.
-            if not finished:
+            if unfinished:
                 problem = (
-                    f"the GPU was still busy {patience:g} s after its process group had ended. Its "
-                    "collectives were aborted, so what they were writing to is undefined"
+                    f"when the process group ended, the GPU {unfinished}. Its collectives were "
+                    "aborted, so what they were writing to is undefined"
                 )
                 if not after_failure:
                     raise TransportError(problem)
@@ -146,15 +148,13 @@ def _initialise(device_type: str) -> None:
             runtime.init()
 
 
-def _device_finishes_within(seconds: float) -> bool:
+def _wait_for_device(seconds: float) -> str | None:
+    """What kept its work from finishing, if anything did."""
     import torch
 
-    finished, index = threading.Event(), torch.accelerator.current_device_index()
-
-    def wait() -> None:
-        with contextlib.suppress(RuntimeError):
-            torch.accelerator.synchronize(index)
-            finished.set()
-
-    threading.Thread(target=wait, name="raymesh-device-wait", daemon=True).start()
-    return finished.wait(seconds)
+    index, ended = torch.accelerator.current_device_index(), threading.Event()
+    waiting = ignore_failure(in_thread(lambda: torch.accelerator.synchronize(index)))
+    waiting.add_done_callback(lambda _: ended.set())  # `result` won't block in an async method.
+    if not ended.wait(seconds):
+        return f"was still busy after {seconds:g} s"
+    return f"had failed ({error})" if (error := failure_in(waiting)) else None

@@ -65,6 +65,13 @@ class Channel(ABC):
         """Free what the channel holds. Its wire is closed for it."""
 
 
+class QueueingChannel(Channel):
+    """One whose transfers may wait for those of other pairs. It isn't public."""
+
+    is_queued = False
+    """Meanwhile it hasn't stalled."""
+
+
 class SharingChannel(Channel):
     """One whose ends can also map the same memory, and which costs little to open again.
 

@@ -74,6 +74,15 @@ def test_without_a_known_failure_that_is_an_error(group, kernel, monkeypatch):
     assert kernel.aborted and not dist.is_initialized()
 
 
+def test_an_error_on_the_device_is_named(group, kernel, monkeypatch):
+    def fail(_index):
+        raise RuntimeError("an illegal memory access")
+
+    monkeypatch.setattr(torch.accelerator, "synchronize", fail)
+    with pytest.raises(TransportError, match="illegal memory access"):
+        group.stop()
+
+
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_real_nccl_group_starts_and_ends_twice_on_the_members_own_gpu(group):

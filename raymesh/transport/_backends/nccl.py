@@ -17,12 +17,14 @@ from typing import Any
 
 from raymesh.transport._backends.libraries import environment
 from raymesh.transport._backends.torch_groups import TIMEOUT, GroupChannel, TorchBackend
-from raymesh.transport._interface import Ability, Channel, Host, OptInAbility
+from raymesh.transport._interface import Ability, Channel, Host, OptInAbility, QueueingChannel
 from raymesh.transport._memory.devices import empty_bytes, own_device
 from raymesh.transport._net.address import interface_of
 from raymesh.transport._net.wire import Wire
 
 _POLL_SECONDS = 0.00005
+_KERNEL_SECONDS = 90.0
+"""The event loop notices a stall sooner, unless the user's code there waits for this kernel."""
 
 
 def has_nccl_group() -> bool:
@@ -66,7 +68,7 @@ class Nccl(TorchBackend):
             return self._dist.ProcessGroupNCCL(store, rank, 2, options)
 
 
-class _NcclChannel(GroupChannel):
+class _NcclChannel(GroupChannel, QueueingChannel):
     def __init__(
         self, device: str, sending: bool, wire: Wire, turn: asyncio.Lock, first: bool
     ) -> None:
@@ -83,7 +85,9 @@ class _NcclChannel(GroupChannel):
         await self.recv(buffers)  # A cancelled sender's kernel must end within its turn too.
 
     async def recv(self, buffers: Sequence[Any]) -> None:
+        self.is_queued = True
         async with self._turn_of_both_ends():
+            self.is_queued = False
             await super().recv(buffers)
 
     @contextlib.asynccontextmanager
@@ -104,12 +108,15 @@ class _NcclChannel(GroupChannel):
 
     def _wait(self, works: list[Any]) -> None:
         """An aborted kernel ends like any other. Only its work's `wait` tells, by raising."""
+        deadline = time.monotonic() + _KERNEL_SECONDS
         for work in works:
             while not (self._aborted or work.is_completed()):  # `wait` polls far less often.
+                if time.monotonic() > deadline:
+                    self._aborted = True
                 time.sleep(_POLL_SECONDS)
             if self._aborted:
-                self._abort_group(self._group)  # The other thread's may have come too early.
-                raise ConnectionAbortedError("the channel was closed")
+                self._abort_group(self._group)  # Another thread's may have come too early.
+                raise ConnectionAbortedError("the channel was closed, or the other end never came")
             work.wait()
 
     def _abort(self) -> None:

@@ -32,7 +32,7 @@ from raymesh.transport._interface import (
 from raymesh.transport._memory.addresses import starts_of_buffers
 from raymesh.transport._memory.buffers import batches, gather, scatter
 from raymesh.transport._memory.copier import Copier
-from raymesh.transport._memory.remote import RemoteReader
+from raymesh.transport._memory.remote import RemoteReader, why_refused
 from raymesh.transport._memory.shared import SHM_DIRECTORY, memory_domain, reserve
 from raymesh.transport._memory.write_guard import WriteGuard
 from raymesh.transport._net.stream import Stream
@@ -168,7 +168,8 @@ class ShmChannel(SharingChannel):
             # The kernel can't reach some kinds of memory, such as what a driver has mapped.
             outcome = _NOT_THESE if error.errno == errno.EFAULT and not trial else _NEVER
             if outcome == _NEVER:
-                self._readable, self.note = False, _refusal(self._pid, error)
+                self._readable = False
+                self.note = f"two copies, through a ring: {why_refused(self._pid, error)}"
         await self._stream.write([outcome])
         await self._stream.read(1)
         return outcome == _READ
@@ -196,13 +197,6 @@ class ShmChannel(SharingChannel):
         if not self._turn % _SLOTS_IN_A_TURN:  # An end that never has to wait must still yield.
             await asyncio.sleep(0)
         return self._slots[self._turn % _SLOTS]
-
-
-def _refusal(pid: int, error: OSError) -> str:
-    why = f"process_vm_readv: {error.strerror}" if pid else "it is in another pid namespace"
-    if error.errno == errno.EPERM:
-        why += ", as under Yama's ptrace_scope, a seccomp filter or for an undumpable process"
-    return f"two copies, through a ring: the sender's memory can't be read ({why})"
 
 
 # Both ends know the path before it exists and both remove it, so one survivor is enough.

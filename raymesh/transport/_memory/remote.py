@@ -3,11 +3,13 @@
 import array
 import asyncio
 import concurrent.futures
+import contextlib
 import ctypes
 import errno
 import os
 import threading
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from raymesh._event_loop import on_loop, wake
@@ -20,6 +22,7 @@ _STEP = 4 * 1024 * 1024
 _LAST_STEPS = 512 * 1024
 _THREADS_FROM = 2 * 1024 * 1024
 _MOST_SPANS = 1024
+_YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
 
 Spans = Iterable[tuple[int, int, int]]
 """Each has an address in the other process, one in this, and a size."""
@@ -59,6 +62,21 @@ class RemoteReader:
             raise
         for worker in workers:
             worker.result()
+
+
+def why_refused(pid: int, error: OSError) -> str:
+    """The kernel gives one error for several causes."""
+    if not pid:
+        return "the sender is in another pid namespace"
+    nothing = [None, ctypes.c_ulong(0)] * 2
+    if libc.process_vm_readv(os.getpid(), *nothing, ctypes.c_ulong(0)) < 0:
+        return f"the kernel or a seccomp filter refuses process_vm_readv ({error.strerror})"
+    if error.errno != errno.EPERM:
+        return f"process_vm_readv failed ({error.strerror})"
+    with contextlib.suppress(OSError):
+        if (scope := _YAMA.read_text().strip()) != "0":
+            return f"kernel.yama.ptrace_scope is {scope}"
+    return "the sender isn't dumpable, or a security module forbids tracing it"
 
 
 class _ReadStep(NamedTuple):

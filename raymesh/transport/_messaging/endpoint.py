@@ -182,7 +182,9 @@ class Endpoint:
     ) -> Future[None]:
         if generation is not None and generation < self._generation:
             return _failed(_outdated(self._generation))
-        return self._outbox.send(self.peer(to), packed, tag, generation, forced, caller)
+        if (peer := self.peer(to)).lost is not None:  # No later loss would end an offer.
+            return _failed(peer.error())
+        return self._outbox.send(peer, packed, tag, generation, forced, caller)
 
     def _send_for(self, caller: Future[None], *message: Any) -> None:
         if (begun := self._begin_send(*message, caller=caller)) is not caller:  # type: ignore[misc]

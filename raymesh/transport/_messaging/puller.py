@@ -10,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raymesh.errors import RaymeshError, TransportError
-from raymesh.transport._interface import Channel, SharingChannel
+from raymesh.transport._interface import Channel, QueueingChannel, SharingChannel
 from raymesh.transport._memory.addresses import unfilled_buffer, writable_views
 from raymesh.transport._memory.write_guard import WriteGuard
 from raymesh.transport._messaging import push_ring
@@ -218,7 +218,8 @@ class Puller:
         # A peer that holds its GIL doesn't answer, so its silence isn't held against a transport.
         with contextlib.suppress(RaymeshError):
             await self._peer.ask(Ping())
-            self._idle_ticks += 1
+            channel = self._active[0].channel if self._active else None
+            self._idle_ticks += not (isinstance(channel, QueueingChannel) and channel.is_queued)
         self._checking = False
         if self._active is not None and self._idle_ticks >= STALL_TICKS:
             self._break(self._active[0], _STALLED)

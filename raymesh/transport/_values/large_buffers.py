@@ -9,6 +9,8 @@ import io
 import pickle
 from typing import Any
 
+from raymesh.errors import ConfigError
+
 APART_FROM = 256 * 1024  # Above the size of pickle's frames.
 _HEADERS = [(pickle.BINBYTES, 4), (pickle.BINBYTES8, 8), (pickle.BYTEARRAY8, 8)]
 """Opcodes, each with the width of the length that follows it."""
@@ -40,7 +42,13 @@ class SkeletonFile(io.BytesIO):
 def reduce_view(view: memoryview) -> tuple[Any, ...]:
     """Pickle itself refuses a `memoryview`."""
     memory = pickle.PickleBuffer(view) if view.c_contiguous else view.tobytes()
-    rebuild_view(memory, view.format, view.shape)  # Fails here for a format that can't be cast to.
+    try:
+        rebuild_view(memory, view.format, view.shape)
+    except (TypeError, ValueError):
+        raise ConfigError(
+            f"Python can't rebuild a memoryview of the format {view.format!r}: "
+            "send numpy.asarray(view) instead"
+        ) from None
     return rebuild_view, (memory, view.format, view.shape)
 
 

@@ -52,8 +52,13 @@ class Staged:
             return None
         import torch
 
-        # Not `reshape`, which keeps any stride of a single element, and `view` refuses that.
-        return data.as_strided([data.numel()], [1]).view(torch.uint8)[self._start : self._stop]
+        # Over a storage of its own, which keeps the address if the tensor's is resized.
+        with resizing:
+            check_storage(data)
+            start = data.storage_offset() * data.itemsize
+            memory = data.untyped_storage()[start + self._start : start + self._stop]
+        flat = torch.empty(0, dtype=torch.uint8, device=data.device)
+        return flat.set_(memory, 0, [len(self)], [1])
 
     def exchange(self, flat: Any, *, writing: bool) -> None:
         """Copy this range into `flat`, or from it when `writing`."""

@@ -7,6 +7,7 @@ import mmap
 import os
 import platform
 import random
+import re
 import struct
 import threading
 import time
@@ -84,13 +85,13 @@ def check_round_trip(here, there):
 def test_a_refusal_that_comes_later_moves_the_pair_to_the_ring(ends, ring_bytes):
     with child() as there:
         route = check_round_trip(ends.a, there)
-        if "Operation not permitted" in route.reason:
+        if "ptrace_scope" in route.reason:
             pytest.skip("this system lets no child read its parent's memory")
         assert "one copy" in route.reason and not ring_bytes
         there.call(forbid_reading)
         route = check_round_trip(ends.a, there)
     assert route.transport == "shm" and "two copies" in route.reason
-    assert "process_vm_readv: Operation not permitted" in route.reason
+    assert "a seccomp filter refuses process_vm_readv" in route.reason
     assert sum(ring_bytes) == 14 * MIB + 4
 
 
@@ -105,7 +106,8 @@ def test_an_undumpable_sender_stays_so_and_takes_the_ring(ends, ring_bytes):
             assert prctl(GET_DUMPABLE, 0) == 0
         finally:
             prctl(SET_DUMPABLE, 1)
-    assert "two copies" in route.reason and "undumpable" in route.reason and ring_bytes
+    assert "two copies" in route.reason and ring_bytes
+    assert re.search("isn't dumpable|ptrace_scope", route.reason)
 
 
 @pytest.mark.skipif(os.geteuid() != 0, reason="a pid namespace needs root")

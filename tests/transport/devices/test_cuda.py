@@ -30,7 +30,7 @@ def ends(request, monkeypatch):
     there = Remote(device="cuda", gpu=int(torch.cuda.device_count() > 1))
     if request.param == "staged":
         assert here.route(there.address, "cuda").result(WAIT).staged
-    there.start(echo, here.local.address, None)
+    there.start(echo, here.local.address, None, 2)
     yield here, there.address
     there.kill()
     stop_endpoint(here)
@@ -38,21 +38,25 @@ def ends(request, monkeypatch):
 
 def keep_busy():
     matrix = torch.rand(4096, 4096, device="cuda")
-    for _ in range(50):
+    for _ in range(200):
         matrix = matrix @ matrix
 
 
 def test_transfers_wait_for_the_callers_stream(ends):
     here, there = ends
     value, into = (torch.zeros(SIZE, device="cuda") for _ in range(2))
+    here.send(value, there).result(WAIT)  # Or setting the channels up would outlast the stream.
+    here.recv(there, into=into).result(WAIT)
+    keep_busy()
     torch.cuda.synchronize()
-    with torch.cuda.stream(torch.cuda.Stream()):
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
         keep_busy()
         value.fill_(1)
         sending = here.send(value, there)
         keep_busy()
         into.fill_(2)
         receiving = here.recv(there, into=into)
+        assert not stream.query()
     sending.result(WAIT)
     receiving.result(WAIT)
     torch.cuda.synchronize()

@@ -25,6 +25,7 @@ from waiting import WAIT, until
 
 from raymesh import ConfigError, Slice, TransportError
 from raymesh.transport import _registry
+from raymesh.transport._backends import nccl
 from raymesh.transport._facade import deserialize, serialize
 from raymesh.transport._harness import Remote, start_endpoint, stop_endpoint
 from raymesh.transport._memory import devices
@@ -404,3 +405,47 @@ def test_beside_the_users_nccl_group_it_must_be_asked_for(bench):
     assert "own NCCL group" in ends.route(NAME).rejected["nccl"]
     ends.send(late(1, 8), transport="nccl").result(WAIT)
     assert received() == {"nccl": 64, "shm": 32}
+
+
+@on_the_device
+def test_a_kernel_is_aborted_even_while_the_loop_waits_for_it(bench):
+    groups, ends = bench.nccl(), bench.ends()
+    ends.route(NAME)
+    bench.patch.setattr(nccl, "_KERNEL_SECONDS", 0.05)
+    (sender,) = [group for group in groups if group.rank]
+    blocked = threading.Event()
+
+    def block_both_loops(group):
+        """As an async method does that synchronises the device."""
+        if group in groups[:2]:
+            loop = (ends.a if group.rank else ends.b).loop
+            loop.call_soon_threadsafe(until, lambda: sender.failed)
+            blocked.set()
+            until(lambda: group.rank or sender.failed)
+
+    bench.patch.setattr(NcclGroup, "before_launch", staticmethod(block_both_loops))
+    assert holds(ends.pass_on(late(1, 8)), 1) and blocked.is_set() and sender.failed
+
+
+@on_the_device
+def test_waiting_for_another_pairs_nccl_transfer_is_no_stall(bench):
+    bench.patch.setattr(endpoints, "TICK", 0.05)
+    bench.nccl()
+    ends, ticks, tick = bench.ends(), [], puller.Puller.tick
+    ends.route(NAME)
+    bench.patch.setattr(puller.Puller, "tick", lambda self: ticks.append(tick(self)))
+    turn = ends.a.local._transports["nccl"].result()._turn
+    ends.a.tasks.launch(turn.acquire()).result(WAIT)
+    receiving, sending = ends.recv(), ends.send(late(1, 8), transport="nccl")
+    until(lambda: len(ticks) > puller.STALL_TICKS + 4)
+    on_its_loop(ends.a, turn.release)
+    assert sending.result(WAIT) is None and holds(receiving.result(WAIT), 1)
+
+
+@on_the_device
+def test_a_channels_view_keeps_its_address_if_the_storage_is_given_other_memory(bench):
+    tensor = late(1, 8)
+    flat = staging.Staged(tensor[2:], 4, 12).direct(NAME)
+    start = tensor.data_ptr() + 12
+    tensor.untyped_storage()._swap_data_ptr_(late(2, 8).untyped_storage())  # As `resize_` does.
+    assert (flat.data_ptr(), len(flat)) == (start, 8) and tensor.data_ptr() + 12 != start

@@ -154,3 +154,14 @@ def test_an_error_in_a_peers_task_fails_the_calls_that_wait_on_the_pair(ends, ca
     with pytest.raises(TransportError, match="a fault"):
         waiting.result(WAIT)
     assert "in faulty" in caplog.text
+
+
+@pytest.mark.parametrize("size", [8, 5 * MIB], ids=["pushed", "offered"])
+def test_a_send_to_a_member_known_to_be_dead_fails_at_once(ends, size):
+    on_its_loop(ends.a, lambda: ends.a.declare_dead(ends.b.local.address.id, "it was killed"))
+    for sending in (
+        ends.send(block(1, size)),
+        on_its_loop(ends.a, lambda: ends.send(block(1, size))),
+    ):
+        with pytest.raises(MemberLostError, match="it was killed"):
+            sending.result(WAIT)

@@ -41,7 +41,7 @@ def test_a_memoryview_arrives_as_one(ends, size):
     views += [numpy.asfortranarray(numpy.arange(6, dtype="i4").reshape(2, 3)).data]
     for got, sent in zip(ends.pass_on(views), views, strict=True):
         assert (got, got.format, got.shape) == (sent, sent.format, sent.shape)
-    with pytest.raises(ConfigError, match="format"):
+    with pytest.raises(ConfigError, match=r"numpy\.asarray"):
         ends.send(numpy.zeros(2, "i4,f8").data)
 
 
@@ -89,6 +89,7 @@ def test_a_result_that_its_receiver_never_saw_comes_again_with_them(ends):
     ends.send([DATA]).result(WAIT)
     until(receiving.done)
     receiving._abandon()
+    assert receiving.cancelled(), "or the message could be taken twice"
     assert ends.recv().result(WAIT) == [DATA]
 
 
