@@ -217,7 +217,7 @@ def try_to_deliver(
     return False
 
 
-def before_end(future: Future[Any], callback: Callable[[], object] | None) -> None:
+def before_end(future: Future[Any], callback: Callable[[], object]) -> None:
     """Each attempt to end it first calls this, so before anybody can see that it has ended."""
     future._before_end = callback
 

@@ -25,6 +25,7 @@ from raymesh.transport._interface import (
     Ability,
     Channel,
     Host,
+    QueueingChannel,
     SharingAbility,
     SharingChannel,
     Transport,
@@ -91,7 +92,7 @@ class Shm(Transport):
         return channel
 
 
-class ShmChannel(SharingChannel):
+class ShmChannel(SharingChannel, QueueingChannel):
     """On the socket, one byte says that a slot is full, and one in reply that it is free.
 
     For a read, the sender writes its buffers' addresses, and the receiver one byte for the outcome.
@@ -162,6 +163,7 @@ class ShmChannel(SharingChannel):
         targets, sizes, outcome = starts_of_buffers(buffers), list(map(len, buffers)), _READ
         sources = memoryview(await self._stream.read(8 * len(buffers))).cast("Q")
         spans = zip(sources, targets, sizes, strict=True)
+        self.is_queued = True  # All pairs share the threads.
         try:
             await self._reader.read(self._pid, spans, sum(sizes), guard)
         except OSError as error:
@@ -170,6 +172,7 @@ class ShmChannel(SharingChannel):
             if outcome == _NEVER:
                 self._readable = False
                 self.note = f"two copies, through a ring: {why_refused(self._pid, error)}"
+        self.is_queued = False
         await self._stream.write([outcome])
         await self._stream.read(1)
         return outcome == _READ

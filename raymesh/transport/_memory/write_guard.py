@@ -8,7 +8,8 @@ from typing import Any
 
 
 class WriteGuard:
-    touched = False
+    writes = 0
+    """How many have begun."""
     stopped = False
     events: Sequence[Any] = ()
     """Those of the writes that were queued on a device, and may not have happened yet."""
@@ -21,7 +22,7 @@ class WriteGuard:
     def writing(self) -> Iterator[None]:
         with self._changed:
             self._refuse_if_stopped()
-            self.touched = True
+            self.writes += 1
             self._writers.add(threading.get_ident())
         try:
             yield

@@ -64,6 +64,15 @@ class _Inbound:
     sent: asyncio.Semaphore = field(default_factory=lambda: asyncio.Semaphore(0))
     """Counts the pulls whose bytes the sender has vouched for."""
     idle_ticks: int = 0
+    guard: WriteGuard | None = None
+    """That of the last pull, whose writes show its progress."""
+    writes: int = 0
+
+    def is_stuck(self) -> bool:
+        """Whether it has written nothing since this was last asked, for a reason of its own."""
+        before, self.writes = self.writes, self.guard.writes if self.guard else 0
+        is_queued = isinstance(self.channel, QueueingChannel) and self.channel.is_queued
+        return self.writes == before and not is_queued
 
 
 class Puller:
@@ -114,9 +123,8 @@ class Puller:
             self._local.busy_poll.expect(nbytes)
             if isinstance(owner, PackedValue):
                 owner.stop_unless_intact()  # While the request is on its way.
-            await receive_windows(
-                channel, inbound.device, items, size, owner, guard, self._reset_stall
-            )
+            inbound.guard, inbound.writes = guard, guard.writes
+            await receive_windows(channel, inbound.device, items, size, owner, guard)
             if not is_sent_from_a_copy(items, inbound.device):
                 await inbound.sent.acquire()
             self._peer.count(inbound.name, nbytes)
@@ -156,9 +164,6 @@ class Puller:
         assert self._active is not None
         self._idle_ticks = 0
         self._peer.count(self._active[0].name, nbytes)
-
-    def _reset_stall(self) -> None:
-        self._idle_ticks = 0
 
     async def _map_ring(self, inbound: _Inbound, channel: SharingChannel) -> None:
         """Once small pulls recur, and only if this transport is the route and not just forced."""
@@ -218,8 +223,8 @@ class Puller:
         # A peer that holds its GIL doesn't answer, so its silence isn't held against a transport.
         with contextlib.suppress(RaymeshError):
             await self._peer.ask(Ping())
-            channel = self._active[0].channel if self._active else None
-            self._idle_ticks += not (isinstance(channel, QueueingChannel) and channel.is_queued)
+            stuck = self._active is not None and self._active[0].is_stuck()
+            self._idle_ticks = self._idle_ticks + 1 if stuck else 0
         self._checking = False
         if self._active is not None and self._idle_ticks >= STALL_TICKS:
             self._break(self._active[0], _STALLED)

@@ -4,7 +4,6 @@ While one window is on the channel, a device copies the next one out, or the las
 """
 
 import asyncio
-from collections.abc import Callable
 
 from raymesh.transport._interface import Channel
 from raymesh.transport._memory.buffers import Window, batches
@@ -33,13 +32,7 @@ async def send_windows(
 
 
 async def receive_windows(
-    channel: Channel,
-    device: str,
-    items: list[Item],
-    size: int,
-    owner: object,
-    guard: WriteGuard,
-    on_progress: Callable[[], None],
+    channel: Channel, device: str, items: list[Item], size: int, owner: object, guard: WriteGuard
 ) -> None:
     copying: list[StagedWindow] = []  # Holds the stand-ins that a device still reads.
     try:
@@ -58,7 +51,7 @@ async def receive_windows(
                         guard.events = window.events
                 copying[:] = [window] if window.events else []
             del window
-            on_progress()
+            guard.writes += 1  # For a channel that doesn't hold the guard itself.
         await wait_for_events(guard.events)
     finally:
         synchronize(guard.events)  # Or a copy could land in memory that has another use by then.

@@ -45,14 +45,14 @@ class FetchGuard(WriteGuard):
                 return
         withdraw()
         with self._changed:
-            self._changed.wait_for(lambda: self.touched or not self._promised, _VERDICT_SECONDS)
-            self._changed.wait_for(lambda: not (self.touched and self._promised))
+            self._changed.wait_for(lambda: self.writes or not self._promised, _VERDICT_SECONDS)
+            self._changed.wait_for(lambda: not (self.writes and self._promised))
             self.stopped = True
 
     def describe(self) -> str:
         if self._written:
             return f"`into` holds all of version {self._written}."
-        return "`into` may be partly written." if self.touched else "`into` was not touched."
+        return "`into` may be partly written." if self.writes else "`into` was not touched."
 
     def _refuse_if_stopped(self) -> None:
         if self.stopped:

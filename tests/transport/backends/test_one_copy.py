@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import math
 import mmap
 import os
 import platform
@@ -18,13 +19,15 @@ import numpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from two_ends import MIB, block
-from waiting import WAIT
+from two_ends import MIB, block, on_its_loop
+from waiting import WAIT, until
 
 from raymesh._libc import libc
 from raymesh.transport._backends import shm
 from raymesh.transport._harness import Remote, echo
 from raymesh.transport._memory import remote
+from raymesh.transport._messaging import endpoint, push_ring
+from raymesh.transport._messaging.puller import STALL_TICKS, Puller
 
 GET_DUMPABLE, SET_DUMPABLE, DROP_FROM_BOUNDING_SET, SET_NO_NEW_PRIVILEGES = 3, 4, 24, 38
 CAP_SYS_PTRACE, CLONE_NEWPID = 19, 0x20000000
@@ -132,7 +135,7 @@ def test_memory_that_the_kernel_cant_read_takes_the_ring_alone(ends, ring_bytes)
 
 def test_reads_and_the_ring_alternate_on_one_channel(ends, ring_bytes):
     strided = noise(40 * MIB)[0][::2]
-    for value in (noise(5 * MIB), noise(9 * MIB), [strided], noise(*[40_000] * 1500), noise(99)):
+    for value in (noise(5 * MIB), noise(9 * MIB), [strided], noise(*[33_000] * 2100), noise(99)):
         assert are_equal(ends.pass_on(value, into=[each * 0 for each in value]), value)
     assert sum(ring_bytes) == 5 * MIB + 4 * MIB
 
@@ -161,6 +164,24 @@ def test_both_loops_answer_during_a_read(ends, monkeypatch):
     assert ends.recv(tag=1).result(WAIT) == "meanwhile" and not receiving.done()
     gate.open()
     assert receiving.result(WAIT).all() and sending.result(WAIT) is None
+
+
+def test_a_long_transfer_is_no_stall_while_it_moves_or_waits_for_threads(ends, monkeypatch):
+    gather, ticks, tick = shm.gather, [], Puller.tick
+    monkeypatch.setattr(Puller, "tick", lambda self: ticks.append(tick(self)))
+    monkeypatch.setattr(push_ring, "IDLE_TICKS", math.inf)
+    ends.route()
+    monkeypatch.setattr(endpoint, "TICK", 0.02)
+    for each in (ends.a, ends.b):
+        on_its_loop(each, lambda each=each: each._timer.cancel() or each._tick())
+    gate, receiving, sending = Gate(monkeypatch), ends.recv(), ends.send(block(1, 9 * MIB))
+    until(lambda: gate.reached.is_set() and len(ticks) > 3 * STALL_TICKS)
+    gate.open()
+    assert receiving.result(WAIT).all() and sending.result(WAIT) is None
+    monkeypatch.setattr(shm, "_SLOTS_IN_A_TURN", 1)
+    monkeypatch.setattr(shm, "gather", lambda *args: time.sleep(0.02) or gather(*args))
+    assert len(ends.pass_on([block(1, 16_000) for _ in range(1500)])) == 1500
+    assert ends.route().transport == "shm"
 
 
 def test_a_cancelled_recv_gets_no_more_bytes_and_leaves_the_message(ends, monkeypatch):

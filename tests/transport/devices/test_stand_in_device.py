@@ -29,7 +29,6 @@ from raymesh.transport._backends import nccl
 from raymesh.transport._facade import deserialize, serialize
 from raymesh.transport._harness import Remote, start_endpoint, stop_endpoint
 from raymesh.transport._memory import devices
-from raymesh.transport._messaging import endpoint as endpoints
 from raymesh.transport._messaging import puller, state
 from raymesh.transport._values import staging
 
@@ -67,6 +66,13 @@ class Bench:
         self.stack.callback(stop_endpoint, ends.a)
         self.stack.callback(stop_endpoint, ends.b)
         return ends
+
+    def outlast_a_stall(self, endpoint):
+        """Its ticks come as quickly as its peer answers, and only meanwhile."""
+        for _ in range(3 * puller.STALL_TICKS):
+            (pullers,) = endpoint._pullers.values()
+            endpoint.tasks.launch(pullers[0]._check_progress()).result(WAIT)
+            time.sleep(0.002)
 
     def ranks(self, *hosts):
         return self.stack.enter_context(contextlib.closing(LocalMesh(NAME))).group(*hosts)
@@ -243,16 +249,14 @@ def test_threads_that_copy_at_once_each_get_their_own_stream_back(bench):
 
 @on_the_device
 def test_a_busy_stream_is_no_stall_and_holds_up_no_other_message(bench):
-    bench.patch.setattr(endpoints, "TICK", 0.01)
-    ends, ticks, tick = bench.ends(), [], puller.Puller.tick
-    bench.patch.setattr(puller.Puller, "tick", lambda self: ticks.append(tick(self)))
+    ends = bench.ends()
     with Stream() as stream:
         release = stream.hold()
         receiving, sending = ends.recv(), ends.send(late(1, MIB))
     other = ends.recv(tag=1)
     ends.send(torch.ones(MIB), tag=1).result(WAIT)
     assert holds(other.result(WAIT), 1)
-    until(lambda: len(ticks) > 5 * puller.STALL_TICKS)
+    bench.outlast_a_stall(ends.b)
     release.set()
     assert holds(receiving.result(WAIT), 1) and sending.result(WAIT) is None
     assert ends.route().transport == "shm"
@@ -429,17 +433,18 @@ def test_a_kernel_is_aborted_even_while_the_loop_waits_for_it(bench):
 
 @on_the_device
 def test_waiting_for_another_pairs_nccl_transfer_is_no_stall(bench):
-    bench.patch.setattr(endpoints, "TICK", 0.05)
     bench.nccl()
-    ends, ticks, tick = bench.ends(), [], puller.Puller.tick
+    ends = bench.ends()
     ends.route(NAME)
-    bench.patch.setattr(puller.Puller, "tick", lambda self: ticks.append(tick(self)))
     turn = ends.a.local._transports["nccl"].result()._turn
     ends.a.tasks.launch(turn.acquire()).result(WAIT)
-    receiving, sending = ends.recv(), ends.send(late(1, 8), transport="nccl")
-    until(lambda: len(ticks) > puller.STALL_TICKS + 4)
+    receiving, sending = ends.recv(), ends.send(late(1, 8))
+    ((pulling,),) = ends.b._pullers.values()
+    until(lambda: pulling._active and pulling._inbound["nccl", NAME].channel.is_queued)
+    bench.outlast_a_stall(ends.b)
     on_its_loop(ends.a, turn.release)
     assert sending.result(WAIT) is None and holds(receiving.result(WAIT), 1)
+    assert list(ends.b.local.received) == ["nccl"]
 
 
 @on_the_device
