@@ -16,8 +16,11 @@ class NodeStatus:
     resources: dict[str, float]
     labels: dict[str, str]
     state: str
-    """`alive`, `idle` (its agent has left), `silent` (its agent doesn't answer) or `lost`."""
+    """`alive`, `idle` (its agent has left), `silent` (its agent doesn't answer), `draining` or
+    `lost`."""
     agent_pid: int | None
+    deadline: float | None = None
+    """When a draining node will go, in seconds since the epoch, if its notice says."""
 
 
 @dataclass(frozen=True)
@@ -175,7 +178,8 @@ def _node_row(node: NodeStatus) -> Sequence[object]:
     usual = ("node:", "memory", "object_store_memory")
     resources = {k: v for k, v in node.resources.items() if not k.startswith(usual)}
     labels = {k: v for k, v in node.labels.items() if k != "ray.io/node-id"}
-    identity = node.node_id[:8], node.address, node.state, node.agent_pid
+    state = node.state + (f" until {_clock(node.deadline)}" if node.deadline else "")
+    identity = node.node_id[:8], node.address, state, node.agent_pid
     return *identity, _pairs(resources), _pairs(labels)
 
 
@@ -211,8 +215,11 @@ def _some(names: Sequence[str]) -> str:
 
 
 def _decision_row(decision: DecisionStatus) -> Sequence[object]:
-    clock = time.strftime("%H:%M:%S", time.localtime(decision.time))
-    return clock, decision.subject, decision.action, decision.reason
+    return _clock(decision.time), decision.subject, decision.action, decision.reason
+
+
+def _clock(seconds: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(seconds))
 
 
 def _pairs(values: Mapping[str, object]) -> str:

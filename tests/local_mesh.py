@@ -2,6 +2,7 @@
 
 import asyncio
 import concurrent.futures
+import itertools
 import pickle
 import secrets
 import time
@@ -24,13 +25,15 @@ class LocalMesh:
         self.endpoint = start_endpoint(device)
         self.members = {}
         self.skipped = 0.0
-        self.directory = Directory(self._post, self._delivered, self._now)
+        self.directory = Directory(self)
+        self.answers, self.tickets = {}, itertools.count()
+        self.endpoint.tasks.start(self._keep_ticking())
 
     def group(self, *hosts):
         """A member for each, where those of one name count as sharing a host."""
         name = secrets.token_hex(4)
         ranks = [LocalMember(self, name, r, len(hosts), host) for r, host in enumerate(hosts)]
-        self.run(lambda: self.directory.on_generation(name, 0, {each.id for each in ranks}))
+        self.run(lambda: self.directory.on_generation(name, 0, [each.address for each in ranks]))
         return ranks
 
     def run(self, function):
@@ -57,16 +60,42 @@ class LocalMesh:
             member.stop()
         stop_endpoint(self.endpoint)
 
-    def _now(self):
+    def ask(self, act):
+        """`act` is given a ticket. As with Ray, it goes on if its caller is cancelled."""
+        ticket, answer = next(self.tickets), concurrent.futures.Future()
+        answer.set_running_or_notify_cancel()
+        self.answers[ticket] = answer
+        on_loop(self.endpoint.loop, act, ticket)
+        return answer
+
+    # What the directory asks of its owner
+
+    @property
+    def now(self):
         return time.monotonic() + self.skipped
 
-    def _post(self, member, release):
+    def post(self, member, event):
         if found := self.members.get(member):
-            on_loop(found.endpoint.loop, found.service.on_release, release)
+            on_loop(found.endpoint.loop, found.service.on_event, sent(event))
 
-    async def _delivered(self, member):
-        if found := self.members.get(member):
-            await found.endpoint.tasks.launch(asyncio.sleep(0))
+    def answer(self, ticket, outcome, after=()):
+        async def deliver(outcome):
+            for found in filter(None, map(self.members.get, after)):
+                await found.endpoint.tasks.launch(asyncio.sleep(0))
+            answer = self.answers.pop(ticket)
+            failed = isinstance(outcome, RaymeshError)
+            (answer.set_exception if failed else answer.set_result)(outcome)
+
+        self.endpoint.tasks.start(deliver(sent(outcome)))
+
+    def staying(self, group):
+        return [key for key, each in self.members.items() if each.address.group == group]
+
+    async def _keep_ticking(self):
+        while True:
+            await asyncio.sleep(0.1)
+            if self.directory.needs_tick:
+                self.directory.tick()
 
 
 class LocalMember:
@@ -101,25 +130,16 @@ class LocalMember:
             stop_endpoint(self.endpoint)
 
     async def ask(self, request):
-        return sent(await asyncio.wrap_future(self._submit(request)))
+        return await asyncio.wrap_future(self._submit(request))
 
     def tell(self, request):
         self._submit(request)
 
     def _submit(self, request):
-        """As with Ray, a request goes on if its caller is cancelled."""
-        answer = concurrent.futures.Future()
-        answer.set_running_or_notify_cancel()
-
-        async def handle():
-            try:
-                answer.set_result(await self._mesh.directory.handle(self.id, sent(request)))
-            except Exception as error:
-                answer.set_exception(sent(error))
-
-        if self.id in self._mesh.members:
-            self._mesh.endpoint.tasks.start(handle())
-        return answer
+        if self.id not in self._mesh.members:
+            return concurrent.futures.Future()
+        request = sent(request)
+        return self._mesh.ask(lambda ticket: self._mesh.directory.handle(ticket, self.id, request))
 
     def _together(self, together):
         return Together(0, self._size, 1, "", self._counts) if together else None

@@ -17,9 +17,10 @@ from raymesh._messages.api import AgentApi
 from raymesh.errors import CapacityError
 from raymesh.transport._facade import sweep_socket_paths
 
-# Above Ray's worker ports, and below those that Linux gives to outgoing connections, which could
-# take one between its release and its use.
-_PORTS = range(20_000, 32_768)
+# Above Ray's worker ports. Below Kubernetes' NodePorts, and those that Linux gives to outgoing
+# connections, which could take one between its release and its use.
+_PORTS = range(20_000, 30_000)
+_LOOK_INTERVAL = 1.0
 _SWEEP_INTERVAL = 60.0
 
 
@@ -32,42 +33,50 @@ class Agent:
         self._watched: dict[int, psutil.Process] = {}
         self._leaders: set[int] = set()
         """The watched processes that have a process group of their own."""
+        self._stopped: frozenset[int] = frozenset()
         self._swept_at = -_SWEEP_INTERVAL
 
     def __repr__(self) -> str:
         return self._title
 
     async def heartbeat(self, delay: float, pids: list[int]) -> Heartbeat:
-        """Answers after `delay`. The call is nearly always pending, so a death shows at once."""
-        self._watch(pids)
-        await asyncio.sleep(delay)
-        self._end_orphans()
+        """Answers after `delay`, or once a process is stopped or goes on.
+
+        The call is nearly always pending, so a death shows at once.
+        """
+        for pid in pids:
+            await self.watch(pid)
+        deadline, before = time.monotonic() + delay, self._stopped
+        while True:
+            await asyncio.sleep(min(deadline - time.monotonic(), _LOOK_INTERVAL))
+            self._look()
+            if self._stopped != before or time.monotonic() >= deadline:
+                return Heartbeat(os.getpid(), self._stopped)
+
+    async def watch(self, pid: int) -> None:
+        if pid not in self._watched:
+            with contextlib.suppress(psutil.Error, OSError):
+                self._watched[pid] = psutil.Process(pid)
+                if os.getpgid(pid) == pid:
+                    self._leaders.add(pid)
+
+    def _look(self) -> None:
+        statuses = {}
+        for pid, process in list(self._watched.items()):
+            with contextlib.suppress(psutil.Error):
+                statuses[pid] = process.status()
+            if statuses.get(pid, psutil.STATUS_ZOMBIE) == psutil.STATUS_ZOMBIE:
+                del self._watched[pid]
+                self._end_orphans(pid)
+        self._stopped = frozenset(p for p in statuses if statuses[p] == psutil.STATUS_STOPPED)
         if time.monotonic() - self._swept_at >= _SWEEP_INTERVAL:
             self._swept_at = time.monotonic()
             sweep_socket_paths()
-        stopped = set()
-        for pid, process in self._watched.items():
-            with contextlib.suppress(psutil.Error):
-                if process.status() == psutil.STATUS_STOPPED:
-                    stopped.add(pid)
-        return Heartbeat(os.getpid(), frozenset(stopped))
 
-    def _watch(self, pids: list[int]) -> None:
-        known, self._watched = self._watched, {}
-        self._leaders &= set(pids)
-        for pid in pids:
-            with contextlib.suppress(psutil.Error, OSError):
-                self._watched[pid] = known.get(pid) or psutil.Process(pid)
-                if pid not in known and os.getpgid(pid) == pid:
-                    self._leaders.add(pid)
-
-    def _end_orphans(self) -> None:
+    def _end_orphans(self, pid: int) -> None:
         """Ray ends a dead worker's process group, but can't see the death while a child that was
         forked by native code holds the worker's sockets."""
-        for pid in list(self._leaders):
-            with contextlib.suppress(psutil.NoSuchProcess):
-                if psutil.Process(pid).status() != psutil.STATUS_ZOMBIE:
-                    continue
+        if pid in self._leaders:
             self._leaders.remove(pid)
             with contextlib.suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)

@@ -14,8 +14,8 @@ from ray.exceptions import RayActorError, RayError
 
 from raymesh import _fork
 from raymesh import _messages as messages
-from raymesh._control.cluster import HEAD
 from raymesh._control.coordinator import Coordinator
+from raymesh._control.core.nodes import HEAD
 from raymesh._driver.loop import driver_tasks
 from raymesh._future import Future, fail, waiting
 from raymesh._log import Log

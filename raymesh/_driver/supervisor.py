@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import secrets
 import time
 from collections import Counter
@@ -24,7 +25,14 @@ from raymesh._driver.session import Session
 from raymesh._driver.stuck import may_continue, silent, stays_stuck
 from raymesh._future import FINISHED, Future, all_of, shield, until_ended, waiting
 from raymesh._messages.api import CoordinatorApi, MemberApi
-from raymesh._scaling.scale import bundle_of, keeps_busy_members, max_size, plain_scale, size_step
+from raymesh._scaling.scale import (
+    DoubledSlice,
+    bundle_of,
+    keeps_busy_members,
+    max_size,
+    plain_scale,
+    size_step,
+)
 from raymesh._tasks import TaskOwner
 from raymesh.errors import CapacityError, ConfigError, MemberLostError, RaymeshError
 
@@ -106,7 +114,7 @@ class GroupSupervisor:
                         cause, keep_busy=keeps_busy_members(self.scale) and not restart
                     )
                     checked = True
-                await self._until(self._is_viable)
+                await self._until(lambda: self._is_viable() and self._has_replacements())
                 # Shielded, since members that have moved on can't move back.
                 self._advancing = advancing = self._tasks.start(self._advance())
                 if generation := await shield(advancing):
@@ -120,8 +128,10 @@ class GroupSupervisor:
 
     def keepers(self) -> tuple[list[MemberActor], list[MemberActor]]:
         """The members that will stay, and all of them."""
-        staying = set(self._next_actors())
-        return [actor for actor in self.actors if actor in staying], self.actors
+        staying = self._next_actors()
+        if not self._offer.draining:  # Otherwise joiners may be all that outlasts the notice.
+            staying = [*filter(set(self.actors).__contains__, staying)]
+        return staying, self.actors
 
     def last_commit(self) -> tuple[int, float] | None:
         return self._held.status() if self._held else None
@@ -129,6 +139,9 @@ class GroupSupervisor:
     def on_offer(self, offer: messages.SlotOffer) -> None:
         if offer.waiting_for and offer.waiting_for != self._offer.waiting_for:
             self.log.warning("waiting for capacity", reason=offer.waiting_for)
+        if isinstance(offer.tpu, DoubledSlice) and offer.tpu != self.scale.tpu:
+            self.scale = dataclasses.replace(self.scale, tpu=offer.tpu)
+            self._spec = dataclasses.replace(self._spec, scale=self.scale)
         self._offer = offer
         self._reconcile()
 
@@ -206,6 +219,8 @@ class GroupSupervisor:
                 self._check_bindings(actors)
                 await actor.construct(self._roster(actors, self._number + 1))
             self._failed_starts = 0
+            if self._held is not None and self._offer.draining:
+                self._held.on_change()
         except MemberLostError as error:
             self._failed_starts += not actor.planned_loss
             if self._failed_starts >= _MAX_FAILED_STARTS * max_size(self.scale):
@@ -283,6 +298,9 @@ class GroupSupervisor:
         size = len(self._next_actors())
         return size >= self.scale.min and size % size_step(self.scale) == 0
 
+    def _has_replacements(self) -> bool:
+        return len(self._next_actors()) >= self._offer.awaited
+
     async def _replace_stuck(self, cause: RaymeshError, *, keep_busy: bool) -> None:
         async def check(actor: MemberActor) -> None:
             if keep_busy and await may_continue(actor, cause, limit, self.session, self.log):
@@ -314,12 +332,12 @@ class GroupSupervisor:
         if not self._is_viable():
             return None
         actors = self._next_actors()
-        if self._held is not None and any(not (a.lost or a in actors) for a in self.actors):
-            await self._held.hand_over(actors)
+        if leavers := [actor for actor in self.actors if not (actor.lost or actor in actors)]:
+            await self._hand_over(leavers, actors)
             if actors != self._next_actors():
                 return None
-        for actor in self.actors:
-            if actor not in actors and not actor.lost:
+        for actor in leavers:
+            if not actor.lost:
                 actor.lose("its group shrank", planned=True)
         self.actors = actors
         self._joiners = [actor for actor in self._joiners if actor not in actors]
@@ -337,6 +355,14 @@ class GroupSupervisor:
                     self.log.warning("replacing a member that failed to go on", error=str(error))
                     actor.lose(f"it failed to enter generation {self._number}")
         return None if any(actor.lost for actor in actors) else self._make_current(actors, roster)
+
+    async def _hand_over(self, leavers: list[MemberActor], keepers: list[MemberActor]) -> None:
+        if self._held is not None:
+            await self._held.hand_over(keepers)
+        if self._offer.draining:
+            with waiting("published versions to move off a draining node", self.log):
+                members = [actor.address.id for actor in leavers]
+                await self.session.coordinator.ask(CoordinatorApi.hand_over, members)
 
     def _make_current(self, actors: list[MemberActor], roster: messages.Roster) -> Generation:
         self._current = Generation(

@@ -39,6 +39,7 @@ from raymesh.transport._facade import (
     LocalState,
     PublishingService,
     Release,
+    TakeOver,
     Transport,
     memory_domain,
     orders,
@@ -221,8 +222,8 @@ class MemberHost:
         os._exit(1)
 
     def _note(self, event: messages.Event) -> None:
-        if isinstance(event, Release):
-            self._publishing.on_release(event)
+        if isinstance(event, Release | TakeOver):
+            self._publishing.on_event(event)
         elif isinstance(event, messages.Loss):
             for endpoint in (self._endpoint, self._publishing.endpoint):
                 on_loop(endpoint.loop, self._declare_lost, endpoint, event)

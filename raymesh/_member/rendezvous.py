@@ -1,4 +1,4 @@
-"""A member's side of a rendezvous, which `_control/rendezvous.py` completes."""
+"""A member's side of a rendezvous, which `_control/core/rendezvous.py` completes."""
 
 import concurrent.futures
 import secrets

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from raymesh._accelerators import Binding
-from raymesh._scaling.scale import Scale
+from raymesh._scaling.scale import Scale, TpuSlice
 from raymesh._status import RouteStatus
 from raymesh.errors import ConfigError, RaymeshError
-from raymesh.transport._facade import Address, Holding, Release, orders
+from raymesh.transport._facade import Address, Holding, Release, TakeOver, orders
 
 NAMESPACE = "raymesh"
 COORDINATOR_PREFIX = "coordinator:"
@@ -86,6 +86,12 @@ class SlotOffer:
     waiting_for: str | None
     standby: tuple[Slot, ...] = ()
     """Reserved for the next resize. Members start in them meanwhile, and aren't admitted yet."""
+    draining: bool = False
+    """Whether a member's slot was withdrawn because its node is about to go."""
+    awaited: int = 0
+    """The size for which the next generation waits, since there is room for replacements."""
+    tpu: TpuSlice | None = None
+    """The scale's, counted as its hosts count it."""
 
 
 @dataclass(frozen=True)
@@ -223,4 +229,4 @@ class Heartbeat:
     """The watched processes that a signal has stopped."""
 
 
-Event = PresenceLost | SlotOffer | Refusal | Loss | Release
+Event = PresenceLost | SlotOffer | Refusal | Loss | Release | TakeOver

@@ -3,26 +3,28 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy
 
 from raymesh._scaling.scale import (
+    DoubledSlice,
     Scale,
     TpuSlice,
     bundle_of,
-    chip_count,
+    host_resources,
     max_size,
     size_step,
+    slice_resources,
     tpu_version,
 )
 
 NODE_ID = "ray.io/node-id"
 SLICE_NAME = "ray.io/tpu-slice-name"
-TOPOLOGY = "ray.io/tpu-topology"
+_TOPOLOGY = "ray.io/tpu-topology"
 _POD_TYPE = "ray.io/tpu-pod-type"
-_MOST_ON_A_NODE = 100_000  # A `max` that means "no limit" would overflow the sums.
+_MOST_ON_A_NODE = 100_000  # For members that hold nothing.
 _UNIT = 10_000  # Ray's resolution. Whole numbers let one CPU fit ten of 0.1.
 
 
@@ -40,18 +42,26 @@ def intact_slices(
 ) -> dict[tuple[str, str], list[NodeResources]]:
     """The hosts of each whole slice of this kind, by the label that selects them."""
     slices: defaultdict[tuple[str, str], list[NodeResources]] = defaultdict(list)
-    for node in nodes:
-        version = node.labels.get(_POD_TYPE, "").split("-")[0]
-        if node.labels.get(TOPOLOGY) == tpu.topology and _same_version(version, tpu_version(tpu)):
-            if node.resources.get("TPU", 0) >= chip_count(tpu):
-                slices[NODE_ID, node.id].append(node)
-            elif SLICE_NAME in node.labels:
-                slices[SLICE_NAME, node.labels[SLICE_NAME]].append(node)
+    whole = slice_resources(tpu)
+    for node in _hosts(tpu, nodes):
+        if node.resources.get("TPU", 0) >= whole:
+            slices[NODE_ID, node.id].append(node)
+        elif SLICE_NAME in node.labels:
+            slices[SLICE_NAME, node.labels[SLICE_NAME]].append(node)
     return {
         label: hosts
         for label, hosts in slices.items()
-        if sum(host.resources.get("TPU", 0) for host in hosts) == chip_count(tpu)
+        if sum(host.resources.get("TPU", 0) for host in hosts) == whole
     }
+
+
+def counted_as_on_hosts(scale: Scale, nodes: Sequence[NodeResources]) -> Scale:
+    """With a `DoubledSlice` if its hosts call for one. Raises if its sizes then don't divide."""
+    if (tpu := scale.tpu) is None or isinstance(tpu, DoubledSlice):
+        return scale
+    if {host.resources.get("TPU") for host in _hosts(tpu, nodes)} != {2 * host_resources(tpu)}:
+        return scale
+    return replace(scale, tpu=DoubledSlice(tpu.accelerator_type, tpu.topology))
 
 
 def members_that_fit(scale: Scale, nodes: Sequence[NodeResources]) -> int:
@@ -114,13 +124,16 @@ class ResourceTable:
             vector[self._column[name]] = round(amount * _UNIT)
         return vector
 
-    def room(self, scale: Scale, free: Any) -> Any:
-        """How many members each node has room for."""
-        limit = 1 if scale.placement == "strict_spread" else min(max_size(scale), _MOST_ON_A_NODE)
-        room = self.matching(scale.labels or {}) * limit
+    def room(self, scale: Scale, free: Any, *, any_node: bool = False) -> Any:
+        """How many members each row of `free` has room for. Its rows are the table's, unless
+        `any_node` says that labels don't count."""
+        limit = 1 if scale.placement == "strict_spread" else _MOST_ON_A_NODE
+        room = numpy.full(len(free), limit)
+        if scale.labels and not any_node:
+            room *= self.matching(scale.labels)
         for name, amount in bundle_of(scale).items():
             numpy.minimum(room, free[:, self._column[name]] // round(amount * _UNIT), out=room)
-        return room.clip(0)
+        return numpy.maximum(room, 0, out=room)
 
     def matching(self, selector: Mapping[str, str]) -> Any:
         """The nodes that Ray's label selector allows: `a`, `!a`, `in(a,b)` or `!in(a,b)`."""
@@ -148,8 +161,15 @@ def rule_values(rule: str) -> list[str]:
     return [each.strip() for each in listed[1].split(",")] if listed else [rule.removeprefix("!")]
 
 
-def _same_version(one: str, other: str) -> bool:
-    return one == other or {one, other} == {"v5e", "v5litepod"}
+def _hosts(tpu: TpuSlice, nodes: Sequence[NodeResources]) -> list[NodeResources]:
+    version = tpu_version(tpu)
+    names = (version, "v5e") if version == "v5litepod" else (version,)
+    return [
+        node
+        for node in nodes
+        if node.labels.get(_TOPOLOGY) == tpu.topology
+        and node.labels.get(_POD_TYPE, "").split("-")[0] in names
+    ]
 
 
 def _exist(amount: float) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Literal
@@ -26,6 +26,10 @@ class TpuSlice:
             )
 
 
+class DoubledSlice(TpuSlice):
+    """One whose hosts count two of Ray's `TPU` resources to a chip, as v7x's may."""
+
+
 class _Default(float):
     """Tells a default from the same number given explicitly."""
 
@@ -35,6 +39,7 @@ _RESOURCE_NAME = re.compile(r"(?!node:__internal_implicit_resource_).{1,1024}", 
 """Any other makes Ray abort the coordinator or a raylet."""
 _MOST_MEMBERS = 20_000  # Ray takes seconds over a larger placement group, while everybody waits.
 _LARGEST_AMOUNT = 1e14  # Ray counts ten-thousandths in 64 bits.
+_SINGLE_CORE = ("v5litepod", "v6e")
 
 
 @dataclass(frozen=True)
@@ -103,9 +108,10 @@ class Scale:
     def _check_slices(self, tpu: TpuSlice) -> None:
         if not isinstance(tpu, TpuSlice):
             raise ConfigError(f"tpu must be a raymesh.TpuSlice, not {tpu!r}")
-        chips = bundle_of(self).get("TPU", 0)
-        if not chips or chip_count(tpu) % chips:
-            raise ConfigError(f"{chips:g} chips a member don't divide a slice of {chip_count(tpu)}")
+        asked, whole = bundle_of(self).get("TPU", 0), slice_resources(tpu)
+        # A single host may yet turn out to count its chips twice.
+        if not asked or (whole % asked and not asked == 2 * whole == 2 * host_resources(tpu)):
+            raise ConfigError(f"{asked:g} TPUs a member don't divide a slice of {whole}")
         if self.min % size_step(self) or max_size(self) % size_step(self):
             raise ConfigError(
                 f"a {tpu.topology} slice holds {size_step(self)} members, so min and max must be "
@@ -160,27 +166,47 @@ def max_size(scale: Scale) -> int:
 
 def bundle_of(scale: Scale) -> dict[str, float]:
     """What one member holds, under Ray's resource names."""
-    chips = {"TPU": _chips_per_host(scale.tpu)} if scale.tpu else {}
+    chips = {"TPU": host_resources(scale.tpu)} if scale.tpu else {}
     asked = {"CPU": scale.cpus, "GPU": scale.gpus, **chips, **(scale.resources or {})}
     return {name: float(amount) for name, amount in asked.items() if amount}
 
 
 def size_step(scale: Scale) -> int:
     """How many members come and go together."""
-    return int(chip_count(scale.tpu) // bundle_of(scale)["TPU"]) if scale.tpu else 1
+    return math.ceil(slice_resources(scale.tpu) / bundle_of(scale)["TPU"]) if scale.tpu else 1
+
+
+def shape_of(scale: Scale) -> Hashable:
+    """The same for scales whose members fit in the same places."""
+    apart = scale.placement == "strict_spread"
+    return (*bundle_of(scale).items(),), (*(scale.labels or {}).items(),), apart, scale.tpu
 
 
 def tpu_version(tpu: TpuSlice) -> str:
-    return str(tpu.accelerator_type).lower().removeprefix("tpu-").split("-")[0]
+    """As Ray spells it."""
+    version = str(tpu.accelerator_type).lower().removeprefix("tpu-").split("-")[0]
+    return "v5litepod" if version == "v5e" else version
 
 
-def chip_count(tpu: TpuSlice) -> int:
+def slice_resources(tpu: TpuSlice) -> int:
+    """How much of the resource `TPU` a slice has."""
+    return _chip_count(tpu) * (2 if isinstance(tpu, DoubledSlice) else 1)
+
+
+def host_resources(tpu: TpuSlice) -> int:
+    single_host_limit = 8 if tpu_version(tpu) in _SINGLE_CORE else 4
+    hosts = 1 if _chip_count(tpu) <= single_host_limit else _chip_count(tpu) / 4
+    return round(slice_resources(tpu) / hosts)
+
+
+def head_resource(tpu: TpuSlice) -> str:
+    """The resource of a slice's first host, by which the autoscaler knows a kind of slice."""
+    cores = _chip_count(tpu) * (1 if tpu_version(tpu) in _SINGLE_CORE else 2)
+    return f"TPU-{tpu_version(tpu)}-{cores}-head"
+
+
+def _chip_count(tpu: TpuSlice) -> int:
     return math.prod(map(int, tpu.topology.split("x")))
-
-
-def _chips_per_host(tpu: TpuSlice) -> int:
-    single_host_limit = 8 if tpu_version(tpu) in ("v5e", "v5litepod", "v6e") else 4
-    return chip_count(tpu) if chip_count(tpu) <= single_host_limit else 4
 
 
 def _check_number(name: str, value: object) -> None:

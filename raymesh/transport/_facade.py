@@ -19,7 +19,13 @@ from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.address import Address, interface_of
 from raymesh.transport._net.handshake import is_listening
 from raymesh.transport._publishing.directory import Directory
-from raymesh.transport._publishing.requests import Release, Request, digest_of, distinct_skeletons
+from raymesh.transport._publishing.requests import (
+    Release,
+    Request,
+    TakeOver,
+    digest_of,
+    distinct_skeletons,
+)
 from raymesh.transport._publishing.service import PublishingService, Together
 from raymesh.transport._registry import available, lookup, register, registered_by_user
 from raymesh.transport._values.contents import holds_pieces
@@ -49,6 +55,7 @@ __all__ = [
     "Route",
     "Slice",
     "StoredState",
+    "TakeOver",
     "Together",
     "Transport",
     "available",

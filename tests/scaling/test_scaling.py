@@ -4,9 +4,16 @@ from collections import Counter
 import pytest
 
 from raymesh import ConfigError, Scale, TpuSlice
-from raymesh._scaling.allocate import Claim, allocate
-from raymesh._scaling.demand import requests
-from raymesh._scaling.nodes import NodeResources, members_that_fit, shortage
+from raymesh._scaling.allocate import Claim, allocate, misplaced
+from raymesh._scaling.demand import Shortfall, requests
+from raymesh._scaling.nodes import (
+    NODE_ID,
+    SLICE_NAME,
+    NodeResources,
+    counted_as_on_hosts,
+    members_that_fit,
+    shortage,
+)
 from raymesh._scaling.policy import RunningGroup, decide
 from raymesh._scaling.scale import bundle_of
 
@@ -102,13 +109,39 @@ def test_the_policy(running, fits, now, expected):
     assert decision.reason
 
 
-def test_a_lease_asks_for_its_minimum_in_one_piece_and_then_for_its_maximum():
-    scale = Scale(2, 5, placement="strict_spread")
-    assert [each.members for each in requests(scale, [], 5, [], [], [])] == [2]
-    extras = requests(scale, ["a", "b"], 5, [], ["dead"], [])
-    assert [(each.members, each.selector) for each in extras] == [
-        (1, (("ray.io/node-id", "!in(a,b,dead)"),))
-    ] * 3
+def test_a_lease_asks_for_what_its_minimum_lacks_in_one_piece_and_then_for_its_maximum():
+    def asked(*shortfall):
+        wanted = requests(Scale(3, 6, placement="strict_spread"), Shortfall(*shortfall), ["dead"])
+        return [(each.members, dict(each.selector)[NODE_ID], n) for each, n in wanted.items()]
+
+    assert asked(0, 6) == [(3, "!in(dead)", 1)]
+    assert asked(1, 5, 0, ["a"]) == [(2, "!in(a,dead)", 1)]
+    assert asked(3, 3, 0, ["a", "b", "c"]) == [(1, "!in(a,b,c,dead)", 3)]
+
+
+@pytest.mark.parametrize(
+    ("topology", "hosts", "per_host", "options", "members", "each"),
+    [
+        ("2x2x2", 2, 4, {}, 2, 4),
+        ("2x2x2", 2, 8, {}, 2, 8),
+        ("2x2x2", 1, 8, {}, 0, 8),  # As many resources as the slice has chips, but half of it.
+        ("2x2x2", 2, 8, {"resources": {"TPU": 2}}, 8, 2),
+        ("2x2x1", 1, 8, {"resources": {"TPU": 8}}, 1, 8),
+    ],
+)
+def test_hosts_may_count_two_resources_to_a_chip(topology, hosts, per_host, options, members, each):
+    labels = {"ray.io/tpu-topology": topology, "ray.io/tpu-pod-type": "v7x-16", SLICE_NAME: "s"}
+    cluster = [NodeResources(f"h{n}", {"TPU": per_host}, labels) for n in range(hosts)]
+    scale = Scale(members or 2, cpus=0, tpu=TpuSlice("v7x", topology), **options)
+    scale = counted_as_on_hosts(scale, cluster)
+    assert (members_that_fit(scale, cluster), bundle_of(scale)) == (members, {"TPU": each})
+
+
+def test_a_lower_claim_may_not_keep_the_one_node_that_a_higher_one_can_use():
+    cluster = [NodeResources(zone, {"CPU": 1}, {"zone": zone}) for zone in "ab"]
+    claims = [Claim("low", Scale(1)), Claim("high", Scale(1, labels={"zone": "a"}, priority=1))]
+    assert misplaced(cluster, claims, [1, 1], [[["a"]], []]) == {0}
+    assert misplaced(cluster, claims, [1, 1], [[["b"]], []]) == set()
 
 
 def test_priority_then_age_and_minimums_before_extras():

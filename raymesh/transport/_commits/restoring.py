@@ -10,13 +10,13 @@ from raymesh._collector import collector_paused
 from raymesh._event_loop import on_loop
 from raymesh._future import Future, all_of
 from raymesh.errors import TransportError
-from raymesh.transport._commits.copying import nearest, pull
-from raymesh.transport._commits.memory import CommitMemory
+from raymesh.transport._commits.memory import KEY, CommitMemory
 from raymesh.transport._commits.orders import ShardedState
 from raymesh.transport._commits.parts import SUBJECT, catalog_of
 from raymesh.transport._memory.addresses import start_of_buffer
 from raymesh.transport._publishing import plan as planner
 from raymesh.transport._publishing.catalog import Catalog, merge
+from raymesh.transport._publishing.copying import nearest, pull
 from raymesh.transport._publishing.fetch_guard import FetchGuard
 from raymesh.transport._publishing.filling import Reading, fill_into, fill_new
 from raymesh.transport._publishing.layout import layout_of
@@ -104,7 +104,7 @@ class Restorer:
             sources = commit.holdings[transfer.origin]
             turn = state.endpoint.local.address.rank % len(sources)  # Readers share the holders.
             async with streams:
-                await pull(state, transfer, sources[turn:] + sources[:turn], target.memory)
+                await pull(state, KEY, transfer, sources[turn:] + sources[:turn], target.memory)
 
         with contextlib.ExitStack() as until:
             pulls = []

@@ -10,8 +10,7 @@ from raymesh._future import Future, all_of, finish
 from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._commits import dcp_metadata, orders
-from raymesh.transport._commits.copying import copy_part
-from raymesh.transport._commits.memory import CommitMemory
+from raymesh.transport._commits.memory import KEY, CommitMemory
 from raymesh.transport._commits.orders import CommitPart, Damage, Order, ShardedState
 from raymesh.transport._commits.part_files import DamagedPart, read_part, write_part
 from raymesh.transport._commits.parts import describe_part
@@ -20,6 +19,7 @@ from raymesh.transport._memory.segments import Segment
 from raymesh.transport._memory.threads import copying_threads
 from raymesh.transport._messaging.protocol import Holding
 from raymesh.transport._publishing.capture import fill_snapshot, plan_snapshot
+from raymesh.transport._publishing.copying import copy_part
 from raymesh.transport._publishing.layout import Layout
 from raymesh.transport._publishing.plan_cache import Outdated
 from raymesh.transport._publishing.state import PublishingState
@@ -114,7 +114,8 @@ class CommitService:
             match order:
                 case orders.CopyPart():
                     with self._memory.filling(order.commit, order.size) as snapshot:
-                        await copy_part(self._state, order.sources, order.size, snapshot.segment)
+                        target = snapshot.segment
+                        await copy_part(self._state, KEY, order.sources, order.size, target)
                     return self._state.holding(snapshot)
                 case orders.WritePart():
                     return await in_thread(lambda: self._write(order))

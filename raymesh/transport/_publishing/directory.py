@@ -1,30 +1,25 @@
-"""The directory of published keys, which the coordinator runs: their versions and who holds what.
+"""The directory of published keys, in the coordinator's core: their versions and who holds what.
 
-A version's parts stay until its last reader has left. After that they stay for a while if a host
-on a slow link has nothing newer, since its next version can then come as a delta.
+It does no I/O and never waits. A request that can't be answered yet is parked with its meeting.
 """
 
-import copy
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Iterator
-from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple, Protocol
 
-from raymesh._event_loop import Signal
-from raymesh.errors import MemberLostError, RaymeshError
+from raymesh.errors import RaymeshError
 from raymesh.transport._net.address import Address
 from raymesh.transport._publishing import requests
-from raymesh.transport._publishing.meetings import Meeting, MeetingTable
-from raymesh.transport._publishing.requests import Announce, Document, Located, Release
+from raymesh.transport._publishing.evacuation import Evacuation
+from raymesh.transport._publishing.keys import KeyRecord
+from raymesh.transport._publishing.meetings import Asked, Meeting, MeetingTable, NotYet
+from raymesh.transport._publishing.requests import Announce, Document, Located, Release, TakeOver
 from raymesh.transport._publishing.versions import Arrangement, VersionRecord
 
 _LAST_STEP = -1
-_BASES = 2
-_BASE_SECONDS = 600.0
 _SLOW_SECONDS = 300.0
-_EXPLANATION_SECONDS = 0.5
-"""A reader can find a holder gone before the reason is known here."""
 
 
 class KeyReport(NamedTuple):
@@ -38,54 +33,165 @@ class KeyReport(NamedTuple):
     """The version that each has fetched last."""
 
 
-@dataclass
-class _Key:
-    number: int = 0
-    versions: dict[int, VersionRecord] = field(default_factory=dict)
-    newest: VersionRecord | None = None
-    loss: MemberLostError | None = None
-    """That of a publisher of the newest version."""
-    replaced: bool = False
-    """Whether the publisher's group has moved on since its loss, so that another may follow."""
-    announced: dict[str, tuple[int, tuple[str, ...]]] = field(default_factory=dict)
-    """The last few answers to `Announce`, by snapshot, since a request may be repeated."""
-    sparse: bool = True
-    readers: dict[str, int] = field(default_factory=dict)
-    users: set[str] = field(default_factory=set)
-    waiting: set[Meeting] = field(default_factory=set)
-    dropped: Signal = field(default_factory=Signal)
+class DirectoryOwner(Protocol):
+    now: float
+
+    def post(self, recipient: str, event: Release | TakeOver) -> None: ...
+
+    def answer(self, ticket: int, outcome: Any, after: Collection[str] = ()) -> None:
+        """With a `RaymeshError`, the request fails. `after` must first have taken their posts."""
+
+    def staying(self, group: str) -> Sequence[str]:
+        """The members that a group is going to keep."""
 
 
 class Directory:
-    def __init__(
-        self,
-        post: Callable[[str, Release], None],
-        delivered: Callable[[str], Awaitable[None]],
-        now: Callable[[], float],
-    ) -> None:
-        """`delivered` returns once a member has taken all that was posted to it, or is lost."""
+    def __init__(self, owner: DirectoryOwner) -> None:
         self.meetings = MeetingTable()
-        self._post, self._delivered, self._now = post, delivered, now
-        self._keys: defaultdict[str, _Key] = defaultdict(_Key)
+        self._owner = owner
+        self._evacuation = Evacuation(owner.post, owner.staying)
+        self._handing_over: dict[int, Collection[str]] = {}
+        self._keys: dict[str, KeyRecord] = {}
+        self._unsettled: dict[KeyRecord, None] = {}
+        """The keys that `tick` may change."""
         self._documents: weakref.WeakValueDictionary[str, Document] = weakref.WeakValueDictionary()
         self._slow: dict[str, float] = {}
+        self._ranks_wait = False
 
-    async def handle(self, member: str, request: requests.Request[Any]) -> Any:
-        key = self._keys[request.key]
+    def handle(self, ticket: int, member: str, request: requests.Request[Any]) -> None:
+        if (key := self._keys.get(request.key)) is None:
+            key = self._keys[request.key] = KeyRecord(request.key)
         if not isinstance(request, requests.Leave):
             key.users.add(member)
         match request:
+            case Announce() if request.part.holding.snapshot in key.announced:
+                self._owner.answer(ticket, key.announced[request.part.holding.snapshot])
+            case requests.Leave(outcome=RaymeshError() as error):
+                self.meetings.end(self.meetings.join(request.round), error)
+                self._drop_unused(key)
+                self._owner.answer(ticket, None)
+            case requests.Leave() if self.meetings.has_ended_well(request.round):
+                self._owner.answer(ticket, None)  # A repeat.
+            case (
+                requests.Locate()
+                | requests.Leave()
+                | requests.Agree()
+                | requests.Propose()
+                | Announce()
+            ):
+                self._attempt(Asked(ticket, member, request, self.meetings.join(request.round)))
+            case requests.Unpublish():
+                key.unpublish(ticket)
+                self._drop_unused(key)
+            case _:
+                self._owner.answer(ticket, self._answer_at_once(key, member, request))
+        self._resume()
+
+    def on_lost(self, member: Address, reason: str, *, shrinking: bool) -> None:
+        self.meetings.on_lost(member, reason)
+        self._evacuation.on_lost(member.id)
+        for key in self._keys.values():
+            if member.id in key.users:
+                key.on_lost(member.id, reason, shrinking=shrinking)
+                self._drop_unused(key)
+        self._resume()
+
+    def on_generation(self, group: str, generation: int, members: Collection[Address]) -> None:
+        self.meetings.on_generation(group, generation, {each.id for each in members})
+        for key in self._keys.values():
+            key.replaced |= key.loss is not None and key.loss.group == group
+        self._resume()
+
+    def on_returned(self, member: Address, generation: int) -> None:
+        self.meetings.on_returned(member, generation)
+        self._resume()
+
+    def on_closed(self, group: str, reason: str) -> None:
+        self.meetings.on_closed(group)
+        for key in self._keys.values():
+            key.on_closed(group, reason)
+        self._resume()
+
+    def evacuate(self, members: Collection[str], ticket: int | None = None) -> None:
+        """Moves their parts to others. `ticket` is answered once no more can be done."""
+        self._evacuation.leaving.update(members)
+        for key in self._keys.values():
+            if not key.users.isdisjoint(members):
+                self._unsettled[key] = None
+        if ticket is not None:
+            self._handing_over[ticket] = members
+            self.tick()
+
+    @property
+    def needs_tick(self) -> bool:
+        return self._ranks_wait or bool(self._unsettled or self._slow)
+
+    def tick(self) -> None:
+        now = self._owner.now
+        self._ranks_wait = self.meetings.end_mismatched(now)
+        self._slow = {member: at for member, at in self._slow.items() if now - at < _SLOW_SECONDS}
+        for key in list(self._unsettled):
+            explaining, key.explaining = key.explaining, {}
+            for meeting in explaining:
+                meeting.wake()
+            self._drop_unused(key)
+            stranded = self._evacuation.start(key)
+            if not (explaining or stranded or len(key.versions) > (key.newest is not None)):
+                del self._unsettled[key]
+        self._resume()
+        for ticket, members in list(self._handing_over.items()):
+            if not self._evacuation.is_busy_for(members):
+                del self._handing_over[ticket]
+                self._owner.answer(ticket, None)
+
+    def report(self) -> Iterator[KeyReport]:
+        for name, key in sorted(self._keys.items()):
+            if version := key.newest:
+                copying = {name for name, record in version.copies.items() if not record.complete}
+                holders = [h.holder.id for h in version.holdings() if h.snapshot not in copying]
+                nbytes = version.arrangement.summary.nbytes
+                yield KeyReport(
+                    name, version.number, nbytes, [*dict.fromkeys(holders)], key.readers
+                )
+
+    def _resume(self) -> None:
+        while self.meetings.woken:
+            self._attempt(self.meetings.woken.popleft())
+
+    def _attempt(self, asked: Asked) -> None:
+        key, meeting = self._keys[asked.request.key], asked.meeting
+        try:
+            outcome = self._answer_together(key, asked)
+        except NotYet:
+            self._ranks_wait |= meeting.call.size > 1
+            if key.explaining:
+                self._unsettled[key] = None
+            return meeting.parked.append(asked)
+        except RaymeshError as error:
+            outcome = error.with_traceback(None)
+            key.waiting.pop(meeting, None)
+            self.meetings.end(meeting, error)
+        self._owner.answer(asked.ticket, outcome)
+
+    def _answer_together(self, key: KeyRecord, asked: Asked) -> Any:
+        meeting = asked.meeting
+        match request := asked.request:
             case requests.Locate():
-                return await self._locate(key, request)
+                return self._locate(key, meeting, request)
             case requests.Leave():
-                return await self._leave(key, member, request)
+                return self._leave(key, meeting, asked.member, request)
             case requests.Propose():
-                return await self._propose(key, request)
+                return self._propose(key, meeting, request)
             case requests.Announce():
-                return await self._announce(key, request)
+                return self._announce(key, meeting, request)
             case requests.Agree():
-                meeting = self.meetings.join(request.round)
-                return all(await meeting.gather(request.round.rank, request.step, request.ready))
+                votes = meeting.gather(request.round.rank, request.step, request.ready)
+                if request.step not in meeting.results:
+                    meeting.results[request.step] = all(votes)
+                return meeting.results[request.step]
+
+    def _answer_at_once(self, key: KeyRecord, member: str, request: requests.Request[Any]) -> Any:
+        match request:
             case requests.Describe():
                 version = key.versions.get(request.number)
                 return version and version.describe(request.host, request.unreachable)
@@ -100,81 +206,34 @@ class Directory:
                 return self._begin_copy(key, request)
             case requests.EndCopy():
                 return self._end_copy(key, request)
-            case requests.Unpublish():
-                return await self._unpublish(request.key, key)
+            case requests.EndTakeover():
+                return self._evacuation.end(key, member, request)
         raise TypeError(f"the directory has no answer to {request!r}")
 
-    def on_lost(self, member: Address, reason: str, *, shrinking: bool) -> None:
-        self.meetings.on_lost(member, reason)
-        for name, key in self._keys.items():
-            if member.id not in key.users:
-                continue
-            key.users.remove(member.id)
-            key.readers.pop(member.id, None)
-            for version in key.versions.values():
-                publisher = version.forget(member.id, reason)
-                if publisher and shrinking and version.arrangement.together:
-                    version.shrunk = True
-                elif publisher and version is key.newest and key.loss is None:
-                    key.loss = _gone(name, version, publisher, reason)
-            self._changed(name, key)
-
-    def on_generation(self, group: str, generation: int, members: set[str]) -> None:
-        self.meetings.on_generation(group, generation, members)
-        for key in self._keys.values():
-            key.replaced |= key.loss is not None and key.loss.group == group
-
-    def on_closed(self, group: str, reason: str) -> None:
-        self.meetings.on_closed(group)
-        for name, key in self._keys.items():
-            if key.newest and (publisher := key.newest.parts[0].holding.holder).group == group:
-                key.loss = key.loss or _gone(name, key.newest, publisher, reason)
-                key.replaced = True
-                self._changed(name, key)
-
-    def tick(self) -> None:
-        now = self._now()
-        self.meetings.end_mismatched(now)
-        self._slow = {member: at for member, at in self._slow.items() if now - at < _SLOW_SECONDS}
-        for name, key in self._keys.items():
-            if len(key.versions) > (key.newest is not None):
-                self._drop_unused(name, key)
-
-    def report(self) -> Iterator[KeyReport]:
-        for name, key in sorted(self._keys.items()):
-            if version := key.newest:
-                copying = {name for name, record in version.copies.items() if not record.complete}
-                holders = [h.holder.id for h in version.holdings() if h.snapshot not in copying]
-                nbytes = version.arrangement.summary.nbytes
-                yield KeyReport(
-                    name, version.number, nbytes, [*dict.fromkeys(holders)], key.readers
-                )
-
-    async def _propose(self, key: _Key, request: requests.Propose) -> tuple[str, ...] | None:
-        meeting, rank = self.meetings.join(request.round), request.round.rank
-        layouts = await meeting.gather(rank, 0, self._intern(request.layout))
+    def _propose(
+        self, key: KeyRecord, meeting: Meeting, request: requests.Propose
+    ) -> tuple[str, ...] | None:
+        rank = request.round.rank
+        layouts = meeting.gather(rank, 0, self._intern(request.layout))
         if 0 not in meeting.results:
-            meeting.results[0] = _arrangement_like(key, layouts, together=True)
+            meeting.results[0] = key.arrangement_like(layouts, together=True)
         return None if rank or meeting.results[0] else tuple([each.digest for each in layouts])
 
-    async def _announce(self, key: _Key, request: Announce) -> tuple[int, tuple[str, ...]]:
+    def _announce(
+        self, key: KeyRecord, meeting: Meeting, request: Announce
+    ) -> tuple[int, tuple[str, ...]]:
         """A second step, so that a rank that has died since it proposed is waited for in vain."""
-        snapshot = request.part.holding.snapshot
-        if snapshot in key.announced:
-            return key.announced[snapshot]
-        meeting, rank = self.meetings.join(request.round), request.round.rank
-        if (arrivals := meeting.arrive(rank, 1, request)) is None:
-            await meeting.gather(rank, 1, request)
-        else:
-            meeting.results[1] = self._add_version(request.key, key, meeting, arrivals)
+        arrivals = meeting.gather(request.round.rank, 1, request)
+        if 1 not in meeting.results:
+            meeting.results[1] = self._add_version(key, meeting, arrivals)
             key.announced = {s: a for s, a in key.announced.items() if a[0] > key.number - 8}
             key.announced |= meeting.results[1]
             self.meetings.end(meeting)
-        answer: tuple[int, tuple[str, ...]] = meeting.results[1][snapshot]
+        answer: tuple[int, tuple[str, ...]] = meeting.results[1][request.part.holding.snapshot]
         return answer
 
     def _add_version(
-        self, name: str, key: _Key, meeting: Meeting, arrivals: list[Announce]
+        self, key: KeyRecord, meeting: Meeting, arrivals: list[Announce]
     ) -> dict[str, tuple[int, tuple[str, ...]]]:
         first, parts = arrivals[0], tuple([each.part for each in arrivals])
         together = first.layout is None
@@ -183,79 +242,45 @@ class Directory:
             arrangement = meeting.results[0]
         else:
             layouts = [self._intern(first.layout)]
-            arrangement = _arrangement_like(key, layouts, together=False)
+            arrangement = key.arrangement_like(layouts, together=False)
         if arrangement is None:
             assert first.summary is not None
             arrangement = Arrangement(layouts, together, first.summary)
         needed = arrangement.summary.owners.union(requests.distinct_skeletons(parts))
         if key.newest:
-            key.newest.replaced_at = self._now()
+            key.newest.replaced_at = self._owner.now
         key.number += 1
-        key.newest = key.versions[key.number] = VersionRecord(
-            key.number, parts, arrangement, needed
-        )
+        version = VersionRecord(key.number, parts, arrangement, needed)
+        key.newest = key.versions[key.number] = version
         key.loss, key.replaced = None, False
-        released = self._changed(name, key, told={part.holding.holder.id for part in parts})
+        key.wake()
+        released = self._drop_unused(key, told=version.publishers)
         for rank in set(range(len(parts))) - needed:
             released[parts[rank].holding.holder.id].append(parts[rank].holding.snapshot)
         holdings = [part.holding for part in parts]
         return {each.snapshot: (key.number, (*released[each.holder.id],)) for each in holdings}
 
-    async def _locate(self, key: _Key, request: requests.Locate) -> Located:
-        meeting, step = self.meetings.join(request.round), request.step
-        arrivals: list[requests.Locate] = await meeting.gather(request.round.rank, step, request)
-        if step not in meeting.results:
-            for version in key.versions.values():
-                version.readers.discard(meeting)
-            key.waiting.add(meeting)
-            try:
-                await self._wait_for_version(key, meeting, step, arrivals)
-            except RaymeshError as error:
-                self.meetings.end(meeting, error)
-                raise
-            finally:
-                key.waiting.discard(meeting)
-        located: Located = meeting.results[step].describe(request.host, request.unreachable)
+    def _locate(self, key: KeyRecord, meeting: Meeting, request: requests.Locate) -> Located:
+        arrivals = meeting.gather(request.round.rank, request.step, request)
+        if request.step not in meeting.results:
+            meeting.results[request.step] = key.version_for(meeting, arrivals, self._owner.now)
+            meeting.wake()
+        located: Located = meeting.results[request.step].describe(request.host, request.unreachable)
         return located
 
-    async def _wait_for_version(
-        self, key: _Key, meeting: Meeting, step: int, arrivals: list[requests.Locate]
-    ) -> None:
-        wanted = max(each.min_version for each in arrivals)
-        incomplete = max(each.incomplete for each in arrivals)
-        excused, explained = key.loss if key.replaced else None, False
-        while step not in meeting.results:
-            meeting.check()
-            version, timeout = key.newest, None
-            if version is None or version.number < wanted:
-                if key.loss is not None and key.loss is not excused:
-                    raise copy.copy(key.loss)
-            elif version.number != incomplete:
-                meeting.results[step] = version
-                version.readers.add(meeting)
-                return meeting.changed.fire()
-            elif key.loss is not None:
-                raise copy.copy(key.loss)
-            elif not version.shrunk:
-                if explained:
-                    raise _unreachable(version, arrivals)
-                explained, timeout = True, _EXPLANATION_SECONDS
-            await meeting.changed.wait(timeout)
-
-    async def _leave(self, key: _Key, member: str, request: requests.Leave) -> None:
-        call = request.round
-        if isinstance(request.outcome, RaymeshError):
-            self.meetings.end(self.meetings.join(call), request.outcome)
-        elif (meeting := self.meetings.find(call)) is not None:  # Else the request is a repeat.
-            await meeting.gather(call.rank, _LAST_STEP, None)
+    def _leave(self, key: KeyRecord, meeting: Meeting, member: str, leave: requests.Leave) -> None:
+        assert isinstance(leave.outcome, int)
+        meeting.gather(leave.round.rank, _LAST_STEP, None)
+        if member in key.users:
+            key.readers[member] = max(leave.outcome, key.readers.get(member, 0))
+        if _LAST_STEP not in meeting.results:
+            meeting.results[_LAST_STEP] = None
             self.meetings.end(meeting)
             for version in key.versions.values():
                 version.readers.discard(meeting)
-            if member in key.users:
-                key.readers[member] = max(request.outcome, key.readers.get(member, 0))
-        self._drop_unused(request.key, key)
+            self._drop_unused(key)
 
-    def _begin_copy(self, key: _Key, request: requests.BeginCopy) -> Any:
+    def _begin_copy(self, key: KeyRecord, request: requests.BeginCopy) -> Any:
         if (version := key.versions.get(request.number)) is None:
             return None
         if request.holding.snapshot not in version.copies:
@@ -268,12 +293,11 @@ class Directory:
             for each in key.versions.values():
                 each.count_load(load)
             base = request.base if key.sparse and request.base in key.versions else 0
-            record = version.begin_copy(request, base, load, self._slow)
-            version.copies[request.holding.snapshot] = record
+            version.begin_copy(request, base, load, self._slow)
         return version.copies[request.holding.snapshot].sources
 
-    def _end_copy(self, key: _Key, request: requests.EndCopy) -> None:
-        self._slow |= dict.fromkeys(request.slow, self._now())
+    def _end_copy(self, key: KeyRecord, request: requests.EndCopy) -> None:
+        self._slow |= dict.fromkeys(request.slow, self._owner.now)
         key.sparse = key.sparse if request.sparse is None else request.sparse
         version = key.versions.get(request.number)
         if version is None or (record := version.copies.get(request.snapshot)) is None:
@@ -286,78 +310,30 @@ class Directory:
             del version.copies[request.snapshot]
         keeper, share = record.holding.holder.id, record.holding.layout
         for earlier in [each for each in key.versions.values() if each.number < version.number]:
-            for name, old in list(earlier.copies.items()):
-                if old.complete and (old.holding.holder.id, old.holding.layout) == (keeper, share):
-                    del earlier.copies[name]
-                    self._post(keeper, Release(request.key, (name,)))
-        self._drop_unused(request.key, key)
-
-    async def _unpublish(self, name: str, key: _Key) -> None:
-        last, key.newest, key.loss = key.number, None, None
-        for version in key.versions.values():
-            version.replaced_at = -_BASE_SECONDS
-        self._drop_unused(name, key)
-        while any(number <= last for number in key.versions):
-            await key.dropped.wait()
-        users = set(key.users)
-        if key.newest is None:
-            key.readers, key.announced = {}, {}
-        for member in users:
-            self._post(member, Release(name, (), unpublished=True))
-        for member in users:
-            await self._delivered(member)
-
-    def _changed(
-        self, name: str, key: _Key, told: set[str] | None = None
-    ) -> defaultdict[str, list[str]]:
-        for meeting in key.waiting:
-            meeting.changed.fire()
-        return self._drop_unused(name, key, told or set())
+            for old in earlier.copies_of(keeper):
+                if old.complete and old.holding.layout == share:
+                    del earlier.copies[old.holding.snapshot]
+                    self._owner.post(keeper, Release(key.name, (old.holding.snapshot,)))
+        self._drop_unused(key)
 
     def _drop_unused(
-        self, name: str, key: _Key, told: set[str] | frozenset[str] = frozenset()
+        self, key: KeyRecord, told: Collection[str] = ()
     ) -> defaultdict[str, list[str]]:
         """Returns the snapshots that are free now. Members in `told` get that as an answer."""
-        released, bases = defaultdict(list), 0
-        for version in reversed(list(key.versions.values())):
-            if version is key.newest or version.is_in_use():
-                continue
-            if (
-                bases < _BASES
-                and key.newest is not None
-                and version.arrangement is key.newest.arrangement
-                and self._now() - version.replaced_at < _BASE_SECONDS
-                and any(record.wants_deltas for record in version.copies.values())
-            ):
-                bases += 1
-                continue
-            del key.versions[version.number]
-            key.dropped.fire()
-            for holding in version.holdings():
-                released[holding.holder.id].append(holding.snapshot)
-        for member in released.keys() - told:
-            self._post(member, Release(name, tuple(released[member])))
+        self._unsettled[key] = None
+        released = key.drop_unused(self._owner.now)
+        for member, snapshots in released.items():
+            if member not in told:
+                self._owner.post(member, Release(key.name, tuple(snapshots)))
+        for ticket, last in list(key.unpublishing.items()):
+            if all(number > last for number in key.versions):
+                del key.unpublishing[ticket]
+                if key.newest is None:
+                    key.readers, key.announced = {}, {}
+                for member in (users := sorted(key.users)):
+                    self._owner.post(member, Release(key.name, (), unpublished=True))
+                self._owner.answer(ticket, None, after=users)
         return released
 
     def _intern(self, document: Document) -> Document:
         return self._documents.setdefault(document.digest, document)
-
-
-def _arrangement_like(key: _Key, layouts: list[Document], *, together: bool) -> Arrangement | None:
-    known = key.newest and key.newest.arrangement
-    return known if known and (known.layouts, known.together) == (layouts, together) else None
-
-
-def _gone(name: str, version: VersionRecord, publisher: Address, reason: str) -> MemberLostError:
-    return MemberLostError(
-        f"{publisher}, which published version {version.number} of {name!r}, is lost ({reason}), "
-        "and no other member holds what was asked for. Publish the key again.",
-        publisher.group,
-        publisher.rank,
-    )
-
-
-def _unreachable(version: VersionRecord, arrivals: list[requests.Locate]) -> MemberLostError:
-    holders = [part.holding.holder for part in version.parts]
-    found = [each for each in holders if any(each.id in one.unreachable for one in arrivals)]
-    return _gone(arrivals[0].key, version, (found or holders)[0], "it cannot be reached")

@@ -1,54 +1,60 @@
 """The directory's side of calls that ranks make together: each step waits for them all."""
 
 import copy
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
-from raymesh._event_loop import Signal
 from raymesh.errors import ConfigError, RaymeshError, TransportError
 from raymesh.transport._messaging.peer import lost_error, returned_error
 from raymesh.transport._net.address import Address
-from raymesh.transport._publishing.requests import Round
+from raymesh.transport._publishing.requests import Request, Round
 
 MISMATCH_SECONDS = 5.0
 """Ranks may be in different calls for this long, as when their tasks run in different orders."""
 _REMEMBERED = 1024
 
 
+class NotYet(Exception):
+    """A request must wait. It is tried again when its meeting is woken."""
+
+
+class Asked(NamedTuple):
+    ticket: int
+    member: str
+    request: Request[Any]
+    meeting: "Meeting"
+
+
 @dataclass(eq=False)
 class Meeting:
     call: Round
+    woken: deque[Asked]
+    """The table's."""
     steps: defaultdict[int, dict[int, Any]] = field(default_factory=lambda: defaultdict(dict))
     results: dict[int, Any] = field(default_factory=dict)
     """By step, what the first rank to go on has decided for all."""
     error: RaymeshError | None = None
-    changed: Signal = field(default_factory=Signal)
+    parked: list[Asked] = field(default_factory=list)
     stuck_since: float | None = None
+    _complete: dict[int, list[Any]] = field(default_factory=dict)
 
-    def arrive(self, rank: int, step: int, value: Any) -> list[Any] | None:
-        """Every rank's value, if this one was the last."""
-        self.check()
-        self.steps[step][rank] = value
-        if (values := self._values(step)) is not None:
-            self.changed.fire()
-        return values
-
-    async def gather(self, rank: int, step: int, value: Any) -> list[Any]:
-        values = self.arrive(rank, step, value)
-        while values is None:
-            self.check()
-            await self.changed.wait()
-            values = self._values(step)
-        return values
-
-    def check(self) -> None:
+    def gather(self, rank: int, step: int, value: Any) -> list[Any]:
+        """Every rank's value. Raises `NotYet` while one is missing."""
         if self.error is not None:
             raise copy.copy(self.error)  # A traceback would keep the frames of all who raise it.
+        if step not in self._complete:
+            arrived = self.steps[step]
+            arrived[rank] = value
+            if len(arrived) < self.call.size:
+                raise NotYet
+            self._complete[step] = [arrived[each] for each in sorted(arrived)]
+            self.wake()
+        return self._complete[step]
 
-    def _values(self, step: int) -> list[Any] | None:
-        arrived = self.steps[step]
-        return [arrived[r] for r in sorted(arrived)] if len(arrived) == self.call.size else None
+    def wake(self) -> None:
+        self.woken.extend(self.parked)
+        self.parked.clear()
 
 
 @dataclass
@@ -61,7 +67,9 @@ class _Ranks:
 
 class MeetingTable:
     def __init__(self) -> None:
-        self.open: dict[tuple[Any, ...], Meeting] = {}
+        self.open: dict[str, dict[tuple[Any, ...], Meeting]] = {}
+        """By group, or by member for its calls alone."""
+        self.woken: deque[Asked] = deque()
         self._failed: dict[tuple[Any, ...], RaymeshError] = {}
         """For the ranks that come late, and for a request that its cancellation has overtaken."""
         self._groups: dict[str, _Ranks] = {}
@@ -69,55 +77,64 @@ class MeetingTable:
     def join(self, call: Round) -> Meeting:
         name = call[:-2]
         if name not in self._failed:
-            meeting = self.open.get(name) or self.open.setdefault(name, Meeting(call))
+            meetings = self.open.setdefault(call.group, {})
+            meeting = meetings.get(name) or meetings.setdefault(name, Meeting(call, self.woken))
             self._check_ranks(meeting)
         if name in self._failed:
-            return Meeting(call, error=self._failed[name])
+            return Meeting(call, self.woken, error=self._failed[name])
         return meeting
 
-    def find(self, call: Round) -> Meeting | None:
-        """`None` if it has ended well."""
-        return self.join(call) if call[:-2] in self.open or call[:-2] in self._failed else None
+    def has_ended_well(self, call: Round) -> bool:
+        return call[:-2] not in self.open.get(call.group, ()) and call[:-2] not in self._failed
 
     def end(self, meeting: Meeting, error: RaymeshError | None = None) -> None:
-        if self.open.pop(meeting.call[:-2], None) and error is not None:
-            meeting.error = self._failed[meeting.call[:-2]] = copy.copy(error)
+        name, meetings = meeting.call[:-2], self.open.get(meeting.call.group, {})
+        if meetings.get(name) is not meeting:
+            return
+        del meetings[name]
+        if not meetings:
+            del self.open[meeting.call.group]
+        if error is not None:
+            meeting.error = self._failed[name] = copy.copy(error)
             if len(self._failed) > _REMEMBERED:
                 del self._failed[next(iter(self._failed))]
-            meeting.changed.fire()
+            meeting.wake()
 
     def on_generation(self, group: str, generation: int, members: set[str]) -> None:
         if group not in self._groups or self._groups[group].generation < generation:
             self._groups[group] = _Ranks(generation, members)
-            self._check_all()
+            self._check_group(group)
 
     def on_lost(self, member: Address, reason: str) -> None:
-        error = lost_error(member, reason)
-        if (ranks := self._groups.get(member.group)) and member.id in ranks.members:
-            ranks.loss = ranks.loss or error
-        for meeting in list(self.open.values()):
-            if meeting.call.group == member.id:
-                self.end(meeting, error)
-        self._check_all()
+        for meeting in self._of(member.id):
+            self.end(meeting, lost_error(member, reason))
+        ranks = self._groups.get(member.group)
+        if ranks and member.id in ranks.members and ranks.loss is None:
+            ranks.loss = lost_error(member, reason)
+            self._check_group(member.group)
 
     def on_returned(self, member: Address, generation: int) -> None:
         if (ranks := self._groups.get(member.group)) and ranks.generation == generation:
             ranks.returned.append(member)
-            self._check_all()
+            self._check_group(member.group)
 
     def on_closed(self, group: str) -> None:
         """Another group may take its name."""
         self._groups.pop(group, None)
-        for meeting in [each for each in self.open.values() if each.call.group == group]:
+        for meeting in self._of(group):
             self.end(meeting, RaymeshError(f"group {group!r} was closed"))
         self._failed = {name: error for name, error in self._failed.items() if name[0] != group}
 
-    def end_mismatched(self, now: float) -> None:
-        """Fails the calls that wait for ranks which all wait in other calls."""
+    def end_mismatched(self, now: float) -> bool:
+        """Fails the calls that wait for ranks which all wait in other calls.
+
+        Returns whether any call waits for a rank.
+        """
         by_group = defaultdict(list)
-        for meeting in self.open.values():
-            if 0 < len(meeting.steps[0]) < meeting.call.size:
-                by_group[meeting.call[:2]].append(meeting)
+        for group in self._groups:
+            for meeting in self._of(group):
+                if 0 < len(meeting.steps[0]) < meeting.call.size:
+                    by_group[meeting.call[:2]].append(meeting)
         for meetings in by_group.values():
             calls = {rank: each.call for each in meetings for rank in each.steps[0]}
             for meeting in meetings:
@@ -128,9 +145,13 @@ class MeetingTable:
                     meeting.stuck_since = now
                 elif now - meeting.stuck_since >= MISMATCH_SECONDS:
                     self.end(meeting, bad_key or _mismatch(calls))
+        return bool(by_group)
 
-    def _check_all(self) -> None:
-        for meeting in list(self.open.values()):
+    def _of(self, group: str) -> list[Meeting]:
+        return list(self.open.get(group, {}).values())
+
+    def _check_group(self, group: str) -> None:
+        for meeting in self._of(group):
             self._check_ranks(meeting)
 
     def _check_ranks(self, meeting: Meeting) -> None:

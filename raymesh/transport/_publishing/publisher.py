@@ -6,18 +6,21 @@ from typing import Any
 
 from raymesh._future import Future, chain, failure_in, finish, ignore_failure
 from raymesh._tasks import in_thread
-from raymesh.errors import ConfigError
+from raymesh.errors import ConfigError, RaymeshError
 from raymesh.transport._publishing.capture import SnapshotPlan, fill_snapshot, plan_snapshot
 from raymesh.transport._publishing.catalog import summarize
+from raymesh.transport._publishing.copying import copy_part
 from raymesh.transport._publishing.layout import layout_of
 from raymesh.transport._publishing.plan_cache import Outdated
 from raymesh.transport._publishing.requests import (
     Announce,
     Document,
+    EndTakeover,
     Part,
     Propose,
     Round,
     Summary,
+    TakeOver,
     digest_of,
 )
 from raymesh.transport._publishing.snapshots import PART, Snapshot
@@ -55,12 +58,35 @@ class Publisher:
             if failure_in(listing) is not None:
                 state.store.release([snapshot.id])
 
-        finish(taken, (snapshot, Part(state.holding(snapshot), skeleton, len(packed.head[0]))))
+        part = Part(state.holding(snapshot), skeleton, len(packed.head[0]), plan.size)
+        finish(taken, (snapshot, part))
         listing.add_done_callback(release_unless_listed)
         waiting_for = f"all {call.size} ranks to publish" if together else "the coordinator to list"
         outcome: Future[int] = Future(f"{waiting_for} {key!r}", state.endpoint.local.log)
         chain(listing, outcome, cancel=False)
         return outcome
+
+    async def take_over(self, order: TakeOver) -> None:
+        """Becomes the holder of another member's part."""
+        state, (source, *_, size) = self._state, order.part
+        snapshot = holding = None
+        try:
+            snapshot = state.store.allocate(order.key, f"{PART} {order.rank}", source.layout, size)
+            await copy_part(state, order.key, [source], size, snapshot.segment)
+            snapshot.version, holding = order.number, state.holding(snapshot)
+        except Outdated:
+            pass
+        except (RaymeshError, OSError, MemoryError) as error:
+            state.endpoint.local.log.warning(
+                "couldn't copy a version off a draining node", key=order.key, error=str(error)
+            )
+        listed = await state.directory.ask(
+            EndTakeover(order.key, order.number, order.rank, holding)
+        )
+        if snapshot is not None:
+            snapshot.reusable = False
+            state.store.done(snapshot)
+            state.store.release([] if listed else [snapshot.id])
 
     def _take(
         self, key: str, packed: PackedValue, document: Document, plan: SnapshotPlan, threads: int

@@ -61,6 +61,7 @@ class Part(NamedTuple):
     skeleton: str
     """The digest of the value without its tensors, which starts the snapshot."""
     skeleton_size: int
+    size: int
 
 
 class HasSkeleton(Protocol):
@@ -128,6 +129,16 @@ class Release:
     key: str
     snapshots: tuple[str, ...]
     unpublished: bool = False
+
+
+@dataclass(frozen=True)
+class TakeOver:
+    """To a member: copy this part, whose holder is about to leave."""
+
+    key: str
+    number: int
+    rank: int
+    part: Part
 
 
 @dataclass(frozen=True)
@@ -239,6 +250,16 @@ class EndCopy(Request[None]):
     """Whether deltas saved most of the bytes, if it asked for them."""
     slow: tuple[str, ...]
     """The members that it left for a faster source."""
+
+
+@dataclass(frozen=True)
+class EndTakeover(Request[bool]):
+    """Tells whether readers are now sent to the copy."""
+
+    number: int
+    rank: int
+    holding: Holding | None
+    """`None` if the copy has failed."""
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,14 @@ from raymesh.transport._publishing.fetch_guard import FetchGuard
 from raymesh.transport._publishing.keeper import Keeper
 from raymesh.transport._publishing.publisher import Publisher
 from raymesh.transport._publishing.reader import Fetch, Reader
-from raymesh.transport._publishing.requests import DirectoryLink, Leave, Release, Round, Unpublish
+from raymesh.transport._publishing.requests import (
+    DirectoryLink,
+    Leave,
+    Release,
+    Round,
+    TakeOver,
+    Unpublish,
+)
 from raymesh.transport._publishing.server import SnapshotServer
 from raymesh.transport._publishing.state import PublishingState
 from raymesh.transport._values.packed import PackedValue
@@ -153,11 +160,14 @@ class PublishingService:
         outcome: Future[None] = Future(f"the readers of {key!r} to finish", self.endpoint.local.log)
         return self.state.tasks.launch(self.state.directory.ask(Unpublish(key)), outcome)
 
-    def on_release(self, release: Release) -> None:
-        self.state.store.release(release.snapshots)
-        if release.unpublished:
-            self.state.store.drop_spares(release.key)
-            self.state.plans.forget(release.key)
+    def on_event(self, event: Release | TakeOver) -> None:
+        if isinstance(event, TakeOver):
+            self.state.tasks.start(self._publisher.take_over(event))
+            return
+        self.state.store.release(event.snapshots)
+        if event.unpublished:
+            self.state.store.drop_spares(event.key)
+            self.state.plans.forget(event.key)
 
     def _begin(
         self,

@@ -38,6 +38,8 @@ class Arrangement:
     together: bool
     summary: Summary
     hosts: defaultdict[str, HostShares] = field(default_factory=lambda: defaultdict(HostShares))
+    keeps_on: dict[str, str] = field(default_factory=dict)
+    """The host of each member that has kept a share."""
 
 
 @dataclass(eq=False)
@@ -68,26 +70,59 @@ class VersionRecord:
     readers: set[Meeting] = field(default_factory=set)
     replaced_at: float = 0.0
 
+    def __post_init__(self) -> None:
+        self.publisher = self.parts[0].holding.holder
+        self.publishers = {part.holding.holder.id: part.holding.holder for part in self.parts}
+        self._ranks = {part.holding.holder.id: [rank] for rank, part in enumerate(self.parts)}
+        """By member, the parts that it has held."""
+        self._former: dict[int, list[Holding]] = {}
+        """By part, where it was before it moved. Readers may still be on their way there."""
+        self._copied: dict[str, list[str]] = {}
+        """By member, the copies that it has begun."""
+
     def is_in_use(self) -> bool:
         self.readers = {each for each in self.readers if each.error is None}
         return bool(self.readers) or not all(each.complete for each in self.copies.values())
 
     def holdings(self) -> list[Holding]:
         parts = [self.parts[rank].holding for rank in sorted(self.needed - self.lost.keys())]
-        return parts + [each.holding for each in self.copies.values()]
+        former = [holding for each in self._former.values() for holding in each]
+        return parts + former + [each.holding for each in self.copies.values()]
+
+    def places(self, rank: int) -> list[Holding]:
+        return [self.parts[rank].holding, *self._former.get(rank, ())]
+
+    def held_by(self, members: Collection[str]) -> list[int]:
+        """The parts for which readers are sent to these members."""
+        return sorted(
+            {
+                rank
+                for member in members
+                for rank in self._ranks.get(member, ())
+                if rank in self.needed and self.parts[rank].holding.holder.id == member
+            }
+            - self.lost.keys()
+        )
+
+    def copies_of(self, member: str) -> list[CopyRecord]:
+        return [self.copies[name] for name in self._copied.get(member, ()) if name in self.copies]
+
+    def move(self, rank: int, holding: Holding) -> None:
+        if self.lost.pop(rank, None) is None:
+            self._former.setdefault(rank, []).append(self.parts[rank].holding)
+        self._ranks.setdefault(holding.holder.id, []).append(rank)
+        self._relist(rank, holding)
 
     def describe(self, host: str, unreachable: Collection[str]) -> Located:
-        missing = frozenset(
-            rank
-            for rank in self.needed
-            if rank in self.lost or self.parts[rank].holding.holder.id in unreachable
-        )
-        copies = [c for c in self.copies.values() if c.holding.holder.id not in unreachable]
-        complete = {c.holding.layout: c.holding for c in copies if c.complete} if missing else {}
-        held = {(c.holding.layout, c.holding.holder.id) for c in copies if c.holding.host == host}
+        missing = self.needed.intersection([*self.lost, *self.held_by(unreachable)])
+        complete = {
+            each.holding.layout: each.holding
+            for each in (self.copies.values() if missing else ())
+            if each.complete and each.holding.holder.id not in unreachable
+        }
         shares = self.arrangement.hosts.get(host) or HostShares()
         usable = tuple(
-            Share(layout, keeper, (layout, keeper.id) in held)
+            Share(layout, keeper, layout in [c.holding.layout for c in self.copies_of(keeper.id)])
             for layout, (_, keeper) in shares.keepers.items()
             if keeper.id not in unreachable
         )
@@ -103,6 +138,7 @@ class VersionRecord:
         shares.revision += 1
         for layout in request.replaced:
             shares.keepers.pop(layout, None)
+        self.arrangement.keeps_on[request.keeper.id] = request.host
         shares.keepers |= {each.digest: (each, request.keeper) for each in request.shares}
         return True
 
@@ -112,7 +148,7 @@ class VersionRecord:
 
     def begin_copy(
         self, request: BeginCopy, base: int, load: Counter[str], slow: Collection[str]
-    ) -> CopyRecord:
+    ) -> None:
         """`base` is the request's, if it is worth a chain of its own."""
         live = {
             each.snapshot for each in self.holdings() if each.holder.id not in request.unreachable
@@ -133,7 +169,8 @@ class VersionRecord:
                 upstream = tuple(sources[:_UPSTREAM])
                 copy.relays[digest] = Relay(request.holding, request.base, upstream, depth)
             copy.sources.append(sources)
-        return copy
+        self.copies[request.holding.snapshot] = copy
+        self._copied.setdefault(request.holding.holder.id, []).append(request.holding.snapshot)
 
     def count_load(self, load: Counter[str]) -> None:
         for copy in self.copies.values():
@@ -141,13 +178,25 @@ class VersionRecord:
                 if sources and not copy.complete:
                     load[sources[0].host] += selection.nbytes
 
-    def forget(self, member: str, reason: str) -> Address | None:
-        """Returns its address if it is one of the publishers."""
-        self.copies = {n: c for n, c in self.copies.items() if c.holding.holder.id != member}
-        for shares in self.arrangement.hosts.values():
+    def forget(self, member: str, reason: str) -> bool:
+        """Returns whether a part is lost with it."""
+        for name in self._copied.pop(member, ()):
+            self.copies.pop(name, None)
+        if host := self.arrangement.keeps_on.pop(member, None):
+            shares = self.arrangement.hosts[host]
             shares.keepers = {k: v for k, v in shares.keepers.items() if v[1].id != member}
-        for rank, part in enumerate(self.parts):
-            if part.holding.holder.id == member:
-                self.lost[rank] = reason
-                return part.holding.holder
-        return None
+        before = len(self.lost)
+        for rank in self._ranks.pop(member, ()):
+            former = [each for each in self._former.pop(rank, ()) if each.holder.id != member]
+            if self.parts[rank].holding.holder.id == member:
+                if former:
+                    self._relist(rank, former.pop())
+                else:
+                    self.lost[rank] = reason
+            if former:
+                self._former[rank] = former
+        return len(self.lost) > before
+
+    def _relist(self, rank: int, holding: Holding) -> None:
+        part = self.parts[rank]._replace(holding=holding)
+        self.parts = (*self.parts[:rank], part, *self.parts[rank + 1 :])

@@ -34,7 +34,8 @@ def fills(got):
 
 
 def waiting_calls(mesh):
-    return mesh.run(lambda: sum(len(m.steps[0]) for m in mesh.directory.meetings.open.values()))
+    groups = mesh.directory.meetings.open.values()
+    return mesh.run(lambda: sum(len(m.steps[0]) for each in groups for m in each.values()))
 
 
 def test_no_reader_and_no_group_sees_a_mix_while_versions_race(local_mesh):

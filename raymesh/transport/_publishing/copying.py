@@ -1,4 +1,4 @@
-"""Brings the bytes of a commit's parts to this member: whole, or the regions that it restores."""
+"""Brings the bytes of another member's snapshot to this one: whole, or a transfer's regions."""
 
 import contextlib
 import functools
@@ -6,7 +6,6 @@ import os
 
 from raymesh._tasks import in_thread
 from raymesh.errors import MemberLostError
-from raymesh.transport._commits.memory import KEY
 from raymesh.transport._memory.addresses import bare_view
 from raymesh.transport._memory.segments import Segment
 from raymesh.transport._memory.threads import copying_threads, run_in_threads
@@ -30,10 +29,10 @@ def nearest(state: PublishingState, holdings: list[Holding]) -> Holding | None:
 
 
 async def pull(
-    state: PublishingState, transfer: Transfer, sources: list[Holding], target: Segment
+    state: PublishingState, key: str, transfer: Transfer, sources: list[Holding], target: Segment
 ) -> None:
     document, inflow = transfer.document, Inflow(transfer.chunks, target)
-    puller = InflowPuller(state.endpoint, KEY, document.digest, inflow, FAST_LINK, document.data)
+    puller = InflowPuller(state.endpoint, key, document.digest, inflow, FAST_LINK, document.data)
     if not await puller.pull(list(sources)):
         for holder in (each.holder for each in sources if each.holder.id in puller.unreachable):
             raise MemberLostError(f"{holder} is lost, with its copy", holder.group, holder.rank)
@@ -41,10 +40,10 @@ async def pull(
 
 
 async def copy_part(
-    state: PublishingState, sources: list[Holding], size: int, target: Segment
+    state: PublishingState, key: str, sources: list[Holding], size: int, target: Segment
 ) -> None:
     if (source := nearest(state, sources)) is None:
-        return await pull(state, plan_replica(size), sources, target)
+        return await pull(state, key, plan_replica(size), sources, target)
     everything = functools.partial(chunks_of, [Tile(0, ((0, size),), 0, (1,), 1)])
     with contextlib.ExitStack() as until:
         opened = await state.neighbours.open(source, Wanted(size, size, everything), until)

@@ -1,0 +1,123 @@
+"""The time that the coordinator's core takes on large simulated clusters. It needs no Ray cluster.
+
+    python benchmarks/coordinator_speed.py [--nodes 1000,10000] [--runs 3]
+
+Each node has room for four members, and one is spare. An episode counts every step from its first
+event until the groups have settled, apart from those that an idle mesh takes too. The garbage
+collector is paused, since most objects are the simulator's.
+"""
+
+import argparse
+import statistics
+import sys
+from pathlib import Path
+
+from raymesh import Scale
+from raymesh._collector import collector_paused
+from raymesh._control.core import events
+from raymesh._control.core.nodes import HEAD
+from raymesh._messages import Renewal
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
+from simulator.drivers import Drivers
+from simulator.processes import Processes
+from simulator.ray_model import DETECTION_SECONDS, RayModel
+from simulator.world import World
+
+LAYOUTS = {
+    "One fixed group": lambda members: [Scale(members)],
+    "One elastic group": lambda members: [Scale(1, members)],
+    "Elastic groups of 40": lambda members: [
+        Scale(10, 40, priority=number % 3) for number in range(members // 40)
+    ],
+}
+FIGURES = (
+    "An idle pass",
+    "An idle second",
+    "All members arrive",
+    "One node dies",
+    "Half the nodes die",
+    "The longest step",
+)
+
+
+class Timer:
+    def __init__(self, world):
+        self.world, self.longest, self._rested_at = world, 0.0, 0.0
+        self.reset()
+        world.observers.append(self._observe)
+
+    def reset(self):
+        self.busy = self.routine = 0.0
+        self.idle_passes = []
+
+    def _observe(self, event, instructed):
+        seconds, state = self.world.step_seconds, self.world.state
+        has_rebalanced, self._rested_at = state.rested_at != self._rested_at, state.rested_at
+        is_periodic = isinstance(
+            event, events.Pass | events.HeartbeatHeard | events.NodesRead | Renewal
+        )
+        if is_periodic and not has_rebalanced and len(instructed) <= 1:
+            self.routine += seconds
+            self.idle_passes += [seconds] * isinstance(event, events.Pass)
+        else:
+            self.busy += seconds
+        self.longest = max(self.longest, seconds)
+
+
+def measure(nodes, layout):
+    world = World(seed=0)
+    ray = RayModel(world, shuffles=False)
+    driver = Drivers(world, ray, Processes(world, ray)).add()
+    ray.add_node({"CPU": 0, HEAD: 1})
+    workers = [ray.add_node({"CPU": 4}) for _ in range(nodes + 1)]
+    world.run(3)
+    timer = Timer(world)
+
+    def episode(seconds, is_over):
+        timer.reset()
+        world.run(seconds)
+        while not is_over():
+            assert world.now < 3600, "it never settles"
+            world.run(1)
+        return timer.busy
+
+    def are_full():
+        ranks = [each for group in groups for each in group.ranks if each.process.alive]
+        return len(ranks) == 4 * nodes
+
+    groups = [driver.spawn(scale, 1.0) for scale in LAYOUTS[layout](4 * nodes)]
+    arrival = episode(1, are_full)
+    world.run(15)
+    episode(10, are_full)
+    idle = max(timer.idle_passes), (timer.routine + timer.busy) / 10
+    ray.kill(next(node for node in workers if node.groups))
+    one = episode(DETECTION_SECONDS + 5, are_full)
+    for node in workers[1::2]:
+        ray.kill(node)
+    half = episode(DETECTION_SECONDS + 15, lambda: not world.state.unhealthy)
+    assert len(world.state.members) <= 4 * sum(node.listed for node in workers)
+    return *idle, arrival, one, half, timer.longest
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--nodes", default="1000,10000")
+    parser.add_argument("--runs", type=int, default=3)
+    options = parser.parse_args()
+    sizes = sorted(map(int, options.nodes.split(",")))
+    for layout in LAYOUTS:
+        runs = {size: [] for size in sizes}
+        for size in sizes * options.runs:
+            with collector_paused():
+                runs[size].append(measure(size, layout))
+        columns = [map(statistics.median, zip(*each, strict=True)) for each in runs.values()]
+        print(f"{layout}, in ms at {options.nodes} nodes")
+        for figure, *values in zip(FIGURES, *columns, strict=True):
+            cells = "".join(f"{1e3 * value:10.1f}" for value in values)
+            print(f"  {figure:<22}{cells}{values[-1] / values[0]:8.1f}x", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,138 @@
+"""Drivers and their leases, from the request to the end."""
+
+from collections import Counter
+
+from raymesh import _messages as messages
+from raymesh._control.core import blocks, members, nodes, rendezvous
+from raymesh._control.core.events import DriverMissing
+from raymesh._control.core.instructions import (
+    CloseMailbox,
+    Exit,
+    OpenMailbox,
+    ReadNodes,
+    WatchDriver,
+)
+from raymesh._control.core.state import CoordinatorState, DriverRecord, Lease
+from raymesh._scaling.scale import bundle_of
+from raymesh.errors import ConfigError, RaymeshError
+
+LEASE_SECONDS = 15.0
+FIRST_DRIVER_SECONDS = 10.0
+"""A shared coordinator outlives a creator that dies before attaching. A slow one makes another."""
+_DRIVER_TIMEOUT = 2.0
+"""How long a driver whose presence has failed gets to show that it is alive."""
+_RECHECK_SECONDS = 0.5
+
+
+def attach(state: CoordinatorState, arrival: messages.DriverArrival) -> bool:
+    """`False` if the last driver has just left."""
+    if state.closing:
+        return False
+    if (driver := state.drivers.get(arrival.driver)) is None:
+        driver = state.drivers[arrival.driver] = DriverRecord(arrival.driver, arrival.description)
+        state.emit(OpenMailbox(driver.id))
+    driver.attachment, driver.missing_since = next(state.numbers), None
+    state.emit(WatchDriver(arrival, driver.attachment))
+    return True
+
+
+def on_driver_missing(state: CoordinatorState, event: DriverMissing) -> None:
+    if (driver := state.drivers.get(event.driver)) and driver.attachment == event.attachment:
+        driver.missing_since = state.now
+        state.post(driver.id, messages.PresenceLost())
+        state.check_by(driver, state.now + _DRIVER_TIMEOUT)
+
+
+def check_driver(state: CoordinatorState, driver: DriverRecord) -> None:
+    if driver.missing_since is None or driver.id not in state.drivers:
+        return
+    has_members = any(lease.members for lease in driver.leases.values())
+    if has_members or state.now < driver.missing_since + _DRIVER_TIMEOUT:
+        state.check_by(driver, state.now + _RECHECK_SECONDS)
+    else:
+        remove_driver(state, driver.id, "its driver died")
+
+
+def remove_driver(state: CoordinatorState, key: str, reason: str) -> None:
+    if driver := state.drivers.pop(key, None):
+        for lease in list(driver.leases):
+            remove(state, lease, reason)
+        state.emit(CloseMailbox(key))
+    close_if_unused(state)
+
+
+def close_if_unused(state: CoordinatorState) -> None:
+    if not (state.drivers or state.closing):
+        state.closing = True
+        nodes.stop_agents(state)
+        state.emit(Exit())
+
+
+def request(state: CoordinatorState, asked: messages.LeaseRequest) -> None:
+    if (driver := state.drivers.get(asked.driver)) is None:
+        raise RaymeshError("this driver has left the mesh, or was given up as dead")
+    # Ray may repeat a call, or start it after the one that cancels it.
+    if asked.lease in state.leases or asked.lease in state.ended_leases:
+        return
+    if asked.group in state.groups:
+        raise ConfigError(f"this mesh already has a group named {asked.group!r}")
+    now, offer = state.now, messages.SlotOffer(asked.lease, (), None)
+    adoption = max(asked.scale.grace, 2.0)
+    lease = Lease(asked.lease, driver, asked.group, asked.scale, now, now, offer, adoption)
+    lease.considered_at = lease.progress_at = now
+    state.leases[lease.id] = state.groups[lease.group] = driver.leases[lease.id] = lease
+    state.asked_for.update(list(bundle_of(lease.scale)))
+    state.check_by(lease, now + LEASE_SECONDS)
+    state.emit(ReadNodes())
+
+
+def renew(state: CoordinatorState, renewal: messages.Renewal) -> None:
+    driver = state.drivers.get(renewal.driver)
+    for lease in list(driver.leases.values()) if driver else ():
+        if (safe_points := renewal.safe_points.get(lease.id)) is None:
+            if lease.expired:  # The call that cancelled it got lost.
+                remove(state, lease.id, "its driver no longer wants it")
+            continue
+        commit = renewal.commits.get(lease.id)
+        lease.commit = commit and (commit[0], state.now - commit[1])
+        if lease.expired or (lease.declined and safe_points > lease.safe_points):
+            lease.expired = lease.declined = False
+            lease.progress_at = state.now
+            state.rebalance_by(state.now)
+            state.check_by(lease, state.now + LEASE_SECONDS)
+        lease.renewed_at, lease.safe_points = state.now, max(safe_points, lease.safe_points)
+
+
+def check(state: CoordinatorState, lease: Lease) -> None:
+    if lease.id not in state.leases or lease.expired:
+        return
+    # Members die with their driver, so live ones show that it is only paused.
+    if state.now < (expiry := lease.renewed_at + LEASE_SECONDS) or lease.members:
+        return state.check_by(lease, max(expiry, state.now + _RECHECK_SECONDS))
+    lease.expired = True
+    state.record(lease.group, "expire", "its driver stopped renewing the lease")
+    blocks.release_all(state, lease)
+    lease.offer = messages.SlotOffer(lease.id, (), "its driver")
+    state.post(lease.driver.id, lease.offer)
+    state.rebalance_by(state.now)
+
+
+def refuse(state: CoordinatorState, lease: Lease, problem: str) -> None:
+    reason = f"its Scale can't be served: {problem}"
+    error = ConfigError(f"group {lease.group!r} is closed, since {reason}")
+    state.post(lease.driver.id, messages.Refusal(lease.id, error))
+    remove(state, lease.id, reason)
+
+
+def remove(state: CoordinatorState, key: str, reason: str) -> None:
+    state.ended_leases.add(key, reason)
+    if (lease := state.leases.pop(key, None)) is None:
+        return
+    del state.groups[lease.group], lease.driver.leases[key]
+    members.lose(state, lease.members.values(), reason, planned=True)
+    rendezvous.abort(state, lease, RaymeshError(f"group {lease.group!r} was closed"))
+    state.directory.on_closed(lease.group, reason)
+    blocks.release_all(state, lease)
+    state.asked_for -= Counter(list(bundle_of(lease.scale)))
+    state.record(lease.group, "release", reason)
+    state.rebalance_by(state.now)

@@ -1,0 +1,84 @@
+"""The core's state as `status` shows it."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+from raymesh._control.core.leases import LEASE_SECONDS
+from raymesh._control.core.state import CoordinatorState, Lease, MemberRecord, NodeRecord
+from raymesh._scaling.scale import bundle_of, max_size
+from raymesh._status import (
+    CommitStatus,
+    DecisionStatus,
+    GroupStatus,
+    KeyStatus,
+    LeaseStatus,
+    MemberStatus,
+    NodeStatus,
+    Status,
+)
+
+
+def status_of(
+    state: CoordinatorState, now: float, pid: int, decisions: Sequence[DecisionStatus]
+) -> Status:
+    members, leases = state.members, state.leases.values()
+    return Status(
+        name=state.settings.mesh,
+        coordinator_pid=pid,
+        nodes=tuple(map(_node, state.nodes.values())),
+        groups=tuple(_group(each, now) for each in leases if each.members or each.lost_members),
+        leases=tuple(_lease(each, now) for each in leases),
+        routes=tuple(
+            replace(route, source=members[sender].label, target=member.label)
+            for member in members.values()
+            for sender, route in member.routes.items()
+            if sender in members
+        ),
+        decisions=tuple(decisions),
+        published=tuple(_keys(state)),
+    )
+
+
+def _node(node: NodeRecord) -> NodeStatus:
+    facts = node.facts
+    condition = "draining" if node.draining and node.health != "lost" else node.health
+    described = dict(facts.resources), dict(facts.labels), condition
+    return NodeStatus(facts.id, node.address, *described, node.agent_pid, node.deadline)
+
+
+def _lease(lease: Lease, now: float) -> LeaseStatus:
+    scale = lease.scale
+    return LeaseStatus(
+        group=lease.group,
+        requester=lease.driver.description,
+        min=scale.min,
+        max=max_size(scale),
+        resources=bundle_of(scale),
+        labels=dict(scale.labels or {}),
+        priority=scale.priority,
+        expires_in=max(lease.renewed_at + LEASE_SECONDS - now, 0),
+        reserved=lease.held,
+        waiting_for=lease.offer.waiting_for,
+    )
+
+
+def _group(lease: Lease, now: float) -> GroupStatus:
+    members = [*lease.members.values(), *lease.lost_members]
+    members.sort(key=lambda each: (not each.admitted, each.address.rank))
+    commit = lease.commit and CommitStatus(lease.commit[0], now - lease.commit[1])
+    return GroupStatus(lease.group, lease.generation or 0, tuple(map(_member, members)), commit)
+
+
+def _member(member: MemberRecord) -> MemberStatus:
+    facts = member.arrival.facts
+    rank, state = (member.address.rank, "alive") if member.admitted else (None, "joining")
+    state = "lost" if member.lost else state
+    return MemberStatus(rank, facts.node_id, facts.pid, facts.binding.ids, state)
+
+
+def _keys(state: CoordinatorState) -> Iterator[KeyStatus]:
+    members = state.members
+    for key, version, nbytes, holders, readers in state.directory.report():
+        lag = {members[each].label: version - read for each, read in readers.items()}
+        labels = tuple(members[each].label for each in holders if each in members)
+        yield KeyStatus(key, version, nbytes, labels, dict(sorted(lag.items())))

@@ -1,0 +1,262 @@
+"""What the core knows. The records point at each other, so that no event has to search for them.
+
+Dictionaries with `None` values are sets that keep their order, which makes a history repeatable.
+"""
+
+import heapq
+import itertools
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from raymesh import _messages as messages
+from raymesh._control.core.events import AgentId
+from raymesh._control.core.instructions import Instruction, Post, Record, Respond
+from raymesh._scaling.demand import PlacementRequest
+from raymesh._scaling.nodes import NodeResources
+from raymesh._scaling.scale import Scale
+from raymesh._status import RouteStatus
+from raymesh.errors import RaymeshError
+from raymesh.transport._facade import Address, Directory, Losses
+
+SlotId = tuple[str, int, str]
+Health = Literal["idle", "alive", "silent", "lost"]
+
+
+@dataclass(eq=False, slots=True)
+class Timed:
+    """A record that a pass looks at again once its time has come."""
+
+    due: float = field(default=math.inf, kw_only=True)
+
+
+@dataclass(eq=False, slots=True)
+class NodeRecord(Timed):
+    facts: NodeResources
+    address: str
+    health: Health = "idle"
+    draining: bool = False
+    deadline: float | None = None
+    unused_since: float | None = None
+    members: dict[str, "MemberRecord"] = field(default_factory=dict)
+    blocks: dict["Block", None] = field(default_factory=dict)
+    reserved: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    agent: AgentId | None = None
+    agent_pid: int | None = None
+    """Once the agent has answered."""
+    agent_requested_at: float = 0.0
+    restart_at: float = 0.0
+    heard_at: float | None = None
+    """`None` until a node's first agent is up, which on a busy node takes long."""
+    probing: bool = False
+    port_waits: dict[str, "Participant"] = field(default_factory=dict)
+    """By ticket, those that wait for the agent to reserve or release a port."""
+
+
+@dataclass(eq=False, slots=True)
+class DriverRecord(Timed):
+    id: str
+    description: str
+    attachment: int = 0
+    missing_since: float | None = None
+    leases: dict[str, "Lease"] = field(default_factory=dict)
+
+
+@dataclass(eq=False, slots=True)
+class Block(Timed):
+    """A placement group. Ray gives it and takes it back only as a whole."""
+
+    id: str
+    lease: "Lease"
+    request: PlacementRequest
+    nodes: tuple[str, ...] = ()
+    """By bundle. Empty while it is pending."""
+    slots: dict[SlotId, messages.Slot] = field(default_factory=dict)
+    usable: dict[SlotId, messages.Slot] = field(default_factory=dict)
+    usable_nodes: list[str] = field(default_factory=list)
+    listed: Collection[SlotId] = ()
+    """Those of its slots that are among the lease's offered or spare ones."""
+    members: dict[str, "MemberRecord"] = field(default_factory=dict)
+    unadopted_since: float | None = None
+    """`None` until it is offered."""
+
+
+@dataclass(eq=False, slots=True)
+class Lease(Timed):
+    """One group's claim on the cluster."""
+
+    id: str
+    driver: DriverRecord
+    group: str
+    scale: Scale
+    requested_at: float
+    renewed_at: float
+    offer: messages.SlotOffer
+    adoption_seconds: float
+    expired: bool = False
+    safe_points: int = 0
+    commit: tuple[int, float] | None = None
+    """The number and the time of its run's last safe commit."""
+
+    # Each block is pending, fresh or kept.
+    pending: dict[PlacementRequest, dict[Block, None]] = field(default_factory=dict)
+    fresh: dict[Block, None] = field(default_factory=dict)
+    """Placed by Ray, which knows no priorities. `allocate` has yet to agree."""
+    kept: dict[Block, None] = field(default_factory=dict)
+    revoked: dict[Block, float] = field(default_factory=dict)
+    """With the time of the notice."""
+    broken: dict[Block, None] = field(default_factory=dict)
+    """With slots that aren't usable."""
+    touched: dict[Block, None] = field(default_factory=dict)
+    """To be reviewed by the next pass."""
+    unadopted: dict[Block, None] = field(default_factory=dict)
+    """Offered, and perhaps without an admitted member."""
+
+    held: int = 0
+    """How many slots are usable."""
+    slot_on: dict[str, SlotId] = field(default_factory=dict)
+    """Under `strict_spread`, each node's one usable slot."""
+    offered: dict[SlotId, messages.Slot] = field(default_factory=dict)
+    spare: dict[SlotId, messages.Slot] = field(default_factory=dict)
+    relisted: bool = False
+
+    generation: int | None = None
+    members: dict[str, "MemberRecord"] = field(default_factory=dict)
+    lost_members: list["MemberRecord"] = field(default_factory=list)
+    """Those of the current generation."""
+    leaving: dict[str, None] = field(default_factory=dict)
+    """The members that a drain has left without a slot."""
+    loss: RaymeshError | None = None
+    """The current generation's first."""
+    returned: tuple[int, Address] | None = None
+    """The latest generation in which a rank's part of a run has ended, and that rank."""
+    rendezvous: dict[tuple[int, str], "Gathering"] = field(default_factory=dict)
+
+    started_at: float | None = None
+    considered_at: float = 0.0
+    progress_at: float = 0.0
+    waits_for_ray: bool = False
+    """Whether it was owed slots at the last rebalancing, and only Ray stood in the way."""
+    takes_from_others: bool = False
+    size_before_loss: int = 0
+    lost_at: float = -math.inf
+    drained_at: float = -math.inf
+    declined: bool = False
+    """It left capacity unused, so it asks for no more until its next safe point."""
+    paused_until: float = 0.0
+    """It had to return a new block, and asking again at once would only get it the same."""
+    held_back_until: float = 0.0
+    times_held_back: int = 0
+    as_one_from: float | None = None
+    """When its `strict_spread` extras were, or will be, first shown as one request."""
+
+
+@dataclass(eq=False, slots=True)
+class MemberRecord:
+    arrival: messages.MemberArrival
+    address: Address
+    block: Block
+    node: NodeRecord
+    admitted: bool = False
+    ready: bool = False
+    stopped_at: float | None = None
+    lost: str | None = None
+    had_rendezvous: bool = False
+    routes: dict[str, RouteStatus] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return f"{self.address.group}[{self.address.rank if self.admitted else 'joining'}]"
+
+
+@dataclass(eq=False, slots=True)
+class Gathering:
+    """One rendezvous."""
+
+    participants: dict[int, "Participant"] = field(default_factory=dict)
+    ready: int = 0
+    releasing: int = 0
+    """Once all are there, how many of their ports are still held."""
+
+
+@dataclass(eq=False, slots=True)
+class Participant:
+    ticket: int
+    arrival: messages.RendezvousArrival
+    member: MemberRecord
+    gathering: Gathering
+    value: Any
+    stage: Literal["reserving", "ready", "releasing", "ended"]
+
+
+class CoordinatorState:
+    def __init__(self, settings: messages.Settings, *, shared: bool = False) -> None:
+        self.settings, self.shared = settings, shared
+        self.now = 0.0
+        self.instructions: list[Instruction] = []
+        """Those of the step under way."""
+        self.numbers = itertools.count(1)
+        self.closing = False
+
+        self.drivers: dict[str, DriverRecord] = {}
+        self.leases: dict[str, Lease] = {}
+        """The oldest first."""
+        self.groups: dict[str, Lease] = {}
+        self.blocks: dict[str, Block] = {}
+        self.members: dict[str, MemberRecord] = {}
+        """The live ones."""
+        self.participants: dict[str, Participant] = {}
+        self.directory = Directory(self)
+        self.losses, self.ended_leases, self.left_rendezvous = Losses(), Losses(), Losses()
+
+        self.nodes: dict[str, NodeRecord] = {}
+        self.unhealthy: dict[str, None] = {}
+        self.read_at = -math.inf
+        """When the last reading of the nodes began."""
+        self.unconfirmed: dict[Block, tuple[Any, tuple[str, ...], float]] = {}
+        """Blocks that lie on a node which no reading has listed yet."""
+        self.removing: set[str] = set()
+
+        self.asked_for = Counter(("CPU", "GPU", "TPU"))
+        """The names of resources."""
+        self.unreserved: defaultdict[str, float] = defaultdict(float)
+        self.reserved_at = -math.inf
+        self.foreign: dict[str, float] = {}
+        """What other people's actors and tasks hold, in the whole cluster."""
+        self.foreign_read_at = -math.inf
+
+        self.timers: list[tuple[float, int, Timed]] = []
+        self.wake_at = self.rebalance_at = self.directory_at = math.inf
+        self.rested_at = 0.0
+        """No rebalancing comes before then."""
+
+    def emit(self, instruction: Instruction) -> None:
+        self.instructions.append(instruction)
+
+    def record(self, subject: str, action: str, reason: str) -> None:
+        self.instructions.append(Record(subject, action, reason))
+
+    def post(self, recipient: str, event: messages.Event) -> None:
+        self.instructions.append(Post(recipient, event))
+
+    def answer(self, ticket: int, outcome: Any, after: Collection[str] = ()) -> None:
+        self.instructions.append(Respond(ticket, outcome, after))
+
+    def staying(self, group: str) -> list[str]:
+        if (lease := self.groups.get(group)) is None:
+            return []
+        return [key for key, each in lease.members.items() if each.arrival.slot in lease.offered]
+
+    def check_by(self, record: Timed, time: float) -> None:
+        if time < record.due:
+            record.due = time
+            heapq.heappush(self.timers, (time, next(self.numbers), record))
+
+    def rebalance_by(self, time: float) -> None:
+        self.rebalance_at = min(self.rebalance_at, time)
+
+    def touch(self, block: Block) -> None:
+        block.lease.touched[block] = None
+        self.rebalance_by(self.now)

@@ -1,0 +1,88 @@
+"""Carries out the core's instructions about blocks, as calls to Ray's placement groups."""
+
+import asyncio
+import contextlib
+from collections.abc import Callable
+from concurrent import futures
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+
+from raymesh._control.core import events, instructions
+from raymesh._future import Future, until_ended
+from raymesh._scaling.demand import PlacementRequest
+from raymesh._tasks import TaskOwner
+
+
+class PlacementGroups:
+    def __init__(self, tasks: TaskOwner, report: Callable[[events.CoreEvent], None]) -> None:
+        self._tasks, self._report = tasks, report
+        self._thread = futures.ThreadPoolExecutor(1, "raymesh-placement")  # One keeps the order.
+        self._groups: dict[str, tuple[futures.Future[Any], Future[None]]] = {}
+        self._removals: set[Future[None]] = set()
+
+    def carry_out(self, instruction: instructions.BlockInstruction) -> None:
+        match instruction:
+            case instructions.CreateBlock(block, request):
+                created = self._thread.submit(_create, request)
+                self._groups[block] = created, self._tasks.start(self._place(block, created))
+            case instructions.LocateBlock(block):
+                self._tasks.start(self._locate(block, self._groups[block][0].result()))
+            case instructions.RemoveBlock(block):
+                created, placing = self._groups.pop(block)
+                created.cancel()
+                placing.cancel()
+                removal = self._tasks.start(
+                    self._remove(block, self._thread.submit(_remove, created))
+                )
+                self._removals.add(removal)
+                removal.add_done_callback(self._removals.discard)
+
+    async def until_removed(self) -> None:
+        """Ray keeps the placement groups of a killed actor for as long as its job lives."""
+        await until_ended(list(self._removals))
+
+    async def _place(self, block: str, created: futures.Future[Any]) -> None:
+        try:
+            group = await asyncio.wrap_future(created)
+        except Exception as error:
+            return self._report(events.BlockRefused(block, f"{type(error).__name__}: {error}"))
+        try:
+            await group.ready()
+        except RayError:
+            return self._report(events.BlockRemoved(block))
+        while not await self._locate(block, group):
+            await asyncio.sleep(1)
+
+    async def _locate(self, block: str, group: Any) -> bool:
+        """Returns whether Ray has answered."""
+        with contextlib.suppress(RayError):
+            table = await asyncio.to_thread(ray.util.placement_group_table, group)
+            if table.get("state", "REMOVED") == "REMOVED":
+                if block in self._groups:
+                    self._report(events.BlockRemoved(block))
+            else:
+                nodes = tuple(node for _, node in sorted(table["bundles_to_node_id"].items()))
+                self._report(events.BlockPlaced(block, group, nodes))
+            return True
+        return False
+
+    async def _remove(self, block: str, removed: futures.Future[None]) -> None:
+        with contextlib.suppress(RayError):  # Ray goes on with a removal that has timed out.
+            await asyncio.wrap_future(removed)
+        self._report(events.BlockRemoved(block))
+
+
+def _create(request: PlacementRequest) -> Any:
+    selectors = [dict(request.selector)] * request.members if request.selector else []
+    return ray.util.placement_group(
+        [dict(request.bundle)] * request.members,
+        request.strategy,
+        bundle_label_selector=selectors or None,
+    )
+
+
+def _remove(created: futures.Future[Any]) -> None:
+    if not created.cancelled() and created.exception() is None:
+        ray.util.remove_placement_group(created.result())

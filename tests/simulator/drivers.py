@@ -1,0 +1,280 @@
+"""Drivers and their groups. They follow offers as `_driver/supervisor.py` does."""
+
+from collections import Counter
+from dataclasses import replace
+
+from raymesh import RaymeshError
+from raymesh import _messages as messages
+from raymesh._control.core import events, instructions
+from raymesh._scaling.scale import size_step
+from raymesh.transport._facade import Address
+from simulator.processes import Process
+
+
+class Drivers:
+    """The coordinator's mailboxes, and who reads them."""
+
+    def __init__(self, world, ray, processes, on_members_post=None):
+        self.world, self.ray, self.processes = world, ray, processes
+        self.on_members_post = on_members_post
+        self.drivers, self.members, self.mailboxes = {}, {}, set()
+        world.handlers |= {
+            instructions.OpenMailbox: lambda each: self.mailboxes.add(each.recipient),
+            instructions.CloseMailbox: lambda each: self.mailboxes.remove(each.recipient),
+            instructions.Post: self._post,
+            instructions.PostToAll: self._post_to_all,
+            instructions.WatchDriver: self._watch,
+            instructions.Record: lambda _: None,
+        }
+
+    def add(self):
+        driver = SimulatedDriver(self)
+        self.drivers[driver.id] = driver
+        return driver
+
+    def groups(self):
+        return [g for each in self.drivers.values() if each.alive for g in each.groups.values()]
+
+    def _post(self, post):
+        if post.recipient in self.mailboxes:
+            (self.drivers.get(post.recipient) or self.members[post.recipient]).post(post.event)
+
+    def _post_to_all(self, post):
+        for driver in self.drivers.values():
+            driver.post(post.event)
+
+    def _watch(self, watch):
+        missing = events.DriverMissing(watch.arrival.driver, watch.attachment)
+        watch.arrival.presence.watch(self.world.step, missing)
+
+
+class SimulatedDriver:
+    def __init__(self, models):
+        self.models, self.world = models, models.world
+        self.id = f"driver{next(self.world.numbers)}"
+        self.groups, self.alive, self.attached = {}, True, False
+        self.paused_until = self._delivered_at = 0.0
+        self._attach()
+        self._renew()
+
+    def spawn(self, scale, safe_point_interval):
+        group = SimulatedMembership(self, scale, safe_point_interval)
+        self.groups[group.id] = group
+        return group
+
+    def post(self, event):
+        self._delivered_at = max(self._delivered_at + 1e-9, self.world.now + self.world.latency())
+        self.world.after(self._delivered_at - self.world.now, self._note, event)
+
+    def pause(self, seconds):
+        self.paused_until = self.world.now + seconds
+        self._delivered_at = max(self._delivered_at, self.paused_until)
+
+    def die(self):
+        self.alive = False
+        self.presence.end()
+        for group in self.groups.values():
+            group.end()
+
+    def close(self):
+        self.world.ask(events.Detach(self.id), lambda _: self.die(), repeatable=True)
+
+    def _attach(self):
+        self.presence = Process(self.world)
+        arrival = messages.DriverArrival(self.id, self.id, self.presence)
+        self.world.ask(arrival, lambda accepted: setattr(self, "attached", accepted))
+
+    def _renew(self):
+        if self.alive:
+            if self.world.now >= self.paused_until:
+                safe_points = {key: group.safe_points for key, group in self.groups.items()}
+                self.world.tell(messages.Renewal(self.id, safe_points))
+            self.world.after(messages.RENEW_INTERVAL, self._renew)
+
+    def _note(self, event):
+        if not self.alive:
+            return
+        if isinstance(event, messages.Loss):
+            for key in event.reasons:
+                if (member := self.models.members[key]).group.driver is self:
+                    member.lose(planned=event.planned)
+        elif isinstance(event, messages.PresenceLost):
+            self._attach()
+        elif group := self.groups.get(event.lease):
+            group.close() if isinstance(event, messages.Refusal) else group.on_offer(event)
+
+
+class SimulatedMembership:
+    """A group."""
+
+    def __init__(self, driver, scale, safe_point_interval):
+        self.driver, self.world, self.scale = driver, driver.world, scale
+        self.id = f"group{next(self.world.numbers)}"
+        self.safe_point_interval, self.safe_points = safe_point_interval, 0
+        self.offer = messages.SlotOffer(self.id, (), None)
+        self.generation, self.ranks = None, []
+        self.in_slots = {}
+        self.is_open, self._is_moving, self._is_reconciling = True, False, False
+        request = messages.LeaseRequest(self.id, driver.id, self.id, scale)
+        self.world.ask(request, self._on_request, repeatable=True)
+        self.world.after(1.0, self._safe_point)
+
+    def on_offer(self, offer):
+        self.offer = offer
+        if offer.tpu != self.scale.tpu and offer.tpu:
+            self.scale = replace(self.scale, tpu=offer.tpu)
+        self.reconcile_soon()
+
+    def reconcile_soon(self):
+        if not self._is_reconciling:
+            self._is_reconciling = True
+            self.world.after(0.001 + 2e-5 * len(self.in_slots), self._reconcile)
+
+    def close(self, gets_lost=False):
+        if not gets_lost:
+            self.world.tell(events.LeaseCancelled(self.id), repeatable=True)
+        self.driver.groups.pop(self.id, None)
+        self.end()
+
+    def end(self):
+        self.is_open = False
+        for member in list(self.in_slots.values()):
+            member.lose(planned=True)
+
+    def next_ranks(self):
+        members = [self.in_slots.get(slot.id) for slot in self.offer.slots]
+        ready = [each for each in members if each and each.is_ready]
+        if self.scale.tpu:
+            filled = Counter(each.slot.block for each in ready)
+            ready = [each for each in ready if filled[each.slot.block] == size_step(self.scale)]
+        return sorted(ready, key=lambda each: each.process.pid)
+
+    def _on_request(self, outcome):
+        if isinstance(outcome, RaymeshError):
+            self.close()
+
+    def _reconcile(self):
+        self._is_reconciling = False
+        if not self.is_open:
+            return
+        slots = {slot.id: slot for slot in (*self.offer.slots, *self.offer.standby)}
+        for key, member in list(self.in_slots.items()):
+            if key not in slots and not member.is_admitted:
+                member.lose(planned=True)
+        for key, slot in slots.items():
+            if key not in self.in_slots:
+                self.in_slots[key] = SimulatedMember(self, slot)
+        if self.generation is None:
+            members = [self.in_slots[slot.id] for slot in self.offer.slots]
+            if len(members) >= self.scale.min and all(each.has_joined for each in members):
+                self._enter(members)
+                for member in members:
+                    member.construct()
+
+    def _safe_point(self):
+        if not self.is_open:
+            return
+        self.world.after(self.safe_point_interval or 2.0, self._safe_point)
+        is_paused = self.world.now < self.driver.paused_until
+        if self.generation is None or is_paused or self._is_moving or not self.safe_point_interval:
+            return
+        self.safe_points += 1
+        ranks = self.next_ranks()
+        if not all(each.is_ready or each.is_lost for each in self.ranks):
+            return
+        if ranks != self.ranks and len(ranks) >= max(self.scale.min, self.offer.awaited):
+            staying = set(ranks)
+            leavers = [each.id for each in self.ranks if not (each.is_lost or each in staying)]
+            if leavers and self.offer.draining:
+                self._is_moving = True
+                self.world.ask(events.HandOver(leavers), lambda _: self._advance(ranks), True)
+            else:
+                self._advance(ranks)
+
+    def _advance(self, ranks):
+        self._is_moving = False
+        if self.is_open and ranks == self.next_ranks():
+            staying = set(ranks)
+            for member in [each for each in self.ranks if each not in staying]:
+                member.lose(planned=True)
+            self._enter(ranks)
+
+    def _enter(self, ranks):
+        self.generation = 0 if self.generation is None else self.generation + 1
+        self.ranks = sorted(ranks, key=lambda each: each.process.pid)
+        for rank, member in enumerate(self.ranks):
+            member.is_admitted, member.address = True, member.address._replace(rank=rank)
+        addresses = tuple(each.address for each in self.ranks)
+        nodes = tuple(each.slot.node_id for each in self.ranks)
+        self.world.tell(
+            messages.Roster(self.id, self.generation, addresses, nodes), repeatable=True
+        )
+
+
+class SimulatedMember:
+    def __init__(self, group, slot):
+        self.group, self.slot, self.world, self.models = (
+            group,
+            slot,
+            group.world,
+            group.driver.models,
+        )
+        self.process = Process(self.world)
+        self.id = f"member{self.process.pid}"
+        self.address = Address(self.id, slot.node_id, 1, group.id)
+        self.has_joined = self.is_ready = self.is_admitted = self.is_lost = False
+        self.models.members[self.id] = self
+        self.process.watch(self.lose)
+        self.world.after(self.world.latency(), self._place)
+
+    def post(self, event):
+        self.world.after(self.world.latency(), self.models.on_members_post, self, event)
+
+    def construct(self):
+        self._later(self.world.chance.uniform(0.01, 0.5), self._be_ready)
+
+    def lose(self, planned=False):
+        if not self.is_lost:
+            self.is_lost = True
+            del self.group.in_slots[self.slot.id]
+            self.world.tell(messages.Loss({self.id: "its driver said so"}, planned))
+            self.world.after(self.world.latency(), self.models.processes.kill, self.process)
+            self.group.reconcile_soon()
+
+    def _place(self):
+        """It runs wherever its bundle is by now, once that is free."""
+        placement_group, process = self.models.ray.groups.get(self.slot.block), self.process
+        if placement_group is None or not process.alive:
+            return process.end()
+        node = placement_group.nodes[self.slot.bundle]
+        earlier = placement_group.actors.get(self.slot.bundle)
+        if node is None or node.draining or (earlier and earlier.alive):
+            return self.world.after(0.5, self._place)
+        placement_group.actors[self.slot.bundle] = process
+        process.node, node.processes[process] = node, None
+        self._later(self.world.chance.uniform(0.2, 1.0), self._join)
+
+    def _later(self, delay, function):
+        self.world.after(delay, self.models.ray.once_running, self.process.node, function)
+
+    def _join(self):
+        if self.process.alive:
+            facts = messages.MemberFacts(
+                "mesh", self.address, self.slot.node_id, self.process.pid, None
+            )
+            arrival = messages.MemberArrival(self.group.id, self.slot.id, facts, self.process)
+            self.world.ask(arrival, self._on_joined, repeatable=True)
+
+    def _on_joined(self, outcome):
+        if isinstance(outcome, RaymeshError):
+            return self.lose(planned=True)
+        self.has_joined = True
+        if self.group.generation is None:
+            self.group.reconcile_soon()
+        else:
+            self.construct()
+
+    def _be_ready(self):
+        if self.process.alive:
+            self.is_ready = True
+            self.world.tell(events.MemberReady(self.id), repeatable=True)
