@@ -26,7 +26,7 @@ from simulator.ray_model import DETECTION_SECONDS, RayModel
 from simulator.world import World
 
 LAYOUTS = {
-    "One fixed group": lambda members: [Scale(members)],
+    "Two fixed groups": lambda members: [Scale(members // 2)] * 2,
     "One elastic group": lambda members: [Scale(1, members)],
     "Elastic groups of 40": lambda members: [
         Scale(10, 40, priority=number % 3) for number in range(members // 40)

@@ -1,7 +1,7 @@
 """Shares a cluster among leases: every minimum first, then extras by priority and age."""
 
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -15,7 +15,7 @@ from raymesh._scaling.scale import Scale, max_size, shape_of, size_step
 class Claim:
     name: str
     scale: Scale
-    held: Sequence[Sequence[str]] = ()
+    held: Sequence[Collection[str]] = ()
     """The blocks that it has reserved, oldest first, each as the node of every member. A block is
     given up whole."""
     growing: bool = True
@@ -49,7 +49,7 @@ def misplaced(
     nodes: Sequence[NodeResources],
     claims: Sequence[Claim],
     sizes: Sequence[int],
-    placed: Sequence[Sequence[Sequence[str]]],
+    placed: Sequence[Sequence[Collection[str]]],
 ) -> set[int]:
     """The claims whose newly `placed` blocks may lie where one that comes first needs the room.
 

@@ -6,8 +6,7 @@ from typing import NamedTuple
 from raymesh._scaling.nodes import NODE_ID, NodeResources, intact_slices, rule_values
 from raymesh._scaling.scale import Scale, TpuSlice, bundle_of, head_resource, size_step
 
-MAX_PENDING = 128
-"""Per lease, unless more should fit. That is more than an autoscaler adds at once."""
+_PENDING_PER_LEASE, _PENDING_IN_ALL = 128, 512
 _MOST_EXCLUDED = 32
 """With more unhealthy nodes, replacing every request would take longer than Ray needs to notice."""
 _PLACEHOLDER = {"memory": 1.0}  # Ray refuses an empty bundle.
@@ -32,13 +31,22 @@ class Shortfall(NamedTuple):
     as_one: bool = False
     """Under `strict_spread`, whether to show the extras as one request. The autoscaler keeps apart
     only the bundles of one, but starts no node for it unless it can start all."""
+    limit: int = _PENDING_PER_LEASE
+
+
+def pending_limit(leases: int) -> int:
+    """How many requests each of these leases may have pending, unless more should fit.
+
+    That is more than an autoscaler adds at once. All are withdrawn whenever one lease is owed.
+    """
+    return max(min(_PENDING_PER_LEASE, _PENDING_IN_ALL // max(leases, 1)), 1)
 
 
 def requests(
     scale: Scale, shortfall: Shortfall, unhealthy: Collection[str]
 ) -> dict[PlacementRequest, int]:
     """How many of each request."""
-    held, missing, owed, occupied, as_one = shortfall
+    held, missing, owed, occupied, as_one, limit = shortfall
     if missing <= 0:
         return {}
     avoided = [*occupied, *(unhealthy if len(unhealthy) <= _MOST_EXCLUDED else ())]
@@ -46,8 +54,8 @@ def requests(
     if held < scale.min:  # Extras would compete with the minimum, which has to come in one piece.
         return {single._replace(members=scale.min - held): 1}
     if scale.placement != "strict_spread":
-        return {single: min(missing, max(MAX_PENDING, min(owed, held)))}
-    count = min(missing, MAX_PENDING)
+        return {single: min(missing, max(limit, min(owed, max(held, _PENDING_PER_LEASE))))}
+    count = min(missing, max(limit, min(owed, _PENDING_PER_LEASE)))
     if as_one and not owed and count > 1:
         return {single._replace(members=count, signal_only=True): 1}
     return {single: count}
@@ -70,10 +78,10 @@ def slice_requests(
         if not any(host.id in unavailable for host in hosts)
     ]
     # Every idle slice is asked for, since somebody else's actors may be on any of them.
-    wanted = dict.fromkeys(idle[:MAX_PENDING], 1)
+    wanted = dict.fromkeys(idle[:_PENDING_PER_LEASE], 1)
     if shortfall.held + len(idle) * step < scale.min:
         wanted = {}
-    if (lacking := min(shortfall.missing // step - len(idle), MAX_PENDING)) > 0:
+    if (lacking := min(shortfall.missing // step - len(idle), shortfall.limit)) > 0:
         # Only running nodes have the labels of slices, so a new one is asked for by its resource.
         head = head_resource(tpu)
         known = {*unavailable, *(node.id for node in nodes if head in node.resources)}

@@ -33,7 +33,7 @@ BUGS = {
     "denied its priority": (Allocation._protect, ">= priority", ">= 0"),
     "without their grace": (scaler._revoke, " + lease.scale.grace", ""),
     "closed node|node is going": (nodes._drain, "node.draining = True", "pass"),
-    "two members share a node": (blocks._set_usable, "key) == key", "key)"),
+    "two members share a node": (blocks._set_usable, "!= key:", "is None:"),
     "a healthy node is given up": (nodes.on_heartbeat, "= now, False,", "= 0, False,"),
     "group is leaked": (blocks.release, "state.emit(RemoveBlock(block.id))", "pass"),
     "outlives its group": (leases.request, " or asked.lease in state.ended_leases", ""),

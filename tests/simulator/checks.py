@@ -93,6 +93,9 @@ def check_indexes(state):
         listed = {key for block in lease.kept if block not in lease.revoked for key in block.usable}
         assert listed == {*lease.offered, *lease.spare}
         assert len(listed) == len(lease.offered) + len(lease.spare)
+        assert {*lease.broken} == {
+            block for block in blocks if block.usable != {k: k[2] for k in block.slots}
+        }
         assert lease.members.keys() == {key for block in blocks for key in block.members}
         reserved.update((node, block) for block in blocks for node in {*block.nodes})
     held = {(key, block) for key, node in state.nodes.items() for block in node.blocks}
@@ -128,7 +131,7 @@ def _room_for(state, ray, lease):
             continue
         guaranteed = 0
         for block in other.kept:
-            for node in block.usable_nodes if guaranteed >= other.scale.min else ():
+            for node in block.usable.values() if guaranteed >= other.scale.min else ():
                 free[node].update(bundle_of(other.scale))
             guaranteed += len(block.usable)
     bundle = [*bundle_of(scale).items()] or [("memory", 1)]

@@ -218,7 +218,7 @@ class History:
         if (node := self._worker()) and (process := self._any([*node.processes])):
             process.stopped = node.was_disturbed = True
             is_starting = process in self.processes.agents.values() and not process.has_answered
-            self._disturb(62 if is_starting else 16)
+            self._disturb(78 if is_starting else 16)
             return node.id, process.pid
 
     def remove_placement_group(self):

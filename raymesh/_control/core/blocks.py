@@ -1,12 +1,12 @@
 """A lease's placement groups: asking for them, which slots are usable, and giving them back."""
 
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import zip_longest
 
 from raymesh._control.core import members
 from raymesh._control.core.events import BlockPlaced
 from raymesh._control.core.instructions import CreateBlock, LocateBlock, ReadNodes, RemoveBlock
-from raymesh._control.core.state import Block, CoordinatorState, Lease, SlotId
+from raymesh._control.core.state import Block, CoordinatorState, Lease, NodeRecord, SlotId
 from raymesh._messages import Slot
 from raymesh._scaling.demand import PlacementRequest
 
@@ -39,23 +39,23 @@ def on_placed(state: CoordinatorState, event: BlockPlaced, *, confirmed: bool = 
         lease.paused_until = max(lease.paused_until, state.now + _RETRY_SECONDS)
         state.rebalance_by(state.now)
         return state.emit(ReadNodes())
-    if not confirmed and any(node not in state.nodes for node in {*event.nodes} - {*block.nodes}):
+    pairs = enumerate(zip_longest(block.nodes, event.nodes))
+    moved = [(bundle, before, node) for bundle, (before, node) in pairs if before != node]
+    if not confirmed and any(node not in state.nodes for *_, node in moved):
         # An unknown node would pass for a dead one.
         state.unconfirmed.setdefault(block, (event.placement_group, event.nodes, state.now))
         return state.emit(ReadNodes())
-    if block.nodes:
-        _count_reserved(state, block, -1)
-    else:
+    if not block.nodes:
         _stop_pending(block)
         lease.fresh[block], lease.progress_at = None, state.now
-    block.nodes, block.slots = event.nodes, {}
-    for bundle, key in enumerate(event.nodes):
-        resources = state.nodes[key].facts.resources if key in state.nodes else {}
-        block.slots[block.id, bundle, key] = Slot(
-            event.placement_group, block.id, bundle, key, resources
-        )
-    _count_reserved(state, block, +1)
-    state.touch(block)
+    for bundle, before, node in moved:
+        if before is not None:
+            _remove_slot(state, block, (block.id, bundle, before))
+            if node in state.nodes:
+                _claim_from_foreign(state, block)
+        resources = state.nodes[node].facts.resources if node in state.nodes else {}
+        _add_slot(state, block, Slot(event.placement_group, block.id, bundle, node, resources))
+    block.nodes = event.nodes
 
 
 def confirm_nodes(state: CoordinatorState) -> None:
@@ -80,37 +80,26 @@ def check(state: CoordinatorState, block: Block) -> None:
     """Ray tells nobody that it has moved a dead node's bundles, or that a group was removed."""
     if block.id in state.blocks:
         state.emit(LocateBlock(block.id))
-        if any(node not in state.nodes for node in block.nodes):
+        if any(node not in state.nodes for *_, node in block.unusable):
             state.check_by(block, state.now + _LOCATE_INTERVAL)
 
 
-def review(state: CoordinatorState, block: Block) -> None:
-    """Work out which slots can hold a member, and give the block back if it is of no use."""
-    lease = block.lease
-    occupied = {member.arrival.slot for member in block.members.values()}
-    usable, draining = {}, set()
-    for key, slot in block.slots.items():
-        if (node := state.nodes.get(slot.node_id)) is None:
-            state.check_by(block, state.now + _LOCATE_INTERVAL)
-        elif node.draining:
-            draining.add(slot.node_id)
-        elif node.health in ("alive", "idle") or (node.health == "silent" and key in occupied):
-            usable[key] = slot
+def review(state: CoordinatorState, block: Block, slots: Iterable[SlotId]) -> None:
+    """Work out whether these slots can hold a member, and give a useless block back."""
+    lease, is_slice = block.lease, block.lease.scale.tpu is not None
+    slots = [*block.slots] if is_slice else [key for key in slots if key in block.slots]
+    can_hold = {key: _can_hold(state, block, key) for key in slots}
+    for key in slots:
+        _set_usable(state, block, key, all(can_hold.values()) if is_slice else can_hold[key])
     # A block of several stays while it has members, since they would die with it.
-    is_broken = len(usable) < len(block.slots)
-    if is_broken and lease.scale.tpu is not None:
-        usable = {}
-    _set_usable(state, block, usable)
-    if not block.members and (is_broken or not block.usable):
-        if block in lease.fresh and is_broken:
+    if block.unusable and not block.members:
+        if block in lease.fresh and not all(can_hold.values()):
             lease.paused_until = max(lease.paused_until, state.now + _RETRY_SECONDS)
         return release(state, block)
-    leavers = [
-        key
-        for key, member in (block.members.items() if draining else ())
-        if key not in lease.leaving and (member.node.draining or lease.scale.tpu)
-    ]
-    if leavers:
+    nodes = [state.nodes.get(key) for key in dict.fromkeys(key[2] for key in slots)]
+    draining = [key for node in nodes if node and node.draining for key in node.members]
+    going = [*block.members] if is_slice and any(n and n.draining for n in nodes) else draining
+    if leavers := [key for key in going if key in block.members and key not in lease.leaving]:
         lease.leaving |= dict.fromkeys(leavers)
         lease.drained_at, lease.declined = state.now, False
         state.record(lease.group, "move", f"{len(leavers)} must leave a draining node")
@@ -121,21 +110,13 @@ def review(state: CoordinatorState, block: Block) -> None:
 def keep(block: Block) -> None:
     del block.lease.fresh[block]
     block.lease.kept[block] = None
-    relist(block)
+    set_listed(block, True)
 
 
-def relist(block: Block) -> None:
-    """Bring the lease's offered and spare slots in line with the block."""
-    lease = block.lease
-    listed = block.usable if block in lease.kept and block not in lease.revoked else {}
-    for key in block.listed:
-        if key not in listed:
-            del (lease.offered if key in lease.offered else lease.spare)[key]
-            lease.relisted = True
-    for key, slot in listed.items():
-        if key not in block.listed:
-            lease.spare[key], lease.relisted = slot, True
-    block.listed = listed
+def set_listed(block: Block, is_listed: bool) -> None:
+    block.is_listed = is_listed
+    for key in block.usable:
+        _list(block, key, is_listed)
 
 
 def release(state: CoordinatorState, block: Block) -> None:
@@ -146,11 +127,10 @@ def release(state: CoordinatorState, block: Block) -> None:
     if not block.nodes:
         return _stop_pending(block)
     state.removing.add(block.id)
-    _set_usable(state, block, {})
-    _count_reserved(state, block, -1)
-    for blocks in (lease.fresh, lease.kept, lease.broken, lease.touched, lease.unadopted):
+    for key in list(block.slots):
+        _remove_slot(state, block, key)
+    for blocks in (lease.fresh, lease.kept, lease.revoked, lease.touched, lease.unadopted):
         blocks.pop(block, None)
-    lease.revoked.pop(block, None)
     state.rebalance_by(state.now)
 
 
@@ -167,37 +147,81 @@ def _stop_pending(block: Block) -> None:
         del pending[block.request]
 
 
-def _set_usable(state: CoordinatorState, block: Block, usable: dict[SlotId, Slot]) -> None:
-    lease = block.lease
-    if lease.scale.placement == "strict_spread":
-        for node in [key[2] for key in block.usable if key not in usable]:
-            del lease.slot_on[node]
-            for other in state.nodes[node].blocks if node in state.nodes else ():
-                if other.lease is lease and other is not block:
-                    state.touch(other)
-        taken = lease.slot_on
-        usable = {key: slot for key, slot in usable.items() if taken.setdefault(key[2], key) == key}
-    lease.held += len(usable) - len(block.usable)
-    block.usable, block.usable_nodes = usable, [key[2] for key in usable]
-    if len(usable) < len(block.slots):
-        lease.broken[block] = None
-    else:
-        lease.broken.pop(block, None)
-    relist(block)
+def _add_slot(state: CoordinatorState, block: Block, slot: Slot) -> None:
+    key = slot.id
+    block.slots[key], block.unusable[key], block.lease.broken[block] = slot, None, None
+    state.touch(block, {key: None})
+    if node := state.nodes.get(slot.node_id):
+        node.blocks.setdefault(block, {})[key] = None
+        _count_reserved(state, node, block, +1)
 
 
-def _count_reserved(state: CoordinatorState, block: Block, sign: int) -> None:
-    state.reserved_at = state.now
-    counts = Counter(block.nodes) if len(block.nodes) > 1 else {block.nodes[0]: 1}
-    for key, count in counts.items():
-        if (node := state.nodes.get(key)) is None:
-            continue
-        for name, amount in block.request.bundle:
-            node.reserved[name] += sign * count * amount
-            state.unreserved[name] -= sign * count * amount
-        if sign > 0:
-            node.blocks[block] = None
-        else:
+def _remove_slot(state: CoordinatorState, block: Block, key: SlotId) -> None:
+    _set_usable(state, block, key, False)
+    del block.slots[key], block.unusable[key]
+    if not block.unusable:
+        del block.lease.broken[block]
+    if node := state.nodes.get(key[2]):
+        del node.blocks[block][key]
+        if not node.blocks[block]:
             del node.blocks[block]
-        if not node.blocks or node.unused_since is not None:
-            state.check_by(node, state.now)
+        _count_reserved(state, node, block, -1)
+
+
+def _claim_from_foreign(state: CoordinatorState, block: Block) -> None:
+    """Until it was located, a bundle that Ray had moved passed for somebody else's."""
+    for name, amount in block.request.bundle:
+        if (left := state.foreign.pop(name, 0) - amount) > 0:
+            state.foreign[name] = left
+
+
+def _count_reserved(state: CoordinatorState, node: NodeRecord, block: Block, sign: int) -> None:
+    state.reserved_at = state.now
+    for name, amount in block.request.bundle:
+        node.reserved[name] += sign * amount
+        state.unreserved[name] -= sign * amount
+    if not node.blocks or node.unused_since is not None:
+        state.check_by(node, state.now)
+
+
+def _can_hold(state: CoordinatorState, block: Block, key: SlotId) -> bool:
+    if (node := state.nodes.get(key[2])) is None:
+        state.check_by(block, state.now + _LOCATE_INTERVAL)
+        return False
+    if node.draining or node.health == "lost":
+        return False
+    return node.health != "silent" or any(m.arrival.slot == key for m in node.members.values())
+
+
+def _set_usable(state: CoordinatorState, block: Block, key: SlotId, is_usable: bool) -> None:
+    lease, node = block.lease, key[2]
+    if is_usable == (key in block.usable):
+        return
+    if lease.scale.placement == "strict_spread":
+        if is_usable and lease.slot_on.setdefault(node, key) != key:
+            return
+        if not is_usable:
+            del lease.slot_on[node]
+            for other, slots in state.nodes[node].blocks.items() if node in state.nodes else ():
+                if other.lease is lease and other is not block:
+                    state.touch(other, slots)
+    if is_usable:
+        block.usable[key] = node
+        del block.unusable[key]
+        if not block.unusable:
+            del lease.broken[block]
+    else:
+        del block.usable[key]
+        block.unusable[key] = lease.broken[block] = None
+    lease.held += 1 if is_usable else -1
+    if block.is_listed:
+        _list(block, key, is_usable)
+
+
+def _list(block: Block, key: SlotId, is_listed: bool) -> None:
+    lease = block.lease
+    lease.relisted = True
+    if is_listed:
+        lease.spare[key] = block.slots[key]
+    else:
+        del (lease.offered if key in lease.offered else lease.spare)[key]

@@ -61,7 +61,7 @@ class Capacity:
         amounts: defaultdict[str, defaultdict[str, float]] = defaultdict(lambda: defaultdict(float))
         for lease in self._state.leases.values():
             for block in lease.broken:
-                for *_, node in block.slots.keys() - block.usable.keys():
+                for *_, node in block.unusable:
                     for name, amount in block.request.bundle:
                         amounts[node][name] += amount
         return amounts

@@ -95,7 +95,7 @@ def lose(
         del state.members[key], lease.members[key], block.members[key], member.node.members[key]
         lease.leaving.pop(key, None)
         state.emit(CloseMailbox(key))
-        state.touch(block)
+        state.touch(block, {member.arrival.slot: None})
         _await_adoption(state, block)
         if member.admitted:
             lease.lost_members.append(member)

@@ -188,8 +188,8 @@ def _set_health(state: CoordinatorState, node: NodeRecord, health: Health) -> No
 
 def _touch(state: CoordinatorState, node: NodeRecord) -> None:
     state.rebalance_by(state.now)
-    for block in node.blocks:
-        state.touch(block)
+    for block, slots in node.blocks.items():
+        state.touch(block, slots)
 
 
 def _ask_heartbeat(state: CoordinatorState, node: NodeRecord, delay: float) -> None:

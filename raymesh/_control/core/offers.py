@@ -44,7 +44,7 @@ def update(state: CoordinatorState, lease: Lease, grant: Grant, capacity: Capaci
 def restore(block: Block) -> None:
     """Of a block that needn't be given up after all, members that are still there stay."""
     lease = block.lease
-    blocks.relist(block)
+    blocks.set_listed(block, True)
     fits = len(lease.offered) + len(block.usable) <= max_size(lease.scale)
     if fits and any(member.admitted for member in block.members.values()):
         lease.offered |= {key: lease.spare.pop(key) for key in block.usable}

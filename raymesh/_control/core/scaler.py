@@ -11,7 +11,7 @@ from raymesh._control.core.blocks import APART_SECONDS, AS_ONE_SECONDS
 from raymesh._control.core.capacity import Capacity
 from raymesh._control.core.state import Block, CoordinatorState, Lease
 from raymesh._scaling.allocate import Claim, Grant, allocate, misplaced
-from raymesh._scaling.demand import Shortfall, requests, slice_requests
+from raymesh._scaling.demand import Shortfall, pending_limit, requests, slice_requests
 from raymesh._scaling.nodes import counted_as_on_hosts
 from raymesh._scaling.scale import max_size
 from raymesh.errors import ConfigError
@@ -20,14 +20,16 @@ _OWED_TIMEOUT = 10.0
 """A lease that Ray doesn't give what should fit steps back, so that it can't block the others."""
 _HOLD_BACK_SECONDS = (30.0, 60.0, 120.0, 240.0)
 _PAUSE_SECONDS = 2.0
-_REST_SECONDS, _REST_PER_ITEM = 0.005, 25e-6
+_REST_SECONDS = 0.005
+_REST_PER_LEASE, _REST_PER_ITEM = 1e-3, 25e-6
+"""For each lease, and for each node and slot. That is about twenty times what they cost."""
 
 
 def rebalance(state: CoordinatorState) -> None:
     capacity = Capacity(state)
     for lease in state.leases.values():
         while lease.touched:
-            blocks.review(state, lease.touched.popitem()[0])
+            blocks.review(state, *lease.touched.popitem())
     state.rebalance_at = math.inf
     for lease in state.leases.values():
         offers.give_back_unadopted(state, lease)
@@ -41,12 +43,14 @@ def rebalance(state: CoordinatorState) -> None:
     active = [e for e in state.leases.values() if e.requested_at <= state.read_at and not e.expired]
     grants = _divide(state, active, capacity)
     contested = any(grant.owed for grant in grants)
+    limit = pending_limit(sum(lease.held < max_size(lease.scale) for lease in active))
     # Withdrawals come first, since Ray gives a freed slot to the newest pending request.
     for lease, grant in sorted(zip(active, grants, strict=True), key=lambda pair: pair[1].owed > 0):
-        _ask(state, lease, grant, capacity, contested)
+        _ask(state, lease, grant, capacity, contested, limit)
         offers.update(state, lease, grant, capacity)
-    size = len(state.nodes) + sum(lease.held for lease in active)
-    state.rested_at = state.now + _REST_SECONDS + _REST_PER_ITEM * size
+    items = len(state.nodes) + sum(lease.held for lease in active)
+    rest = _REST_SECONDS + _REST_PER_LEASE * len(active) + _REST_PER_ITEM * items
+    state.rested_at = state.now + rest
 
 
 def _divide(state: CoordinatorState, active: list[Lease], capacity: Capacity) -> list[Grant]:
@@ -61,7 +65,7 @@ def _divide(state: CoordinatorState, active: list[Lease], capacity: Capacity) ->
     agreed = list(map(_agreed, active, grants))
     refused = set()
     if any(agreed) and sum(grant.owed > 0 for grant in grants) > 1:
-        placed = [[block.usable_nodes for block in each] for each in agreed]
+        placed = [[block.usable.values() for block in each] for each in agreed]
         refused = misplaced(capacity.nodes, claims, [grant.size for grant in grants], placed)
     takers = {taker for grant in grants for taker in grant.revoked.values()}
     for index, (lease, grant) in enumerate(zip(active, grants, strict=True)):
@@ -88,7 +92,7 @@ def _claim(state: CoordinatorState, lease: Lease) -> Claim:
     kept = lease.held - sum(len(block.usable) for block in lease.fresh)
     satisfied = lease.declined and kept >= lease.scale.min
     held_back = state.now < lease.held_back_until and not lease.fresh
-    held = [block.usable_nodes for block in lease.kept]
+    held = [block.usable.values() for block in lease.kept]
     return Claim(lease.group, lease.scale, held, growing=not (satisfied or held_back))
 
 
@@ -111,7 +115,7 @@ def _revoke(state: CoordinatorState, lease: Lease, grant: Grant) -> None:
         if block not in lease.revoked:
             lease.revoked[block] = state.now
             state.record(lease.group, "shrink", f"{taker} takes {len(block.usable)}")
-            blocks.relist(block)
+            blocks.set_listed(block, False)
         if block.members and state.now < (deadline := lease.revoked[block] + lease.scale.grace):
             state.rebalance_by(deadline)
         else:
@@ -152,7 +156,12 @@ def _hold_back(state: CoordinatorState, lease: Lease) -> None:
 
 
 def _ask(
-    state: CoordinatorState, lease: Lease, grant: Grant, capacity: Capacity, contested: bool
+    state: CoordinatorState,
+    lease: Lease,
+    grant: Grant,
+    capacity: Capacity,
+    contested: bool,
+    limit: int,
 ) -> None:
     scale, now = lease.scale, state.now
     missing = (scale.min if lease.declined else max_size(scale)) - lease.held
@@ -162,7 +171,7 @@ def _ask(
     elif contested and now >= lease.held_back_until:
         missing = grant.owed
     as_one = _shows_extras_as_one(state, lease, 0 if grant.owed else missing)
-    shortfall = Shortfall(lease.held, missing, grant.owed, lease.slot_on, as_one)
+    shortfall = Shortfall(lease.held, missing, grant.owed, lease.slot_on, as_one, limit)
     if missing <= 0:
         wanted = {}
     elif scale.tpu is None:

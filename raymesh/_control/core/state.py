@@ -7,7 +7,7 @@ import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -41,7 +41,8 @@ class NodeRecord(Timed):
     deadline: float | None = None
     unused_since: float | None = None
     members: dict[str, "MemberRecord"] = field(default_factory=dict)
-    blocks: dict["Block", None] = field(default_factory=dict)
+    blocks: dict["Block", dict[SlotId, None]] = field(default_factory=dict)
+    """With their slots here."""
     reserved: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
     agent: AgentId | None = None
     agent_pid: int | None = None
@@ -74,10 +75,11 @@ class Block(Timed):
     nodes: tuple[str, ...] = ()
     """By bundle. Empty while it is pending."""
     slots: dict[SlotId, messages.Slot] = field(default_factory=dict)
-    usable: dict[SlotId, messages.Slot] = field(default_factory=dict)
-    usable_nodes: list[str] = field(default_factory=list)
-    listed: Collection[SlotId] = ()
-    """Those of its slots that are among the lease's offered or spare ones."""
+    usable: dict[SlotId, str] = field(default_factory=dict)
+    """With the node."""
+    unusable: dict[SlotId, None] = field(default_factory=dict)
+    is_listed: bool = False
+    """Whether its usable slots are among the lease's offered or spare ones."""
     members: dict[str, "MemberRecord"] = field(default_factory=dict)
     unadopted_since: float | None = None
     """`None` until it is offered."""
@@ -109,8 +111,8 @@ class Lease(Timed):
     """With the time of the notice."""
     broken: dict[Block, None] = field(default_factory=dict)
     """With slots that aren't usable."""
-    touched: dict[Block, None] = field(default_factory=dict)
-    """To be reviewed by the next pass."""
+    touched: dict[Block, dict[SlotId, None]] = field(default_factory=dict)
+    """The slots that the next rebalancing reviews."""
     unadopted: dict[Block, None] = field(default_factory=dict)
     """Offered, and perhaps without an admitted member."""
 
@@ -257,6 +259,6 @@ class CoordinatorState:
     def rebalance_by(self, time: float) -> None:
         self.rebalance_at = min(self.rebalance_at, time)
 
-    def touch(self, block: Block) -> None:
-        block.lease.touched[block] = None
+    def touch(self, block: Block, slots: Mapping[SlotId, None]) -> None:
+        block.lease.touched.setdefault(block, {}).update(slots)
         self.rebalance_by(self.now)
