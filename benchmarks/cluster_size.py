@@ -16,7 +16,7 @@ import ray
 import raymesh
 from raymesh.testing import Cluster
 
-IDLE_SECONDS = 4
+IDLE_SECONDS = 20
 FIGURES = (
     "`start` returns (s)",
     "every agent is up (s)",

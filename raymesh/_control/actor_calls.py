@@ -5,51 +5,68 @@ import contextlib
 import secrets
 from collections.abc import Callable
 from concurrent import futures
-from typing import Any, assert_never
+from typing import Any, NamedTuple, assert_never
 
+import anyio
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raymesh._control.agent import Agent
 from raymesh._control.core import events, instructions
+from raymesh._future import Future
 from raymesh._messages import CONCURRENCY, NAMESPACE
 from raymesh._messages.actor_ref import ActorRef
 from raymesh._messages.api import AgentApi, MemberApi
 from raymesh._messages.liveness import until_dead
 from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
+from raymesh.transport._facade import dial
 
 _Agent: Any = ray.remote(Agent)
+_DIAL_SECONDS = 3.0
+
+
+class _AgentLink(NamedTuple):
+    started: asyncio.Future[ActorRef[AgentApi]]
+    asked: asyncio.Queue[instructions.AskHeartbeat]
+    listening: Future[None]
 
 
 class ActorCalls:
     def __init__(
-        self, mesh: str, tasks: TaskOwner, report: Callable[[events.CoreEvent], None]
+        self, mesh: str, secret: bytes, tasks: TaskOwner, report: Callable[[events.CoreEvent], None]
     ) -> None:
         self._mesh, self._tasks, self._report = mesh, tasks, report
+        self._secret = secret
         self._thread = futures.ThreadPoolExecutor(1, "raymesh-actors")
         """For starting and killing, which wait for Ray's head."""
-        self._agents: dict[events.AgentId, asyncio.Future[ActorRef[AgentApi]]] = {}
+        self._agents: dict[events.AgentId, _AgentLink] = {}
 
     def carry_out(self, instruction: instructions.ActorInstruction) -> None:
         match instruction:
             case instructions.StartAgent(agent, address):
-                started = self._thread.submit(self._start_agent, agent.node, address)
-                self._agents[agent] = asyncio.wrap_future(started)
+                started = asyncio.wrap_future(self._thread.submit(self._start, agent.node, address))
+                asked: asyncio.Queue[instructions.AskHeartbeat] = asyncio.Queue()
+                listening = self._tasks.start(self._listen(agent, address, started, asked))
+                self._agents[agent] = _AgentLink(started, asked, listening)
             case instructions.StopAgent(agent):
-                self._tasks.start(self._stop_agent(self._agents.pop(agent)))
+                link = self._agents.pop(agent)
+                link.listening.cancel()
+                link.started.add_done_callback(self._stop)
+            case instructions.AskHeartbeat(agent):
+                self._agents[agent].asked.put_nowait(instruction)
             case instructions.KillMember(actor):
                 self._thread.submit(ray.kill, actor)
             case instructions.WatchMember() | instructions.WatchDriver() | instructions.Probe():
                 self._tasks.start(self._watch(instruction))
             case _:
-                self._tasks.start(self._call_agent(self._agents[instruction.agent], instruction))
+                self._tasks.start(self._call(self._agents[instruction.agent].started, instruction))
 
     async def until_killed(self) -> None:
         await asyncio.wrap_future(self._thread.submit(lambda: None))
 
-    def _start_agent(self, node: str, address: str) -> ActorRef[AgentApi]:
+    def _start(self, node: str, address: str) -> ActorRef[AgentApi]:
         handle = _Agent.options(
             name=f"agent:{self._mesh}:{node[:8]}:{secrets.token_hex(2)}",
             namespace=NAMESPACE,
@@ -59,11 +76,39 @@ class ActorCalls:
         ).remote(self._mesh, address)
         return ActorRef(handle)
 
-    async def _stop_agent(self, started: asyncio.Future[ActorRef[AgentApi]]) -> None:
-        with contextlib.suppress(RayError):
-            self._thread.submit(ray.kill, (await started).handle)
+    def _stop(self, started: asyncio.Future[ActorRef[AgentApi]]) -> None:
+        if started.exception() is None:
+            self._thread.submit(ray.kill, started.result().handle)
 
-    async def _call_agent(
+    async def _listen(
+        self,
+        agent: events.AgentId,
+        address: str,
+        started: asyncio.Future[ActorRef[AgentApi]],
+        asked: asyncio.Queue[instructions.AskHeartbeat],
+    ) -> None:
+        """A heartbeat through Ray costs ten times as much, so it is only for a closed port."""
+        stream = None
+        try:
+            actor = await asyncio.shield(started)
+            port = await actor.submit(AgentApi.listen, self._secret)
+            with contextlib.suppress(OSError), anyio.move_on_after(_DIAL_SECONDS):
+                stream = await dial(address, port, self._secret)
+            while True:
+                _, delay, pids = await asked.get()
+                if stream is None:
+                    beat = await actor.submit(AgentApi.heartbeat, delay, pids)
+                else:
+                    await stream.send((delay, pids))
+                    beat = await stream.recv()
+                self._report(events.HeartbeatHeard(agent, beat))
+        except (RayError, OSError):
+            self._report(events.AgentFailed(agent))
+        finally:
+            if stream is not None:
+                stream.close()
+
+    async def _call(
         self, started: asyncio.Future[ActorRef[AgentApi]], call: instructions.AgentCall
     ) -> None:
         try:
@@ -95,8 +140,6 @@ async def _outcome_of(
     actor: ActorRef[AgentApi], call: instructions.AgentCall
 ) -> events.CoreEvent | None:
     match call:
-        case instructions.AskHeartbeat(agent, delay, pids):
-            return events.HeartbeatHeard(agent, await actor.submit(AgentApi.heartbeat, delay, pids))
         case instructions.ReservePort(agent, ticket):
             try:
                 return events.PortReserved(agent, ticket, await actor.submit(AgentApi.reserve_port))

@@ -12,10 +12,12 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from raymesh._log import Log
 from raymesh._messages import Heartbeat
 from raymesh._messages.api import AgentApi
+from raymesh._tasks import TaskOwner
 from raymesh.errors import CapacityError
-from raymesh.transport._facade import sweep_socket_paths
+from raymesh.transport._facade import Listener, Stream, sweep_socket_paths
 
 # Above Ray's worker ports. Below Kubernetes' NodePorts, and those that Linux gives to outgoing
 # connections, which could take one between its release and its use.
@@ -27,6 +29,7 @@ _SWEEP_INTERVAL = 60.0
 class Agent:
     def __init__(self, mesh: str, address: str) -> None:
         self._title = f"raymesh agent of {mesh} on {address}"
+        self._address = address
         self._family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._ports = deque(random.sample(_PORTS, len(_PORTS)))
         self._held: dict[int, socket.socket] = {}
@@ -42,7 +45,7 @@ class Agent:
     async def heartbeat(self, delay: float, pids: list[int]) -> Heartbeat:
         """Answers after `delay`, or once a process is stopped or goes on.
 
-        The call is nearly always pending, so a death shows at once.
+        One is nearly always pending, so a death shows at once.
         """
         for pid in pids:
             await self.watch(pid)
@@ -52,6 +55,15 @@ class Agent:
             self._look()
             if self._stopped != before or time.monotonic() >= deadline:
                 return Heartbeat(os.getpid(), self._stopped)
+
+    async def listen(self, secret: bytes) -> int:
+        async def serve(stream: Stream) -> None:
+            while True:
+                await stream.send(await self.heartbeat(*await stream.recv()))
+
+        tasks = TaskOwner(asyncio.get_running_loop(), Log(agent=self._address).task_failed)
+        self._listener = Listener(self._address, secret, serve, tasks)
+        return self._listener.port
 
     async def watch(self, pid: int) -> None:
         if pid not in self._watched:

@@ -25,6 +25,7 @@ from raymesh import _messages as messages
 from raymesh._control.actor_calls import ActorCalls
 from raymesh._control.core import events, instructions
 from raymesh._control.core.events import CoreEvent, Query
+from raymesh._control.core.nodes import is_quiet
 from raymesh._control.core.report import status_of
 from raymesh._control.core.state import CoordinatorState
 from raymesh._control.core.step import step
@@ -72,9 +73,9 @@ class Coordinator:
         self._rescheduled = Signal()
         self._mailboxes = Mailboxes()
         self._groups = PlacementGroups(self._tasks, self._step)
-        self._actors = ActorCalls(settings.mesh, self._tasks, self._step)
+        self._actors = ActorCalls(settings.mesh, self._secret, self._tasks, self._step)
         self._reader = NodeReader(self._log)
-        self._tasks.start(self._reader.run(self._now, self._step))
+        self._tasks.start(self._reader.run(self._now, lambda: is_quiet(self._state), self._step))
         self._tasks.start(self._scale())
 
     def __repr__(self) -> str:
@@ -121,7 +122,9 @@ class Coordinator:
         return member_id in self._state.members and self._state.members[member_id].had_rendezvous
 
     async def status(self) -> Status:
-        while self._state.read_at < 0 or any(
+        if self._state.read_at < (recently := self._now() - 1):
+            self._reader.wanted.set()
+        while self._state.read_at < recently or any(
             node.health == "alive"
             and not node.agent_pid
             and self._now() - node.agent_requested_at < _AGENT_START_SECONDS

@@ -12,8 +12,7 @@ from raymesh._control.core.events import NodesRead
 from raymesh._log import Log
 from raymesh._scaling.nodes import NodeResources
 
-_INTERVAL, _MIN_INTERVAL = 1.0, 0.05
-"""The clock counts on a reading that often."""
+_MIN_INTERVAL, _INTERVAL, _QUIET_INTERVAL = 0.05, 1.0, 1.9
 _REST = 10
 """Listing the nodes of a large cluster takes at most one part in this many of the time."""
 
@@ -34,14 +33,20 @@ class NodeReader:
         self._draining: dict[str, float | None] = {}
         self._has_warned = False
 
-    async def run(self, now: Callable[[], float], report: Callable[[NodesRead], None]) -> None:
+    async def run(
+        self,
+        now: Callable[[], float],
+        is_quiet: Callable[[], bool],
+        report: Callable[[NodesRead], None],
+    ) -> None:
         while True:
             self.wanted.clear()
             event, cost = await asyncio.to_thread(self._read, now())
             report(event)
-            await anyio.sleep(rest := max(_MIN_INTERVAL, _REST * cost))
-            with anyio.move_on_after(_INTERVAL - rest):
+            rested_at = anyio.current_time() + max(_MIN_INTERVAL, _REST * cost)
+            with anyio.move_on_after(_QUIET_INTERVAL if is_quiet() else _INTERVAL):
                 await self.wanted.wait()
+            await anyio.sleep_until(rested_at)
 
     def _read(self, began: float) -> tuple[NodesRead, float]:
         """With the CPU time that it took."""

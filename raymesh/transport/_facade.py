@@ -17,7 +17,8 @@ from raymesh.transport._messaging.peer import Losses, lost_error, returned_error
 from raymesh.transport._messaging.protocol import Holding
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.address import Address, interface_of
-from raymesh.transport._net.handshake import is_listening
+from raymesh.transport._net.handshake import Listener, dial, is_listening
+from raymesh.transport._net.stream import Stream
 from raymesh.transport._publishing.directory import Directory
 from raymesh.transport._publishing.requests import (
     Release,
@@ -44,6 +45,7 @@ __all__ = [
     "Endpoint",
     "Holding",
     "Host",
+    "Listener",
     "LocalState",
     "Losses",
     "Negotiation",
@@ -55,11 +57,13 @@ __all__ = [
     "Route",
     "Slice",
     "StoredState",
+    "Stream",
     "TakeOver",
     "Together",
     "Transport",
     "available",
     "deserialize",
+    "dial",
     "digest_of",
     "disown",
     "dispensable",

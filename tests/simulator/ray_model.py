@@ -8,6 +8,7 @@ that fits. A dead node's bundles are placed again without a word.
 from collections import Counter
 
 from raymesh._control.core import events, instructions
+from raymesh._control.core.nodes import is_quiet
 from raymesh._scaling.nodes import NODE_ID, NodeResources, rule_values
 
 DETECTION_SECONDS = 14.0
@@ -247,4 +248,5 @@ class RayModel:
     def _deliver(self, event):
         self.world.step(event)
         self._reading = False
-        self.world.after(0.05 if self._wants_read else 1.0, self._read, self._read_number)
+        interval = 1.9 if is_quiet(self.world.state) else 1.0
+        self.world.after(0.05 if self._wants_read else interval, self._read, self._read_number)

@@ -141,9 +141,16 @@ class ReleasePort(NamedTuple):
 
 
 BlockInstruction = CreateBlock | LocateBlock | RemoveBlock
-AgentCall = AskHeartbeat | WatchProcess | KillProcess | ReservePort | ReleasePort
+AgentCall = WatchProcess | KillProcess | ReservePort | ReleasePort
 ActorInstruction = (
-    AgentCall | StartAgent | StopAgent | WatchDriver | WatchMember | KillMember | Probe
+    AgentCall
+    | AskHeartbeat
+    | StartAgent
+    | StopAgent
+    | WatchDriver
+    | WatchMember
+    | KillMember
+    | Probe
 )
 MailInstruction = Post | PostToAll | OpenMailbox | CloseMailbox
 Instruction = (

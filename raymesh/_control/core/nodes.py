@@ -12,6 +12,7 @@ from raymesh._control.core.instructions import (
     StopAgent,
 )
 from raymesh._control.core.state import CoordinatorState, Health, NodeRecord
+from raymesh._scaling.scale import max_size
 
 HEAD = "node:__internal_head__"
 _RAY_LAG = 0.7
@@ -19,12 +20,10 @@ _RAY_LAG = 0.7
 _RESTART_SECONDS = 0.2
 _START_SECONDS = 60.0
 """An agent that hasn't answered by then is replaced."""
-_GRID = 0.25
-"""Nodes' checks are rounded up to this, so that they share passes."""
 
-# As shares of `node_timeout`. Each heartbeat costs the coordinator a call through Ray.
-_BEAT = 0.25
-_PROBE_AFTER = 0.625
+# As shares of `node_timeout`.
+_BEAT = 0.2
+_PROBE_AFTER = 0.5
 _LOST_AFTER = 1 + _BEAT / 2
 """On average, a node falls silent half way between two heartbeats."""
 
@@ -55,6 +54,12 @@ def on_read(state: CoordinatorState, event: NodesRead) -> None:
     blocks.confirm_nodes(state)
     if event.began - state.reserved_at >= _RAY_LAG and not (state.unhealthy or state.removing):
         _measure_foreign(state, event)
+
+
+def is_quiet(state: CoordinatorState) -> bool:
+    """Whether no group would gain from a new node, or from news of a dead one."""
+    full = all(lease.held >= max_size(lease.scale) for lease in state.leases.values())
+    return full and not state.unhealthy
 
 
 def check(state: CoordinatorState, node: NodeRecord) -> None:
@@ -96,7 +101,8 @@ def check(state: CoordinatorState, node: NodeRecord) -> None:
     if node.agent and not node.agent_pid:
         times.append(node.agent_requested_at + _START_SECONDS)
     if coming := [time for time in (*times, node.restart_at) if now < time < math.inf]:
-        state.check_by(node, math.ceil(min(coming) / _GRID) * _GRID)
+        # Early, on a whole second, so that the nodes of an idle mesh share one pass.
+        state.check_by(node, second if (second := min(coming) // 1) > now else min(coming))
 
 
 def on_heartbeat(state: CoordinatorState, event: HeartbeatHeard) -> None:
