@@ -61,6 +61,12 @@ def test_a_status_shows_the_last_safe_commit():
     assert "last safe commit age pair 42 3 s" in " ".join(str(status).split())
 
 
+def test_a_status_shows_a_draining_node():
+    status = pickle.loads((STORED / "pickles-0.2/status-with-drain.pickle").read_bytes())
+    assert [(node.state, node.deadline) for node in status.nodes] == [("draining", 1.8e9)]
+    assert "draining until" in str(status)
+
+
 def test_a_status_with_every_part():
     status = unpickled("status")
     assert type(status) is raymesh.Status
@@ -68,6 +74,7 @@ def test_a_status_with_every_part():
     fields["leases"][0]["expires_in"] = STATUS["leases"][0]["expires_in"]  # Read a moment apart.
     assert fields.pop("published") == []
     assert [group.pop("commit") for group in fields["groups"]] == [None]
+    assert {node.pop("deadline") for node in fields["nodes"]} == {None}
     assert all(fields.values()) and fields == STATUS
     assert [member.rank for member in status.members] == [0, 1]
     assert "pair[0]" in str(status)

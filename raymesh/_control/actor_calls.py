@@ -21,7 +21,7 @@ from raymesh._messages.api import AgentApi, MemberApi
 from raymesh._messages.liveness import until_dead
 from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
-from raymesh.transport._facade import dial
+from raymesh.transport._facade import Address, dial
 
 _Agent: Any = ray.remote(Agent)
 _DIAL_SECONDS = 3.0
@@ -39,6 +39,7 @@ class ActorCalls:
     ) -> None:
         self._mesh, self._tasks, self._report = mesh, tasks, report
         self._secret = secret
+        self._reached: set[str] = set()
         self._thread = futures.ThreadPoolExecutor(1, "raymesh-actors")
         """For starting and killing, which wait for Ray's head."""
         self._agents: dict[events.AgentId, _AgentLink] = {}
@@ -56,6 +57,9 @@ class ActorCalls:
                 link.started.add_done_callback(self._stop)
             case instructions.AskHeartbeat(agent):
                 self._agents[agent].asked.put_nowait(instruction)
+            case instructions.CheckPort(member):
+                if member.host in self._reached:  # Or a firewall's refusal would pass for a death.
+                    self._tasks.start(self._check_port(member))
             case instructions.KillMember(actor):
                 self._thread.submit(ray.kill, actor)
             case instructions.WatchMember() | instructions.WatchDriver() | instructions.Probe():
@@ -94,6 +98,7 @@ class ActorCalls:
             port = await actor.submit(AgentApi.listen, self._secret)
             with contextlib.suppress(OSError), anyio.move_on_after(_DIAL_SECONDS):
                 stream = await dial(address, port, self._secret)
+                self._reached.add(address)
             while True:
                 _, delay, pids = await asked.get()
                 if stream is None:
@@ -117,6 +122,15 @@ class ActorCalls:
             event = events.AgentFailed(call.agent)
         if event is not None:
             self._report(event)
+
+    async def _check_port(self, member: Address) -> None:
+        await anyio.sleep(0.05)  # A node's processes don't end at the same instant.
+        with contextlib.suppress(OSError), anyio.move_on_after(_DIAL_SECONDS):
+            try:
+                _, writer = await asyncio.open_connection(member.host, member.port)
+                writer.close()
+            except ConnectionRefusedError:
+                self._report(events.MemberEnded(member.id))
 
     async def _watch(
         self, watch: instructions.WatchMember | instructions.WatchDriver | instructions.Probe

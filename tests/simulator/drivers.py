@@ -24,6 +24,7 @@ class Drivers:
             instructions.Post: self._post,
             instructions.PostToAll: self._post_to_all,
             instructions.WatchDriver: self._watch,
+            instructions.CheckPort: self._check_port,
             instructions.Record: lambda _: None,
         }
 
@@ -42,6 +43,11 @@ class Drivers:
     def _post_to_all(self, post):
         for driver in self.drivers.values():
             driver.post(post.event)
+
+    def _check_port(self, check):
+        """A host that has vanished refuses nothing."""
+        if not self.members[check.member.id].process.alive and self.world.chance.random() < 0.5:
+            self.world.after(0.05, self.world.tell, events.MemberEnded(check.member.id))
 
     def _watch(self, watch):
         missing = events.DriverMissing(watch.arrival.driver, watch.attachment)

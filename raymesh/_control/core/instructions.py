@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from raymesh import _messages as messages
 from raymesh._control.core.events import AgentId
 from raymesh._scaling.demand import PlacementRequest
+from raymesh.transport._facade import Address
 
 
 class Respond(NamedTuple):
@@ -87,6 +88,12 @@ class WatchMember(NamedTuple):
     arrival: messages.MemberArrival
 
 
+class CheckPort(NamedTuple):
+    """`MemberEnded`, if its host refuses a connection. Ray takes a second longer to tell."""
+
+    member: Address
+
+
 class KillMember(NamedTuple):
     actor: Any
 
@@ -149,6 +156,7 @@ ActorInstruction = (
     | StopAgent
     | WatchDriver
     | WatchMember
+    | CheckPort
     | KillMember
     | Probe
 )

@@ -6,6 +6,7 @@ from raymesh._control.core import blocks, members, rendezvous
 from raymesh._control.core.events import AgentId, HeartbeatHeard, NodesRead
 from raymesh._control.core.instructions import (
     AskHeartbeat,
+    CheckPort,
     KillProcess,
     Probe,
     StartAgent,
@@ -134,6 +135,8 @@ def on_agent_failed(state: CoordinatorState, agent: AgentId) -> None:
         if node.health == "alive":
             state.record(node.address, "restart", "its agent stopped answering")
             _set_health(state, node, "silent")
+            for member in node.members.values():
+                state.emit(CheckPort(member.address))
 
 
 def on_probe_answered(state: CoordinatorState, key: str) -> None:
