@@ -15,13 +15,13 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from raymesh._control.agent import Agent
 from raymesh._control.core import events, instructions
 from raymesh._future import Future
-from raymesh._messages import CONCURRENCY, NAMESPACE
+from raymesh._messages import CONCURRENCY, NAMESPACE, Heartbeat
 from raymesh._messages.actor_ref import ActorRef
 from raymesh._messages.api import AgentApi, MemberApi
 from raymesh._messages.liveness import until_dead
 from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
-from raymesh.transport._facade import Address, dial
+from raymesh.transport._facade import Address, Stream, dial
 
 _Agent: Any = ray.remote(Agent)
 _DIAL_SECONDS = 3.0
@@ -95,17 +95,21 @@ class ActorCalls:
         stream = None
         try:
             actor = await asyncio.shield(started)
-            port = await actor.submit(AgentApi.listen, self._secret)
-            with contextlib.suppress(OSError), anyio.move_on_after(_DIAL_SECONDS):
-                stream = await dial(address, port, self._secret)
+            with contextlib.suppress(OSError, RayTaskError):
+                port = await actor.submit(AgentApi.listen, self._secret)
+                with anyio.fail_after(_DIAL_SECONDS):
+                    stream = await dial(address, port, self._secret)
                 self._reached.add(address)
             while True:
                 _, delay, pids = await asked.get()
-                if stream is None:
-                    beat = await actor.submit(AgentApi.heartbeat, delay, pids)
-                else:
-                    await stream.send((delay, pids))
-                    beat = await stream.recv()
+                try:
+                    beat = await _heartbeat(actor, stream, delay, pids)
+                except OSError:  # It may only be a broken connection, unless a dial is refused.
+                    assert stream is not None
+                    stream.close()
+                    stream = await dial(address, port, self._secret)
+                    asked.put_nowait(instructions.AskHeartbeat(agent, 0.0, pids))
+                    continue
                 self._report(events.HeartbeatHeard(agent, beat))
         except (RayError, OSError):
             self._report(events.AgentFailed(agent))
@@ -148,6 +152,16 @@ class ActorCalls:
                 with contextlib.suppress(RayError):
                     await ActorRef[MemberApi](actor).submit(MemberApi.ping)
                     self._report(events.ProbeAnswered(node))
+
+
+async def _heartbeat(
+    actor: ActorRef[AgentApi], stream: Stream | None, delay: float, pids: list[int]
+) -> Heartbeat:
+    if stream is None:
+        return await actor.submit(AgentApi.heartbeat, delay, pids)
+    await stream.send((delay, pids))
+    beat: Heartbeat = await stream.recv()
+    return beat
 
 
 async def _outcome_of(

@@ -46,12 +46,12 @@ class PlacementGroups:
     async def _place(self, block: str, created: futures.Future[Any]) -> None:
         try:
             group = await asyncio.wrap_future(created)
-        except Exception as error:
+            try:
+                await group.ready()
+            except RayError:
+                return self._report(events.BlockRemoved(block))
+        except Exception as error:  # What goes wrong for one lease ends it, and not the mesh.
             return self._report(events.BlockRefused(block, f"{type(error).__name__}: {error}"))
-        try:
-            await group.ready()
-        except RayError:
-            return self._report(events.BlockRemoved(block))
         while not await self._locate(block, group):
             await asyncio.sleep(1)
 

@@ -37,5 +37,5 @@ def decide(scale: Scale, running: RunningGroup | None, fits: int, now: float) ->
         return Decision("none", running.size, too_few, due)
     if fits == running.size:
         return Decision("none", running.size, f"{fits} fit, as before", due)
-    cause = "after a loss, " if running.after_loss else ""
+    cause = "to replace members, " if running.after_loss else ""
     return Decision("resize", fits, f"{cause}{fits} fit where there are {running.size}", due)

@@ -1,15 +1,25 @@
 """The parts of the coordinator's shell that need no cluster."""
 
 import asyncio
+import socket
 
 import pytest
 import ray
 
-from raymesh._control import agent, node_reader
-from raymesh._control.core.instructions import CloseMailbox, OpenMailbox, Post, PostToAll
+from raymesh._control import actor_calls, agent, node_reader
+from raymesh._control.core import events
+from raymesh._control.core.instructions import (
+    AskHeartbeat,
+    CloseMailbox,
+    OpenMailbox,
+    Post,
+    PostToAll,
+    StartAgent,
+)
 from raymesh._control.mailboxes import Mailboxes
 from raymesh._log import Log
 from raymesh._messages import Loss, SlotOffer
+from raymesh._tasks import TaskOwner
 
 
 async def test_events_keep_their_order_until_taken_and_only_unsent_offers_are_replaced():
@@ -53,3 +63,49 @@ async def test_an_agents_ports_lie_below_those_of_kubernetes():
         port = await own.reserve_port()
         assert 20_000 <= port < 30_000
         await own.release_port(port)
+
+
+class AgentWithoutRay:
+    """Stands in for the handle of an agent that runs on this loop."""
+
+    def __init__(self, address):
+        self.agent, self.through_ray = agent.Agent("mesh", address), 0
+
+    async def submit(self, method, *args):
+        self.through_ray += method.__name__ == "heartbeat"
+        try:
+            return await getattr(self.agent, method.__name__)(*args)
+        except OSError as error:
+            raise ray.exceptions.RayTaskError(method.__name__, "", error) from None
+
+
+@pytest.mark.parametrize("can_listen", [True, False])
+async def test_heartbeats_outlast_a_broken_socket_and_go_through_ray_without_one(
+    can_listen, monkeypatch
+):
+    heard, streams, dial = asyncio.Queue(), [], actor_calls.dial
+
+    async def noting_dial(*args):
+        streams.append(await dial(*args))
+        return streams[-1]
+
+    async def ask(delay=0.0):
+        calls.carry_out(AskHeartbeat(name, delay, []))
+        return type(await heard.get())
+
+    monkeypatch.setattr(actor_calls, "dial", noting_dial)
+    own, name = AgentWithoutRay("127.0.0.1" if can_listen else "192.0.2.1"), events.AgentId("n", 1)
+    tasks = TaskOwner(asyncio.get_running_loop(), heard.put_nowait)
+    calls = actor_calls.ActorCalls("mesh", b"secret", tasks, heard.put_nowait)
+    monkeypatch.setattr(calls, "_start", lambda *_: own)
+    calls.carry_out(StartAgent(name, "127.0.0.1"))
+    assert await ask() is events.HeartbeatHeard
+    assert (len(streams), own.through_ray) == ((1, 0) if can_listen else (0, 1))
+    if can_listen:
+        streams[0].connection.shutdown(socket.SHUT_RDWR)
+        assert await ask(3600) is events.HeartbeatHeard and len(streams) == 2
+        own.agent._listener.close()
+        streams[1].connection.shutdown(socket.SHUT_RDWR)
+        assert await ask() is events.AgentFailed
+    tasks.close()
+    await tasks.wait_until_idle()

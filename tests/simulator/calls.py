@@ -37,9 +37,8 @@ class Calls:
         tickets = [f"{purpose}, {member.id}" for member in ranks]
         for rank, (member, ticket) in enumerate(zip(ranks, tickets, strict=True)):
             place, value = (group.generation, rank, len(ranks)), (member.address.host, None)
-            self.world.ask(
-                RendezvousArrival(member.id, ticket, purpose, *place, value, wants_port), check
-            )
+            arrival = RendezvousArrival(member.id, ticket, purpose, *place, value, wants_port)
+            self.world.ask(arrival, check)
         if self.world.chance.random() < 0.1:
             self.world.tell(events.MemberReturned(ranks[-1].id, group.generation))
         if self.world.chance.random() < 0.2:

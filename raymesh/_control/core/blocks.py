@@ -93,7 +93,7 @@ def review(state: CoordinatorState, block: Block, slots: Iterable[SlotId]) -> No
         _set_usable(state, block, key, all(can_hold.values()) if is_slice else can_hold[key])
     # A block of several stays while it has members, since they would die with it.
     if block.unusable and not block.members:
-        if block in lease.fresh and not all(can_hold.values()):
+        if block in lease.fresh and (is_slice or not all(can_hold.values())):
             lease.paused_until = max(lease.paused_until, state.now + _RETRY_SECONDS)
         return release(state, block)
     nodes = [state.nodes.get(key) for key in dict.fromkeys(key[2] for key in slots)]

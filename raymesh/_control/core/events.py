@@ -1,4 +1,4 @@
-"""What the core is told. Any event may come late, and a driver's or a member's may come twice."""
+"""What the core is told. Any event may come late, and a repeated call comes twice."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple

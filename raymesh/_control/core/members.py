@@ -84,13 +84,16 @@ def on_returned(state: CoordinatorState, key: str, generation: int) -> None:
 
 
 def lose(
-    state: CoordinatorState, members: Iterable[MemberRecord], reason: str, *, planned: bool = False
+    state: CoordinatorState, members: Iterable[MemberRecord], cause: str, *, planned: bool = False
 ) -> None:
     if not (members := list(members)):
         return
+    reasons = {}
     for member in members:
         key, block, lease = member.address.id, member.block, member.block.lease
-        member.lost = reason
+        is_overdue = key in lease.leaving and not planned
+        reason = cause + " before its group had left the draining node at a safe point" * is_overdue
+        member.lost = reasons[key] = reason
         state.losses.add(key, reason)
         del state.members[key], lease.members[key], block.members[key], member.node.members[key]
         lease.leaving.pop(key, None)
@@ -104,11 +107,11 @@ def lose(
         if not planned:
             state.check_by(block, state.now + 1)  # Somebody may have removed it.
             state.record(lease.group, "lose", f"{member.label}: {reason}")
-    state.emit(PostToAll(messages.Loss({each.address.id: reason for each in members}, planned)))
+    state.emit(PostToAll(messages.Loss(reasons, planned)))
     for member in members:
         state.emit(KillMember(member.arrival.actor))
         shrinking = planned and member.arrival.lease not in state.ended_leases
-        state.directory.on_lost(member.address, reason, shrinking=shrinking)
+        state.directory.on_lost(member.address, reasons[member.address.id], shrinking=shrinking)
 
 
 def _await_adoption(state: CoordinatorState, block: Block) -> None:

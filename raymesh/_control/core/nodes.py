@@ -75,7 +75,7 @@ def check(state: CoordinatorState, node: NodeRecord) -> None:
         leave_at = node.unused_since + (0 if node.draining else state.settings.agent_idle_timeout)
     if now >= leave_at and (node.draining or (node.health == "alive" and node.agent_pid)):
         if node.agent is not None:
-            state.record(node.address, "leave", "it has no member")
+            state.record(node.address, "leave", f"node {node.facts.id[:8]} has no member")
         node.heard_at = None
         _stop_agent(state, node)
         return _set_health(state, node, "idle")
@@ -133,7 +133,8 @@ def on_agent_failed(state: CoordinatorState, agent: AgentId) -> None:
     if (node := state.nodes.get(agent.node)) and node.agent == agent:
         _stop_agent(state, node)
         if node.health == "alive":
-            state.record(node.address, "restart", "its agent stopped answering")
+            reason = f"the agent of node {agent.node[:8]} stopped answering"
+            state.record(node.address, "silent" if node.draining else "restart", reason)
             _set_health(state, node, "silent")
             for member in node.members.values():
                 state.emit(CheckPort(member.address))

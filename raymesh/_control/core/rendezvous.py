@@ -72,7 +72,7 @@ def on_port_reserved(state: CoordinatorState, event: PortReserved) -> None:
     node = state.nodes.get(event.agent.node)
     if node is None or node.agent != event.agent:
         return
-    if (participant := node.port_waits.pop(event.ticket, None)) is None:
+    if (participant := _take_wait(node, event.ticket, "reserving")) is None:
         if isinstance(event.port, int):
             state.emit(ReleasePort(event.agent, event.ticket, event.port))
     elif isinstance(event.port, RaymeshError):
@@ -84,7 +84,11 @@ def on_port_reserved(state: CoordinatorState, event: PortReserved) -> None:
 
 def on_port_released(state: CoordinatorState, event: PortReleased) -> None:
     node = state.nodes.get(event.agent.node)
-    if node and node.agent == event.agent and (waiting := node.port_waits.pop(event.ticket, None)):
+    if (
+        node
+        and node.agent == event.agent
+        and (waiting := _take_wait(node, event.ticket, "releasing"))
+    ):
         _released(state, waiting.gathering)
 
 
@@ -96,6 +100,12 @@ def on_agent_change(state: CoordinatorState, node: NodeRecord) -> None:
             _released(state, participant.gathering)
         else:
             _ask_for_port(state, participant)
+
+
+def _take_wait(node: NodeRecord, ticket: str, stage: str) -> Participant | None:
+    """An agent's answer may be for an earlier arrival with the same ticket."""
+    waiting = node.port_waits.get(ticket)
+    return node.port_waits.pop(ticket) if waiting and waiting.stage == stage else None
 
 
 def _ask_for_port(state: CoordinatorState, participant: Participant) -> None:

@@ -9,7 +9,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
-from raymesh.errors import RaymeshError
+from raymesh.errors import RaymeshError, TransportError
 from raymesh.transport._net.address import Address
 from raymesh.transport._publishing import requests
 from raymesh.transport._publishing.evacuation import Evacuation
@@ -98,8 +98,11 @@ class Directory:
 
     def on_generation(self, group: str, generation: int, members: Collection[Address]) -> None:
         self.meetings.on_generation(group, generation, {each.id for each in members})
+        self._evacuation.handed_over.difference_update(each.id for each in members)
         for key in self._keys.values():
             key.replaced |= key.loss is not None and key.loss.group == group
+            if key.newest and key.newest.stand_ins:
+                self._unsettled[key] = None
         self._resume()
 
     def on_returned(self, member: Address, generation: int) -> None:
@@ -120,6 +123,7 @@ class Directory:
                 self._unsettled[key] = None
         if ticket is not None:
             self._handing_over[ticket] = members
+            self._evacuation.handed_over.update(members)
             self.tick()
 
     @property
@@ -225,6 +229,9 @@ class Directory:
         """A second step, so that a rank that has died since it proposed is waited for in vain."""
         arrivals = meeting.gather(request.round.rank, 1, request)
         if 1 not in meeting.results:
+            for holder in (each.part.holding.holder for each in arrivals):
+                if holder.id in self._evacuation.handed_over:
+                    raise TransportError(f"{holder} can't publish, since it is leaving its node")
             meeting.results[1] = self._add_version(key, meeting, arrivals)
             key.announced = {s: a for s, a in key.announced.items() if a[0] > key.number - 8}
             key.announced |= meeting.results[1]

@@ -23,15 +23,19 @@ class Evacuation:
     ) -> None:
         """`staying` gives the members that a group is going to keep."""
         self.leaving: set[str] = set()
+        self.handed_over: set[str] = set()
+        """Those that may publish no more, or their newest version would go with them."""
         self._post, self._staying = post, staying
         self._takeovers: dict[KeyRecord, _Takeovers] = {}
 
     def start(self, key: KeyRecord) -> bool:
-        """Returns whether a part is still with a member that leaves."""
+        """Returns whether it has to be called again."""
         version, takeovers = key.newest, self._takeovers.get(key)
         if takeovers and takeovers.running and not (version and version.number == takeovers.number):
             return True
-        ranks = version.held_by(self.leaving) if version else []
+        urgent = version.held_by(self.leaving) if version else []
+        # A reader only stands in until the publisher's group has a member that stays.
+        ranks = sorted({*urgent, *version.held_by(version.stand_ins)}) if version else []
         if version is None or not ranks:
             if takeovers and not takeovers.running:
                 del self._takeovers[key]
@@ -40,14 +44,18 @@ class Evacuation:
             takeovers = self._takeovers[key] = _Takeovers(version.number)
         if ranks := [rank for rank in ranks if rank not in takeovers.running]:
             own = [m for m in self._staying(version.publisher.group) if m not in self.leaving]
-            members = own or sorted(key.readers.keys() - self.leaving)
+            readers = sorted(key.readers.keys() - self.leaving)
         for rank in ranks:
-            in_turn = (members[(rank + step) % len(members)] for step in range(len(members)))
+            in_turn = (
+                members[(rank + step) % len(members)]
+                for members in ((own, readers) if rank in urgent else (own,))
+                for step in range(len(members))
+            )
             if member := next((m for m in in_turn if (rank, m) not in takeovers.failed), None):
                 takeovers.running[rank] = member
                 key.users.add(member)
                 self._post(member, TakeOver(key.name, version.number, rank, version.parts[rank]))
-        return True
+        return bool(urgent or takeovers.running)
 
     def end(self, key: KeyRecord, member: str, end: EndTakeover) -> bool:
         """Returns whether the copy is listed."""
@@ -71,6 +79,7 @@ class Evacuation:
 
     def on_lost(self, member: str) -> None:
         self.leaving.discard(member)
+        self.handed_over.discard(member)
         for takeovers in self._takeovers.values():
             if member in takeovers.running.values():
                 takeovers.running = {r: m for r, m in takeovers.running.items() if m != member}

@@ -73,6 +73,8 @@ class VersionRecord:
     def __post_init__(self) -> None:
         self.publisher = self.parts[0].holding.holder
         self.publishers = {part.holding.holder.id: part.holding.holder for part in self.parts}
+        self.stand_ins: set[str] = set()
+        """The members of other groups that have taken a part over."""
         self._ranks = {part.holding.holder.id: [rank] for rank, part in enumerate(self.parts)}
         """By member, the parts that it has held."""
         self._former: dict[int, list[Holding]] = {}
@@ -111,6 +113,8 @@ class VersionRecord:
         if self.lost.pop(rank, None) is None:
             self._former.setdefault(rank, []).append(self.parts[rank].holding)
         self._ranks.setdefault(holding.holder.id, []).append(rank)
+        if holding.holder.group != self.publisher.group:
+            self.stand_ins.add(holding.holder.id)
         self._relist(rank, holding)
 
     def describe(self, host: str, unreachable: Collection[str]) -> Located:

@@ -180,7 +180,7 @@ def test_a_long_transfer_is_no_stall_while_it_moves_or_waits_for_threads(ends, m
     assert receiving.result(WAIT).all() and sending.result(WAIT) is None
     monkeypatch.setattr(shm, "_SLOTS_IN_A_TURN", 1)
     monkeypatch.setattr(shm, "gather", lambda *args: time.sleep(0.02) or gather(*args))
-    assert len(ends.pass_on([block(1, 16_000) for _ in range(1500)])) == 1500
+    assert len(ends.pass_on([block(1, 16_000) for _ in range(9000)])) == 9000
     assert ends.route().transport == "shm"
 
 

@@ -2,7 +2,7 @@
 
 import numpy
 import pytest
-from local_mesh import publish_together
+from local_mesh import LocalMember, publish_together
 from waiting import WAIT, until
 
 from raymesh import MemberLostError, Slice, TransportError
@@ -27,9 +27,12 @@ def hand_over(mesh, *leavers):
 def test_the_newest_version_is_whole_without_the_leaver(local_mesh, host, planned):
     ranks, (reader,) = local_mesh.group("a", host), local_mesh.group("c")
     publish(ranks)
-    hand_over(local_mesh, ranks[1])
+    local_mesh.run(lambda: local_mesh.directory.evacuate([ranks[1].id]))
+    until(lambda: len(ranks[0].segments()) == 2)
     publish(ranks, 5)
     hand_over(local_mesh, ranks[1])
+    with pytest.raises(TransportError, match="leaving its node"):
+        ranks[1].publish("w", WHOLE).result(WAIT)
     local_mesh.lose(ranks[1], shrinking=planned)
     for me in (reader, ranks[0]):
         got = me.fetch("w").result(WAIT)
@@ -52,12 +55,42 @@ def test_a_reader_takes_over_if_the_whole_group_leaves_and_hands_on_in_turn(loca
     assert waiting.result(WAIT).value == 2
 
 
+def test_a_reader_stands_in_only_until_the_group_has_a_replacement(local_mesh):
+    (leaver,), (reader, late) = local_mesh.group("a"), local_mesh.group("b", "c")
+    leaver.publish("w", WHOLE).result(WAIT)
+    reader.fetch("w").result(WAIT)
+    until(lambda: local_mesh.directory._keys["w"].readers)
+    hand_over(local_mesh, leaver)
+    local_mesh.lose(leaver, shrinking=True)
+    group = leaver.address.group
+    replacement = LocalMember(local_mesh, group, 0, 1, "d")
+    local_mesh.run(lambda: local_mesh.directory.on_generation(group, 1, [replacement.address]))
+    until(
+        lambda: (
+            replacement.id in local_mesh.run(lambda: [*local_mesh.directory.report()])[0].holders
+        )
+    )
+    local_mesh.lose(reader)
+    assert (late.fetch("w").result(WAIT).value == WHOLE).all()
+
+
 def test_the_leaver_serves_again_if_its_successor_dies_first(local_mesh):
     (leaver, successor), (reader,) = local_mesh.group("a", "b"), local_mesh.group("c")
     leaver.publish("w", WHOLE).result(WAIT)
     hand_over(local_mesh, leaver)
     local_mesh.lose(successor)
     assert (reader.fetch("w").result(WAIT).value == WHOLE).all()
+
+
+def test_a_reader_takes_over_if_the_groups_own_member_cant(local_mesh, monkeypatch):
+    (leaver, other), (reader,) = local_mesh.group("a", "b"), local_mesh.group("c")
+    monkeypatch.setattr(other.service.state.store, "allocate", lambda *_: bytearray(2**62))
+    leaver.publish("w", {"w": WHOLE}).result(WAIT)
+    reader.fetch("w", into={}, partial=True).result(WAIT)
+    until(lambda: local_mesh.directory._keys["w"].readers)
+    hand_over(local_mesh, leaver)
+    local_mesh.lose(leaver, shrinking=True)
+    assert (reader.fetch("w").result(WAIT).value["w"] == WHOLE).all()
 
 
 def test_a_copy_that_fails_holds_nobody_up_and_readers_hear_of_the_loss(
