@@ -84,7 +84,7 @@ class Coordinator:
     # Drivers
 
     async def attach(self, arrival: messages.DriverArrival) -> bytes | None:
-        """The mesh's secret, or `None` if its last driver has just left."""
+        """The mesh's secret, or `None` if its last driver has just left or this one is lost."""
         return self._secret if await self._ask(arrival) else None
 
     async def hold(self) -> None:

@@ -136,7 +136,7 @@ class Session:
                 scheduling_strategy="DEFAULT",
             ).remote(self.settings, shared)
             self.coordinator = CoordinatorLink(actor, name)
-            answer = self.coordinator.submit(CoordinatorApi.attach, self._arrival())
+            answer = self.coordinator.submit(CoordinatorApi.attach, self._arrival(is_first=True))
             try:
                 with waiting(f"the coordinator of {name!r} to start", self.log):
                     secret = answer.future().result(deadline - time.monotonic())
@@ -153,10 +153,10 @@ class Session:
             time.sleep(0.2)
         raise RaymeshError(f"the coordinator of {name!r} didn't start in {_ATTACH_SECONDS:g} s")
 
-    def _arrival(self) -> messages.DriverArrival:
+    def _arrival(self, *, is_first: bool) -> messages.DriverArrival:
         self._presence = self.coordinator.submit(CoordinatorApi.hold)
         description = f"pid {os.getpid()} on {socket.gethostname()}"
-        return messages.DriverArrival(self.id, description, self._presence)
+        return messages.DriverArrival(self.id, description, self._presence, is_first)
 
     async def _poll(self) -> None:
         try:
@@ -188,7 +188,7 @@ class Session:
             if isinstance(event, messages.SlotOffer) and event.lease in self.lease_holders:
                 self.lease_holders[event.lease].on_offer(event)
             elif isinstance(event, messages.PresenceLost):
-                self.coordinator.tell(CoordinatorApi.attach, self._arrival())
+                self.coordinator.tell(CoordinatorApi.attach, self._arrival(is_first=False))
             elif isinstance(event, messages.Refusal) and event.lease in self.lease_holders:
                 self.tasks.start(self.lease_holders[event.lease].close(event.error))
             elif isinstance(event, messages.Loss):

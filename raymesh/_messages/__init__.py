@@ -38,6 +38,7 @@ class DriverArrival:
     description: str
     presence: Any
     """A reference that the driver owns and that never resolves, so it fails at its death."""
+    is_first: bool
 
 
 @dataclass(frozen=True)

@@ -16,6 +16,21 @@ def test_histories_keep_the_rules_and_settle(first):
     assert all(run_history(seed) for seed in range(first, first + 50))
 
 
+RARE = {
+    "a driver that was given up attaches again": 4682,
+    "a rendezvous waits for a hung agent on a draining node": 19999,
+    "a placement shows that a stranger is elsewhere": 43283,
+    "a stranger is on a draining node": 64056,
+    "a publisher dies before its roster arrives": 43631,
+}
+"""A change to what the simulator draws gives these seeds other histories."""
+
+
+@pytest.mark.parametrize("case", RARE)
+def test_a_rare_history_keeps_the_rules_and_settles(case):
+    assert run_history(RARE[case])
+
+
 def test_a_seed_gives_the_same_history_again():
     def told(seed):
         history = History(seed)

@@ -59,7 +59,9 @@ class Checks:
     def _was_disturbed(self, slot):
         nodes = [slot[2]]
         if group := self.ray.groups.get(slot[0]):
-            nodes = [node and node.id for node in group.nodes]
+            if group.has_lost_a_node and group.request.strategy == "STRICT_SPREAD":
+                return True  # Ray may have moved that bundle next to one of the group's extras.
+            nodes += [node and node.id for node in group.nodes]
         return any(node is None or self.ray.nodes[node].was_disturbed for node in nodes)
 
     def _shrink(self, victim, taker):

@@ -3,12 +3,14 @@
 from collections import Counter
 from dataclasses import replace
 
+from ray._private.label_utils import validate_label_selector
+from simulator.processes import Process
+
 from raymesh import RaymeshError
 from raymesh import _messages as messages
 from raymesh._control.core import events, instructions
 from raymesh._scaling.scale import size_step
 from raymesh.transport._facade import Address
-from simulator.processes import Process
 
 
 class Drivers:
@@ -60,7 +62,7 @@ class SimulatedDriver:
         self.id = f"driver{next(self.world.numbers)}"
         self.groups, self.alive, self.attached = {}, True, False
         self.paused_until = self._delivered_at = 0.0
-        self._attach()
+        self._attach(is_first=True)
         self._renew()
 
     def spawn(self, scale, safe_point_interval):
@@ -85,14 +87,19 @@ class SimulatedDriver:
     def close(self):
         self.world.ask(events.Detach(self.id), lambda _: self.die(), repeatable=True)
 
-    def _attach(self):
+    def _attach(self, is_first):
         self.presence = Process(self.world)
-        arrival = messages.DriverArrival(self.id, self.id, self.presence)
-        self.world.ask(arrival, lambda accepted: setattr(self, "attached", accepted))
+        arrival = messages.DriverArrival(self.id, self.id, self.presence, is_first)
+        self.world.ask(arrival, self._on_attached)
+
+    def _on_attached(self, accepted):
+        self.attached |= accepted
 
     def _renew(self):
         if self.alive:
             if self.world.now >= self.paused_until:
+                if self.attached and self.id not in self.models.mailboxes:
+                    return self.die()  # Its long poll says that it was given up.
                 safe_points = {key: group.safe_points for key, group in self.groups.items()}
                 self.world.tell(messages.Renewal(self.id, safe_points))
             self.world.after(messages.RENEW_INTERVAL, self._renew)
@@ -105,9 +112,13 @@ class SimulatedDriver:
                 if (member := self.models.members[key]).group.driver is self:
                     member.lose(planned=event.planned)
         elif isinstance(event, messages.PresenceLost):
-            self._attach()
+            self._attach(is_first=False)
         elif group := self.groups.get(event.lease):
-            group.close() if isinstance(event, messages.Refusal) else group.on_offer(event)
+            if isinstance(event, messages.Refusal):
+                assert validate_label_selector(group.scale.labels), "a valid Scale is refused"
+                group.close()
+            else:
+                group.on_offer(event)
 
 
 class SimulatedMembership:

@@ -1,15 +1,16 @@
 """One history for each seed: a small cluster, things that happen to it, and the checks."""
 
-from raymesh import Scale, TpuSlice
-from raymesh._control.core import events, instructions
-from raymesh._control.core.nodes import HEAD
-from raymesh._scaling.nodes import SLICE_NAME
 from simulator import checks
 from simulator.calls import Calls
 from simulator.drivers import Drivers
 from simulator.processes import Processes
 from simulator.ray_model import RayModel
 from simulator.world import World
+
+from raymesh import Scale, TpuSlice
+from raymesh._control.core import events, instructions
+from raymesh._control.core.nodes import HEAD
+from raymesh._scaling.nodes import SLICE_NAME
 
 _SLICE = TpuSlice("v7x", "2x2x2")
 _LONGEST_GRACE = 4.0
@@ -88,6 +89,7 @@ class History:
     def _settle(self):
         world = self.world
         world.lateness = 0.0
+        self._disturb(self.ray.thread_free_at - world.now)
         while self.ray.strangers and self.chance.random() < 0.9:
             self.ray.remove_stranger(0)
         for group in self.drivers.groups():
@@ -196,7 +198,7 @@ class History:
         if node := self._worker():
             seconds = self.chance.choice((3, 13, 20))
             self.ray.freeze(node, seconds)
-            self._disturb(seconds)
+            self._disturb(seconds + 16 * any(each.stopped for each in node.processes))
             return node.id, seconds
 
     def drain_node(self):
@@ -218,7 +220,7 @@ class History:
         if (node := self._worker()) and (process := self._any([*node.processes])):
             process.stopped = node.was_disturbed = True
             is_starting = process in self.processes.agents.values() and not process.has_answered
-            self._disturb(78 if is_starting else 16)
+            self._disturb((78 if is_starting else 16) + 20 * (node.condition == "frozen"))
             return node.id, process.pid
 
     def remove_placement_group(self):

@@ -7,6 +7,8 @@ that fits. A dead node's bundles are placed again without a word.
 
 from collections import Counter
 
+from ray._private.label_utils import validate_label_selector
+
 from raymesh._control.core import events, instructions
 from raymesh._control.core.nodes import is_quiet
 from raymesh._scaling.nodes import NODE_ID, NodeResources, rule_values
@@ -48,7 +50,7 @@ class SimulatedGroup:
         self.id, self.request = key, request
         self.nodes = [None] * request.members
         self.actors = {}
-        self.was_placed = False
+        self.was_placed = self.has_lost_a_node = False
 
 
 class RayModel:
@@ -59,7 +61,7 @@ class RayModel:
         self._free = Counter()
         self._joined, self._died, self._drained = [], [], {}
         self._known = set()
-        self._thread_free_at = self._placer_free_at = 0.0
+        self.thread_free_at = self._placer_free_at = 0.0
         self._scheduling = self._reading = self._wants_read = False
         self._read_number = 0
         world.handlers |= {
@@ -130,19 +132,19 @@ class RayModel:
         for group in node.groups:
             if group.id in self.groups:
                 group.nodes = [None if each is node else each for each in group.nodes]
-                self._pending[group] = None
+                group.has_lost_a_node, self._pending[group] = True, None
         self._schedule_soon()
 
     # Placement groups
 
     def _in_turn(self, function, argument):
-        start = max(self._thread_free_at, self.world.now)
-        self._thread_free_at = start + (self.world.latency() if self.shuffles else _PLACING_SECONDS)
-        self.world.after(self._thread_free_at - self.world.now, function, argument)
+        start = max(self.thread_free_at, self.world.now)
+        self.thread_free_at = start + (self.world.latency() if self.shuffles else _PLACING_SECONDS)
+        self.world.after(self.thread_free_at - self.world.now, function, argument)
 
     def _create(self, create):
-        if any(" " in key for key, _ in create.request.selector):
-            return self.world.tell(events.BlockRefused(create.block, "ValueError: a bad label"))
+        if problem := validate_label_selector(dict(create.request.selector)):
+            return self.world.tell(events.BlockRefused(create.block, problem))
         group = self.groups[create.block] = SimulatedGroup(create.block, create.request)
         self._pending[group] = None
         self._schedule_soon()

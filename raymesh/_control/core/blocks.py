@@ -179,6 +179,7 @@ def _count_reserved(state: CoordinatorState, node: NodeRecord, block: Block, sig
     state.reserved_at = state.now
     for name, amount in block.request.bundle:
         node.reserved[name] += sign * amount
+        node.most_reserved[name] = max(node.most_reserved.get(name, 0), node.reserved[name])
         state.unreserved[name] -= sign * amount
     if not node.blocks or node.unused_since is not None:
         state.check_by(node, state.now)

@@ -19,7 +19,8 @@ class Capacity:
         """Those that are neither lost nor draining. Nobody can reserve more on a silent one.
 
         Ray only tells what is free in the whole cluster, so other people's share is spread over
-        the room that we haven't reserved.
+        the room that we haven't had. If it moved back into what we give up, leases would take turns
+        at being owed, and none would be served.
         """
         unplaced, unusable, nodes = dict(self._state.foreign), self._unusable(), []
         for key, node in self._state.nodes.items():
@@ -27,9 +28,9 @@ class Capacity:
                 continue
             facts, is_silent = node.facts, node.health == "silent"
             if unplaced or is_silent or key in unusable:
-                foreign = unusable[key]
+                foreign, ours = unusable[key], node.reserved if is_silent else node.most_reserved
                 for name in facts.resources if is_silent else list(unplaced):
-                    share = max(facts.resources.get(name, 0) - node.reserved.get(name, 0), 0)
+                    share = max(facts.resources.get(name, 0) - ours.get(name, 0), 0)
                     if not is_silent:
                         share = min(share, unplaced[name])
                         if (left := unplaced.pop(name) - share) > 0:
@@ -44,7 +45,9 @@ class Capacity:
         """The nodes that are unhealthy, or on which a lease holds TPUs."""
         holders = [lease for lease in self._state.leases.values() if lease.scale.tpu]
         blocks = [block for lease in holders for block in (*lease.kept, *lease.fresh)]
-        return {*self._state.unhealthy, *(node for block in blocks for node in block.nodes)}
+        # Ray gives a bundle that waits for a new node an empty id, which no selector may name.
+        held = (node for block in blocks for node in block.nodes if node)
+        return {*self._state.unhealthy, *held}
 
     def shortage(self, scale: Scale) -> str:
         if (name := (shape_of(scale), scale.min)) not in self._shortages:

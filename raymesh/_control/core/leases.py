@@ -25,8 +25,11 @@ _RECHECK_SECONDS = 0.5
 
 
 def attach(state: CoordinatorState, arrival: messages.DriverArrival) -> bool:
-    """`False` if the last driver has just left."""
-    if state.closing:
+    """`False` if the last driver has just left, or if this one was given up meanwhile.
+
+    With a new mailbox, it would never hear that its leases are gone.
+    """
+    if state.closing or not (arrival.is_first or arrival.driver in state.drivers):
         return False
     if (driver := state.drivers.get(arrival.driver)) is None:
         driver = state.drivers[arrival.driver] = DriverRecord(arrival.driver, arrival.description)

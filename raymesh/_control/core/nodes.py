@@ -144,7 +144,8 @@ def on_probe_answered(state: CoordinatorState, key: str) -> None:
     """A member's answer shows that the silence is the agent's and not the node's."""
     if (node := state.nodes.get(key)) and node.probing and node.health in ("alive", "silent"):
         node.heard_at, node.probing = state.now, False
-        if node.agent_pid is not None and not node.draining:
+        # A draining node gets no new agent, so a slow one stays until a rendezvous waits for it.
+        if node.agent_pid is not None and (node.port_waits or not node.draining):
             _stop_agent(state, node)
         check(state, node)
 
@@ -170,6 +171,8 @@ def _measure_foreign(state: CoordinatorState, event: NodesRead) -> None:
     foreign = {name: amount for name, amount in used.items() if amount > 0}
     if foreign != state.foreign or _has_lease_since(state, state.foreign_read_at):
         state.rebalance_by(state.now)
+    for node in state.nodes.values() if foreign != state.foreign else ():
+        node.most_reserved = dict(node.reserved)
     state.foreign, state.foreign_read_at = foreign, event.began
 
 

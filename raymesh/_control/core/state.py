@@ -44,6 +44,8 @@ class NodeRecord(Timed):
     blocks: dict["Block", dict[SlotId, None]] = field(default_factory=dict)
     """With their slots here."""
     reserved: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    most_reserved: dict[str, float] = field(default_factory=dict)
+    """Since other people's share of the cluster last changed. Theirs can't be in that room."""
     agent: AgentId | None = None
     agent_pid: int | None = None
     """Once the agent has answered."""

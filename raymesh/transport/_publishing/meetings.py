@@ -112,6 +112,9 @@ class MeetingTable:
         if ranks and member.id in ranks.members and ranks.loss is None:
             ranks.loss = lost_error(member, reason)
             self._check_group(member.group)
+        for meeting in self._of(member.group):  # Its call may have overtaken its roster.
+            if any(asked.member == member.id for asked in meeting.parked):
+                self.end(meeting, lost_error(member, reason))
 
     def on_returned(self, member: Address, generation: int) -> None:
         if (ranks := self._groups.get(member.group)) and ranks.generation == generation:
