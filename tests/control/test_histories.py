@@ -4,9 +4,15 @@ import inspect
 import textwrap
 
 import pytest
+from simulator import ray_model
+from simulator.drivers import Drivers
 from simulator.history import History, HistoryFailed, run_history
+from simulator.processes import Processes
+from simulator.world import World
 
+from raymesh import Scale
 from raymesh._control.core import blocks, leases, members, nodes, offers, rendezvous, scaler
+from raymesh._control.core.instructions import RemoveBlock
 from raymesh._scaling import allocate
 from raymesh.transport._publishing.versions import VersionRecord
 
@@ -69,3 +75,20 @@ def test_a_planted_bug_is_found_and_shown_with_its_seed_and_events(finding, monk
     with pytest.raises(HistoryFailed, match=rf"(?s)== .*-> .*seed \d+ failed .*({finding})"):
         for seed in range(1000):
             run_history(seed)
+
+
+def test_groups_wait_their_turn_when_ray_places_slowly(monkeypatch):
+    monkeypatch.setattr(ray_model, "_PLACING_SECONDS", 0.02)
+    world = World(seed=0)
+    ray = ray_model.RayModel(world, shuffles=False)
+    driver = Drivers(world, ray, Processes(world, ray)).add()
+    ray.add_node({"CPU": 0, nodes.HEAD: 1})
+    for _ in range(400):
+        ray.add_node({"CPU": 4})
+    world.run(3)
+    instructed = []
+    world.observers.append(lambda _, instructions: instructed.extend(instructions))
+    groups = [driver.spawn(Scale(5, 20), 1.0) for _ in range(80)]
+    world.run(60)
+    assert not [each for each in instructed if isinstance(each, RemoveBlock)]
+    assert [len(group.ranks) for group in groups] == [20] * 80

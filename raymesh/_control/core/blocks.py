@@ -48,6 +48,7 @@ def on_placed(state: CoordinatorState, event: BlockPlaced, *, confirmed: bool = 
     if not block.nodes:
         _stop_pending(block)
         lease.fresh[block], lease.progress_at = None, state.now
+        state.last_answer = int(block.id), state.now
     for bundle, before, node in moved:
         if before is not None:
             _remove_slot(state, block, (block.id, bundle, before))
@@ -65,7 +66,14 @@ def confirm_nodes(state: CoordinatorState) -> None:
             on_placed(state, BlockPlaced(block.id, placement_group, nodes), confirmed=True)
 
 
+def is_queued_behind(lease: Lease, number: int) -> bool:
+    """Whether it has requests pending, and made all of them after that block's."""
+    oldest = [int(next(iter(blocks)).id) for blocks in lease.pending.values() if blocks]
+    return number < min(oldest, default=0)
+
+
 def on_removed(state: CoordinatorState, key: str) -> None:
+    state.last_answer = int(key), state.now
     if key in state.removing:
         state.removing.remove(key)
         state.reserved_at = state.now

@@ -143,10 +143,18 @@ def _watch_progress(state: CoordinatorState, lease: Lease, grant: Grant, revokin
         state.rebalance_by(lease.held_back_until)
     elif not grant.owed:
         lease.times_held_back = 0
-    elif now < lease.progress_at + _OWED_TIMEOUT:
-        state.rebalance_by(lease.progress_at + _OWED_TIMEOUT)
+    elif now < (deadline := _waiting_since(state, lease) + _OWED_TIMEOUT):
+        state.rebalance_by(deadline)
     else:
         _hold_back(state, lease)
+
+
+def _waiting_since(state: CoordinatorState, lease: Lease) -> float:
+    """Time in Ray's queue doesn't count: withdrawing and asking again would only lengthen it."""
+    number, answered_at = state.last_answer
+    if blocks.is_queued_behind(lease, number):
+        lease.queued_at = answered_at
+    return max(lease.progress_at, lease.queued_at)
 
 
 def _hold_back(state: CoordinatorState, lease: Lease) -> None:

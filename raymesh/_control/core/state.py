@@ -141,6 +141,8 @@ class Lease(Timed):
     started_at: float | None = None
     considered_at: float = 0.0
     progress_at: float = 0.0
+    queued_at: float = -math.inf
+    """When Ray last answered a request that was ahead of all of this lease's."""
     waits_for_ray: bool = False
     """Whether it was owed slots at the last rebalancing, and only Ray stood in the way."""
     takes_from_others: bool = False
@@ -222,6 +224,8 @@ class CoordinatorState:
         self.unconfirmed: dict[Block, tuple[Any, tuple[str, ...], float]] = {}
         """Blocks that lie on a node which no reading has listed yet."""
         self.removing: set[str] = set()
+        self.last_answer = (0, -math.inf)
+        """The number of the block that Ray has last placed or removed, and when."""
 
         self.asked_for = Counter(("CPU", "GPU", "TPU"))
         """The names of resources."""
