@@ -15,14 +15,12 @@ from pathlib import Path
 from raymesh import Scale
 from raymesh._collector import collector_paused
 from raymesh._control.core import events
-from raymesh._control.core.nodes import HEAD
 from raymesh._messages import Renewal
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 
-from simulator.drivers import Drivers
-from simulator.processes import Processes
-from simulator.ray_model import DETECTION_SECONDS, RayModel
+from simulator.ray_model import DETECTION_SECONDS
+from simulator.uniform_cluster import start_uniform_cluster
 from simulator.world import World
 
 LAYOUTS = {
@@ -68,11 +66,7 @@ class Timer:
 
 def measure(nodes, layout):
     world = World(seed=0)
-    ray = RayModel(world, shuffles=False)
-    driver = Drivers(world, ray, Processes(world, ray)).add()
-    ray.add_node({"CPU": 0, HEAD: 1})
-    workers = [ray.add_node({"CPU": 4}) for _ in range(nodes + 1)]
-    world.run(3)
+    ray, driver, workers = start_uniform_cluster(world, nodes + 1)
     timer = Timer(world)
 
     def episode(seconds, is_over):

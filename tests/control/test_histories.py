@@ -5,9 +5,8 @@ import textwrap
 
 import pytest
 from simulator import ray_model
-from simulator.drivers import Drivers
 from simulator.history import History, HistoryFailed, run_history
-from simulator.processes import Processes
+from simulator.uniform_cluster import start_uniform_cluster
 from simulator.world import World
 
 from raymesh import Scale
@@ -80,12 +79,7 @@ def test_a_planted_bug_is_found_and_shown_with_its_seed_and_events(finding, monk
 def test_groups_wait_their_turn_when_ray_places_slowly(monkeypatch):
     monkeypatch.setattr(ray_model, "_PLACING_SECONDS", 0.02)
     world = World(seed=0)
-    ray = ray_model.RayModel(world, shuffles=False)
-    driver = Drivers(world, ray, Processes(world, ray)).add()
-    ray.add_node({"CPU": 0, nodes.HEAD: 1})
-    for _ in range(400):
-        ray.add_node({"CPU": 4})
-    world.run(3)
+    _, driver, _ = start_uniform_cluster(world, 400)
     instructed = []
     world.observers.append(lambda _, instructions: instructed.extend(instructions))
     groups = [driver.spawn(Scale(5, 20), 1.0) for _ in range(80)]
