@@ -158,7 +158,8 @@ def test_doctor_passes_a_healthy_cluster(mesh):
         return
     assert_has_the_fields_of("doctor-v1", json.loads(result.stdout))
     others = {name: each["outcome"] for name, each in checks.items() if each["outcome"] != "passed"}
-    assert others == {"transport-nccl": "skipped", "transport-nixl-gpu": "skipped"}
+    on_gpus = ["transport-nccl", "transport-cuda_ipc", "transport-nixl-gpu"]
+    assert others == dict.fromkeys(on_gpus, "skipped")
     assert "dpctl counts 2 Intel" in checks["nodes"]["detail"]
     distinct, spread = checks["distinct-gpus"]["probes"], checks["gpu-spread"]["probes"]
     assert len({(probe["node_id"], *probe["ids"]) for probe in distinct}) == 6

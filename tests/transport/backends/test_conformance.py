@@ -42,6 +42,12 @@ class TestNixlCuda(Conformance):
 
 
 @pytest.mark.cuda
+class TestCudaIpc(Conformance):
+    transport = lookup("cuda_ipc")
+    device = "cuda"
+
+
+@pytest.mark.cuda
 class TestNccl(Conformance):
     transport = lookup("nccl")
     device = "cuda"
