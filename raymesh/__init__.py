@@ -17,12 +17,14 @@ if TYPE_CHECKING:
     from raymesh import lightgbm as lightgbm
     from raymesh import testing as testing
     from raymesh import transport as transport
+    from raymesh._as_completed import as_completed
     from raymesh._bench.result import BenchResult
     from raymesh._bench.run import bench
     from raymesh._driver.group import Group
     from raymesh._driver.mesh import Mesh, start
     from raymesh._future import Future
     from raymesh._member.context import Context, context
+    from raymesh._member.each import each
     from raymesh._member.handle import Member
     from raymesh._member.publishing import Published
     from raymesh._scaling.scale import Scale, TpuSlice
@@ -49,8 +51,10 @@ __all__ = [
     "Status",
     "TpuSlice",
     "TransportError",
+    "as_completed",
     "bench",
     "context",
+    "each",
     "start",
 ]
 
@@ -70,6 +74,8 @@ _HOMES = {
     "Status": "_status",
     "TpuSlice": "_scaling.scale",
     "BenchResult": "_bench.result",
+    "as_completed": "_as_completed",
+    "each": "_member.each",
     "bench": "_bench.run",
     "context": "_member.context",
     "start": "_driver.mesh",

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 from raymesh import _fork
 from raymesh._event_loop import on_loop, refuse_to_block, running_loop, wake
 from raymesh._log import Log
+from raymesh._public_names import public
 
 T = TypeVar("T")
 
@@ -30,6 +31,7 @@ Phrase = str | tuple[Any, ...]
 """Text, or a format string and its arguments, which is cheaper where it is rarely read."""
 
 
+@public
 class Future(Coroutine[Any, Any, T]):
     """An operation that has already started: `await` it, or call `result()` from plain code."""
 
@@ -51,13 +53,13 @@ class Future(Coroutine[Any, Any, T]):
 
     def result(self, timeout: float | None = None) -> T:
         """Block until the operation ends. A time-out leaves it running; Ctrl-C cancels it."""
-        if self._state is _PENDING:
-            _fork.refuse_in_child(self._depth)
-            refuse_to_block("result() would block the event loop that it waits on: await instead")
-            self._block(timeout)
-        if self._state is _CANCELLED:
-            raise concurrent.futures.CancelledError
+        self._wait("result", timeout)
         return self._unwrap()
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        """Block as `result` does, and give the error that it would raise, or `None`."""
+        self._wait("exception", timeout)
+        return failure_in(ignore_failure(self))
 
     def cancel(self) -> bool:
         """Cancel the operation, unless it has ended. Returns whether it is now cancelled."""
@@ -116,6 +118,16 @@ class Future(Coroutine[Any, Any, T]):
     def __del__(self) -> None:
         if self._state is _FAILED and not self._retrieved:
             (self._log or Log()).warning("a failure was never retrieved", error=str(self._outcome))
+
+    def _wait(self, method: str, timeout: float | None) -> None:
+        if self._state is _PENDING:
+            _fork.refuse_in_child(self._depth)
+            refuse_to_block(
+                f"{method}() would block the event loop that it waits on: await instead"
+            )
+            self._block(timeout)
+        if self._state is _CANCELLED:
+            raise concurrent.futures.CancelledError
 
     def _settle(self, state: str, outcome: Any, first: Callable[[], object] | None = None) -> bool:
         if self._before_end is not None:
@@ -225,6 +237,12 @@ def before_end(future: Future[Any], callback: Callable[[], object]) -> None:
 def before_wait(future: Future[Any], callback: Callable[[Future[Any]], object]) -> None:
     """An `await` first calls this, which may end the future and so save it the wait."""
     future._before_wait = callback
+
+
+def remove_done_callback(future: Future[T], callback: Callable[[Future[T]], object]) -> None:
+    with _lock:
+        if callback in future._callbacks:
+            future._callbacks.remove(callback)
 
 
 def has_failed(future: Future[Any]) -> bool:

@@ -5,6 +5,8 @@ import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from raymesh._public_names import public
+
 _SHOWN_DECISIONS = 15
 _SHOWN_MEMBERS = 6
 
@@ -86,6 +88,14 @@ class KeyStatus:
 
 
 @dataclass(frozen=True)
+class QueueStatus:
+    name: str
+    puts: int
+    """How many are pending, and so for `takes`."""
+    takes: int
+
+
+@dataclass(frozen=True)
 class DecisionStatus:
     time: float
     """Seconds since the epoch."""
@@ -95,6 +105,7 @@ class DecisionStatus:
     reason: str
 
 
+@public
 @dataclass(frozen=True)
 class Status:
     """A snapshot of a mesh."""
@@ -107,6 +118,7 @@ class Status:
     routes: tuple[RouteStatus, ...]
     decisions: tuple[DecisionStatus, ...]
     published: tuple[KeyStatus, ...] = ()
+    queues: tuple[QueueStatus, ...] = ()
 
     @property
     def members(self) -> tuple[MemberStatus, ...]:
@@ -140,6 +152,7 @@ class Status:
         yield "Leases", [_LEASE_COLUMNS, *map(_lease_row, self.leases)]
         yield "Routes", [_ROUTE_COLUMNS, *map(_route_row, self.routes)]
         yield "Published", [_KEY_COLUMNS, *map(_key_row, self.published)]
+        yield "Queues", [_QUEUE_COLUMNS, *((q.name, q.puts, q.takes) for q in self.queues)]
         recent = sorted(self.decisions, key=lambda decision: decision.time)[-_SHOWN_DECISIONS:]
         yield "Recent decisions", [_DECISION_COLUMNS, *map(_decision_row, recent)]
 
@@ -170,6 +183,7 @@ _LEASE_COLUMNS = (
 )
 _ROUTE_COLUMNS = ("from", "to", "transport", "moved", "rejected")
 _KEY_COLUMNS = ("key", "version", "size", "holders", "readers", "versions behind")
+_QUEUE_COLUMNS = ("queue", "waiting puts", "waiting takes")
 _DECISION_COLUMNS = ("time", "subject", "action", "reason")
 
 

@@ -27,6 +27,44 @@ def forever():
     return future, stopped
 
 
+def test_exception_gives_what_result_would_raise():
+    failed, finished, pending = Future(), Future(), Future()
+    fail(failed, error := ValueError())
+    finish(finished, 1)
+    assert failed.exception() is error and finished.exception() is None
+    with pytest.raises(TimeoutError):
+        pending.exception(0)
+    pending.cancel()
+    with pytest.raises(concurrent.futures.CancelledError):
+        pending.exception()
+
+
+def test_as_completed_yields_each_future_once_as_it_ends():
+    first, second, third, never = (Future() for _ in range(4))
+    third.cancel()
+    ending = raymesh.as_completed([first, second, first, third])
+    threading.Timer(0.01, lambda: [finish(second, 2), finish(first, 1)]).start()
+    assert list(ending) == [third, second, first]
+    ending = raymesh.as_completed([never, first], timeout=0)
+    assert next(ending) is first
+    with pytest.raises(TimeoutError, match="1 of 2 futures"):
+        next(ending)
+    del ending
+    assert not never.done() and not never._callbacks
+    for wrong in (never, [3], None):
+        with pytest.raises(raymesh.ConfigError, match="as_completed takes"):
+            raymesh.as_completed(wrong)
+
+
+async def test_as_completed_works_with_async_for_and_cancels_nothing():
+    soon, never = Future(), Future()
+    asyncio.get_running_loop().call_soon(finish, soon, 1)
+    assert [await each async for each in raymesh.as_completed([soon])] == [1]
+    with pytest.raises(TimeoutError, match="1 of 1 futures"):
+        await anext(raymesh.as_completed([never], timeout=0.01))
+    assert not never.done()
+
+
 def test_a_timeout_of_result_leaves_the_operation_running():
     future, stopped = forever()
     with pytest.raises(TimeoutError):

@@ -23,6 +23,8 @@ PROTOCOLS = {
     *("__enter__", "__exit__", "__aenter__", "__aexit__", "__await__", "__aiter__", "__iter__"),
     *("__len__", "__getitem__", "__contains__", "__call__", "_repr_html_"),
 }
+SOURCES = [ast.parse(path.read_text()) for path in ROOT.glob("raymesh/**/*.py")]
+CLASSES = [node for source in SOURCES for node in source.body if isinstance(node, ast.ClassDef)]
 
 
 def signature(function):
@@ -35,12 +37,17 @@ def own_bases(cls):
     return [base for base in cls.__mro__ if base.__module__.startswith("raymesh")]
 
 
+def definition(cls):
+    """`inspect` would look for it in the module of its public name."""
+    return next(node for node in CLASSES if node.name == cls.__name__)
+
+
 def attributes(cls):
     """Those of the class, those that it only declares, and those that its constructor sets."""
     for base in own_bases(cls):
         yield from vars(base)
         yield from inspect.get_annotations(base)
-        for node in ast.walk(ast.parse(inspect.getsource(base))):
+        for node in ast.walk(definition(base)):
             if isinstance(node, ast.Attribute) and isinstance(node.ctx, ast.Store):
                 yield from [node.attr] * (ast.unparse(node.value) == "self")
 

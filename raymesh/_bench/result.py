@@ -6,11 +6,13 @@ from dataclasses import asdict, dataclass, fields
 
 from raymesh._bench.plot import plot
 from raymesh._bench.row import Row
+from raymesh._public_names import public
 from raymesh.errors import ConfigError
 
 _FORMAT_VERSION = 1
 
 
+@public
 @dataclass(frozen=True, repr=False)
 class BenchResult:
     """`notes` say what was left out and why, and `machine` describes the driver's."""

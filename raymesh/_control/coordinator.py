@@ -32,13 +32,14 @@ from raymesh._control.core.step import step
 from raymesh._control.mailboxes import Mailboxes
 from raymesh._control.node_reader import NodeReader
 from raymesh._control.placement_groups import PlacementGroups
+from raymesh._control.queue_endpoint import QueueEndpoint
 from raymesh._event_loop import Signal
 from raymesh._log import Log
 from raymesh._messages.api import CoordinatorApi
 from raymesh._status import DecisionStatus, Status
 from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
-from raymesh.transport._facade import Negotiation, Route, negotiate
+from raymesh.transport._facade import Address, Negotiation, Route, negotiate
 
 _LONGEST_STEP = 2.0
 _AGENT_START_SECONDS = 5.0
@@ -75,6 +76,7 @@ class Coordinator:
         self._groups = PlacementGroups(self._tasks, self._step)
         self._actors = ActorCalls(settings.mesh, self._secret, self._tasks, self._step)
         self._reader = NodeReader(self._log)
+        self._queues: QueueEndpoint | None = None
         self._tasks.start(self._reader.run(self._now, lambda: is_quiet(self._state), self._step))
         self._tasks.start(self._scale())
 
@@ -159,6 +161,10 @@ class Coordinator:
     async def leave_rendezvous(self, ticket: str) -> None:
         self._step(events.RendezvousLeft(ticket))
 
+    async def queue_address(self) -> Address:
+        self._queues = self._queues or QueueEndpoint(self._secret, self._log, self._step)
+        return self._queues.address
+
     async def publishing(self, request: bytes) -> bytes:
         return pickle.dumps(await self._ask(events.DirectoryRequest(*pickle.loads(request))))
 
@@ -193,6 +199,12 @@ class Coordinator:
             case instructions.Respond(ticket, outcome, after):
                 if (answer := self._answers.get(ticket)) and not answer.done():
                     answer.set_result((outcome, after))
+            case instructions.TellMember():
+                assert self._queues is not None
+                self._queues.tell(instruction)
+            case instructions.PostToAll(messages.Loss() as loss) if self._queues:
+                self._queues.forget(loss)
+                self._mailboxes.carry_out(instruction)
             case instructions.WakeAt():
                 self._rescheduled.fire()
             case instructions.ReadNodes():

@@ -9,6 +9,7 @@ from raymesh._driver.member_actor import MemberActor, first_cause
 from raymesh._driver.session import Session
 from raymesh._future import Future, fail, finish
 from raymesh._log import Log
+from raymesh._member.each import by_rank
 from raymesh._messages import Roster
 from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
@@ -37,7 +38,7 @@ class Generation:
 
     def call(
         self,
-        fn: Callable[..., Any],
+        fn: Callable[..., Any] | str,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         loss_timeout: float,
@@ -49,9 +50,13 @@ class Generation:
         if refusal := self._refusal():
             fail(outcome, refusal)
             return outcome
-        packed = self._callees[0].pack(fn, args, kwargs)
-        packed = packed._replace(shared=f"{self.number}.{next(self._numbers)}")
-        calls = [callee.call(packed, watched) for callee in self._callees]
+        pack, size = self._callees[0].pack, len(self._callees)
+        packs = [pack(fn, *arguments) for arguments in by_rank(args, kwargs, size)]
+        shared = f"{self.number}.{next(self._numbers)}"
+        calls = [
+            callee.call(packed._replace(shared=shared), watched)
+            for callee, packed in zip(self._callees, itertools.cycle(packs))
+        ]
         futures = [future for future, _ in calls]
         finished, failed = itertools.count(1), itertools.count()
 

@@ -1,20 +1,23 @@
 """The user's handle on one generation of a group."""
 
 import weakref
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Iterator
 from typing import Any, TypeVar, overload
 
 from raymesh._driver.generation import Generation
 from raymesh._driver.loop import driver_tasks
+from raymesh._driver.map_results import MapResults
 from raymesh._driver.member_actor import LOSS_TIMEOUT
 from raymesh._driver.supervisor import GroupSupervisor
 from raymesh._event_loop import refuse_to_block
 from raymesh._future import Future
 from raymesh._member.handle import Member
+from raymesh._public_names import public
 
 T = TypeVar("T")
 
 
+@public
 class Group:
     """The members of one generation, in rank order. It never changes; `refresh` gives the next."""
 
@@ -39,13 +42,37 @@ class Group:
     @overload
     def call(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[list[T]]: ...
 
-    def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[list[Any]]:
-        """Call `fn(instance, *args, **kwargs)` on each member. Results are in rank order."""
+    @overload
+    def call(self, fn: str, /, *args: Any, **kwargs: Any) -> Future[list[Any]]: ...
+
+    def call(self, fn: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Future[list[Any]]:
+        """Call `fn(instance, *args, **kwargs)`, or the method of that name, on each member.
+
+        Results are in rank order. An argument of `raymesh.each` gives each rank its own value.
+        """
         return self._generation.call(fn, args, kwargs, LOSS_TIMEOUT)
+
+    def map(
+        self,
+        fn: Callable[..., Any] | str,
+        items: Iterable[Any] | AsyncIterable[Any],
+        *,
+        ordered: bool = True,
+        max_failures: int = 3,
+    ) -> MapResults:
+        """Yield `fn(instance, item)` for each item, from whichever member is free.
+
+        A lost member's item goes to another, up to `max_failures` times.
+        """
+        return MapResults(self._supervisor, fn, items, ordered, max_failures)
 
     def refresh(self) -> Future["Group"]:
         """Replace the lost and apply a pending resize. Gives this group if nothing changed."""
-        return self._supervisor.session.launch(group_of(self._supervisor, self._supervisor.refresh))
+        supervisor = self._supervisor
+        supervisor.note_refresh(
+            refresh := supervisor.session.launch(group_of(supervisor, supervisor.refresh))
+        )
+        return refresh
 
     def close(self) -> None:
         """Stop the members of every generation, and free their resources."""

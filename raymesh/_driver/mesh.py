@@ -26,6 +26,7 @@ from raymesh._future import Future
 from raymesh._member.attempt import RunInstance
 from raymesh._member.call_runner import refuse_generator
 from raymesh._messages import Settings
+from raymesh._public_names import public
 from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh._status import Status
 from raymesh.errors import ConfigError
@@ -87,6 +88,7 @@ def start(
     return mesh
 
 
+@public
 class Mesh:
     """A driver's handle on a coordinator and its agents."""
 

@@ -23,6 +23,7 @@ from raymesh._driver.member_actor import (
 )
 from raymesh._driver.session import Session
 from raymesh._driver.stuck import may_continue, silent, stays_stuck
+from raymesh._event_loop import on_loop
 from raymesh._future import FINISHED, Future, all_of, shield, until_ended, waiting
 from raymesh._messages.api import CoordinatorApi, MemberApi
 from raymesh._scaling.scale import (
@@ -71,6 +72,27 @@ class GroupSupervisor:
         self._tasks = TaskOwner(session.loop, self._on_task_error)
         self._advancing: Future[Any] = FINISHED
         self._closing: Future[None] | None = None
+        self.refreshes: set[Future[Any]] = set()
+        """Those that the user has started, and that haven't ended."""
+        self.followers: set[Callable[[], None]] = set()
+        """Each is called on the loop after a refresh, and when the group closes."""
+
+    @property
+    def current(self) -> Generation:
+        assert self._current is not None
+        return self._current
+
+    def note_refresh(self, refresh: Future[Any]) -> None:
+        def on_end(_: object) -> None:
+            self.refreshes.discard(refresh)
+            on_loop(self.session.loop, self._tell_followers)
+
+        self.refreshes.add(refresh)
+        refresh.add_done_callback(on_end)
+
+    def _tell_followers(self) -> None:
+        for follower in list(self.followers):
+            follower()
 
     async def start(self) -> Generation:
         self.session.lease_holders[self._lease] = self
@@ -162,6 +184,7 @@ class GroupSupervisor:
         for actor in actors:
             actor.lose("its group was closed", planned=True, failure=failure)
         self._changed.set()
+        self._tell_followers()
         if self.session.connected:
             with contextlib.suppress(RaymeshError), anyio.move_on_after(5):
                 await self.session.coordinator.ask(CoordinatorApi.cancel_lease, self._lease)
@@ -238,7 +261,8 @@ class GroupSupervisor:
         try:
             await all_of([self._tasks.launch(actor.construct(roster)) for actor in self.actors])
         except RaymeshError as error:
-            raise await first_cause(error, self.actors, timeout=LOSS_TIMEOUT) from None
+            first = await first_cause(error, self.actors, timeout=LOSS_TIMEOUT)
+            raise first from first.__cause__
 
     def _raise_pending_error(self) -> None:
         if self.failure is not None:
@@ -370,6 +394,7 @@ class GroupSupervisor:
         )
         self.log.info("generation", generation=roster.generation, size=len(actors))
         self._reconcile()
+        self._tell_followers()
         return self._current
 
     def _roster(self, actors: list[MemberActor], generation: int) -> messages.Roster:

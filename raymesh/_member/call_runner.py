@@ -1,6 +1,7 @@
 """Runs calls in each caller's order: async ones on the loop, plain ones on a single thread."""
 
 import asyncio
+import difflib
 import inspect
 import os
 import queue
@@ -12,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from raymesh import _fork
 from raymesh._event_loop import on_loop, wake
@@ -27,6 +28,10 @@ T = TypeVar("T")
 _GENERATORS = (types.GeneratorType, types.AsyncGeneratorType)
 
 
+class Recallable(Protocol):
+    def recall(self) -> list[Any]: ...
+
+
 def refuse_generator(function: Any) -> None:
     """Takes a function, or what one has returned."""
     if (
@@ -38,6 +43,15 @@ def refuse_generator(function: Any) -> None:
             f"{getattr(function, '__name__', 'the function')}() is a generator, and a call has one "
             "result. Return a list, call once for each item, or pass the items on with me.send()."
         )
+
+
+def check_method(cls: type, name: str) -> None:
+    if not callable(method := getattr(cls, name, None)):
+        methods = [each for each in dir(cls) if callable(getattr(cls, each, None))]
+        similar = difflib.get_close_matches(name, methods, n=1)
+        hint = f". Did you mean {similar[0]!r}?" if similar else ""
+        raise ConfigError(f"{cls.__name__} has no method {name!r}{hint}")
+    refuse_generator(method)
 
 
 @dataclass(eq=False)
@@ -57,6 +71,9 @@ class Call:
     waits: dict[Future[Any], bool] = field(default_factory=dict)
     """With whether each needs the other ranks."""
     blocked_on: Future[Any] | None = None
+    batch: Recallable | None = None
+    queued: dict[Future[Any], bool] = field(default_factory=dict)
+    """Its pending puts and takes, with whether each is a take."""
 
     def interrupt(self, error: RaymeshError, *, group_only: bool = False) -> None:
         """Fail what this call waits for in the mesh, now and from now on. Runs on any thread."""
@@ -69,8 +86,16 @@ class Call:
 
     def cancel(self) -> None:
         self.cancelled = True
+        for operation in self.queued.copy():
+            operation.cancel()
         if self.task is not None and (rendezvous := self.blocked_on) is not None:
             rendezvous.cancel()  # It blocks the loop, which cancelling the task needs.
+
+    def end_takes(self) -> None:
+        """Its code has been left, so their values would reach nobody."""
+        for operation, is_take in self.queued.copy().items():
+            if is_take:
+                fail(ignore_failure(operation), RaymeshError("the call that made this take ended"))
 
 
 _current: ContextVar[Call | None] = ContextVar("raymesh call", default=None)
@@ -92,6 +117,21 @@ def fail_with_call(in_group: bool, future: Future[Any]) -> None:
     """The same for an operation that has started."""
     if (call := _current.get()) is not None and not call.ended:
         _watch(call, in_group, future)
+
+
+def end_with_call(operation: Future[T], *, is_take: bool) -> Future[T]:
+    """For a put or a take, which would otherwise go on for a caller who has given up."""
+    if (call := _current.get()) is not None and not call.ended:
+        call.queued[operation] = is_take
+        operation.add_done_callback(call.queued.pop)
+        _watch(call, False, operation)
+        if call.cancelled:
+            operation.cancel()
+    return operation
+
+
+def current_call() -> Call | None:
+    return _current.get()
 
 
 def current_group_call() -> Call | None:
@@ -158,12 +198,19 @@ class CallRunner:
         threading.Thread(target=self._work, name="raymesh-member", daemon=True).start()
 
     async def run(
-        self, caller_id: str, number: int, function: Callable[[], Any], is_async: bool, shared: str
+        self,
+        caller_id: str,
+        number: int,
+        function: Callable[[], Any],
+        is_async: bool,
+        shared: str,
+        batch: Recallable | None = None,
     ) -> Any:
         caller = self._callers[caller_id]
         if number < caller.turn or number in caller.skipped:
             return None
-        call = caller.calls[number] = Call(plain=not is_async, shared=shared)
+        call = caller.calls[number] = Call(plain=not is_async, shared=shared, batch=batch)
+        pack = pack_result if batch is None else lambda answer, **_: answer
         if ending := self._endings.pop((caller_id, number), None):
             ending(call)
         try:
@@ -177,9 +224,7 @@ class CallRunner:
                 return None
             if not is_async:
                 caller.last_plain = call
-                result = await self.on_thread(
-                    lambda: _packed(function(), unless_awaitable=True), call
-                )
+                result = await self.on_thread(lambda: pack(function(), unless_awaitable=True), call)
                 if not inspect.isawaitable(result):
                     return result
                 function = lambda: result  # noqa: E731
@@ -187,10 +232,11 @@ class CallRunner:
             _current.set(call)
             result = await function()
             _end_if_forked(self._depth)
-            return _packed(result)
+            return pack(result)
         except BaseException as error:
             if not isinstance(error, GeneratorExit):  # That is only a child's garbage collection.
                 _end_if_forked(self._depth, error)
+            call.end_takes()
             return None if call.cancelled else failure_of(error, self._address())
         finally:
             call.ended = True
@@ -215,6 +261,10 @@ class CallRunner:
 
     def interrupt(self, caller_id: str, number: int, error: RaymeshError) -> None:
         self._end(caller_id, number, lambda call: call.interrupt(error))
+
+    def recall(self, caller_id: str, number: int) -> list[Any] | None:
+        call = caller.calls.get(number) if (caller := self._callers.get(caller_id)) else None
+        return call.batch.recall() if call and call.batch else None
 
     def interrupt_plain(self, error: RaymeshError, *, group_only: bool = False) -> None:
         for caller in list(self._callers.values()):
@@ -259,6 +309,7 @@ class CallRunner:
                 self.in_plain_call = False
         except BaseException as error:
             _end_if_forked(self._depth, error)
+            call.end_takes()
             outcome = failure_of(error, self._address())
         _end_if_forked(self._depth)
         self._loop.call_soon_threadsafe(self._finish_job, result, outcome)
@@ -269,7 +320,7 @@ class CallRunner:
             result.set_result(outcome)
 
 
-def _packed(result: Any, *, unless_awaitable: bool = False) -> Any:
+def pack_result(result: Any, *, unless_awaitable: bool = False) -> Any:
     if unless_awaitable and inspect.isawaitable(result):
         return result
     if isinstance(result, _GENERATORS):

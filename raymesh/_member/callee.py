@@ -15,7 +15,7 @@ from raymesh._event_loop import forbid_blocking
 from raymesh._future import Future, fail, finish, ignore_failure
 from raymesh._log import Log
 from raymesh._member import payloads
-from raymesh._member.call_runner import refuse_generator
+from raymesh._member.call_runner import check_method, refuse_generator
 from raymesh._member.failure import advice, restore_error
 from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED, Failure, MemberFacts
 from raymesh._messages.actor_ref import ActorRef
@@ -37,6 +37,8 @@ class PackedCall(NamedTuple):
     payload: Any
     shared: str = ""
     """Tells a call to a whole group from that group's others."""
+    items: list[Any] | None = None
+    """For `map`, each packed. The answer is then an `ItemBatch`'s, which stays packed."""
 
 
 class Callee:
@@ -58,22 +60,31 @@ class Callee:
         self._log = Log(mesh=facts.mesh, group=facts.address.group)
 
     def pack(
-        self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, fn: Callable[..., Any] | str, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> PackedCall:
         _fork.refuse_in_child(self._depth)
-        if not callable(fn):
-            raise ConfigError(f"call takes a method such as Worker.step or a function, not {fn!r}")
-        refuse_generator(fn)
-        name = getattr(fn, "__name__", "")
-        # A method goes by name. One from a script would otherwise be pickled anew for each call.
-        target = name if inspect.getattr_static(self.cls, name, None) is fn else fn
+        target: Callable[..., Any] | str
+        if isinstance(fn, str):
+            name = target = str.__str__(fn)
+            if self.cls is not None:
+                check_method(self.cls, name)
+        elif callable(fn):
+            refuse_generator(fn)
+            name = getattr(fn, "__name__", "")
+            # A method goes by name. One from a script would be pickled anew for each call.
+            is_own = inspect.getattr_static(self.cls, name, None) is fn
+            target = name if is_own and hasattr(type(fn), "__get__") else fn
+        else:
+            raise ConfigError(
+                f"call takes a method such as Worker.step, its name or a function, not {fn!r}"
+            )
         try:
             return PackedCall(name, payloads.pack((target, args, kwargs)))
         except Exception as error:
             raise ConfigError(f"{name}() or its arguments can't be sent: {error}") from error
 
     def call(self, packed: PackedCall, watched: bool = True) -> tuple[Future[Any], int]:
-        name = packed.name
+        name, is_batch = packed.name, packed.items is not None
         future: Future[Any] = Future(
             f"{name or 'a call'} on {self.address}" if watched else None, self._log
         )
@@ -84,7 +95,7 @@ class Callee:
                 return future, number
             try:
                 # As one list: Ray serializes each argument apart, and lists without pickling.
-                request = [_CALLER, number, packed.payload, packed.shared]
+                request = [_CALLER, number, packed.payload, packed.shared, packed.items]
                 answer = self.actor.submit(MemberApi.call, request)
             except Exception as error:
                 future.cancel()
@@ -93,7 +104,7 @@ class Callee:
             self._count += 1
             self.pending[number] = future
         future.add_done_callback(lambda _: self._ended(number))
-        answered = functools.partial(self._answered, number, threading.get_ident())
+        answered = functools.partial(self._answered, number, threading.get_ident(), is_batch)
         answer.future().add_done_callback(answered)
         if is_lost(self.address.id):  # Since the first look.
             fail(future, self.error())
@@ -104,6 +115,10 @@ class Callee:
             ignore_failure(future)  # Its failure would only be an echo of `error`.
             self.actor.submit(MemberApi.interrupt, _CALLER, number, error)
 
+    def recall(self, number: int) -> Any:
+        """A reference to what `ItemBatch.recall` gives, or to `None` if that call isn't there."""
+        return self.actor.submit(MemberApi.recall, _CALLER, number)
+
     def error(self) -> RaymeshError:
         return self.failure or lost_error(self.address, _losses.get(self.address.id, ""))
 
@@ -112,7 +127,9 @@ class Callee:
         if self.pending.pop(number).cancelled():
             self.actor.submit(MemberApi.cancel, _CALLER, number)
 
-    def _answered(self, number: int, caller: int, answer: "concurrent.futures.Future[Any]") -> None:
+    def _answered(
+        self, number: int, caller: int, is_batch: bool, answer: "concurrent.futures.Future[Any]"
+    ) -> None:
         if threading.get_ident() != caller:
             forbid_blocking()  # Ray's thread, which delivers every answer, runs the callbacks.
         future, error = self.pending.get(number), answer.exception()
@@ -129,14 +146,16 @@ class Callee:
             cause = error.cause if isinstance(error, RayTaskError) else error
             message = f"a call's arguments or result didn't get through on {self.address}"
             fail(future, MemberError(message + advice(error), *self.address[3:], str(error), cause))
+        elif is_batch and type(answer.result()) is list:
+            finish(future, answer.result())
         elif isinstance(result := answer.result(), Failure) or payloads.may_run_code(result):
             # Unpickling may block, and this thread delivers every answer of every member.
             self.arrived.add(number)
-            in_thread(functools.partial(self._open, result), future)
+            in_thread(functools.partial(self.open, result), future)
         else:
             finish(future, payloads.unpack(result))
 
-    def _open(self, result: Any) -> Any:
+    def open(self, result: Any) -> Any:
         if isinstance(result, Failure):
             raise restore_error(result)
         try:

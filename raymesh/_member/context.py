@@ -10,12 +10,13 @@ from raymesh import _fork
 from raymesh._accelerators import torch_device
 from raymesh._future import Future
 from raymesh._member.attempt import Attempt
-from raymesh._member.call_runner import block_on, fail_with_call, interruptible
+from raymesh._member.call_runner import block_on, end_with_call, fail_with_call, interruptible
 from raymesh._member.handle import Member, address_of
 from raymesh._member.publishing import Published
 from raymesh._member.state import MemberState
+from raymesh._public_names import public
 from raymesh.errors import ConfigError
-from raymesh.transport._facade import Address, Route, Together
+from raymesh.transport._facade import Address, RankPlace, Route, Together
 
 if TYPE_CHECKING:
     import torch
@@ -33,6 +34,7 @@ def context() -> "Context":
     return current
 
 
+@public
 class Context:
     """A member's view of its group. docs/api.md describes each operation."""
 
@@ -138,6 +140,30 @@ class Context:
         _fork.refuse_in_child(self._depth)
         return self._state.publishing.unpublish(key)
 
+    def put(self, queue: str, value: Any) -> Future[None]:
+        """Offer `value` to one taker. It must stay unchanged until this completes, once taken."""
+        _fork.refuse_in_child(self._depth)
+        return end_with_call(self._state.queues.put(queue, value), is_take=False)
+
+    def take(self, queue: str, *, into: Any = None) -> Future[Any]:
+        """Get the queue's oldest value, from whichever member, filling the tensors of `into`."""
+        _fork.refuse_in_child(self._depth)
+        return end_with_call(self._state.queues.take(queue, into), is_take=True)
+
+    def barrier(self) -> Future[None]:
+        """Completes once every rank has called it."""
+        return interruptible(True, self._state.collectives.barrier, self._place("barrier()"))
+
+    def broadcast(self, value: Any, source: int = 0, *, into: Any = None) -> Future[Any]:
+        """Every rank gets the `value` of rank `source`, filling the tensors of `into`."""
+        broadcast, place = self._state.collectives.broadcast, self._place("broadcast()")
+        return interruptible(True, broadcast, place, value, source, into)
+
+    def all_gather(self, value: Any) -> Future[list[Any]]:
+        """Every rank gets every rank's `value`, in rank order."""
+        place = self._place("all_gather()")
+        return interruptible(True, self._state.collectives.all_gather, place, value)
+
     def route(self, to: int | Member, device: "str | torch.device" = "cpu") -> Future[Route]:
         """How large tensors on `device` would travel to `to`, and why."""
         if device != "cpu":
@@ -214,6 +240,10 @@ class Context:
             return None
         self._state.rendezvous.check_possible(f"{operation}(together=True)")
         return self._state.calls.together(self._state.position)
+
+    def _place(self, collective: str) -> RankPlace:
+        self._state.rendezvous.check_possible(collective)
+        return self._state.calls.next_collective(self._state.roster, self._facts.address.id)
 
     def _running(self, operation: str) -> Attempt:
         _fork.refuse_in_child(self._depth)

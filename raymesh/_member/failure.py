@@ -1,17 +1,20 @@
 """An exception in a member, on its way to the caller."""
 
 import contextlib
+import copyreg
 import re
 import traceback
 from pathlib import Path
+from typing import Any
 
 from ray import cloudpickle
 
 from raymesh._messages import Failure
+from raymesh._public_names import prints_as_its_base
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._facade import Address
 
-_RUNNER = str(Path(__file__).with_name("call_runner.py"))
+_RUNNERS = {str(Path(__file__).with_name(name)) for name in ("call_runner.py", "item_batch.py")}
 _ADVICE = {
     r"No module named '[^']+'": (
         "{} on its node: install it there, or ship your code with "
@@ -28,10 +31,12 @@ _ADVICE = {
 
 
 # A raymesh error that escapes user code can be caught in the driver under either name.
+@prints_as_its_base
 class _MemberConfigError(MemberError, ConfigError):
     pass
 
 
+@prints_as_its_base
 class _MemberTransportError(MemberError, TransportError):
     pass
 
@@ -51,7 +56,7 @@ def failure_of(error: BaseException, address: Address) -> Failure:
     if isinstance(error, ConfigError | TransportError):
         kind = _MemberConfigError if isinstance(error, ConfigError) else _MemberTransportError
     frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename == _RUNNER:
+    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename in _RUNNERS:
         frames = frames.tb_next
     trace = "".join(traceback.format_exception(type(error), error, frames))
     summary = "".join(traceback.format_exception_only(error)).strip()
@@ -61,14 +66,55 @@ def failure_of(error: BaseException, address: Address) -> Failure:
         address.rank,
         trace,
     )
-    try:
-        return Failure(wrapped, cloudpickle.dumps(error))
-    except Exception:
-        return Failure(wrapped)
+    return Failure(wrapped, _pickled(error))
 
 
 def restore_error(failure: Failure) -> RaymeshError:
     if failure.pickled_cause is not None and isinstance(failure.error, MemberError):
         with contextlib.suppress(Exception):  # Its class may not exist here.
-            failure.error.cause = cloudpickle.loads(failure.pickled_cause)
+            error, cause = failure.error, cloudpickle.loads(failure.pickled_cause)
+            error.cause = error.__cause__ = cause
+            if not isinstance(cause, RaymeshError):  # Pickle drops a traceback.
+                where = f"In rank {error.rank} of group {error.group!r}"
+                cause.add_note(f"{where}:\n{error.remote_traceback.rstrip()}")
     return failure.error
+
+
+def _pickled(error: BaseException) -> bytes | None:
+    """Pickle calls the class with `args`, which many constructors don't take, or format again."""
+    with contextlib.suppress(Exception):
+        pickled: bytes = cloudpickle.dumps(error)
+        copy = cloudpickle.loads(pickled)
+        if type(copy) is type(error) and str(copy) == str(error):
+            return pickled
+    with contextlib.suppress(Exception):
+        return bytes(cloudpickle.dumps(_WithoutConstructor(error)))
+    return None
+
+
+class _WithoutConstructor:
+    """Unpickles as the error. What can't travel of its arguments and attributes becomes a repr."""
+
+    def __init__(self, error: BaseException) -> None:
+        self._error = error
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        state = {name: _travelling(value) for name, value in vars(self._error).items()}
+        return _rebuild, (type(self._error), tuple(map(_travelling, self._error.args)), state)
+
+
+def _travelling(value: object) -> object:
+    try:
+        cloudpickle.loads(cloudpickle.dumps(value))
+    except Exception:
+        return repr(value)
+    return value
+
+
+def _rebuild(kind: type[BaseException], args: tuple[Any, ...], state: dict[str, Any]) -> Any:
+    error = kind.__new__(kind)
+    error.args = args
+    vars(error).update(state)
+    # So that it travels the same way again, inside a `MemberError`.
+    copyreg.pickle(kind, lambda each: _WithoutConstructor(each).__reduce__())
+    return error

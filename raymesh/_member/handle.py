@@ -6,11 +6,13 @@ from typing import Any, TypeVar, overload
 from raymesh._future import Future
 from raymesh._member.callee import Callee, callee_of, is_lost
 from raymesh._messages import MemberFacts
+from raymesh._public_names import public
 from raymesh.transport._facade import Address
 
 T = TypeVar("T")
 
 
+@public
 class Member:
     """One member of a group. It can be pickled, and stays valid across generations."""
 
@@ -37,8 +39,11 @@ class Member:
     @overload
     def call(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]: ...
 
-    def call(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Call `fn(instance, *args, **kwargs)` on this member."""
+    @overload
+    def call(self, fn: str, /, *args: Any, **kwargs: Any) -> Future[Any]: ...
+
+    def call(self, fn: Callable[..., Any] | str, /, *args: Any, **kwargs: Any) -> Future[Any]:
+        """Call `fn(instance, *args, **kwargs)`, or the method of that name, on this member."""
         return self._callee.call(self._callee.pack(fn, args, kwargs))[0]
 
     def __eq__(self, other: object) -> bool:

@@ -20,9 +20,10 @@ from raymesh._event_loop import forbid_blocking, on_loop, run_forever
 from raymesh._log import Log
 from raymesh._member import context, main_thread, payloads
 from raymesh._member.attempt import Attempt
-from raymesh._member.call_runner import CallRunner
+from raymesh._member.call_runner import CallRunner, check_method, refuse_generator
 from raymesh._member.callee import declare_lost
 from raymesh._member.failure import failure_of
+from raymesh._member.item_batch import ItemBatch
 from raymesh._member.publishing import DirectoryClient
 from raymesh._member.state import MemberState
 from raymesh._member.traffic import report_traffic
@@ -33,6 +34,7 @@ from raymesh._messages.liveness import keep_ray_from_children
 from raymesh.errors import RaymeshError, TransportError
 from raymesh.transport._facade import (
     Address,
+    CollectiveService,
     CommitService,
     Endpoint,
     Host,
@@ -102,6 +104,8 @@ class MemberHost:
         pieces = splitter(CloudPickler, numbered=True)
         self._publishing = await PublishingService.start(local, pieces, directory)
         self._commits = CommitService(self._publishing.state, CloudPickler)
+        # Before the roster, since other ranks may get theirs first and call one at once.
+        self._collectives = CollectiveService(self._endpoint, self._publishing)
         self._calls = CallRunner(lambda: local.address)
         self._facts = messages.MemberFacts(
             self._coordinator.mesh, local.address, slot.node_id, os.getpid(), binding
@@ -115,9 +119,8 @@ class MemberHost:
         return self._facts
 
     async def construct(self, roster: messages.Roster, constructor: Any) -> Failure | None:
-        self._state = MemberState(
-            self._facts, roster, self._endpoint, self._publishing, self._coordinator
-        )
+        services = self._endpoint, self._publishing, self._collectives
+        self._state = MemberState(self._facts, roster, *services, self._coordinator)
         context.current = context.Context(self._state)
         instance = await self._calls.on_thread(lambda: [self._make_instance(constructor)])
         if isinstance(instance, Failure):
@@ -134,16 +137,24 @@ class MemberHost:
             raise failure.error
 
     async def call(self, request: list[Any]) -> Any:
-        caller, number, payload, shared = request
+        caller, number, payload, shared, items = request
         try:
             fn, args, kwargs = payloads.unpack(payload)
+            function = self._bind(fn)
         except (Exception, SystemExit) as error:
             self._calls.cancel(caller, number)
             return failure_of(error, self._endpoint.local.address)
-        function = getattr(type(self._instance), fn) if isinstance(fn, str) else fn
-        bound = functools.partial(function, self._instance, *args, **kwargs)
         is_async = inspect.iscoroutinefunction(function)
-        return await self._calls.run(caller, number, bound, is_async, shared)
+        if items is None:
+            bound = functools.partial(function, *args, **kwargs)
+            return await self._calls.run(caller, number, bound, is_async, shared)
+        batch = ItemBatch(function, items, self._endpoint.local.address)
+        run = batch.run_async if is_async else batch.run
+        return await self._calls.run(caller, number, run, is_async, shared, batch)
+
+    @_control_method
+    async def recall(self, caller: str, number: int) -> list[Any] | None:
+        return self._calls.recall(caller, number)
 
     @_control_method
     async def cancel(self, caller: str, number: int) -> None:
@@ -199,6 +210,17 @@ class MemberHost:
     async def hold(self) -> None:
         """Never returns, so that its failure tells of this member's death."""
         await asyncio.Event().wait()
+
+    def _bind(self, fn: Callable[..., Any] | str) -> Callable[..., Any]:
+        if not isinstance(fn, str):
+            return functools.partial(fn, self._instance)
+        cls = type(self._instance)
+        if inspect.isfunction(method := inspect.getattr_static(cls, fn, None)):
+            refuse_generator(method)
+            return functools.partial(method, self._instance)
+        check_method(cls, fn)
+        bound: Callable[..., Any] = getattr(self._instance, fn)
+        return bound
 
     def _make_instance(self, constructor: Any) -> Any:
         asyncio.set_event_loop(self._endpoint.loop)

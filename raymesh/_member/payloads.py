@@ -20,6 +20,19 @@ def pack(value: Any) -> Any:
     return serialize(value, CloudPickler, (ray.ObjectRef, ActorHandle))
 
 
+def snapshot(payload: Any) -> Any:
+    """For one that isn't sent at once: its arrays are still the value's own, which may change."""
+    if type(payload) is list and payload[3]:
+        payload[3] = [buffer.copy() for buffer in payload[3]]
+    return payload
+
+
+def size_of(payload: Any) -> int:
+    if type(payload) is not list:
+        return len(payload) if type(payload) is str else 8
+    return len(payload[0]) + sum(map(len, payload[2])) + sum(map(len, payload[3]))
+
+
 def unpack(payload: Any) -> Any:
     if type(payload) is not list:
         return payload

@@ -1,19 +1,23 @@
 """Ties a member's publishing to Ray: to the coordinator's directory, and to the running call."""
 
 import functools
+import itertools
 import pickle
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from raymesh._member.call_runner import current_group_call, fail_with_call
 from raymesh._member.position import Position
+from raymesh._messages import Roster
 from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.coordinator_link import CoordinatorLink
-from raymesh.transport._facade import Request, Together
+from raymesh._public_names import public
+from raymesh.transport._facade import RankPlace, Request, Together
 
 T = TypeVar("T")
 
 
+@public
 @dataclass(frozen=True)
 class Published:
     """One whole version of a published value."""
@@ -46,9 +50,16 @@ class CallCounter:
         self._counts: dict[int, dict[Any, Any]] = {}
 
     def together(self, me: Position) -> Together:
-        call = current_group_call()
-        counts = (call.counts if call else self._counts).setdefault(me.generation, {})
         watch = functools.partial(fail_with_call, True)
-        return Together(
-            me.generation, me.size, me.local_size, call.shared if call else "", counts, watch
-        )
+        return Together(me.generation, me.size, me.local_size, *self._scope(me.generation), watch)
+
+    def next_collective(self, roster: Roster, member_id: str) -> RankPlace:
+        call, counts = self._scope(roster.generation)
+        name = roster.generation, call, next(counts.setdefault("collective", itertools.count()))
+        rank = next(each.rank for each in roster.addresses if each.id == member_id)
+        return RankPlace(name, rank, roster.addresses, roster.node_ids)
+
+    def _scope(self, generation: int) -> tuple[str, dict[Any, Any]]:
+        call = current_group_call()
+        counts = (call.counts if call else self._counts).setdefault(generation, {})
+        return call.shared if call else "", counts

@@ -6,8 +6,9 @@ from raymesh._member.process_group import ProcessGroup
 from raymesh._member.publishing import CallCounter
 from raymesh._member.rendezvous import RendezvousClient
 from raymesh._messages import MemberFacts, Roster
+from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.coordinator_link import CoordinatorLink
-from raymesh.transport._facade import Endpoint, PublishingService
+from raymesh.transport._facade import CollectiveService, Endpoint, PublishingService, QueueService
 
 
 class MemberState:
@@ -17,12 +18,15 @@ class MemberState:
         roster: Roster,
         endpoint: Endpoint,
         publishing: PublishingService,
+        collectives: CollectiveService,
         coordinator: CoordinatorLink,
     ) -> None:
         self.facts = facts
         self.endpoint = endpoint
         self.publishing = publishing
         self.calls = CallCounter()
+        self.queues = QueueService(endpoint, lambda: coordinator.ask(CoordinatorApi.queue_address))
+        self.collectives = collectives
         self.attempt: Attempt | None = None
         self._apply(roster)
         self.process_group = ProcessGroup(

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from raymesh import _messages as messages
 from raymesh._status import Status
 from raymesh.errors import RaymeshError
-from raymesh.transport._facade import Negotiation, Route, Transport, orders
+from raymesh.transport._facade import Address, Negotiation, Route, Transport, orders
 
 
 class CoordinatorApi(Protocol):
@@ -37,6 +37,9 @@ class CoordinatorApi(Protocol):
     async def report_traffic(self, traffic: messages.Traffic) -> None: ...
     async def rendezvous(self, arrival: messages.RendezvousArrival) -> list[Any]: ...
     async def leave_rendezvous(self, ticket: str) -> None: ...
+    async def queue_address(self) -> Address:
+        """Of the endpoint that matches puts with takes, since a call through Ray is too slow."""
+
     async def publishing(self, request: bytes) -> bytes:
         """A member's id and a `Request`, and its answer. Ray pickles far more slowly."""
 
@@ -67,6 +70,7 @@ class MemberApi(Protocol):
     async def call(self, request: list[Any]) -> Any: ...
     async def cancel(self, caller: str, number: int) -> None: ...
     async def interrupt(self, caller: str, number: int, error: RaymeshError) -> None: ...
+    async def recall(self, caller: str, number: int) -> list[Any] | None: ...
 
 
 class AgentApi(Protocol):

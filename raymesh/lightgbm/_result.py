@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from raymesh._public_names import public_in
 from raymesh.lightgbm._data.blocks import ColumnRoles
 from raymesh.lightgbm._data.schema import FeatureSchema
 from raymesh.lightgbm._data.sources import read_whole
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
     import lightgbm
 
 
+@public_in("raymesh.lightgbm")
 @dataclass(frozen=True)
 class TrainResult:
     """`booster` is a stock LightGBM model, which ends at `best_iteration` if that isn't 0.

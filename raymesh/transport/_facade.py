@@ -3,6 +3,8 @@
 from raymesh.transport._backends.nccl import has_nccl_group
 from raymesh.transport._backends.shm import sweep_socket_paths
 from raymesh.transport._backends.torch_groups import host_store
+from raymesh.transport._collectives.service import CollectiveService
+from raymesh.transport._collectives.transfers import RankPlace
 from raymesh.transport._commits import orders
 from raymesh.transport._commits.parts import divide_ownership, is_sharded
 from raymesh.transport._commits.placement import dispensable, plan_copies
@@ -14,9 +16,10 @@ from raymesh.transport._memory.threads import usable_cores
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.negotiation import Negotiation, Route, negotiate
 from raymesh.transport._messaging.peer import Losses, lost_error, returned_error
-from raymesh.transport._messaging.protocol import Holding
-from raymesh.transport._messaging.state import LocalState
+from raymesh.transport._messaging.protocol import FromMatcher, Holding, ToMatcher
+from raymesh.transport._messaging.state import LocalState, Service
 from raymesh.transport._net.address import Address, interface_of
+from raymesh.transport._net.busy_poll import BusyPoll
 from raymesh.transport._net.handshake import Listener, dial, is_listening
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._publishing.directory import Directory
@@ -28,6 +31,8 @@ from raymesh.transport._publishing.requests import (
     distinct_skeletons,
 )
 from raymesh.transport._publishing.service import PublishingService, Together
+from raymesh.transport._queues.matcher import Matcher
+from raymesh.transport._queues.service import QueueService
 from raymesh.transport._registry import available, lookup, register, registered_by_user
 from raymesh.transport._values.contents import holds_pieces
 from raymesh.transport._values.packed import PackedValue
@@ -39,26 +44,34 @@ from raymesh.transport._values.stored_state import StoredState, dump_state
 
 __all__ = [
     "Address",
+    "BusyPoll",
+    "CollectiveService",
     "CommitService",
     "DescribedState",
     "Directory",
     "Endpoint",
+    "FromMatcher",
     "Holding",
     "Host",
     "Listener",
     "LocalState",
     "Losses",
+    "Matcher",
     "Negotiation",
     "PackedValue",
     "PointerTable",
     "PublishingService",
+    "QueueService",
+    "RankPlace",
     "Release",
     "Request",
     "Route",
+    "Service",
     "Slice",
     "StoredState",
     "Stream",
     "TakeOver",
+    "ToMatcher",
     "Together",
     "Transport",
     "available",

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from raymesh import _messages as messages
 from raymesh._scaling.nodes import NodeResources
 from raymesh.errors import RaymeshError
-from raymesh.transport._facade import Request
+from raymesh.transport._facade import Request, ToMatcher
 
 
 class AgentId(NamedTuple):
@@ -103,6 +103,11 @@ class BlockRemoved(NamedTuple):
     block: str
 
 
+class QueueRequest(NamedTuple):
+    member: str
+    message: ToMatcher
+
+
 class DriverMissing(NamedTuple):
     driver: str
     attachment: int
@@ -150,6 +155,7 @@ CoreEvent = (
     | MemberReady
     | MemberReturned
     | RendezvousLeft
+    | QueueRequest
     | NodesRead
     | BlockPlaced
     | BlockRefused

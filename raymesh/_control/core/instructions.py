@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from raymesh import _messages as messages
 from raymesh._control.core.events import AgentId
 from raymesh._scaling.demand import PlacementRequest
-from raymesh.transport._facade import Address
+from raymesh.transport._facade import Address, FromMatcher
 
 
 class Respond(NamedTuple):
@@ -24,6 +24,13 @@ class Post(NamedTuple):
 
 class PostToAll(NamedTuple):
     event: messages.Event
+
+
+class TellMember(NamedTuple):
+    """About its puts and takes, over its own socket."""
+
+    member: Address
+    message: FromMatcher
 
 
 class OpenMailbox(NamedTuple):
@@ -163,6 +170,7 @@ ActorInstruction = (
 MailInstruction = Post | PostToAll | OpenMailbox | CloseMailbox
 Instruction = (
     Respond
+    | TellMember
     | Record
     | WakeAt
     | ReadNodes

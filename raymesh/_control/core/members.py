@@ -110,6 +110,7 @@ def lose(
     state.emit(PostToAll(messages.Loss(reasons, planned)))
     for member in members:
         state.emit(KillMember(member.arrival.actor))
+        state.queues.on_lost(member.address.id)
         shrinking = planned and member.arrival.lease not in state.ended_leases
         state.directory.on_lost(member.address, reasons[member.address.id], shrinking=shrinking)
 

@@ -14,6 +14,7 @@ from raymesh._status import (
     LeaseStatus,
     MemberStatus,
     NodeStatus,
+    QueueStatus,
     Status,
 )
 
@@ -36,6 +37,7 @@ def status_of(
         ),
         decisions=tuple(decisions),
         published=tuple(_keys(state)),
+        queues=tuple(QueueStatus(*each) for each in state.queues.report()),
     )
 
 

@@ -13,13 +13,13 @@ from typing import Any, Literal
 
 from raymesh import _messages as messages
 from raymesh._control.core.events import AgentId
-from raymesh._control.core.instructions import Instruction, Post, Record, Respond
+from raymesh._control.core.instructions import Instruction, Post, Record, Respond, TellMember
 from raymesh._scaling.demand import PlacementRequest
 from raymesh._scaling.nodes import NodeResources
 from raymesh._scaling.scale import Scale
 from raymesh._status import RouteStatus
 from raymesh.errors import RaymeshError
-from raymesh.transport._facade import Address, Directory, Losses
+from raymesh.transport._facade import Address, Directory, Losses, Matcher
 
 SlotId = tuple[str, int, str]
 Health = Literal["idle", "alive", "silent", "lost"]
@@ -215,6 +215,7 @@ class CoordinatorState:
         """The live ones."""
         self.participants: dict[str, Participant] = {}
         self.directory = Directory(self)
+        self.queues = Matcher(lambda *told: self.emit(TellMember(*told)))
         self.losses, self.ended_leases, self.left_rendezvous = Losses(), Losses(), Losses()
 
         self.nodes: dict[str, NodeRecord] = {}

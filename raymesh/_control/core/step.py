@@ -35,6 +35,9 @@ def _handle(state: CoordinatorState, event: events.CoreEvent) -> None:
     match event:
         case events.HeartbeatHeard():
             nodes.on_heartbeat(state, event)
+        case events.QueueRequest(member, message):
+            if member in state.members:
+                state.queues.handle(state.members[member].address, message)
         case events.Queried(ticket, query):
             try:
                 _answer(state, ticket, query)

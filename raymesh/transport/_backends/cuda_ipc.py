@@ -31,6 +31,7 @@ from raymesh.transport._net.wire import Wire
 T = TypeVar("T")
 
 SWEEP_SECONDS = 0.25
+_UNMAPPED = -1
 _BUFFER = 64 * 1024 * 1024
 _FIRST_BATCH, _LARGEST_BATCH = 8, 1024
 """The receiver starts on the first few buffers while the sender looks up the rest."""
@@ -46,6 +47,7 @@ class CudaIpc(Transport):
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.driver = CudaDriver()
+        self.id = secrets.token_hex(16)
         self._thread = ThreadPoolExecutor(1, "raymesh-cuda-ipc")
 
     @classmethod
@@ -57,7 +59,8 @@ class CudaIpc(Transport):
         return SharingAbility(speed=100, domain=domain, note="one copy, from GPU memory")
 
     async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
-        channel = _IpcChannel(self, wire)
+        await wire.send(self.id)
+        channel = _IpcChannel(self, wire, is_to_itself=await wire.recv() == self.id)
         try:
             await channel.prove(device, sending)
         except BaseException:
@@ -78,7 +81,9 @@ class CudaIpc(Transport):
 class _IpcChannel(SpanChannel, QueueingChannel):
     """The sender lists reads, in batches. The receiver answers those that ask, once it is done."""
 
-    def __init__(self, backend: CudaIpc, wire: Wire) -> None:
+    def __init__(self, backend: CudaIpc, wire: Wire, *, is_to_itself: bool) -> None:
+        self._is_to_itself = is_to_itself
+        """A process can't map its own memory, so it reads at the addresses themselves."""
         self._driver, self._in_thread, self._wire = backend.driver, backend.in_thread, wire
         self._buffer: int | None = None
         """At the sending end: memory that can't be shared passes through this."""
@@ -115,7 +120,9 @@ class _IpcChannel(SpanChannel, QueueingChannel):
             handles: dict[int, bytes] = {}
             with self._driver.current():
                 for index, size, offset, allocation in self._look_up(buffers, start, count):
-                    if allocation.handle is None:
+                    if self._is_to_itself:
+                        reads.append((index, 0, _UNMAPPED, allocation.start + offset, size))
+                    elif allocation.handle is None:
                         unshared.append(index)
                     else:
                         handles[allocation.id] = allocation.handle
@@ -195,7 +202,7 @@ class _IpcChannel(SpanChannel, QueueingChannel):
     def _copy(
         self, reads: list[_Read], buffers: Sequence[tuple[int, int]], guard: WriteGuard
     ) -> int:
-        copy, mapped = self._driver.copy, self._mapped
+        copy, mapped = self._driver.copy, {_UNMAPPED: 0} if self._is_to_itself else self._mapped
         with guard.writing(), self._driver.current():
             try:
                 for index, skipped, number, offset, size in reads:

@@ -40,7 +40,7 @@ class Endpoint:
         self._peers: dict[str, Peer] = {}
         self._pullers: dict[Peer, list[Puller]] = {}
         """The first of each is for messages."""
-        self._dead = Losses()
+        self.dead = Losses()
         self._depth = _fork.depth
         self._generation = 0
         self._returned = False
@@ -95,6 +95,21 @@ class Endpoint:
             self._later(outcome, self._begin_recv, source, tag, recv)
         return outcome
 
+    def send_packed(
+        self, to: Address, packed: PackedValue, tag: Hashable, outcome: Future[None]
+    ) -> None:
+        """On the loop, for a `Service`, which has pinned the value. So for the next two."""
+        self._later(outcome, self._send_for, outcome, to, packed, tag, None, None)
+
+    def recv_packed(
+        self, source: Address, tag: Hashable, into: PackedValue | None, outcome: Future[Any]
+    ) -> None:
+        recv = PendingRecv(outcome, into, None, is_promised=True)
+        self._later(outcome, self._begin_recv, source, tag, recv)
+
+    def discard(self, peer: Peer, tag: Hashable) -> None:
+        self._inbox.discard(peer, tag)
+
     def route(self, to: Address, device: str = "cpu") -> Future[Route]:
         _fork.refuse_in_child(self._depth)
 
@@ -107,7 +122,7 @@ class Endpoint:
         peer = self._peers.get(address.id)
         if peer is None:
             peer = Peer(self.local, address, self._handlers)
-            if (reason := self._dead.get(address.id)) is not None:
+            if (reason := self.dead.get(address.id)) is not None:
                 peer.close(reason)
             else:
                 self._peers[address.id] = peer
@@ -135,14 +150,18 @@ class Endpoint:
 
     def declare_dead(self, member_id: str, reason: str) -> None:
         """Fail what waits on a member, and refuse it if it comes back."""
-        self._dead.add(member_id, reason)
+        self.dead.add(member_id, reason)
         if peer := self._peers.pop(member_id, None):
             peer.close(reason)
+        for service in self.local.services:
+            service.on_lost(member_id, reason)
 
     def enter_generation(self, generation: int) -> None:
         self._generation, self._returned = generation, False
-        self._outbox.enter_generation(generation, _outdated(generation))
-        self._inbox.enter_generation(generation, _outdated(generation))
+        self._outbox.enter_generation(generation, outdated_error(generation))
+        self._inbox.enter_generation(generation, outdated_error(generation))
+        for service in self.local.services:
+            service.enter_generation(generation)
 
     def announce_return(self, generation: int) -> None:
         """This rank's part of a run has ended, so the others must not wait for it."""
@@ -181,7 +200,7 @@ class Endpoint:
         caller: Future[None] | None,
     ) -> Future[None]:
         if generation is not None and generation < self._generation:
-            return _failed(_outdated(self._generation))
+            return _failed(outdated_error(self._generation))
         if (peer := self.peer(to)).lost is not None:  # No later loss would end an offer.
             return _failed(peer.error())
         return self._outbox.send(peer, packed, tag, generation, forced, caller)
@@ -193,7 +212,7 @@ class Endpoint:
     def _begin_recv(self, source: Address, tag: Hashable, recv: PendingRecv) -> None:
         # Another thread may have read the generation just before it changed.
         if recv.generation is not None and recv.generation < self._generation:
-            fail(recv.outcome, _outdated(self._generation))
+            fail(recv.outcome, outdated_error(self._generation))
         else:
             self._inbox.recv(self.peer(source), tag, recv)
 
@@ -271,10 +290,13 @@ class Endpoint:
                 self.local.snapshots.on_unmap(peer, message)
             case protocol.RankReturned():
                 self._inbox.on_returned(peer, message)
+                for service in self.local.services:
+                    service.on_returned()
             case protocol.MessageLost():
                 self._on_message_lost(peer, message.problem)
             case _:
-                assert_never(message)
+                for service in self.local.services:
+                    service.on_message(peer, message)
 
     async def _on_question(self, peer: Peer, question: protocol.AnyQuestion) -> object:
         match question:
@@ -302,6 +324,9 @@ class Endpoint:
             self.local.snapshots.on_lost(peer)
         self._outbox.on_lost(peer)
         self._inbox.on_lost(peer)
+        if peer.address.id in self._peers:  # Otherwise `declare_dead` tells them.
+            for service in self.local.services:
+                service.on_lost(peer.address.id, peer.lost or "")
 
     def _on_message_lost(self, peer: Peer, problem: str) -> None:
         """Nobody knows which call the lost message was for, so none may wait for it."""
@@ -333,7 +358,7 @@ def _plain_tag(tag: object) -> int | str:
     raise ConfigError(f"a tag is an int or a short string, not {tag!r:.80}")
 
 
-def _outdated(generation: int) -> TransportError:
+def outdated_error(generation: int) -> TransportError:
     return TransportError(
         f"the group went on to generation {generation}, and ranks don't carry over. "
         "Address a Member to reach it across generations."

@@ -159,6 +159,13 @@ class Inbox:
             for recv in list(queue.recvs):
                 fail(recv.outcome, error)
 
+    def discard(self, peer: Peer, tag: Hashable) -> None:
+        """Drop what has come with a tag that is never used again."""
+        if queue := self._queues.get((peer.address.id, tag)):
+            for message in list(queue.messages):
+                self._remove(message)
+            del self._queues[peer.address.id, tag]
+
     def stop_receiving(self) -> None:
         """Until the next generation no `recv` will come, and so no room."""
         self._returned = True
@@ -228,7 +235,7 @@ class Inbox:
             if not queue.messages:
                 if peer.lost is not None:
                     fail(recv.outcome, peer.error())
-                elif peer.returned_in == self._generation:
+                elif peer.returned_in == self._generation and not recv.is_promised:
                     fail(recv.outcome, returned_error(peer.address, "send anything"))
                 else:
                     return

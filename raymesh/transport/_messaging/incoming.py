@@ -10,6 +10,7 @@ from raymesh._future import Future
 from raymesh.transport._memory.buffers import scatter
 from raymesh.transport._messaging.peer import Peer
 from raymesh.transport._messaging.protocol import Credit, HeadSizes, Terms
+from raymesh.transport._values.copies import items_in
 from raymesh.transport._values.packed import Head, PackedValue, read_manifest
 from raymesh.transport._values.staging import Item
 
@@ -43,6 +44,8 @@ class PendingRecv:
     generation: int | None
     busy: bool = False
     """Whether a transfer may still write to `into`."""
+    is_promised: bool = False
+    """Whether its message comes even from a rank that has returned."""
 
 
 def open_at_once(head: Head, data: bytes | memoryview, recv: PendingRecv) -> Any:
@@ -78,11 +81,4 @@ def size_of(message: Incoming) -> int:
 def sources_of(message: Incoming) -> list[Item]:
     if message.held is not None:
         return message.held.carried()
-    manifest = read_manifest(message.head[1])
-    data, start = memoryview(message.data or b""), 0
-    sources: list[Item] = []
-    for index in manifest.carried:
-        end = start + manifest.specs[index].nbytes
-        sources.append(data[start:end])
-        start = end
-    return sources
+    return items_in(message.head, message.data or b"")

@@ -3,12 +3,14 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from raymesh._public_names import public
 from raymesh.transport._interface import Ability, Host, OptInAbility, SharingAbility
 
 SMALL_MESSAGE = 64 * 1024
 """Host bytes up to this ride the pair's own socket, which saves the round trip of a pull."""
 
 
+@public
 @dataclass(frozen=True)
 class Route:
     """How large tensors travel from one member to another."""

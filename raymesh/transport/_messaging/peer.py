@@ -61,6 +61,17 @@ def returned_error(address: Address, action: str) -> ConfigError:
     )
 
 
+def error_for_others(operation: str, rank: int, error: BaseException) -> RaymeshError:
+    """For a call that ranks make together. Of a plain class, which any process can unpickle."""
+    if isinstance(error, MemberLostError):
+        return MemberLostError(str(error), error.group, error.rank)
+    text = str(error.args[0]) if isinstance(error, RaymeshError) else f"it raised {error!r}"
+    if isinstance(error, asyncio.CancelledError):
+        text = "it was cancelled"
+    kind = next((k for k in (ConfigError, TransportError) if isinstance(error, k)), RaymeshError)
+    return kind(f"the {operation} of rank {rank} failed: {text}")
+
+
 class Losses(dict[str, str]):
     """Why each of the most recently lost members was lost, by id."""
 

@@ -218,6 +218,149 @@ class Unmap(NamedTuple):
     segment: str
 
 
+# A queue's value is claimed from its producer, and then travels as a message.
+
+
+class Enqueue(NamedTuple):
+    """Member to coordinator: a put or a take waits. A take is answered in time by `Matched`."""
+
+    queue: str
+    number: int
+    is_put: bool
+    first: bool
+
+
+class Dequeue(NamedTuple):
+    """Member to coordinator: it has ended. Not for a put that was taken. No answer."""
+
+    number: int
+    consumed: bool
+    """Whether the put that this take was matched with has ended too."""
+
+
+class Rematch(NamedTuple):
+    """Taker to coordinator: the put has ended, or is out of reach. Answered by `Matched`."""
+
+    number: int
+    error: RaymeshError
+    """For that put, if it is still there."""
+
+
+class Matched(NamedTuple):
+    """Coordinator to taker. Answered by `Dequeue` or `Rematch`."""
+
+    take: int
+    producer: Address
+    put: int
+
+
+class PutFailed(NamedTuple):
+    """Coordinator to producer, after a `Rematch`. No answer."""
+
+    put: int
+    error: RaymeshError
+
+
+class PutClaim(NamedTuple):
+    """Taker to producer. Answered by the value, with this as its tag, or by `ClaimClosed`."""
+
+    put: int
+    take: int
+
+
+class Receipt(NamedTuple):
+    """Taker to producer: how its claim has ended. Unless taken, answered by `ClaimClosed`."""
+
+    put: int
+    take: int
+    is_taken: bool
+    error: RaymeshError | None
+    """If the value can't be taken at all."""
+
+
+class ClaimClosed(NamedTuple):
+    """Producer to taker: nothing more will come for this claim. No answer."""
+
+    put: int
+    take: int
+
+
+ToMatcher = Enqueue | Dequeue | Rematch
+FromMatcher = Matched | PutFailed
+
+
+# A collective is agreed through rank 0.
+
+CollectiveId = tuple[int, str, int]
+"""The generation, the `group.call` or run, and how many the ranks have called in that before."""
+
+
+class Carried(NamedTuple):
+    """A small value, which travels through rank 0."""
+
+    head: Head
+    data: bytes
+
+
+class Direct(NamedTuple):
+    """Stands for a value that is sent to each rank, with the collective's id as its tag."""
+
+
+class Relayed(NamedTuple):
+    """Stands for a value that is published."""
+
+    key: str
+
+
+ValuePart = Carried | Direct | Relayed
+
+
+class Arrive(NamedTuple):
+    """A rank to rank 0. Answered by a `Verdict`, once all have arrived or one has failed."""
+
+    id: CollectiveId
+    rank: int
+    size: int
+    call: str
+    part: ValuePart | None
+    error: RaymeshError | None
+
+
+class Verdict(NamedTuple):
+    """Rank 0 to each rank. Answered by `Finished`, unless all parts are `Carried`."""
+
+    id: CollectiveId
+    parts: dict[int, ValuePart]
+    error: RaymeshError | None
+
+
+class Finished(NamedTuple):
+    """A rank to rank 0: it has sent and got its values. Answered by a last `Verdict`."""
+
+    id: CollectiveId
+
+
+class Abandon(NamedTuple):
+    """A rank that has arrived to rank 0. Unless it has ended, all get this error as `Verdict`."""
+
+    id: CollectiveId
+    error: RaymeshError
+
+
+ServiceMessage = (
+    ToMatcher
+    | FromMatcher
+    | PutClaim
+    | Receipt
+    | ClaimClosed
+    | Arrive
+    | Verdict
+    | Finished
+    | Abandon
+)
+"""Those that an endpoint passes on to its `Service`s."""
+
+
 # Either end to the other.
 
 
@@ -328,6 +471,7 @@ Message = (
     | Unmap
     | RankReturned
     | MessageLost
+    | ServiceMessage
 )
 PeerMessage = Ask | Answer | Acknowledge
 """Those that a `Peer` handles itself."""

@@ -12,7 +12,14 @@ from raymesh.transport._interface import Channel, Host, Transport
 from raymesh.transport._memory.buffers import Pool
 from raymesh.transport._memory.devices import device_uuid
 from raymesh.transport._messaging.negotiation import Abilities, Negotiation, Route, negotiate
-from raymesh.transport._messaging.protocol import Gather, Hold, MapSegment, ReadChunks, Unmap
+from raymesh.transport._messaging.protocol import (
+    Gather,
+    Hold,
+    MapSegment,
+    ReadChunks,
+    ServiceMessage,
+    Unmap,
+)
 from raymesh.transport._net.address import Address
 from raymesh.transport._net.busy_poll import BusyPoll
 from raymesh.transport._values.packed import PackedValue
@@ -34,6 +41,22 @@ class SnapshotHandlers(Protocol):
     def trim(self) -> None: ...
 
 
+class Service:
+    """Queues and collectives, which have messages of their own. It is called on the loop."""
+
+    def on_message(self, peer: Any, message: ServiceMessage) -> None:
+        """Also with those of the other services."""
+
+    def on_lost(self, member_id: str, reason: str) -> None:
+        pass
+
+    def on_returned(self) -> None:
+        """Some peer's part of a run has ended."""
+
+    def enter_generation(self, generation: int) -> None:
+        pass
+
+
 async def _negotiate_here(case: Negotiation) -> Route:
     return negotiate(case)
 
@@ -53,6 +76,7 @@ class LocalState:
     """Bytes, by transport."""
     snapshots: SnapshotHandlers | None = None
     """Only at the endpoint that published values go through."""
+    services: list[Service] = field(default_factory=list)
     _transports: dict[str, "asyncio.Future[Transport]"] = field(default_factory=dict)
 
     async def abilities(self, device: str) -> Abilities:

@@ -16,9 +16,10 @@ from typing import Any, TypeVar
 from raymesh._collector import collector_paused
 from raymesh._event_loop import run_forever, running_loop
 from raymesh._future import Future, chain, fail, failure_in, finish, ignore_failure
-from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
+from raymesh.errors import ConfigError, RaymeshError
 from raymesh.transport._memory.threads import copying_threads
 from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.peer import error_for_others
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.busy_poll import BusyPoll
 from raymesh.transport._publishing.fetch_guard import FetchGuard
@@ -220,14 +221,7 @@ def _explain(fetching: Future[Any], outcome: Future[Any], guard: FetchGuard) -> 
 
 
 def _for_the_others(call: Round, error: BaseException) -> RaymeshError:
-    """Of a plain class, since the coordinator must be able to unpickle it."""
-    if isinstance(error, MemberLostError):
-        return MemberLostError(str(error), error.group, error.rank)
-    text = str(error.args[0]) if isinstance(error, RaymeshError) else f"it raised {error!r}"
-    if isinstance(error, asyncio.CancelledError):
-        text = "it was cancelled"
-    kind = next((k for k in (ConfigError, TransportError) if isinstance(error, k)), RaymeshError)
-    return kind(f"the {call.operation} of rank {call.rank} failed: {text}")
+    return error_for_others(call.operation, call.rank, error)
 
 
 def _is_key(key: object) -> bool:

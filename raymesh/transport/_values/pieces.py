@@ -5,6 +5,7 @@ import pickle
 import sys
 from typing import Any, NamedTuple
 
+from raymesh._public_names import prints_as_its_base
 from raymesh.errors import ConfigError
 
 _Runs = list[tuple[int, int]]
@@ -14,6 +15,7 @@ _Runs = list[tuple[int, int]]
 OUTSIDE = "outside its device mesh"
 
 
+@prints_as_its_base
 class RegionError(ConfigError):
     """A piece arrived where another region belongs."""
 

@@ -110,6 +110,14 @@ class TestEachRoute:
         torch.testing.assert_close(into, value, rtol=0, atol=0, check_device=False)
 
 
+def test_a_member_sends_to_itself_over_ipc():
+    here, value = start_endpoint("cuda"), torch.rand(SIZE, device="cuda")
+    receiving = here.recv(here.local.address)
+    here.send(value, here.local.address, transport="cuda_ipc").result(WAIT)
+    assert torch.equal(receiving.result(WAIT), value)
+    stop_endpoint(here)
+
+
 def sum_up(endpoint, peer):
     return [each.sum().item() for each in endpoint.recv(peer).result(WAIT)]
 

@@ -1,0 +1,190 @@
+"""Gives the items of a `group.map` to free members, and a lost member's to others."""
+
+import asyncio
+import contextlib
+import copy
+import functools
+import heapq
+import math
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ray.exceptions import RayError
+
+from raymesh._driver.member_actor import MemberActor
+from raymesh._driver.supervisor import GroupSupervisor
+from raymesh._future import Future, failure_in, ignore_failure
+from raymesh._member import payloads
+from raymesh._member.callee import Callee, PackedCall
+from raymesh._member.item_batch import BATCH_SECONDS
+from raymesh._messages import Failure
+from raymesh.errors import MemberError, MemberLostError, RaymeshError, TransportError
+
+LARGEST_BATCH = 16
+_BATCH_BYTES = 64 * 1024
+_RECALL_SECONDS = 3 * BATCH_SECONDS
+
+
+@dataclass(order=True, slots=True)
+class MapItem:
+    index: int
+    payload: Any = field(compare=False)
+    size: int = field(compare=False)
+    failures: int = field(default=0, compare=False)
+
+
+class MapOutcome(NamedTuple):
+    index: int  # type: ignore[assignment]
+    result: Any
+    """Packed, or a `Failure`, or an error."""
+    size: int
+    callee: Callee | None
+
+
+@dataclass(eq=False)
+class _Batch:
+    actor: MemberActor
+    callee: Callee
+    items: dict[int, MapItem]
+    """By place in the call, those that have neither a result nor another member yet."""
+    call: Future[Any]
+    number: int
+    timer: asyncio.TimerHandle | None = None
+
+
+class MapDispatcher:
+    """It runs on the driver's loop. The consumer's thread only uses the public attributes."""
+
+    def __init__(
+        self,
+        supervisor: GroupSupervisor,
+        call: PackedCall,
+        max_failures: int,
+        on_news: Callable[[], None],
+    ) -> None:
+        self.drawn: deque[MapItem] = deque()
+        self.outcomes: deque[MapOutcome] = deque()
+        self.has_free_member = True
+        """Then `dispatch` must be called for what is drawn."""
+        self.batch_size = 1
+        self._supervisor, self._loop = supervisor, supervisor.session.loop
+        self._call, self._max_failures, self._on_news = call, max_failures, on_news
+        self._returned: list[MapItem] = []
+        self._batches: dict[MemberActor, _Batch] = {}
+        self._closed = False
+
+    def members(self) -> list[MemberActor]:
+        return [actor for actor in self._supervisor.current.actors if not actor.lost]
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._batches
+
+    def dispatch(self) -> None:
+        if self._closed:
+            return
+        self._supervisor.followers.add(self._follow)
+        free = deque(actor for actor in self.members() if actor not in self._batches)
+        self.has_free_member = bool(free)  # Before looking, so that no item is overlooked.
+        while free and (waiting := len(self._returned) + len(self.drawn)):
+            count = min(self.batch_size, math.ceil(waiting / len(free)))
+            self._start(free.popleft(), self._next_items(count))
+        self.has_free_member = bool(free)
+
+    def close(self) -> None:
+        self._closed = True
+        self._supervisor.followers.discard(self._follow)
+        for batch in list(self._batches.values()):
+            batch.call.cancel()
+
+    def _follow(self) -> None:
+        self.dispatch()
+        self._on_news()
+
+    def _next_items(self, count: int) -> list[MapItem]:
+        """One that has been with a lost member goes alone, in case it was the cause."""
+        items: list[MapItem] = []
+        size = 0
+        while len(items) < count:
+            item = self._returned[0] if self._returned else self.drawn[0]
+            size += item.size
+            if items and (size > _BATCH_BYTES or item.failures or items[0].failures):
+                break
+            items.append(heapq.heappop(self._returned) if self._returned else self.drawn.popleft())
+        return items
+
+    def _start(self, actor: MemberActor, items: list[MapItem]) -> None:
+        callee = actor.callee
+        assert callee is not None
+        try:
+            call, number = callee.call(self._call._replace(items=[each.payload for each in items]))
+        except RaymeshError as error:
+            self.outcomes.extend(MapOutcome(item.index, error, 0, None) for item in items)
+            self._loop.call_soon(self._follow)
+            return
+        batch = self._batches[actor] = _Batch(actor, callee, dict(enumerate(items)), call, number)
+        if len(items) > 1:
+            self._recall_after(batch, _RECALL_SECONDS)
+        # Never at once, which would be in the middle of `dispatch`.
+        on_end = functools.partial(self._loop.call_soon_threadsafe, self._on_end, batch)
+        ignore_failure(call).add_done_callback(lambda _: on_end())
+
+    def _on_end(self, batch: _Batch) -> None:
+        del self._batches[batch.actor]
+        if batch.timer is not None:
+            batch.timer.cancel()
+        if self._closed:
+            return
+        if (error := failure_in(batch.call)) is None:
+            results, started, seconds = batch.call.result()
+            self._take_in(batch, results, started)
+            if started:
+                fitting = int(BATCH_SECONDS / 2 * started / max(seconds, 1e-9))
+                self.batch_size = max(min(fitting, 2 * self.batch_size, LARGEST_BATCH), 1)
+        else:
+            while batch.items:
+                self._on_failure(batch, batch.items.popitem()[1], error)
+        self._follow()
+
+    def _take_in(self, batch: _Batch, results: list[Any], started: int) -> None:
+        for place in list(batch.items):
+            if place >= started:
+                heapq.heappush(self._returned, batch.items.pop(place))
+            elif place < len(results):
+                item, result = batch.items.pop(place), results[place]
+                if isinstance(result, Failure) and isinstance(result.error, MemberLostError):
+                    self._on_failure(batch, item, result.error)
+                else:
+                    size = payloads.size_of(result)
+                    self.outcomes.append(MapOutcome(item.index, result, size, batch.callee))
+
+    def _on_failure(self, batch: _Batch, item: MapItem, error: BaseException) -> None:
+        is_loss = isinstance(error, MemberLostError | TransportError)
+        if is_loss and not isinstance(error, MemberError):
+            item.failures += not batch.actor.planned_loss
+            if item.failures <= self._max_failures:
+                return heapq.heappush(self._returned, item)
+            error = copy.copy(error)  # The other items of its batch have it too.
+            limit = self._max_failures
+            error.add_note(f"That is failure {item.failures}, and max_failures is {limit}.")
+        self.outcomes.append(MapOutcome(item.index, error, 0, None))
+
+    def _recall_after(self, batch: _Batch, seconds: float) -> None:
+        """A slow item must hold up neither the results before it nor the items behind it."""
+
+        async def recall() -> None:
+            answer = None
+            with contextlib.suppress(RayError):  # Its call tells of that too.
+                answer = await batch.callee.recall(batch.number)
+            if self._closed or batch.call.done():
+                return
+            if answer is None:
+                return self._recall_after(batch, 2 * seconds)
+            self._take_in(batch, *answer[:2])
+            self.batch_size = 1
+            self._follow()
+
+        tasks = self._supervisor.session.tasks
+        batch.timer = self._loop.call_later(seconds, lambda: tasks.start(recall()))

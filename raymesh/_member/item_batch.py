@@ -1,0 +1,84 @@
+"""A member's side of `group.map`: several quick items in one call, run one after another."""
+
+import inspect
+import threading
+import time
+from collections.abc import Awaitable, Callable, Iterator
+from typing import Any
+
+from raymesh import _fork
+from raymesh._member import payloads
+from raymesh._member.call_runner import current_call, pack_result
+from raymesh._member.failure import failure_of
+from raymesh.transport._facade import Address
+
+BATCH_SECONDS = 0.01
+"""No item is started after this long. The driver gives the rest to whoever is free."""
+
+
+class ItemBatch:
+    """Its answer is a list: the packed results, how many items were started, and their seconds.
+
+    An item that has raised has a `Failure` for its result, and is the last.
+    """
+
+    def __init__(self, function: Callable[[Any], Any], items: list[Any], address: Address) -> None:
+        self._function, self._items, self._address = function, items, address
+        self._results: list[Any] = []
+        self._started = 0
+        self._began = 0.0
+        self._is_open = True
+        self._depth = _fork.depth
+        self._lock = threading.Lock()
+
+    def run(self) -> list[Any] | Awaitable[list[Any]]:
+        try:
+            for item in self._start_items():
+                if inspect.isawaitable(result := self._function(item)):
+                    self._is_open = False  # The next item would start on the loop.
+                    return self.run_async(result)
+                self._keep(result)
+        except Exception as error:
+            self._keep_failure(error)
+        return self._answer()
+
+    async def run_async(self, pending: Awaitable[Any] | None = None) -> list[Any]:
+        try:
+            if pending is not None:
+                self._keep(await pending)
+            for item in self._start_items():
+                self._keep(await self._function(item))
+        except Exception as error:
+            self._keep_failure(error)
+        return self._answer()
+
+    def recall(self) -> list[Any]:
+        """From any thread: start no more, and answer with what there is so far."""
+        with self._lock:
+            self._is_open = False
+            return self._answer()
+
+    def _start_items(self) -> Iterator[Any]:
+        call, self._began = current_call(), self._began or time.monotonic()
+        for item in self._items:
+            if self._depth != _fork.depth:  # A child that has left the function must end.
+                return
+            is_late = self._started and time.monotonic() - self._began > BATCH_SECONDS
+            with self._lock:
+                if not self._is_open or is_late or (call and call.cancelled):
+                    return
+                self._started += 1
+            yield payloads.unpack(item)
+
+    def _keep(self, result: Any) -> None:
+        payload = pack_result(result)
+        is_last = self._started == len(self._items)
+        self._results.append(payload if is_last else payloads.snapshot(payload))
+
+    def _keep_failure(self, error: Exception) -> None:
+        if call := current_call():
+            call.end_takes()
+        self._results.append(failure_of(error, self._address))
+
+    def _answer(self) -> list[Any]:
+        return [list(self._results), self._started, time.monotonic() - self._began]

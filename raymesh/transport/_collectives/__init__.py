@@ -1,0 +1,1 @@
+"""`barrier`, `broadcast` and `all_gather`, agreed through rank 0."""

@@ -1,0 +1,1 @@
+"""Mesh-wide queues: the coordinator matches puts with takes, and values travel directly."""
