@@ -121,7 +121,7 @@ class QueueEnd:
 
 def queues():
     sizes = {"4 KiB": (4096, 500), "1 MiB": (MIB, 200), "64 MiB": (64 * MIB, 12)}
-    with local_ray(), raymesh.start() as mesh:
+    with local_ray(object_store_memory=4 * 2**30), raymesh.start() as mesh:
         group = mesh.spawn(QueueEnd, scale=2).result()
         actors, queue = [ray.remote(QueueEnd).remote() for _ in range(2)], Queue(BUFFER)
 

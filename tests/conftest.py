@@ -6,6 +6,7 @@ import os
 import secrets
 import shutil
 import site
+import subprocess
 import sys
 import tempfile
 from contextlib import ExitStack
@@ -157,3 +158,15 @@ def mesh(cluster, request):
     else:
         with raymesh.start(cluster.address) as mesh:
             yield mesh
+
+
+@pytest.fixture(scope="session")
+def model_folder():
+    """distilgpt2, fetched in a process of its own, since this one may not look up host names."""
+    files = ["config.json", "model.safetensors", "tokenizer*.json"]
+    program = (
+        "from huggingface_hub import snapshot_download as download;"
+        f"print(download('distilbert/distilgpt2', allow_patterns={files}))"
+    )
+    env = {name: value for name, value in os.environ.items() if name != "RES_OPTIONS"}
+    return subprocess.check_output([sys.executable, "-c", program], env=env, text=True).strip()

@@ -18,8 +18,10 @@ UNCLAIMED = sorted(
 )
 
 
-def output_of(script, folder):
-    done = subprocess.run([sys.executable, script], cwd=folder, capture_output=True, text=True)
+def output_of(script, folder, *options):
+    done = subprocess.run(
+        [sys.executable, script, *options], cwd=folder, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
 
@@ -47,6 +49,14 @@ def test_rollouts_improve_with_the_published_weights(tmp_path):
     last_scores = re.findall(r"rollout \d, version 8: (\d+)%", output)
     assert len(last_scores) == 2, output
     assert min(map(int, last_scores)) > 80, output  # an untrained policy gets 3%
+
+
+def test_grpo_goes_on_with_fresh_rollouts_after_a_member_is_killed(tmp_path, model_folder):
+    options = f"--model={model_folder}", "--steps=3", "--kill-at=1"
+    output = output_of(ROOT / "examples/grpo.py", tmp_path, *options)
+    steps = re.findall(r"^step \d: reward (\S+), versions \((\d), (\d)\), (\d)", output, re.M)
+    assert len(steps) == 3 and steps[0][1:] == ("1", "1", "1"), output
+    assert all(0 < float(step[0]) <= 1 for step in steps) and min(steps[2][1:3]) >= "2", output
 
 
 def test_elastic_training_ends_with_the_weights_of_an_undisturbed_run(tmp_path):

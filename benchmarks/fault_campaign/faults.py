@@ -157,7 +157,7 @@ def kill_member_in_recovery(testbed, rng, member):
     return replaced(testbed, {member.pid, *victims})
 
 
-@fault(LOSS, spares="others", only=("sends", "fetches", "training", "fsdp"))
+@fault(LOSS, spares="others", only=("sends", "fetches", "queues", "training", "fsdp"))
 def kill_forked_member(testbed, rng, member):
     child = child_of(testbed, member.pid)
     testbed.progress()
@@ -185,7 +185,7 @@ def reset_at_coordinator(testbed, rng, member):
     time.sleep(SHORT)
 
 
-@fault(spares="all", only=("sends", "fetches"))
+@fault(spares="all", only=("sends", "fetches", "queues"))
 def cancel_transfers(testbed, rng, member):
     mark = testbed.mark()
     (testbed.folder / "cancel").touch()

@@ -10,6 +10,7 @@ import itertools
 import json
 import os
 import random
+import secrets
 import shutil
 import signal
 import sys
@@ -221,6 +222,64 @@ def fetches(mesh, journal):
             journal.note("progress")
 
 
+class Queuer:
+    """Each member puts the items of a map, and takes one value at a time in the background."""
+
+    def __init__(self, journal, ledger):
+        self.journal, self.ledger = journal, ledger
+        journal.fork_on_request()
+        self.taking = asyncio.run_coroutine_threadsafe(self.take(), asyncio.get_event_loop())
+
+    def put(self, number):
+        token, size = secrets.token_hex(8), SIZES[number % len(SIZES)]
+        value = self.journal.payload(size, number)
+        raymesh.context().put("values", (token, number, value)).result()
+        value[:] = 0
+        return number, token
+
+    async def take(self):
+        while True:
+            cancelling = self.journal.cancelling()
+            try:
+                async with asyncio.timeout(random.random() * 0.03 if cancelling else None):
+                    token, number, value = await raymesh.context().take("values")
+            except TimeoutError:
+                self.journal.note("cancelled")
+            except raymesh.RaymeshError as error:
+                self.journal.error(error)
+                await asyncio.sleep(1)
+            else:
+                with open(self.ledger, "ab", buffering=0) as ledger:
+                    ledger.write(f"{token}\n".encode())
+                sent = self.journal.payload(SIZES[number % len(SIZES)], number)
+                self.journal.expect(np.array_equal(value, sent), f"value {number} changed")
+
+
+def queues(mesh, journal):
+    """Only a taker that is lost may have had a value, one at most, that isn't in the ledger."""
+
+    def check_ledger(age):
+        taken = ledger.read_text().split()
+        journal.expect(len(taken) == len(set(taken)), "a value was taken twice")
+        missing = {token for token, at in put_at.items() if time.time() - at > age} - set(taken)
+        lost = len(members) - len(group)
+        journal.expect(len(missing) <= lost, f"{len(missing)} values went with {lost} members")
+
+    (ledger := journal.folder / f"ledger-{time.time_ns()}").touch()
+    group = mesh.spawn(Queuer, scale=SCALE, args=(journal, ledger), name="work").result()
+    members, put_at = set(group), {}
+    for expected, (number, token) in enumerate(group.map("put", itertools.count(), max_failures=9)):
+        journal.expect(number == expected, f"result {number} came in the place of {expected}")
+        put_at[token] = time.time()
+        if not number % 10:
+            members.update(group := group.refresh().result())
+            check_ledger(age=20)
+            journal.note("progress")
+        if journal.stopped():
+            time.sleep(1)
+            return check_ledger(age=0)
+
+
 def train(journal):
     """Sums seeded integers over the ranks, so that each step has exactly one right state."""
     import torch
@@ -339,7 +398,7 @@ def lightgbm(mesh, journal):
         shutil.rmtree(saved.rename(saved.with_name(f"done-{time.time_ns()}")))
 
 
-WORKLOADS = {work.__name__: work for work in (sends, fetches, training, fsdp, lightgbm)}
+WORKLOADS = {work.__name__: work for work in (sends, fetches, queues, training, fsdp, lightgbm)}
 RUNS = ("training", "fsdp", "lightgbm")
 """The workloads that use `mesh.run`."""
 

@@ -20,6 +20,8 @@ from raymesh.transport._facade import (
     ToMatcher,
 )
 
+_KILL_SECONDS = 5.0
+
 
 class QueueEndpoint(Service):
     def __init__(self, secret: bytes, log: Log, report: Callable[[QueueRequest], None]) -> None:
@@ -42,5 +44,6 @@ class QueueEndpoint(Service):
         self._endpoint.peer(instruction.member).post(instruction.message)
 
     def forget(self, loss: Loss) -> None:
-        for member_id, reason in loss.reasons.items():
-            self._endpoint.declare_dead(member_id, reason)
+        """Once they have been killed, or their last act would be to report a broken connection."""
+        for lost in loss.reasons.items():
+            self._endpoint.loop.call_later(_KILL_SECONDS, self._endpoint.declare_dead, *lost)

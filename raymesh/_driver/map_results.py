@@ -1,6 +1,7 @@
 """What `group.map` returns. It draws the items and opens the results on its consumer's thread."""
 
 import contextlib
+import secrets
 import time
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from typing import Any
@@ -131,7 +132,7 @@ class _MapWindow:
     ) -> None:
         callee = supervisor.current.actors[0].callee
         assert callee is not None
-        call = callee.pack(fn, (), {})
+        call = callee.pack(fn, (), {})._replace(map_id=secrets.token_hex(8))
         self.source = source
         self._supervisor, self._ordered, self._name = supervisor, ordered, call.name
         self._dispatcher = MapDispatcher(supervisor, call, max_failures, self._on_news)
@@ -173,7 +174,7 @@ class _MapWindow:
         self._sizes[self._drawn] = size = payloads.size_of(payload)
         self._dispatcher.drawn.append(MapItem(self._drawn, payload, size))
         self._drawn, self._held_bytes = self._drawn + 1, self._held_bytes + size
-        if self._dispatcher.has_free_member and not self._is_dispatch_due:
+        if self._dispatcher.wants_items and not self._is_dispatch_due:
             self._is_dispatch_due = True
             self._supervisor.session.loop.call_soon_threadsafe(self._dispatch)
 
@@ -233,7 +234,7 @@ class _MapWindow:
         if self._closed or self._is_exhausted:
             return False
         members, ahead = len(self._supervisor.current.actors), self._drawn - self._yielded
-        enough = 2 * members * self._dispatcher.batch_size
+        enough = 3 * members * self._dispatcher.batch_size
         if self._held_bytes > _HELD_BYTES:
             return ahead <= members
         if self._is_ready():  # The consumer is behind, so more would only go stale.

@@ -39,6 +39,7 @@ class PackedCall(NamedTuple):
     """Tells a call to a whole group from that group's others."""
     items: list[Any] | None = None
     """For `map`, each packed. The answer is then an `ItemBatch`'s, which stays packed."""
+    map_id: str = ""
 
 
 class Callee:
@@ -95,7 +96,7 @@ class Callee:
                 return future, number
             try:
                 # As one list: Ray serializes each argument apart, and lists without pickling.
-                request = [_CALLER, number, packed.payload, packed.shared, packed.items]
+                request = [_CALLER, number, *packed[1:]]
                 answer = self.actor.submit(MemberApi.call, request)
             except Exception as error:
                 future.cancel()

@@ -72,11 +72,7 @@ def failure_of(error: BaseException, address: Address) -> Failure:
 def restore_error(failure: Failure) -> RaymeshError:
     if failure.pickled_cause is not None and isinstance(failure.error, MemberError):
         with contextlib.suppress(Exception):  # Its class may not exist here.
-            error, cause = failure.error, cloudpickle.loads(failure.pickled_cause)
-            error.cause = error.__cause__ = cause
-            if not isinstance(cause, RaymeshError):  # Pickle drops a traceback.
-                where = f"In rank {error.rank} of group {error.group!r}"
-                cause.add_note(f"{where}:\n{error.remote_traceback.rstrip()}")
+            failure.error.cause = failure.error.__cause__ = cloudpickle.loads(failure.pickled_cause)
     return failure.error
 
 

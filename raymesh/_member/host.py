@@ -137,7 +137,7 @@ class MemberHost:
             raise failure.error
 
     async def call(self, request: list[Any]) -> Any:
-        caller, number, payload, shared, items = request
+        caller, number, payload, shared, items, map_id = request
         try:
             fn, args, kwargs = payloads.unpack(payload)
             function = self._bind(fn)
@@ -148,7 +148,7 @@ class MemberHost:
         if items is None:
             bound = functools.partial(function, *args, **kwargs)
             return await self._calls.run(caller, number, bound, is_async, shared)
-        batch = ItemBatch(function, items, self._endpoint.local.address)
+        batch = ItemBatch(function, items, map_id, self._endpoint.local.address)
         run = batch.run_async if is_async else batch.run
         return await self._calls.run(caller, number, run, is_async, shared, batch)
 

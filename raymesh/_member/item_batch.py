@@ -1,8 +1,10 @@
 """A member's side of `group.map`: several quick items in one call, run one after another."""
 
+import asyncio
 import inspect
 import threading
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
@@ -15,6 +17,9 @@ from raymesh.transport._facade import Address
 BATCH_SECONDS = 0.01
 """No item is started after this long. The driver gives the rest to whoever is free."""
 
+_turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
+"""By map, whose async items run one at a time too."""
+
 
 class ItemBatch:
     """Its answer is a list: the packed results, how many items were started, and their seconds.
@@ -22,7 +27,10 @@ class ItemBatch:
     An item that has raised has a `Failure` for its result, and is the last.
     """
 
-    def __init__(self, function: Callable[[Any], Any], items: list[Any], address: Address) -> None:
+    def __init__(
+        self, function: Callable[[Any], Any], items: list[Any], map_id: str, address: Address
+    ) -> None:
+        self._turn = _turns.setdefault(map_id, asyncio.Lock())
         self._function, self._items, self._address = function, items, address
         self._results: list[Any] = []
         self._started = 0
@@ -44,10 +52,11 @@ class ItemBatch:
 
     async def run_async(self, pending: Awaitable[Any] | None = None) -> list[Any]:
         try:
-            if pending is not None:
-                self._keep(await pending)
-            for item in self._start_items():
-                self._keep(await self._function(item))
+            async with self._turn:
+                if pending is not None:
+                    self._keep(await pending)
+                for item in self._start_items():
+                    self._keep(await self._function(item))
         except Exception as error:
             self._keep_failure(error)
         return self._answer()

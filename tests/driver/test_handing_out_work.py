@@ -102,7 +102,7 @@ def test_errors_keep_their_cause_and_print_under_public_names(group):
     for each in (error, ray.cloudpickle.loads(ray.cloudpickle.dumps(error))):
         assert type(each.__cause__) is Picky and each.cause is each.__cause__
         assert (each.cause.code, str(each.cause)) == (7, "code 7 at here")
-        assert "in refuse" in "".join(traceback.format_exception(each.cause))
+        assert "".join(traceback.format_exception(each)).count("in refuse") == 1
     error = group.call(lambda _: raymesh.context().broadcast(1, source=3)).exception(WAIT)
     for each in (error, pickle.loads(pickle.dumps(error))):
         assert isinstance(each, ConfigError) and isinstance(each, MemberError)
@@ -141,15 +141,26 @@ async def test_map_works_with_async_for_and_async_items(group):
     assert [each async for each in group.map("negate", items())] == [-n for n in range(40)]
 
 
-def test_a_slow_item_holds_up_no_other(group, tmp_path):
+@pytest.mark.parametrize(("count", "seconds"), [(800, 0), (60, 0.01)])
+def test_a_slow_item_holds_up_no_other(group, tmp_path, count, seconds):
     def work(_, number):
-        until(lambda: number != 400 or (tmp_path / "go").exists())
+        time.sleep(seconds)
+        until(lambda: number != count // 2 or (tmp_path / "go").exists())
         return number
 
-    results = iter(group.map(work, range(800), ordered=False))
-    assert sorted(itertools.islice(results, 799)) == [n for n in range(800) if n != 400]
+    results = iter(group.map(work, range(count), ordered=False))
+    assert {*itertools.islice(results, count - 1)} == {*range(count)} - {count // 2}
     (tmp_path / "go").touch()
-    assert list(results) == [400]
+    assert list(results) == [count // 2]
+
+
+def test_a_member_runs_one_async_item_at_a_time(group):
+    async def work(worker, number):
+        worker.seen.append(number)
+        await asyncio.sleep(0.005)
+        return len(worker.seen), worker.seen.pop()
+
+    assert list(group.map(work, range(60))) == [(1, number) for number in range(60)]
 
 
 def test_an_endless_iterator_is_drawn_a_window_ahead_and_leaving_cancels(group, mesh):

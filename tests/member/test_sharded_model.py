@@ -1,26 +1,10 @@
 """distilgpt2 from FSDP2 trainers to a tensor-parallel engine, compared by its logits."""
 
-import os
-import subprocess
-import sys
-
-import pytest
 from waiting import WAIT
 
 import raymesh
 
 TOKENS = [[464, 2068, 7586, 21831, 18045, 625, 262, 16931, 3290]]
-
-
-@pytest.fixture(scope="module")
-def model_folder():
-    """In a process of its own, since this one may not look up host names."""
-    program = (
-        "from huggingface_hub import snapshot_download as download;"
-        "print(download('distilbert/distilgpt2', allow_patterns=['config.json', '*.safetensors']))"
-    )
-    env = {name: value for name, value in os.environ.items() if name != "RES_OPTIONS"}
-    return subprocess.check_output([sys.executable, "-c", program], env=env, text=True).strip()
 
 
 class Rank:

@@ -39,7 +39,7 @@ class PendingPut:
 class Producer:
     def __init__(self, endpoint: Endpoint, tell: Callable[[ToMatcher], None]) -> None:
         self._endpoint, self._tell = endpoint, tell
-        self._puts: dict[int, PendingPut] = {}
+        self.puts: dict[int, PendingPut] = {}
 
     def start(self, put: PendingPut, *, first: bool) -> None:
         """From any thread."""
@@ -53,7 +53,7 @@ class Producer:
         on_loop(self._endpoint.loop, self._begin, put, first)
 
     def on_claim(self, peer: Peer, claim: PutClaim) -> None:
-        if (put := self._puts.get(claim.put)) is None:
+        if (put := self.puts.get(claim.put)) is None:
             peer.post(ClaimClosed(*claim))
             return
         put.claims.append((peer, claim))
@@ -61,7 +61,7 @@ class Producer:
             self._serve(put)
 
     def on_receipt(self, peer: Peer, receipt: Receipt) -> None:
-        claim, put = PutClaim(receipt.put, receipt.take), self._puts.get(receipt.put)
+        claim, put = PutClaim(receipt.put, receipt.take), self.puts.get(receipt.put)
         if put is None or (peer, claim) not in put.claims:
             return
         if receipt.error is not None:
@@ -74,11 +74,11 @@ class Producer:
             self._close_claim(put, peer, claim)
 
     def on_failed(self, failed: PutFailed) -> None:
-        if put := self._puts.get(failed.put):
+        if put := self.puts.get(failed.put):
             fail(put.outcome, failed.error)
 
     def on_lost(self, member_id: str, reason: str) -> None:
-        for put in [each for each in self._puts.values() if each.claims]:
+        for put in [each for each in self.puts.values() if each.claims]:
             for place, (peer, claim) in enumerate(list(put.claims)):
                 if peer.address.id == member_id and place:
                     self._close_claim(put, peer, claim)
@@ -87,12 +87,12 @@ class Producer:
                     break
 
     def fail_all(self, error: RaymeshError) -> None:
-        for put in list(self._puts.values()):
+        for put in list(self.puts.values()):
             fail(put.outcome, error)
 
     def _begin(self, put: PendingPut, first: bool) -> None:
         if not put.outcome.done():
-            self._puts[put.number] = put
+            self.puts[put.number] = put
             self._tell(Enqueue(put.queue, put.number, True, first))
 
     def _serve(self, put: PendingPut) -> None:
@@ -124,7 +124,7 @@ class Producer:
             self._serve(put)
 
     def _end(self, put: PendingPut) -> None:
-        if self._puts.pop(put.number, None) is None:
+        if self.puts.pop(put.number, None) is None:
             return
         if put.sending is not None:
             put.sending.cancel()

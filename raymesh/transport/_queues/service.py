@@ -5,8 +5,8 @@ import itertools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from raymesh._future import Future, before_wait
-from raymesh.errors import ConfigError, RaymeshError, TransportError
+from raymesh._future import FINISHED, Future, before_wait
+from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._messaging import protocol
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.peer import Peer
@@ -23,6 +23,7 @@ class QueueService(Service):
         self._producer, self._taker = Producer(endpoint, self._tell), Taker(endpoint, self._tell)
         self._numbers = itertools.count()
         self._matcher: Peer | None = None
+        self._checking: Future[None] = FINISHED
         self._untold: list[protocol.ToMatcher] = []
         endpoint.local.services.append(self)
 
@@ -59,9 +60,8 @@ class QueueService(Service):
 
     def on_lost(self, member_id: str, reason: str) -> None:
         if self._matcher is not None and member_id == self._matcher.address.id:
-            _, host, port, *_ = self._matcher.address
-            problem = f"queues need port {port} of the coordinator at {host}, but {reason}"
-            self._fail_all(TransportError(problem))
+            if self._checking.done() and (self._producer.puts or self._taker.takes):
+                self._checking = self._endpoint.tasks.start(self._check(self._matcher, reason))
         else:
             self._producer.on_lost(member_id, reason)
 
@@ -86,6 +86,17 @@ class QueueService(Service):
         except RaymeshError as error:
             self._fail_all(error)
         self._untold.clear()
+
+    async def _check(self, matcher: Peer, reason: str) -> None:
+        """Ray tells a dead coordinator from a paused one, and from a port that is blocked."""
+        try:
+            await self._find_matcher()
+            await matcher.ask(protocol.Ping())
+        except MemberLostError:
+            where = f"port {matcher.address.port} of the coordinator at {matcher.address.host}"
+            self._fail_all(TransportError(f"queues need {where}, but {reason}"))
+        except RaymeshError as error:
+            self._fail_all(error)
 
     def _fail_all(self, error: RaymeshError) -> None:
         self._producer.fail_all(error)

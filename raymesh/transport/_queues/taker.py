@@ -39,7 +39,7 @@ class PendingTake:
 class Taker:
     def __init__(self, endpoint: Endpoint, tell: Callable[[ToMatcher], None]) -> None:
         self._endpoint, self._tell = endpoint, tell
-        self._takes: dict[int, PendingTake] = {}
+        self.takes: dict[int, PendingTake] = {}
 
     def start(self, take: PendingTake) -> None:
         """From any thread."""
@@ -53,7 +53,7 @@ class Taker:
         on_loop(self._endpoint.loop, self._begin, take)
 
     def on_matched(self, matched: Matched) -> None:
-        if (take := self._takes.get(matched.take)) is None:
+        if (take := self.takes.get(matched.take)) is None:
             return
         receiving: Future[Any] = ignore_failure(Future())
         take.receiving = receiving
@@ -66,18 +66,18 @@ class Taker:
         self._endpoint.recv_packed(peer.address, claim, take.into, receiving)
 
     def on_claim_closed(self, peer: Peer, closed: ClaimClosed) -> None:
-        take, claim = self._takes.get(closed.take), PutClaim(*closed)
+        take, claim = self.takes.get(closed.take), PutClaim(*closed)
         if take is not None and take.claim == (peer, claim):
             self._rematch(take, TransportError("the put has ended"))
         self._endpoint.discard(peer, claim)
 
     def fail_all(self, error: RaymeshError) -> None:
-        for take in list(self._takes.values()):
+        for take in list(self.takes.values()):
             fail(take.outcome, error)
 
     def _begin(self, take: PendingTake) -> None:
         if not take.outcome.done():
-            self._takes[take.number] = take
+            self.takes[take.number] = take
             self._tell(Enqueue(take.queue, take.number, False, False))
 
     def _on_received(self, take: PendingTake, receiving: Future[Any]) -> None:
@@ -113,7 +113,7 @@ class Taker:
     def _end(
         self, take: PendingTake, *, is_taken: bool = False, error: RaymeshError | None = None
     ) -> None:
-        if self._takes.pop(take.number, None) is not None:
+        if self.takes.pop(take.number, None) is not None:
             self._give_receipt(take, is_taken, error)
             self._tell(Dequeue(take.number, is_taken or error is not None))
             take.receiving = None
