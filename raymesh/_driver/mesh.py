@@ -13,11 +13,10 @@ from typing import Any
 import ray
 
 from raymesh import _fork
-from raymesh._driver.checkpoints import Checkpoints
 from raymesh._driver.group import Group, group_of
+from raymesh._driver.kept_members import KeptMembers
 from raymesh._driver.loop import driver_tasks
 from raymesh._driver.member_actor import MemberSpec
-from raymesh._driver.run import Run
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import StoredCall
 from raymesh._driver.supervisor import GroupSupervisor
@@ -143,21 +142,15 @@ class Mesh:
             raise ConfigError(f"on_commit must be a plain function, not {on_commit!r}")
         refuse_generator(fn)
         refuse_generator(on_commit)
-        if not isinstance(max_failures, int) or max_failures < 0:
-            raise ConfigError(
-                f"max_failures must be a whole number from 0 up, not {max_failures!r}"
-            )
-        title = getattr(fn, "__name__", "run")
-        self._check_open()
-        job = StoredCall(fn, args, kwargs)
-        spec = self._spec(RunInstance, (fn,), None, scale, name, title, runtime_env)
-        log = self._session.log.bind(group=spec.group)
-        checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, log)
-        run = Run(self._session, spec, job, max_failures, checkpoints, on_commit)
-        future = self._session.launch(run.run())
-        if checkpoints is not None:
-            future.add_done_callback(lambda _: checkpoints.close())
-        return future
+        return keep_members(self, fn, scale, name, runtime_env).run(
+            fn,
+            args,
+            kwargs,
+            max_failures=max_failures,
+            checkpoint_dir=checkpoint_dir,
+            on_commit=on_commit,
+            then_close=True,
+        )
 
     def status(self) -> Future[Status]:
         """Nodes, groups, members, leases, routes and recent decisions."""
@@ -191,6 +184,10 @@ class Mesh:
     async def __aexit__(self, *_error: object) -> None:
         await asyncio.to_thread(self.close)
 
+    def __deepcopy__(self, _memo: object) -> "Mesh":
+        """It is a handle, so copies of what holds it, such as an estimator's clones, share it."""
+        return self
+
     def __repr__(self) -> str:
         state = "closed" if self._session.failure else f"{len(self._session.lease_holders)} groups"
         return f"<Mesh {self.name!r}: {state}>"
@@ -217,6 +214,22 @@ class Mesh:
         return MemberSpec(
             name, size, cls, StoredCall(cls, args, kwargs), runtime_env, registered_by_user()
         )
+
+
+def keep_members(
+    mesh: Mesh,
+    fn: Callable[..., Any],
+    scale: ScaleLike,
+    name: str | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
+) -> KeptMembers:
+    """For runs of `fn`, whose modules they import as they start."""
+    if not isinstance(mesh, Mesh):
+        raise ConfigError(f"the first argument is the mesh of raymesh.start(), not {mesh!r:.80}")
+    mesh._check_open()
+    title = getattr(fn, "__name__", "run")
+    spec = mesh._spec(RunInstance, (fn,), None, scale, name, title, runtime_env)
+    return KeptMembers(mesh._session, spec)
 
 
 def _disconnect_if_unused() -> None:

@@ -1,6 +1,6 @@
 """`mesh.run`: enters a function on a group again after each resize or loss."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import anyio
@@ -9,12 +9,13 @@ from raymesh._driver.checkpoints import Checkpoints
 from raymesh._driver.commit_rounds import CommitRounds
 from raymesh._driver.generation import Generation
 from raymesh._driver.last_commit import LastCommit
-from raymesh._driver.member_actor import MemberSpec, first_cause
+from raymesh._driver.member_actor import first_cause
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import StoredCall
 from raymesh._driver.stuck import silent
-from raymesh._driver.supervisor import GroupSupervisor
+from raymesh._driver.supervisor import GroupSupervisor, HeldState
 from raymesh._future import all_of, ignore_failure, until_ended
+from raymesh._log import Log
 from raymesh._member import payloads
 from raymesh._member.attempt import enter_attempt
 from raymesh._messages.api import MemberApi
@@ -28,14 +29,16 @@ class Run:
     def __init__(
         self,
         session: Session,
-        spec: MemberSpec,
+        begin: Callable[[HeldState], Awaitable[tuple[GroupSupervisor, Generation]]],
         job: StoredCall,
         max_failures: int,
         checkpoints: Checkpoints | None,
         on_commit: Callable[[Any], object] | None,
+        log: Log,
     ) -> None:
-        log = session.log.bind(group=spec.group)
-        self._session, self._spec = session, spec
+        """`begin` gives the group and its first generation."""
+        self.restarts = 0
+        self._session, self._begin, self._log = session, begin, log
         self._job = job
         self._max_failures = max_failures
         self._on_commit = on_commit
@@ -56,23 +59,21 @@ class Run:
             else:
                 await self._last.flush()
                 return results
-            finally:
-                self._tasks.close()
-                await self._supervisor.close()
         finally:
             self._tasks.close()
 
     async def _start_group(self) -> Generation:
         while True:
-            self._supervisor = GroupSupervisor(self._session, self._spec, self._last)
             try:
-                return await self._supervisor.start()
+                self._supervisor, generation = await self._begin(self._last)
+                return generation
             except MemberLostError as error:
                 self._count(error)
 
     async def _until_done(self, generation: Generation) -> list[Any]:
+        first = generation.number
         while True:
-            failure = None
+            failure, self.restarts = None, generation.number - first
             try:
                 results: list[Any] = await self._attempt(generation)
                 if results is not _RESIZED:
@@ -97,7 +98,7 @@ class Run:
                 f"and max_failures is {self._max_failures}."
             )
             raise error
-        self._supervisor.log.warning("restarting from the last commit", error=error.args[0])
+        self._log.warning("restarting from the last commit", error=error.args[0])
 
     async def _attempt(self, generation: Generation) -> Any:
         self._rounds = None
@@ -118,7 +119,7 @@ class Run:
         except MemberLostError as error:
             raise await first_cause(error, generation.actors, timeout) from None
         finally:
-            ignore_failure(call)
+            ignore_failure(call).cancel()
         return _RESIZED if resizing else results
 
     def _on_safe(self, metrics: Any) -> None:
@@ -139,7 +140,7 @@ class Run:
         while self._supervisor.failure is None:
             with anyio.move_on_after(1):
                 return await until_ended([saving])
-            if await silent(self._supervisor.actors, self._spec.scale.stuck_timeout):
+            if await silent(self._supervisor.actors, self._supervisor.scale.stuck_timeout):
                 return self._supervisor.log.warning(
                     "the last commit may not be on disk, since a member doesn't answer"
                 )

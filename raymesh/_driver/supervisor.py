@@ -60,7 +60,7 @@ class GroupSupervisor:
         self.safe_points = 0
         self.failure: RaymeshError | None = None
         self._spec = spec
-        self._held = held
+        self.held = held
         self._lease = secrets.token_hex(8)
         self._offer = messages.SlotOffer(self._lease, (), None)
         self._joiners: list[MemberActor] = []
@@ -156,7 +156,7 @@ class GroupSupervisor:
         return staying, self.actors
 
     def last_commit(self) -> tuple[int, float] | None:
-        return self._held.status() if self._held else None
+        return self.held.status() if self.held else None
 
     def on_offer(self, offer: messages.SlotOffer) -> None:
         if offer.waiting_for and offer.waiting_for != self._offer.waiting_for:
@@ -203,8 +203,8 @@ class GroupSupervisor:
         self._changed.set()
         if self.failure is not None or self.session.failure is not None:
             return
-        if self._held is not None:
-            self._held.on_change()
+        if self.held is not None:
+            self.held.on_change()
         slots = self._offer.slots + self._offer.standby
         offered = {slot.id for slot in slots}
         unwanted = [actor for actor in self._joiners if actor.slot.id not in offered]
@@ -242,8 +242,8 @@ class GroupSupervisor:
                 self._check_bindings(actors)
                 await actor.construct(self._roster(actors, self._number + 1))
             self._failed_starts = 0
-            if self._held is not None and self._offer.draining:
-                self._held.on_change()
+            if self.held is not None and self._offer.draining:
+                self.held.on_change()
         except MemberLostError as error:
             self._failed_starts += not actor.planned_loss
             if self._failed_starts >= _MAX_FAILED_STARTS * max_size(self.scale):
@@ -339,14 +339,14 @@ class GroupSupervisor:
 
         limit, stuck = max(self.scale.stuck_timeout, 0.1), list[MemberActor]()
         await all_of([self._tasks.launch(check(actor)) for actor in self.actors if not actor.lost])
-        if self._held is not None and self._held.dispensable(stuck) != stuck:
+        if self.held is not None and self.held.dispensable(stuck) != stuck:
             # In two waves, so that the first one's successors can copy from the second.
             replace(await silent(stuck, limit))
-            replace(self._held.dispensable(stuck))
+            replace(self.held.dispensable(stuck))
             if not all(actor.lost for actor in stuck):
                 await self._until(self._all_open)
                 others = [actor for actor in self._open_in_slots() if actor not in stuck]
-                await self._held.hand_over(others)
+                await self.held.hand_over(others)
         replace(stuck)
 
     async def _advance(self) -> Generation | None:
@@ -381,8 +381,8 @@ class GroupSupervisor:
         return None if any(actor.lost for actor in actors) else self._make_current(actors, roster)
 
     async def _hand_over(self, leavers: list[MemberActor], keepers: list[MemberActor]) -> None:
-        if self._held is not None:
-            await self._held.hand_over(keepers)
+        if self.held is not None:
+            await self.held.hand_over(keepers)
         if self._offer.draining:
             with waiting("published versions to move off a draining node", self.log):
                 members = [actor.address.id for actor in leavers]

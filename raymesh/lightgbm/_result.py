@@ -1,18 +1,26 @@
 """What training gives back."""
 
+import dataclasses
+import os
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from raymesh._public_names import public_in
+from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles
+from raymesh.lightgbm._data.reading import is_ray_dataset, read_whole
 from raymesh.lightgbm._data.schema import FeatureSchema
-from raymesh.lightgbm._data.sources import read_whole
+from raymesh.lightgbm._dataset_prediction import predict_dataset
 from raymesh.lightgbm._engine.arrays import is_sparse
+from raymesh.lightgbm._model_file import read_model, write_model
 
 if TYPE_CHECKING:
     import lightgbm
+
+_FACTS = ("best_iteration", "num_rows", "restarts")
 
 
 @public_in("raymesh.lightgbm")
@@ -32,19 +40,50 @@ class TrainResult:
     _schema: FeatureSchema = field(repr=False)
 
     @property
-    def classes(self) -> list[str] | None:
-        """The labels in the order of the predicted probabilities, if they were strings."""
+    def classes(self) -> list[Any] | None:
+        """The labels in the order of the predicted probabilities, unless they are its positions."""
         return self._schema.classes
 
-    def predict(self, table: Any, **options: Any) -> Any:
-        """`booster.predict` for data as it was trained on. An unknown category counts as null."""
-        roles = ColumnRoles(features=tuple(self._schema.names))
-        blocks = read_whole(table, roles, "the table")
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write one file for `load`. If that fails, an older file of the name stays whole."""
+        content = {
+            "model": self.booster.model_to_string(num_iteration=-1),
+            **{name: getattr(self, name) for name in _FACTS},
+            "evals": list(self.evals.items()),  # A set's name needn't be a string.
+            "columns": dataclasses.asdict(self._schema),
+        }
+        write_model(path, content)
+
+    def predict(self, table: Any, *, keep: Sequence[str] = (), **options: Any) -> Any:
+        """`booster.predict` for data as it was trained on. An unknown category counts as null.
+
+        A Ray Dataset gives another, with the column `prediction` and those in `keep`.
+        """
+        if is_ray_dataset(table):
+            return predict_dataset(self, table, keep, options)
+        if keep:
+            raise ConfigError("keep is for a Ray Dataset. Any other table's rows keep their order")
+        blocks = read_whole(table, self._schema.roles_after_training(ColumnRoles()), "the table")
         parts = [self.booster.predict(self._schema.encode(block), **options) for block in blocks]
         if not parts:
             one_row = np.zeros((1, len(self._schema.names)))
             return np.asarray(self.booster.predict(one_row, **options))[:0]
         return _stack(parts)
+
+
+def load(path: str | os.PathLike[str]) -> TrainResult:
+    """What `TrainResult.save` wrote. It needs no Ray, and runs no code from the file."""
+    import lightgbm
+
+    content = read_model(path)
+    booster = lightgbm.Booster(model_str=content["model"])
+    booster.best_iteration = content["best_iteration"]
+    return TrainResult(
+        booster,
+        evals=dict(content["evals"]),
+        _schema=FeatureSchema(**content["columns"]),
+        **{name: content[name] for name in _FACTS},
+    )
 
 
 def _stack(parts: list[Any]) -> Any:

@@ -1,10 +1,10 @@
 """Generated data, and training on members that are already running or need no process."""
 
 import asyncio
+import contextlib
 import copy
 import itertools
 import pickle
-import time
 from concurrent.futures import Future
 from pathlib import Path
 from types import SimpleNamespace
@@ -16,8 +16,9 @@ import pandas as pd
 from ray import cloudpickle
 
 import raymesh
+from raymesh._scaling.scale import as_scale
+from raymesh.lightgbm import _idle_members, _prepared
 from raymesh.lightgbm._data import sources
-from raymesh.lightgbm._engine import c_api, network
 from raymesh.lightgbm._training import loop, scores
 
 STORED = Path(__file__).parents[1] / "stored"
@@ -118,15 +119,14 @@ def one_generation(_, fit, job, stored, stop_at, forget):
     if me.rank in forget:
         scores._snapshots.clear()
 
-    def init_network(*args):
-        # LightGBM dials the higher ranks, and sleeps for 200 ms if one isn't listening yet.
-        time.sleep(0.01 * (me.size - 1 - me.rank))
-        c_api.init_network(*args)
-
     with (
         mock.patch.object(raymesh, "context", lambda: me),
-        mock.patch.object(network, "init_network", init_network),
-        mock.patch.multiple(loop, _COMMIT_BYTES_PER_SECOND=np.inf, _SNAPSHOT_INTERVAL=0),
+        mock.patch.multiple(
+            loop,
+            _COMMIT_BYTES_PER_SECOND=np.inf,
+            _SNAPSHOT_INTERVAL=0,
+            _DEFAULT_INTERVAL=0 if stop_at else 0.5,
+        ),
     ):
         try:
             return fit(job), me.stored, me.commits
@@ -135,29 +135,51 @@ def one_generation(_, fit, job, stored, stop_at, forget):
 
 
 class ScriptedMesh:
-    """Stands in for `mesh.run`, so that a training costs no new processes.
+    """Stands in for a mesh and its kept members, so that a training costs no new processes.
 
     `script` lists the generations before the last as (members, rounds). `stored` is the last
     commit.
     """
 
-    stored = None
+    stored, script, lose, resume = None, (), None, False
+
+    @contextlib.contextmanager
+    def standing_in(self):
+        def keep_members(_mesh, _fn, scale):
+            self.size = as_scale(scale).min
+            return self
+
+        with (
+            mock.patch.object(_prepared, "keep_members", keep_members),
+            mock.patch.object(_idle_members, "keep_members", keep_members),
+            mock.patch.object(_idle_members, "_idle", {}),
+        ):
+            yield self
 
     def train(self, params, data, scale=2, *, script=(), resume=False, lose=None, **options):
-        self.script, self.lose = script, lose
-        self.stored = self.stored if resume else None
+        self.script, self.lose, self.resume = script, lose, resume
         if script:
             options.setdefault("on_round", lambda *_: None)  # so that every round is committed
         options.setdefault("num_boost_round", 15)
         if not isinstance(data, tuple):
             options.setdefault("label", "y")
-        return raymesh.lightgbm.train(self, params, data, scale=scale, **options).result()
+        with self.standing_in():
+            return raymesh.lightgbm.train(self, params, data, scale=scale, **options).result()
 
-    def run(self, fit, *, scale, args, on_commit, **_):
-        return asyncio.to_thread(self._run, fit, *args, scale.min, on_commit)
+    def run(self, fit, args, *, on_commit=None, on_end=int, **_):
+        on_end(len(self.script))
+        return asyncio.to_thread(self._run, fit, *args, on_commit)
 
-    def _run(self, fit, job, last_size, on_commit):
-        for number, (size, stop_at) in enumerate([*self.script, (last_size, None)]):
+    def __deepcopy__(self, _memo):
+        return self
+
+    async def close(self):
+        pass
+
+    def _run(self, fit, job, on_commit):
+        script, self.script = self.script, ()
+        self.stored, self.resume = self.stored if self.resume else None, False
+        for number, (size, stop_at) in enumerate([*script, (self.size, None)]):
             forget = self.lose if number and self.lose is not None else range(size)
             outcome, self.stored, commits = self._call(size, fit, job, self.stored, stop_at, forget)
             for metrics in commits:
@@ -191,7 +213,8 @@ class WarmMesh(ScriptedMesh):
 class SoloMesh(ScriptedMesh):
     """One member, which talks to nobody, and so can be a thread of this process without Ray."""
 
-    def train(self, *args, **options):
+    @contextlib.contextmanager
+    def standing_in(self):
         me = SimpleNamespace(rank=0, size=1, generation=0)
         with (
             mock.patch.object(raymesh, "context", lambda: me),
@@ -200,8 +223,9 @@ class SoloMesh(ScriptedMesh):
             ),
             # It would last for the whole process.
             mock.patch.object(loop, "unmap_large_blocks_when_freed"),
+            super().standing_in(),
         ):
-            return super().train(*args, **options)
+            yield self
 
     def _call(self, size, *args):
         assert size == 1, "several members need the fixture `warm`"

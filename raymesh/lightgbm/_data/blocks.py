@@ -31,6 +31,9 @@ class ColumnRoles:
     weight: str | None = None
     group: str | None = None
     init_score: tuple[str, ...] = ()
+    categorical: tuple[str | int, ...] = ()
+    text: frozenset[str] | None = None
+    """Once the training data has settled it, the columns that hold text."""
 
     @property
     def label_name(self) -> str:
@@ -94,7 +97,7 @@ def to_blocks(data: Any, roles: ColumnRoles, source: str) -> Iterator[RowBlock]:
     """The blocks of a table, a matrix or `(X, y)`."""
     if isinstance(data, tuple) and len(data) != 2:
         raise ConfigError(f"{source} is a tuple but not (X, y); partitions go in a list")
-    x, y = data if isinstance(data, tuple) else (data, None)
+    x, y = map(_as_arrow, data if isinstance(data, tuple) else (data, None))
     table = _columns_of(x, roles, source)
     matrix = _as_matrix(x, source) if table is None else None
     columns = {**(table or {}), **_targets_of(y, roles, source)}
@@ -116,12 +119,30 @@ def to_blocks(data: Any, roles: ColumnRoles, source: str) -> Iterator[RowBlock]:
         yield RowBlock(source, features, names, targets, kinds, categories)
 
 
+def _as_arrow(data: Any) -> Any:
+    """A table or a column of polars, DuckDB or whatever else offers an Arrow stream."""
+    is_known = library_of(data) == "pandas" or hasattr(data, "num_chunks") or _is_arrow_table(data)
+    if is_known or not hasattr(data, "__arrow_c_stream__"):
+        return data
+    try:
+        import pyarrow as pa
+    except ImportError:
+        kind = type(data).__name__
+        raise ConfigError(f"a {kind} needs pyarrow: pip install 'raymesh[tables]'") from None
+    chunks = pa.chunked_array(data)
+    return pa.Table.from_struct_array(chunks) if pa.types.is_struct(chunks.type) else chunks
+
+
+def _is_arrow_table(data: Any) -> bool:
+    return library_of(data) == "pyarrow" and hasattr(data, "column_names")
+
+
 def _columns_of(table: Any, roles: ColumnRoles, source: str) -> dict[str, Any] | None:
     """The columns to read by name, or None if this is no table."""
     index: list[str] = []
     if isinstance(table, Mapping) or (library_of(table) == "pandas" and table.ndim == 2):
         columns = [(str(name), column) for name, column in table.items()]
-    elif library_of(table) == "pyarrow" and hasattr(table, "column_names"):
+    elif _is_arrow_table(table):
         columns = list(zip(table.column_names, table.columns, strict=True))
         index = index_columns(table.schema)
     else:
@@ -148,9 +169,11 @@ def _targets_of(y: Any, roles: ColumnRoles, source: str) -> dict[str, Any]:
 
 def _as_matrix(x: Any, source: str) -> Matrix:
     if not (is_sparse(x) or isinstance(x, np.ndarray)):
+        lazy = next((name for name in ("collect", "compute") if hasattr(x, name)), None)
         raise ConfigError(
-            f"{source} is a {type(x).__name__}; pass a DataFrame, an Arrow table, (X, y) with "
-            "NumPy or SciPy, a Parquet path, a Ray Dataset, or a list of these or of loaders"
+            f"{source} is a {type(x).__name__}; pass {f'its {lazy}(), ' if lazy else ''}a "
+            "DataFrame, an Arrow table, (X, y) with NumPy or SciPy, the path of Parquet or CSV "
+            "files, a Ray Dataset, or a list of these or of loaders"
         )
     if x.ndim != 2:
         raise ConfigError(f"X of {source} must have two dimensions, not the shape {x.shape}")

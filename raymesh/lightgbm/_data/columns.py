@@ -152,6 +152,8 @@ def _category(value: Any) -> str | float | None:
         return None
     if isinstance(value, str | int | float):
         return value
+    if type(value).__name__ == "Interval":  # Of `pd.cut`.
+        return str(value)
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
     if isinstance(value, Real | Decimal):

@@ -9,15 +9,14 @@ import re
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from raymesh._log import Log
 from raymesh.errors import ConfigError
 
-ParquetLocation = str | os.PathLike[str]
+FileLocation = str | os.PathLike[str]
 
 # A `?` begins the query only before `option=`. Any other is the glob's.
 _URI = re.compile(r"(?P<host>.*?://[^/?]*)(?P<path>.*?)(?P<query>\?[A-Za-z_]\w*=[^?]*)?", re.DOTALL)
@@ -31,8 +30,7 @@ _TABLE_FORMATS = {
 _ICEBERG_VERSION = re.compile(r"v?\d.*\.metadata\.json(\.gz)?")
 
 
-@dataclass(frozen=True)
-class FileListing:
+class FileListing(NamedTuple):
     """`root` is the location up to its first wildcard.
 
     `table_candidates` are the folders above the files that may be a table's.
@@ -44,11 +42,11 @@ class FileListing:
     table_candidates: list[str]
 
 
-def list_files(locations: Sequence[ParquetLocation], pool: Executor) -> list[FileListing]:
+def list_files(locations: Sequence[FileLocation], pool: Executor) -> list[FileListing]:
     try:
         import pyarrow.fs  # noqa: F401
     except ImportError:
-        raise ConfigError("reading Parquet needs pyarrow: pip install 'raymesh[tables]'") from None
+        raise ConfigError("reading files needs pyarrow: pip install 'raymesh[tables]'") from None
 
     listings = list(pool.map(_list, map(os.fspath, locations)))
     _refuse_tables(listings, pool)
@@ -63,7 +61,7 @@ def _list(location: str) -> FileListing:
     except (OSError, pa.ArrowException) as error:
         raise ConfigError(f"can't list {location}: {error}") from None
     if not listing.paths:
-        raise ConfigError(f"there is no Parquet file at {location}")
+        raise ConfigError(f"there is no Parquet, .csv or .tsv file at {location}")
     return listing
 
 

@@ -1,5 +1,6 @@
 """One order of columns and one vocabulary for all shards, and blocks encoded with them."""
 
+import dataclasses
 import functools
 import re
 from collections import defaultdict
@@ -37,7 +38,13 @@ class FeatureSchema:
     names: list[str]
     vocabularies: dict[str, list[Any]] = field(default_factory=dict)
     categorical: list[int] = field(default_factory=list)
-    classes: list[str] | None = None
+    classes: list[Any] | None = None
+
+    def roles_after_training(self, roles: ColumnRoles) -> ColumnRoles:
+        """For validating and predicting, where no column's type is guessed again."""
+        columns = {**self.vocabularies, roles.label_name: self.classes}
+        text = {name for name, values in columns.items() if values and isinstance(values[0], str)}
+        return dataclasses.replace(roles, features=tuple(self.names), text=frozenset(text))
 
     def encode(self, block: RowBlock) -> Matrix:
         """The block's features in the model's order, with NaN for a value that it doesn't know."""

@@ -48,6 +48,8 @@ def make_shard(
     reader: TargetReader,
     name: str,
     training: Shard | None = None,
+    *,
+    alone: bool = False,
 ) -> Shard:
     """Empties `blocks` as it goes. A validation set's rows keep their order across the ranks."""
     has_weights = any(reader.roles.weight in block.targets for block in blocks)
@@ -61,7 +63,8 @@ def make_shard(
     while blocks:
         parts.append(_encode(blocks.pop(0), schema, reader, weighted))
 
-    limit = min(comm.size, _max_workers(reader.params, total))
+    most = int(total / fewest_rows(reader.params))
+    limit = 1 if alone or reader.params.serial_only else min(comm.size, max(most, 1))
     if training is None and reader.roles.group is not None:
         edges = _query_edges(comm, parts, limit)
         workers = len(edges) + 1
@@ -87,12 +90,11 @@ def make_shard(
     return Shard([matrix for matrix, _ in parts], columns, total, workers)
 
 
-def _max_workers(params: TrainParams, rows: int) -> int:
-    if params.serial_only:
-        return 1
+def fewest_rows(params: TrainParams) -> float:
+    """That a rank can train on."""
     if params.number("bagging_freq", 0) > 0 and (part := params.number("bagging_fraction", 1)) < 1:
-        return max(1, int(rows * part / _SMALLEST_BAG))
-    return rows
+        return _SMALLEST_BAG / max(part, 1e-9)
+    return 1
 
 
 def _encode(block: RowBlock, schema: FeatureSchema, reader: TargetReader, weighted: bool) -> _Rows:

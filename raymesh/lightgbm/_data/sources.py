@@ -1,6 +1,5 @@
 """The user's data as fragments that a member can read for itself."""
 
-import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,8 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 import raymesh
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock, to_blocks
-from raymesh.lightgbm._data.parquet import ParquetFile, find_files
+from raymesh.lightgbm._data.files import DataFile
+from raymesh.lightgbm._data.reading import is_ray_dataset, read_whole, with_files
 from raymesh.lightgbm._engine.limits import check_row_count
 
 
@@ -46,12 +46,12 @@ class StoredFragment:
             yield from to_blocks(getattr(value, "iloc", value)[span], roles, self.source)
 
 
-Fragment = ParquetFile | StoredFragment
+Fragment = DataFile | StoredFragment
 
 
 def find_fragments(data: Any, roles: ColumnRoles, source: str) -> list[Fragment]:
     """Runs in the driver, which reads no file and calls no loader."""
-    partitions = _with_files(data, source)
+    partitions = with_files(data, source)
     # Arrays may be mapped from disk, so they are counted before any is copied.
     check_row_count(sum(_rows_in_memory(part) for _, part in partitions), source)
     fragments = [
@@ -59,16 +59,6 @@ def find_fragments(data: Any, roles: ColumnRoles, source: str) -> list[Fragment]
     ]
     check_row_count(sum(fragment.rows or 0 for fragment in fragments), source)
     return fragments
-
-
-def read_whole(data: Any, roles: ColumnRoles, source: str) -> Iterator[RowBlock]:
-    for name, part in _with_files(data, source):
-        if isinstance(part, ParquetFile):
-            yield from part.read(roles, slice(0, part.rows))
-        elif callable(part):
-            yield from read_whole(part(), roles, name)
-        else:
-            yield from to_blocks(part, roles, name)
 
 
 def read_shard(
@@ -81,33 +71,10 @@ def read_shard(
     start, stop = (sum(sizes) * edge // size for edge in (rank, rank + 1))
     for fragment, rows in zip(fragments, sizes, strict=True):
         span = slice(max(start, 0), min(stop, rows))
-        # A loader can't be divided: it goes to the rank that has its middle.
+        # A loader or a text file can't be divided: it goes to the rank that has its middle.
         if start <= rows // 2 < stop if fragment.rows is None else span.start < span.stop:
             yield from fragment.read(roles, span)
         start, stop = start - rows, stop - rows
-
-
-def _partitions(data: Any, source: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(data, list):
-        for position, part in enumerate(data):
-            yield from _partitions(part, f"{source}[{position}]")
-    else:
-        yield source, data
-
-
-def _with_files(data: Any, source: str) -> list[tuple[str, Any]]:
-    """The partitions, with each location's files in its place."""
-    partitions = list(_partitions(data, source))
-    files = iter(find_files([part for _, part in partitions if _is_location(part)]))
-    return [
-        (name, each)
-        for name, part in partitions
-        for each in (next(files) if _is_location(part) else [part])
-    ]
-
-
-def _is_location(part: Any) -> bool:
-    return isinstance(part, str | os.PathLike)
 
 
 def _rows_in_memory(part: Any) -> int:
@@ -117,9 +84,9 @@ def _rows_in_memory(part: Any) -> int:
 
 
 def _fragments(part: Any, roles: ColumnRoles, source: str) -> Iterator[Fragment]:
-    if isinstance(part, ParquetFile):
+    if isinstance(part, DataFile):
         yield part
-    elif hasattr(part, "iter_internal_ref_bundles"):
+    elif is_ray_dataset(part):
         yield from _dataset_fragments(part, source)
     elif callable(part):
         yield StoredFragment(source, _put_loader(part, source), None, _this_node())

@@ -1,6 +1,7 @@
 """Labels, weights, queries and initial scores, checked against the objective."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -11,14 +12,45 @@ from raymesh.lightgbm._engine.arrays import Array, mix_bits, stable_hash
 from raymesh.lightgbm._engine.communicator import RankCommunicator
 from raymesh.lightgbm._engine.params import MULTICLASS, RANKING, TrainParams
 
+_MOST_CLASSES = 10_000
 _LARGEST = float(np.finfo(np.float32).max)
+
+
+def numbered_classes(
+    comm: RankCommunicator,
+    blocks: list[RowBlock],
+    roles: ColumnRoles,
+    params: TrainParams,
+    known: list[Any] | None,
+) -> list[Any] | None:
+    """The classes of whole-number labels that LightGBM wouldn't take as they are, such as 1 and 2.
+
+    `known` are `init_model`'s.
+    """
+    if params.objective not in ("binary", *MULTICLASS):
+        return None
+    if known and not isinstance(known[0], str):
+        return known
+    mine = [np.unique(_numbers(block, roles.label_name, "label")) for block in blocks]
+    found = comm.allgather(np.unique(np.concatenate(mine))[:_MOST_CLASSES] if mine else None)
+    labels = np.unique(np.concatenate([each for each in found if each is not None]))
+    if params.objective == "binary":
+        capacity, are_positions = 2, bool(np.isin(labels, (-1, 0, 1)).all())
+    else:
+        capacity = int(params.number("num_class", _MOST_CLASSES - 1))
+        are_positions = labels[0] >= 0 and (labels[-1] < capacity or "num_class" not in params)
+    # Where it gives more classes than there are labels, one of them is more likely a mistake.
+    fits = len(labels) == capacity or ("num_class" not in params and 2 <= len(labels) < capacity)
+    if are_positions or not fits or (labels != np.floor(labels.astype(np.float64))).any():
+        return None
+    return [int(label) for label in labels]
 
 
 def count_classes(
     comm: RankCommunicator,
     blocks: list[RowBlock],
     roles: ColumnRoles,
-    classes: list[str] | None,
+    classes: list[Any] | None,
     params: TrainParams,
     fewest: int,
 ) -> int:
@@ -48,7 +80,7 @@ def count_classes(
 @dataclass(frozen=True)
 class TargetReader:
     roles: ColumnRoles
-    classes: list[str] | None
+    classes: list[Any] | None
     params: TrainParams
 
     def read(self, block: RowBlock, *, weighted: bool) -> dict[str, Array]:
@@ -74,7 +106,7 @@ class TargetReader:
             _require(valid, labels, block, name, f"the labels of {objective} must be {what}")
 
         if objective == "binary":
-            require(np.isin(labels, (-1, 0, 1)), "0 or 1")
+            require(np.isin(labels, (-1, 0, 1)), "0 or 1, or two other whole numbers or strings")
         elif objective in (*MULTICLASS, *RANKING):
             count = self.params.classes
             if objective in RANKING:
@@ -87,18 +119,21 @@ class TargetReader:
             require((labels >= 0) & (labels <= 1), "from 0 to 1")
         return labels
 
-    def _class_numbers(self, block: RowBlock, classes: list[str]) -> Array:
+    def _class_numbers(self, block: RowBlock, classes: list[Any]) -> Array:
         name = self.roles.label_name
         values = _values(block, name, "label")
         categories = block.targets[name].categories
         numbers = {category: number for number, category in enumerate(classes)}
-        for category in categories or values[:1].tolist():
+        if categories is None:
+            unique, values = np.unique(values, return_inverse=True)
+            categories = unique.tolist()
+        for category in categories:
             if category not in numbers:
                 raise ConfigError(
                     f"the label {name!r} of {block.source} holds {category!r}, which isn't a class "
                     "of the training data"
                 )
-        return look_up(values, np.array([numbers[category] for category in categories or ()]))
+        return look_up(values, np.array([numbers[category] for category in categories]))
 
 
 def _values(block: RowBlock, name: str, role: str) -> Array:

@@ -4,6 +4,7 @@ import os
 import re
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -33,6 +34,8 @@ def native_network(me: "Context", workers: int, minutes: int) -> Iterator[None]:
     with reserve_ports(me) as addresses:
         if me.rank < workers:
             machines = f"{format_machines(addresses[:workers])},rank={me.rank}"
+            # LightGBM dials the higher ranks, and sleeps for 200 ms if one isn't listening yet.
+            time.sleep(min(0.005 * (workers - 1 - me.rank), 0.1))
             with _no_stdout():
                 init_network(machines, addresses[me.rank][1], minutes, workers)
         yield

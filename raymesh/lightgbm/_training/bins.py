@@ -1,8 +1,10 @@
 """LightGBM's bins, from a sample that is chosen by the rows' values and not their places."""
 
+from contextlib import ExitStack
 from typing import Any
 
 import numpy as np
+import xxhash
 
 from raymesh.lightgbm._data.schema import FeatureSchema
 from raymesh.lightgbm._data.shards import Shard
@@ -14,13 +16,44 @@ from raymesh.lightgbm._engine.arrays import (
     stable_hash,
     uniform,
 )
-from raymesh.lightgbm._engine.c_api import BinSample, NativeDataset
+from raymesh.lightgbm._engine.c_api import BinSample, NativeDataset, format_param
 from raymesh.lightgbm._engine.communicator import RankCommunicator
 from raymesh.lightgbm._engine.heap import trim_heap
 from raymesh.lightgbm._engine.params import TrainParams
 from raymesh.lightgbm._training.forced_files import BINS, as_file
 
 _ZERO = np.float32(1e-35)  # LightGBM takes anything this small for zero
+_SAMPLE = 200_000
+_SHAPING = (
+    *("max_bin", "max_bin_by_feature", "min_data_in_bin", "bin_construct_sample_cnt"),
+    *("use_missing", "zero_as_missing", "is_enable_sparse", "feature_pre_filter", "device_type"),
+)
+
+
+def bins_key(
+    comm: RankCommunicator, shard: Shard, schema: FeatureSchema, params: TrainParams, forced: Any
+) -> str:
+    """Equal keys give equal bins, and the same binned rows on this rank."""
+    names = list(_SHAPING)
+    if params.number("bin_construct_sample_cnt", _SAMPLE) < shard.total:
+        names += ["seed", "data_random_seed"]
+    if params.flag("feature_pre_filter", True):
+        names.append("min_data_in_leaf")
+        if params.number("min_data_in_leaf", 20) < 2:  # LightGBM may then raise it.
+            names += ["path_smooth", "min_sum_hessian_in_leaf"]
+    settings = {name: format_param(value) for name, value in params.only(*names).items()}
+    rows = xxhash.xxh3_128_hexdigest(shard.columns["hash"].data), shard.total, shard.workers
+    return repr((settings, forced, schema, rows, comm.rank, comm.size))
+
+
+def bin_rows(bins: NativeDataset, shard: Shard, stack: ExitStack) -> NativeDataset:
+    """The shard's raw rows are let go as they are binned."""
+    dataset, start = stack.enter_context(bins.with_same_bins(len(shard))), 0
+    while shard.matrices:
+        matrix = shard.matrices.pop(0)
+        dataset.push(matrix, start)
+        start += matrix.shape[0]
+    return dataset
 
 
 def draw_sample(
@@ -28,7 +61,7 @@ def draw_sample(
 ) -> BinSample:
     """The same rows on every rank, but only the columns that this one bins."""
     width = len(schema.names)
-    fraction = params.number("bin_construct_sample_cnt", 200_000) / shard.total
+    fraction = params.number("bin_construct_sample_cnt", _SAMPLE) / shard.total
     seed = stable_hash(str(params.get("seed")), str(params.get("data_random_seed")))
     chosen = _sample_rows(comm, shard.columns["hash"], fraction, seed)
     column_ranges = [_column_range(rank, shard, schema) for rank in range(comm.size)]

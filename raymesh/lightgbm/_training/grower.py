@@ -1,5 +1,6 @@
 """LightGBM's tree learner on one member's rows, a round at a time."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 
 import numpy as np
@@ -15,16 +16,16 @@ _SEEDS = ("feature_fraction_seed", "extra_seed", "bagging_seed", "objective_seed
 
 
 class TreeGrower:
-    """The first shard is the training set. Their raw rows are freed as they are binned.
+    """The first shard is the training set. `dataset` gives the binned rows of each.
 
-    Without `bins`, for want of rows or of features that vary, it only keeps step.
+    Without it, for want of rows or of features that vary, it only keeps step.
     """
 
     def __init__(
         self,
         objective: Objective,
         learner: TrainParams,
-        bins: NativeDataset | None,
+        dataset: Callable[[int, Shard], NativeDataset] | None,
         shards: list[Shard],
         scores: list[Array],
         bias: list[float],
@@ -41,26 +42,18 @@ class TreeGrower:
         self._is_dart = self.params["boosting"] == "dart"
         self._sets_leaves = self.params.objective in QUANTILES
         self._booster: NativeBooster | None = None
-        if bins is not None:
-            training, *valid = (self._fill(bins, shards, n, stack) for n in self._filled)
+        if dataset is not None:
+            training, *valid = (self._with_scores(dataset(n, shards[n]), n) for n in self._filled)
             # Not the columns' seed: LightGBM would then not reseed for the first round.
             seeded = learner | {"bagging_seed": self._round_seeds()["bagging_seed"]}
             self._booster = stack.enter_context(NativeBooster.create(training, seeded))
-            for dataset in valid:
-                self._booster.add_valid(dataset)
+            for each in valid:
+                self._booster.add_valid(each)
         self._scores = list(map(writable, scores))
 
-    def _fill(
-        self, bins: NativeDataset, shards: list[Shard], number: int, stack: ExitStack
-    ) -> NativeDataset:
-        shard, start = shards[number], 0
-        dataset = stack.enter_context(bins.with_same_bins(len(shard)))
-        while shard.matrices:
-            matrix = shard.matrices.pop(0)
-            dataset.push(matrix, start)
-            start += matrix.shape[0]
-        if not self._sets_leaves:
-            dataset.set("init_score", self._scores[number])
+    def _with_scores(self, dataset: NativeDataset, number: int) -> NativeDataset:
+        """An empty array clears those of an earlier fit."""
+        dataset.set("init_score", np.empty(0) if self._sets_leaves else self._scores[number])
         return dataset
 
     def scores(self, number: int) -> Array:

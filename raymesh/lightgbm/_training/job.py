@@ -6,13 +6,14 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import raymesh
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock
 from raymesh.lightgbm._data.init_model import assumption_warnings
 from raymesh.lightgbm._data.schema import FeatureSchema, agree_on_schema
 from raymesh.lightgbm._data.shards import Shard, make_shard
 from raymesh.lightgbm._data.sources import Fragment, read_shard
-from raymesh.lightgbm._data.targets import TargetReader, count_classes
+from raymesh.lightgbm._data.targets import TargetReader, count_classes, numbered_classes
 from raymesh.lightgbm._engine.arrays import stable_hash
 from raymesh.lightgbm._engine.c_api import format_param
 from raymesh.lightgbm._engine.communicator import RankCommunicator
@@ -20,26 +21,40 @@ from raymesh.lightgbm._engine.limits import check_score_count
 from raymesh.lightgbm._engine.model_text import ModelText
 from raymesh.lightgbm._engine.params import PER_FEATURE, TrainParams
 from raymesh.lightgbm._training.checkpoint import describe_setting
+from raymesh.lightgbm._training.folds import Folds
 from raymesh.lightgbm._training.forced_files import check_files, read_files
+from raymesh.lightgbm._training.kept import kept
+
+
+@dataclass(frozen=True)
+class JobRows:
+    """`same_as_training` names the validation sets that are the training data, and can't stop it.
+
+    `categorical` is None for "auto". With `are_kept`, other fits will follow on the same members.
+    """
+
+    id: str
+    roles: ColumnRoles
+    categorical: list[str | int] | None
+    same_as_training: list[str]
+    are_kept: bool
+    data: list[Fragment]
+    valid: dict[str, list[Fragment]]
 
 
 @dataclass(frozen=True)
 class TrainingJob:
-    """`same_as_training` names the validation sets that are the training data, and can't stop it.
+    """`categorical` may also come from `params`. `forced` has the JSON that the driver found."""
 
-    `categorical` is None for "auto". `forced` has the JSON of the files that the driver found.
-    """
-
+    id: str
+    rows: JobRows
     params: TrainParams
-    roles: ColumnRoles
     categorical: list[str | int] | None
     feval: list[Callable[..., Any]]
     init_model: ModelText | None
     reports_each_round: bool
-    same_as_training: list[str]
     forced: dict[str, Any]
-    data: list[Fragment] = dataclasses.field(default_factory=list)
-    valid: dict[str, list[Fragment]] = dataclasses.field(default_factory=dict)
+    folds: Folds | None
 
 
 class LoadedJob(NamedTuple):
@@ -55,17 +70,31 @@ class LoadedJob(NamedTuple):
     warnings: list[str]
 
 
-def load_job(comm: RankCommunicator, job: TrainingJob) -> LoadedJob:
-    blocks = list(read_shard(job.data, job.roles, comm.rank, comm.size))
-    init_model, categorical = job.init_model, job.categorical or []
-    schema = agree_on_schema(comm, blocks, job.roles, categorical, init_model)
+def load_rows(rows: JobRows) -> int:
+    """Reads the rows, checks them as far as no objective is needed, and counts them."""
+    comm = RankCommunicator(raymesh.context())
+    blocks = _read(comm, rows, None, rows.roles)
+    schema = agree_on_schema(comm, blocks, rows.roles, rows.categorical or [], None)
+    any_objective = TrainParams(objective="custom")
+    return _make_shards(comm, rows, list(rows.valid), blocks, schema, any_objective)[0].total
+
+
+def load_job(comm: RankCommunicator, job: TrainingJob, *, alone: bool = False) -> LoadedJob:
+    """With `alone`, rank 0 gets all the rows."""
+    roles, init_model, categorical = job.rows.roles, job.init_model, job.categorical or []
+    blocks = _read(comm, job.rows, None, roles)
+    schema = agree_on_schema(comm, blocks, roles, categorical, init_model)
     params, fewest = TrainParams(job.params), init_model.classes if init_model else 1
-    params["num_class"] = count_classes(comm, blocks, job.roles, schema.classes, params, fewest)
+    if schema.classes is None:
+        known = init_model.class_names if init_model else None
+        classes = numbered_classes(comm, blocks, roles, params, known)
+        schema = dataclasses.replace(schema, classes=classes)
+    params["num_class"] = count_classes(comm, blocks, roles, schema.classes, params, fewest)
     if schema.categorical:
         params["categorical_feature"] = schema.categorical
     warnings: list[str] = []
     if init_model is not None:
-        given = job.roles.features or next((block.names for block in blocks), None)
+        given = roles.features or next((block.names for block in blocks), None)
         is_reordered = any(comm.allgather(list(given or schema.names) != schema.names))
         warnings += assumption_warnings(
             init_model, params, categorical, schema.classes, is_reordered
@@ -80,27 +109,39 @@ def load_job(comm: RankCommunicator, job: TrainingJob) -> LoadedJob:
     _check(job, params, schema)
     forced = comm.broadcast(read_files(params, job.forced) if comm.rank == 0 else {})
     check_files(params, forced, len(schema.names))
-    shards = _make_shards(comm, job, blocks, schema, params)
+    valid = [] if job.folds else list(job.rows.valid)
+    shards = _make_shards(comm, job.rows, valid, blocks, schema, params, alone)
     return LoadedJob(params, schema, shards, forced, warnings)
+
+
+def _read(
+    comm: RankCommunicator, rows: JobRows, name: str | None, roles: ColumnRoles
+) -> list[RowBlock]:
+    """This rank's part of the validation set of that name, or else of the training data."""
+
+    def read() -> list[RowBlock]:
+        fragments = rows.data if name is None else rows.valid[name]
+        return list(read_shard(fragments, roles, comm.rank, comm.size))
+
+    return kept.blocks((rows.id, comm.rank, comm.size), name, read) if rows.are_kept else read()
 
 
 def _make_shards(
     comm: RankCommunicator,
-    job: TrainingJob,
+    rows: JobRows,
+    valid: list[str],
     blocks: list[RowBlock],
     schema: FeatureSchema,
     params: TrainParams,
+    alone: bool = False,
 ) -> list[Shard]:
-    reader = TargetReader(job.roles, schema.classes, params)
-    shards = [make_shard(comm, blocks, schema, reader, "the data")]
+    reader = TargetReader(rows.roles, schema.classes, params)
+    shards = [make_shard(comm, blocks, schema, reader, "the data", alone=alone)]
     largest = max(comm.allgather(len(shards[0])))
     check_score_count(largest, params.classes, "the data", "use more members")
-    roles = dataclasses.replace(job.roles, features=tuple(schema.names))
-    for key, fragments in job.valid.items():
-        blocks, name = (
-            list(read_shard(fragments, roles, comm.rank, comm.size)),
-            f"valid_sets[{key!r}]",
-        )
+    roles = schema.roles_after_training(rows.roles)
+    for key in valid:
+        blocks, name = _read(comm, rows, key, roles), f"valid_sets[{key!r}]"
         shards.append(make_shard(comm, blocks, schema, reader, name, shards[0]))
         check_score_count(shards[-1].total, params.classes, name, "validate on fewer rows")
     return shards
@@ -111,7 +152,7 @@ def fingerprint(
 ) -> dict[str, str]:
     """What a checkpoint must match. It is the same for any order and sharding of the rows."""
     sums = comm.allgather([int(shard.columns["hash"].sum()) for shard in shards])
-    names = ["data", *(f"valid_sets[{name!r}]" for name in job.valid)]
+    names = ["data", *(f"valid_sets[{name!r}]" for name in job.rows.valid)][: len(shards)]
     inputs = {
         name: f"{shard.total} rows with checksum {sum(parts) % 2**64:016x}"
         for name, shard, *parts in zip(names, shards, *sums, strict=True)
@@ -126,7 +167,7 @@ def fingerprint(
 
 
 def _check(job: TrainingJob, params: TrainParams, schema: FeatureSchema) -> None:
-    if (given := len(job.roles.init_score)) not in (0, params.classes):
+    if (given := len(job.rows.roles.init_score)) not in (0, params.classes):
         raise ConfigError(f"init_score needs {params.classes} columns, one a class, not {given}")
     if job.init_model is not None and job.init_model.classes != params.classes:
         raise ConfigError(f"init_model has {job.init_model.classes} classes, not {params.classes}")

@@ -46,7 +46,9 @@ class MetricEvaluator:
         if params.objective in RANKING:  # slow to set up, and their scores need no conversion
             self.params = {"metric": "ndcg", **self.params, "objective": "custom"}
         self.order: Array | slice = slice(None)
-        if "query" in rows:
+        if "hash" in rows:
+            self.order = np.lexsort((rows["hash"], rows.get("query", rows["hash"])))
+        elif "query" in rows:
             _, first, inverse = np.unique(rows["query"], return_index=True, return_inverse=True)
             self.order = np.argsort(first[inverse], kind="stable")
         rows = {key: values[self.order] for key, values in rows.items()}

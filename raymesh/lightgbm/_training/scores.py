@@ -27,9 +27,16 @@ class _ScoreSnapshot:
     scores: list[Array]
 
 
-_snapshots: list[
-    _ScoreSnapshot
-] = []  # outlives a generation; a member's process serves one training
+_snapshots: list[_ScoreSnapshot] = []
+"""They outlive a generation, and are those of the fit `_job_id`."""
+_job_id = ""
+
+
+def keep_only_scores_of(job_id: str) -> None:
+    global _job_id
+    if job_id != _job_id:
+        _job_id = job_id
+        _snapshots.clear()
 
 
 def snapshot_scores(

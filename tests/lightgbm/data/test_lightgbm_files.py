@@ -8,7 +8,7 @@ from pyarrow import fs
 from raymesh import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles
 from raymesh.lightgbm._data.listing import _resolve
-from raymesh.lightgbm._data.sources import read_whole
+from raymesh.lightgbm._data.reading import read_whole
 
 FRAME = pd.DataFrame({"x": np.arange(60.0), "year": 2020, "shop": ["1", "a", "b"] * 20})
 FRAME["y"] = (FRAME["shop"] == "a") * 1.0

@@ -227,7 +227,7 @@ X, Y = np.arange(40.0).reshape(20, 2), np.arange(20)
     ("params", "data", "options", "message"),
     [
         ({}, [], {}, "the data has no rows"),
-        ({}, "/no/such/*.parquet", {}, "no Parquet file at /no/such"),
+        ({}, "/no/such/*.parquet", {}, "no Parquet, .csv or .tsv file at /no/such"),
         ({}, __file__, {}, "can't read .*tables.py as Parquet"),
         ({}, 7, {}, "data is a int; pass a DataFrame"),
         ({}, FRAME, {"label": None}, "has no label: name its column"),
@@ -270,7 +270,7 @@ sys.modules["pandas"] = sys.modules["pyarrow"] = None
 import numpy, raymesh, scipy.sparse
 from raymesh.lightgbm._data.blocks import ColumnRoles
 from raymesh.lightgbm._engine.params import read_params
-from raymesh.lightgbm._data.sources import read_whole
+from raymesh.lightgbm._data.reading import read_whole
 
 read_params({"eta": 1}, 1, 1)
 parts = [(numpy.eye(3), ["a", "b", "a"]), (scipy.sparse.eye(3), numpy.arange(3))]

@@ -6,16 +6,25 @@ from collections.abc import Callable, Mapping
 from typing import Any, Self
 
 from raymesh._log import Log
+from raymesh._public_names import public_in
 from raymesh.lightgbm._training.loop import RoundsReport
 
 OnRound = Callable[[int, dict[str, dict[str, float]]], object]
 
 
+@public_in("raymesh.lightgbm")
+class StopTraining(Exception):
+    """Raise it in `on_round` to end the fit with that round, and to get its model."""
+
+
 class ProgressReporter:
-    def __init__(self, rounds: int, on_round: OnRound | None) -> None:
+    def __init__(
+        self, rounds: int, on_round: OnRound | None, stop_after: Callable[[int], object]
+    ) -> None:
         from rich import console, progress
 
-        self.on_round = on_round
+        self.on_round, self.stop_after = on_round, stop_after
+        self.stopped_at = 0
         self.warned: set[str] = set()
         terminal = console.Console(stderr=True)
         self.bar = progress.Progress(
@@ -61,8 +70,13 @@ class ProgressReporter:
                 name: {metric: values[done - report.start - 1] for metric, values in found.items()}
                 for name, found in report.evals.items()
             }
-            if self.on_round is not None:
-                self.on_round(done, metrics)
+            if self.on_round is not None and not self.stopped_at:
+                try:
+                    self.on_round(done, metrics)
+                except StopTraining:
+                    self.stopped_at = done
+        if self.stopped_at:
+            self.stop_after(self.stopped_at)
         newest = (
             f"{name} {metric} {values[-1]:.5g}"
             for name, found in report.evals.items()

@@ -1,130 +1,121 @@
-"""`train`: checks the arguments in the driver, and runs `fit` on an elastic group."""
+"""Checks the arguments of `prepare` and of each fit, in the driver."""
 
-import asyncio
 import dataclasses
-import importlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+import secrets
+from collections.abc import Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from raymesh._driver.loop import driver_tasks
-from raymesh._future import Future
-from raymesh._scaling.scale import ScaleLike, as_scale
-from raymesh.errors import ConfigError, MemberError
+from raymesh.errors import ConfigError, RaymeshError
 from raymesh.lightgbm._data.blocks import ColumnRoles
 from raymesh.lightgbm._data.sources import find_fragments
 from raymesh.lightgbm._engine.c_api import format_param
 from raymesh.lightgbm._engine.model_text import ModelText
 from raymesh.lightgbm._engine.params import RANKING, TrainParams, read_params
-from raymesh.lightgbm._result import TrainResult
+from raymesh.lightgbm._training.folds import Folds
 from raymesh.lightgbm._training.forced_files import read_files
-from raymesh.lightgbm._training.job import TrainingJob
-from raymesh.lightgbm._training.loop import FitOutcome, fit
+from raymesh.lightgbm._training.job import JobRows, TrainingJob
 from raymesh.lightgbm._training.param_warnings import warn_about_params
-from raymesh.lightgbm._training.progress import OnRound, ProgressReporter
-
-if TYPE_CHECKING:
-    import lightgbm
-
-    from raymesh._driver.mesh import Mesh
 
 
-def train(
-    mesh: "Mesh",
-    params: Mapping[str, Any],
+class DataArguments:
+    def __init__(self, rows: JobRows, data: Any, valid: dict[str, Any]) -> None:
+        self.rows = rows
+        """Without its fragments, until it has been located."""
+        self._given: tuple[Any, dict[str, Any]] | None = data, valid
+        self._is_forgotten = False
+
+    def locate(self) -> JobRows:
+        """Blocks the first time, to list files and to put tables in the object store."""
+        if self._is_forgotten:
+            raise RaymeshError("this Prepared is closed")
+        if self._given is not None:
+            (data, valid), roles = self._given, self.rows.roles
+            self.rows = dataclasses.replace(
+                self.rows,
+                data=(fragments := find_fragments(data, roles, "data")),
+                valid={
+                    name: fragments
+                    if some is data
+                    else find_fragments(some, roles, f"valid_sets[{name!r}]")
+                    for name, some in valid.items()
+                },
+            )
+            self._given = None
+        return self.rows
+
+    def forget(self) -> None:
+        self._is_forgotten = True
+        self.rows = dataclasses.replace(self.rows, data=[], valid={n: [] for n in self.rows.valid})
+
+
+def read_data_arguments(
     data: Any,
+    valid_sets: Any,
+    features: Any,
+    label: Any,
+    weight: Any,
+    group: Any,
+    init_score: Any,
+    categorical_feature: Any,
     *,
-    scale: ScaleLike,
-    label: str | None = None,
-    num_boost_round: int = 100,
-    features: Sequence[str] | None = None,
-    weight: str | None = None,
-    group: str | None = None,
-    init_score: str | Sequence[str] | None = None,
-    categorical_feature: str | Sequence[str | int] = "auto",
-    valid_sets: Mapping[str, Any] | None = None,
-    feval: Callable[..., Any] | Sequence[Callable[..., Any]] | None = None,
-    init_model: "lightgbm.Booster | str | os.PathLike[str] | None" = None,
-    on_round: OnRound | None = None,
-    checkpoint_dir: str | os.PathLike[str] | None = None,
-    max_failures: int = 3,
-) -> Future[TrainResult]:
-    """Trains one LightGBM model on an elastic group. docs/lightgbm.md describes the arguments."""
-    scale = as_scale(scale)
-    max_members = scale.max or scale.min
-    settings = read_params(params, num_boost_round, max_members)
+    keeps_rows: bool,
+) -> DataArguments:
     if not isinstance(valid_sets, Mapping | None):
         raise ConfigError("valid_sets maps names to data, as in {'valid': table}")
     valid = dict(valid_sets or {})
+    roles = _read_roles(features, label, weight, group, init_score)
+    categorical = _read_categorical(categorical_feature, TrainParams())
+    rows = JobRows(
+        id=secrets.token_hex(8),
+        roles=dataclasses.replace(roles, categorical=tuple(categorical or ())),
+        categorical=categorical,
+        same_as_training=[name for name, some in valid.items() if some is data],
+        are_kept=keeps_rows,
+        data=[],
+        valid={name: [] for name in valid},
+    )
+    return DataArguments(rows, data, valid)
+
+
+def read_job(
+    data: DataArguments,
+    max_members: int,
+    params: Mapping[str, Any],
+    rounds: int,
+    feval: Any,
+    init_model: Any = None,
+    on_round: Any = None,
+    folds: Folds | None = None,
+) -> TrainingJob:
+    settings, categorical = read_params(params, rounds, max_members), data.rows.categorical
     functions = list(feval) if isinstance(feval, Sequence) else [feval] if feval else []
     if not all(map(callable, [*functions, on_round or print])):
         raise ConfigError("feval and on_round take functions")
     job = TrainingJob(
+        id=secrets.token_hex(8),
+        rows=data.rows,
         params=settings.without("categorical_feature"),
-        roles=_read_roles(features, label, weight, group, init_score),
-        categorical=_read_categorical(categorical_feature, settings),
+        categorical=_read_categorical("auto", settings) if categorical is None else categorical,
         feval=functions,
         init_model=_read_model(init_model),
         reports_each_round=on_round is not None,
-        same_as_training=[name for name, some in valid.items() if some is data],
         forced=read_files(settings, {}),
+        folds=folds,
     )
-    _check_combination(job, valid)
+    _check_combination(job)
     warn_about_params(settings, max_members)
-
-    def locate() -> TrainingJob:
-        return dataclasses.replace(
-            job,
-            data=find_fragments(data, job.roles, "data"),
-            valid={
-                name: find_fragments(some, job.roles, f"valid_sets[{name!r}]")
-                for name, some in valid.items()
-            },
-        )
-
-    progress = ProgressReporter(
-        settings.rounds, on_round
-    )  # on this thread, so in the caller's cell
-
-    async def drive() -> TrainResult:
-        located = await asyncio.to_thread(locate)
-        with progress:
-            run = mesh.run(
-                fit,
-                scale=scale,
-                args=(located,),
-                max_failures=max_failures,
-                checkpoint_dir=checkpoint_dir,
-                on_commit=progress.on_commit,
-            )
-            # The import takes seconds, which the members' start hides.
-            driver_tasks().start(asyncio.to_thread(importlib.import_module, "lightgbm"))
-            try:
-                outcome: FitOutcome = (await run)[0]
-            except MemberError as error:
-                if isinstance(error.cause, ConfigError):
-                    raise error.cause from None
-                raise
-        return await asyncio.to_thread(_result, outcome)
-
-    return driver_tasks().launch(drive())
+    return job
 
 
-def _result(outcome: FitOutcome) -> TrainResult:
-    import lightgbm
-
-    booster = lightgbm.Booster(model_str=outcome.model)
-    booster.best_iteration = outcome.best_iteration
-    return TrainResult(
-        booster,
-        outcome.best_iteration,
-        outcome.evals,
-        outcome.num_rows,
-        outcome.generation,
-        outcome.schema,
-    )
+def read_folds(nfold: Any, seed: Any) -> Folds:
+    if not isinstance(nfold, Integral) or int(nfold) < 2:
+        raise ConfigError(f"nfold must be a whole number from 2 up, not {nfold!r}")
+    if not isinstance(seed, Integral):
+        raise ConfigError(f"seed must be a whole number, not {seed!r}")
+    return Folds(int(nfold), int(seed))
 
 
 def _name(argument: str, value: object) -> str:
@@ -174,6 +165,7 @@ def _read_categorical(given: Any, params: TrainParams) -> list[str | int] | None
 def _read_model(model: Any) -> ModelText | None:
     if model is None:
         return None
+    model = getattr(model, "booster", model)  # That of a `TrainResult`.
     if hasattr(model, "model_to_string"):
         text = model.model_to_string(num_iteration=-1)
     elif isinstance(model, str | os.PathLike):
@@ -184,17 +176,21 @@ def _read_model(model: Any) -> ModelText | None:
     else:
         raise ConfigError(f"init_model takes a Booster or a path, not a {type(model).__name__}")
     if not text.startswith("tree\n") or "\nend of trees\n" not in text:
-        raise ConfigError(f"init_model {model} isn't a whole LightGBM model")
+        hint = ". For a file of TrainResult.save, pass load(path)" * text.startswith("{")
+        raise ConfigError(f"init_model {model} isn't a whole LightGBM model{hint}")
     return ModelText.parse(text)
 
 
-def _check_combination(job: TrainingJob, valid: Mapping[str, Any]) -> None:
-    params = job.params
-    if job.roles.group is None and (params.objective in RANKING or params.flag("bagging_by_query")):
+def _check_combination(job: TrainingJob) -> None:
+    params, rows = job.params, job.rows
+    if rows.roles.group is None and (
+        params.objective in RANKING or params.flag("bagging_by_query")
+    ):
         raise ConfigError("ranking needs group=, the column with each row's query id")
-    if params.number("early_stopping_round", 0) > 0 and len(valid) == len(job.same_as_training):
+    is_validated = job.folds or len(rows.valid) > len(rows.same_as_training)
+    if params.number("early_stopping_round", 0) > 0 and not is_validated:
         raise ConfigError("early stopping needs valid_sets with data that isn't trained on")
-    if params["boosting"] == "rf" and (job.init_model or job.roles.init_score):
+    if params["boosting"] == "rf" and (job.init_model or rows.roles.init_score):
         raise ConfigError("rf averages its trees, so it can't start from init_model or init_score")
     if job.init_model is not None and job.init_model.is_forest:
         raise ConfigError("init_model is a random forest, whose average more trees can't add to")

@@ -1,0 +1,45 @@
+"""The partitions of the user's data, and reading all of them in this process. It needs no Ray."""
+
+import os
+from collections.abc import Iterator
+from typing import Any
+
+from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock, to_blocks
+from raymesh.lightgbm._data.files import DataFile, find_files
+
+
+def read_whole(data: Any, roles: ColumnRoles, source: str) -> Iterator[RowBlock]:
+    for name, part in with_files(data, source):
+        if isinstance(part, DataFile):
+            yield from part.read(roles, slice(0, part.rows))
+        elif callable(part):
+            yield from read_whole(part(), roles, name)
+        else:
+            yield from to_blocks(part, roles, name)
+
+
+def with_files(data: Any, source: str) -> list[tuple[str, Any]]:
+    """The partitions, with each location's files in its place."""
+    partitions = list(_partitions(data, source))
+    files = iter(find_files([part for _, part in partitions if _is_location(part)]))
+    return [
+        (name, each)
+        for name, part in partitions
+        for each in (next(files) if _is_location(part) else [part])
+    ]
+
+
+def is_ray_dataset(data: Any) -> bool:
+    return hasattr(data, "iter_internal_ref_bundles")
+
+
+def _partitions(data: Any, source: str) -> Iterator[tuple[str, Any]]:
+    if isinstance(data, list):
+        for position, part in enumerate(data):
+            yield from _partitions(part, f"{source}[{position}]")
+    else:
+        yield source, data
+
+
+def _is_location(part: Any) -> bool:
+    return isinstance(part, str | os.PathLike)

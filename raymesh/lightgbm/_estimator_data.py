@@ -1,0 +1,81 @@
+"""scikit-learn's arguments as `train` takes them."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from sklearn.utils.validation import check_array, column_or_1d, validate_data
+
+from raymesh.errors import ConfigError
+from raymesh.lightgbm._engine.arrays import Array, is_sparse
+
+LABEL, WEIGHT, GROUP = "<y>", "<sample_weight>", "<group>"
+
+
+def as_features(estimator: Any, x: Any, *, reset: bool) -> Any:
+    """A table stays one, with its text and categories. Its columns are matched by name."""
+    names = getattr(x, "column_names", None) or getattr(x, "columns", None)
+    if names is None or not all(isinstance(name, str) for name in names):
+        if names is not None and not reset and not _has_numbers_only(x):
+            return x
+        if names is None or _has_numbers_only(x):
+            checks = {"accept_sparse": "csr", "ensure_all_finite": False, "dtype": "numeric"}
+            return validate_data(estimator, x, reset=reset, **checks)
+    if reset:
+        estimator.n_features_in_ = len(names)
+        vars(estimator).pop("feature_names_in_", None)
+        if all(isinstance(name, str) for name in names):
+            estimator.feature_names_in_ = np.array(names, object)
+    elif not hasattr(estimator, "feature_names_in_"):
+        return validate_data(estimator, x, reset=False, ensure_all_finite=False)
+    return x
+
+
+def _has_numbers_only(table: Any) -> bool:
+    return all(getattr(kind, "kind", "O") in "biuf" for kind in table.dtypes)
+
+
+def count_rows(x: Any) -> int:
+    return int(x.shape[0] if is_sparse(x) else len(x))
+
+
+def as_column(values: Any, name: str, rows: int, dtype: Any = None) -> Array:
+    checked = check_array(values, ensure_2d=False, dtype=dtype, input_name=name)
+    column: Array = column_or_1d(checked, warn=True)
+    if len(column) != rows:
+        raise ConfigError(f"{name} has {len(column)} values, but X has {rows} rows")
+    return column
+
+
+def as_weights(weights: Any, rows: int) -> Array:
+    if np.ndim(given := np.asarray(weights)) > 1:
+        raise ConfigError(f"sample_weight must have one dimension, not the shape {given.shape}")
+    return as_column(
+        np.full(rows, given) if not given.ndim else given, "sample_weight", rows, float
+    )
+
+
+def query_ids(group: Any, rows: int) -> Array:
+    """From LightGBM's sizes of the queries, which follow each other."""
+    sizes = np.asarray(group)
+    if sizes.ndim != 1 or sizes.dtype.kind not in "iu" or sizes.sum() != rows or sizes.min() < 0:
+        raise ConfigError(
+            f"group lists the queries' sizes, which must add up to the {rows} rows. For each "
+            "row's query id, which also survives a split of the rows, pass qid="
+        )
+    return np.repeat(np.arange(len(sizes)), sizes)
+
+
+class DatasetFunction:
+    """An objective or a metric of `(y_true, y_pred[, weight[, group]])`, for `train` to call."""
+
+    def __init__(self, function: Callable[..., Any]) -> None:
+        parameters = inspect.signature(function).parameters.values()
+        self._function = function
+        self._count = max(2, sum(each.default is each.empty for each in parameters))
+        self.__qualname__ = getattr(function, "__qualname__", type(function).__name__)
+
+    def __call__(self, predictions: Array, dataset: Any) -> Any:
+        given = dataset.get_label(), predictions, dataset.get_weight(), dataset.get_group()
+        return self._function(*given[: self._count])

@@ -1,0 +1,68 @@
+"""Cross-validation's folds, which are chosen by the rows' values and not by their places."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from raymesh.errors import ConfigError
+from raymesh.lightgbm._data.shards import Shard
+from raymesh.lightgbm._engine.arrays import Array, mix_bits, stable_hash
+from raymesh.lightgbm._engine.communicator import RankCommunicator
+from raymesh.lightgbm._training.metrics import Evals
+
+VALID = "valid"
+
+
+class Folds(NamedTuple):
+    nfold: int
+    seed: int
+
+
+def assign_folds(comm: RankCommunicator, shard: Shard, folds: Folds, *, stratified: bool) -> Array:
+    """Each row's fold. Rows or whole queries are dealt out in turn, in their hashes' order.
+
+    Equal rows may change places with the sharding, which changes no fold's contents.
+    """
+    columns, by_query = shard.columns, "query" in shard.columns
+    keys, rows = columns["hash"], np.arange(len(shard))
+    if by_query:
+        keys, rows = np.unique(columns["query"], return_inverse=True)
+    strata = columns["label"] if stratified and not by_query else np.zeros(len(keys), np.int8)
+    shuffled = mix_bits(mix_bits(keys + np.uint64(stable_hash("folds", folds.seed))))
+    answers = [np.empty(0, np.int32)] * comm.size
+    if found := comm.gather((shuffled, strata)):
+        order = np.lexsort(tuple(map(np.concatenate, zip(*found, strict=True))))
+        dealt = np.empty(len(order), np.int32)
+        dealt[order] = np.arange(len(order)) % folds.nfold
+        answers = np.split(dealt, np.cumsum([len(some) for some, _ in found])[:-1])
+    if (count := sum(comm.allgather(len(keys)))) < folds.nfold:
+        things = "queries" if by_query else "rows"
+        raise ConfigError(f"nfold is {folds.nfold}, but the data has only {count} {things}")
+    mine: Array = comm.all_to_all(answers)[0]
+    return mine[rows]
+
+
+def part_of(comm: RankCommunicator, shard: Shard, chosen: Array) -> Shard:
+    matrices = [matrix[chosen[span]] for span, matrix in shard.blocks() if chosen[span].any()]
+    columns = {key: values[chosen] for key, values in shard.columns.items()}
+    return Shard(matrices, columns, sum(comm.allgather(int(chosen.sum()))), shard.workers)
+
+
+def over_folds(evals: Sequence[Evals], start: int = 0) -> tuple[Evals, Evals]:
+    """The mean and the standard deviation, for the rounds after `start`."""
+    values = {
+        metric: np.array([each[VALID][metric][start:] for each in evals])
+        for metric in evals[0].get(VALID, ())
+    }
+    means = {metric: some.mean(axis=0).tolist() for metric, some in values.items()}
+    return {VALID: means}, {VALID: {m: some.std(axis=0).tolist() for m, some in values.items()}}
+
+
+def summarize_folds(evals: Sequence[Evals], rounds: int) -> dict[str, list[float]]:
+    means, deviations = (each[VALID] for each in over_folds(evals))
+    return {
+        f"{VALID} {metric}-{name}": values[metric][:rounds]
+        for metric in means
+        for name, values in (("mean", means), ("stdv", deviations))
+    }

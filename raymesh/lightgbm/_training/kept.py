@@ -1,0 +1,54 @@
+"""What a member keeps from one fit to the next. Its process serves one set of data at a time."""
+
+from collections.abc import Callable, Hashable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+
+from raymesh.lightgbm._data.blocks import RowBlock
+from raymesh.lightgbm._engine.c_api import NativeDataset
+
+
+@dataclass
+class BinnedRows:
+    key: Hashable = None
+    """All that shapes the bins, and names this rank's rows. `None` until the bins are made."""
+    bins: NativeDataset | None = None
+    datasets: dict[int, NativeDataset] = field(default_factory=dict)
+    """By shard."""
+    stack: ExitStack = field(default_factory=ExitStack)
+
+
+class KeptData:
+    def __init__(self) -> None:
+        self.binned = BinnedRows()
+        self.stop_after: tuple[str, int] | None = None
+        """A fit, and the round at which `on_round` has stopped it."""
+        self._share: Hashable = None
+        self._blocks: dict[str | None, list[RowBlock]] = {}
+
+    def blocks(
+        self, share: Hashable, name: str | None, read: Callable[[], list[RowBlock]]
+    ) -> list[RowBlock]:
+        """`share` names the data and this rank's part of it, and `name` a validation set."""
+        if share != self._share:
+            self.forget()
+            self._share = share
+        if name not in self._blocks:
+            self._blocks[name] = read()
+        return list(self._blocks[name])
+
+    def forget_bins(self) -> None:
+        self.binned.stack.close()
+        self.binned = BinnedRows()
+
+    def forget(self) -> None:
+        self.forget_bins()
+        self._blocks.clear()
+
+
+kept = KeptData()
+
+
+async def request_stop(_instance: object, job_id: str, rounds: int) -> None:
+    """Async, since the fit waits in its commit on the plain thread."""
+    kept.stop_after = job_id, rounds

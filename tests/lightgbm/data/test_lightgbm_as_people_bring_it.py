@@ -1,0 +1,150 @@
+"""Text files, other libraries' frames, stray files and labels of any numbers."""
+
+import io
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from lightgbm_helpers import SoloMesh, labelled
+
+from raymesh import ConfigError
+from raymesh.lightgbm._data import parquet
+from raymesh.lightgbm._data.blocks import ColumnRoles
+
+FRAME = labelled("binary", 400).round(3)
+BINARY = {"objective": "binary"}
+TEXT = FRAME.to_csv(index=False)
+
+
+@pytest.fixture(scope="module")
+def expected():
+    return SoloMesh().train(BINARY, FRAME, 1).predict(FRAME)
+
+
+def written(folder, name, text, encoding="utf-8"):
+    (folder / name).write_text(text, encoding, newline="")
+    return folder / name
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("clean.csv", TEXT),
+        ("tabs.TSV", FRAME.to_csv(index=False, sep="\t")),
+        ("index.csv", FRAME.to_csv()),
+        ("export.csv", "\ufeff" + TEXT.replace("\n", "\r\n,,,,,,,\r\n\r\n")),
+        ("trailing.csv", TEXT.replace("\n", ",,\n")),
+    ],
+    ids=lambda each: each[:12].partition(".")[0] if each.count(".") == 1 else "",
+)
+def test_a_text_file_gives_the_frames_model(solo, tmp_path, expected, name, text):
+    path = written(tmp_path, name, text)
+    for data in (path, tmp_path):
+        np.testing.assert_array_equal(solo.train(BINARY, data, 1).predict(path), expected)
+
+
+EXPORTS = {
+    "semicolons": (FRAME.to_csv(index=False, sep=";"), "separated by semicolons"),
+    "both": (FRAME.to_csv(index=False, sep=";", decimal=","), "separated by semicolons"),
+    "tabs": (FRAME.to_csv(index=False, sep="\t"), "separated by tabs"),
+    "decimal commas": (FRAME.to_csv(index=False, decimal=","), "decimal comma"),
+    "a stray word": (FRAME.to_csv(index=False, na_rep="?"), r"'\?' isn't written as one"),
+    "title": ("Sales in May\n" + TEXT, "title row"),
+    "padded title": ("Sales in May,,,,,,,\n" + TEXT, "title row"),
+    "spaces": (TEXT.replace(",y", ", y"), "remove the spaces"),
+}
+
+
+@pytest.mark.parametrize("case", EXPORTS)
+def test_what_would_be_misread_is_named(solo, tmp_path, case):
+    text, message = EXPORTS[case]
+    with pytest.raises(ConfigError, match=message):
+        solo.train(BINARY, written(tmp_path, "rows.csv", text), 1)
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
+def test_another_encoding_is_named(solo, tmp_path, encoding):
+    with pytest.raises(ConfigError, match="isn't UTF-8"):
+        solo.train(BINARY, written(tmp_path, "a.csv", TEXT.replace("city ", "cité "), encoding), 1)
+
+
+def test_a_column_keeps_the_type_that_it_had_in_training(solo, tmp_path):
+    frame = FRAME.assign(zip=np.where(FRAME["y"], "01", "x"))[["a", "zip", "y"]]
+    result, ones = solo.train(BINARY, frame, 1), frame[frame["zip"] == "01"]
+    ones.to_parquet(tmp_path / "hive", partition_cols=["zip"])
+    ones.to_csv(tmp_path / "ones.csv")
+    for path in (tmp_path / "hive", tmp_path / "ones.csv"):
+        np.testing.assert_array_equal(result.predict(path), result.predict(ones))
+        held = solo.train(BINARY | {"metric": "binary_error"}, frame, 1, valid_sets={"v": path})
+        assert held.evals["v"]["binary_error"][-1] == 0
+
+
+class Stream:
+    """As polars offers its frames and series."""
+
+    def __init__(self, data):
+        self.__arrow_c_stream__ = data.__arrow_c_stream__
+
+
+def test_anything_with_an_arrow_stream(solo, expected):
+    table = pa.Table.from_pandas(FRAME)
+    table = table.set_column(5, "city", table["city"].cast(pa.string_view()))
+    for data in (
+        Stream(table),
+        table.to_reader(99),
+        (Stream(table.drop(["y"])), Stream(table["y"])),
+    ):
+        np.testing.assert_array_equal(solo.train(BINARY, data, 1).predict(Stream(table)), expected)
+
+
+def test_intervals_are_categories(solo):
+    frame = pd.DataFrame({"band": pd.cut(FRAME["a"], 4), "y": FRAME["y"]})
+    named = frame.assign(band=frame["band"].cat.rename_categories(str))
+    ours, theirs = (solo.train(BINARY, each, 1).predict(each) for each in (frame, named))
+    assert np.array_equal(ours, theirs) and len(set(ours)) > 2
+
+
+def test_notes_in_a_folder_are_skipped_but_no_table_is(solo, tmp_path, expected):
+    FRAME[:100].to_parquet(tmp_path / "000000_0")
+    FRAME[100:].to_parquet(tmp_path / "part.parquet")
+    written(tmp_path, "README.md", "About")
+    np.testing.assert_array_equal(solo.train(BINARY, tmp_path, 1).predict(FRAME), expected)
+    for name, message in {"cut.parquet": "can't read", "more.csv": "both Parquet and text"}.items():
+        stray = written(tmp_path, name, TEXT)
+        with pytest.raises(ConfigError, match=message):
+            solo.train(BINARY, tmp_path, 1)
+        stray.unlink()
+
+
+def test_labels_that_do_not_start_at_0_are_classes(solo, expected):
+    shifted = FRAME.assign(y=FRAME["y"] + 1)
+    result = solo.train(BINARY, shifted, 1, valid_sets={"ones": shifted[shifted["y"] == 1]})
+    assert result.classes == [1, 2] and np.array_equal(result.predict(FRAME), expected)
+    longer = solo.train(BINARY, shifted[shifted["y"] == 1], 1, init_model=result)
+    assert longer.classes == [1, 2] and longer.predict(FRAME).mean() < expected.mean()
+    three = labelled("multiclass").assign(y=lambda frame: frame["y"] + 1)
+    assert solo.train({"objective": "multiclass", "num_class": 3}, three, 1).classes == [1, 2, 3]
+    assert solo.train({"objective": "multiclass"}, three, 1).predict(three).shape[1] == 4
+
+
+def test_a_remote_file_is_read_in_a_few_requests(tmp_path):
+    class Counting(io.FileIO):
+        def read(self, size=-1):
+            requests.append(size)
+            return super().read(size)
+
+    class Remote:
+        type_name = "s3"
+
+        def open_input_file(self, path):
+            return pa.PythonFile(Counting(path), "r")
+
+    requests, frame = (
+        [],
+        pd.DataFrame(np.random.default_rng(0).random((40_000, 20))).add_prefix("x"),
+    )
+    frame.to_parquet(path := tmp_path / "a.parquet", row_group_size=20_000)
+    batches = list(parquet.read_columns(Remote(), path, ColumnRoles(), slice(5, 30_000)))
+    got = np.concatenate([batch["x19"].to_numpy() for batch in batches])
+    assert np.array_equal(got, frame["x19"][5:30_000]) and len(requests) <= 4
