@@ -40,6 +40,7 @@ class Future(Coroutine[Any, Any, T]):
     _retrieved = False
     _undo: Callable[[T], object] | None = None
     """Takes back a result whose await was cancelled before it could deliver it."""
+    _undo_on: asyncio.AbstractEventLoop | None = None
     _before_end: Callable[[], object] | None = None
     _before_wait: "Callable[[Future[Any]], object] | None" = None
 
@@ -118,6 +119,9 @@ class Future(Coroutine[Any, Any, T]):
     def __del__(self) -> None:
         if self._state is _FAILED and not self._retrieved:
             (self._log or Log()).warning("a failure was never retrieved", error=str(self._outcome))
+        elif self._undo_on and self._undo and not self._retrieved and self._depth == _fork.depth:
+            with contextlib.suppress(RuntimeError):  # Not here, in the middle of anything.
+                self._undo_on.call_soon_threadsafe(self._undo, self._outcome)
 
     def _wait(self, method: str, timeout: float | None) -> None:
         if self._state is _PENDING:
@@ -227,6 +231,11 @@ def try_to_deliver(
         return True
     future._undo = None
     return False
+
+
+def undo_if_dropped(future: Future[Any], loop: asyncio.AbstractEventLoop) -> None:
+    """A result that nobody has asked for, and nobody can any more, is taken back too."""
+    future._undo_on = loop
 
 
 def before_end(future: Future[Any], callback: Callable[[], object]) -> None:

@@ -1,5 +1,6 @@
 """What `group.map` returns. It draws the items and opens the results on its consumer's thread."""
 
+import asyncio
 import contextlib
 import secrets
 import time
@@ -10,8 +11,10 @@ from raymesh import _fork
 from raymesh._driver.map_dispatcher import MapDispatcher, MapItem, MapOutcome
 from raymesh._driver.supervisor import GroupSupervisor
 from raymesh._event_loop import refuse_to_block
-from raymesh._future import Future, finish
+from raymesh._future import Future, finish, ignore_failure
+from raymesh._log import Log
 from raymesh._member import payloads
+from raymesh._tasks import TaskOwner
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError
 
 _WINDOW = 64
@@ -20,6 +23,7 @@ _HELD_BYTES = 256 * 1024 * 1024
 _DRAWING_SECONDS = 0.002
 """A result that is ready waits no longer than this, and one more item, for a slow iterator."""
 _END: Any = object()
+_PENDING: Any = object()
 
 
 class MapResults:
@@ -37,11 +41,11 @@ class MapResults:
             raise ConfigError(f"ordered is True or False, not {ordered!r:.80}")
         if isinstance(max_failures, bool) or not isinstance(max_failures, int) or max_failures < 0:
             raise ConfigError(f"max_failures is a whole number from 0 up, not {max_failures!r:.80}")
-        try:
-            source = aiter(items) if isinstance(items, AsyncIterable) else iter(items)
-        except TypeError as error:
-            raise ConfigError(f"map takes an iterable of items: {error}") from error
-        self._window = _MapWindow(supervisor, fn, source, ordered, max_failures)
+        if not (isinstance(items, Iterable | AsyncIterable) or hasattr(items, "__getitem__")):
+            raise ConfigError(f"map takes an iterable of items, not {items!r:.80}")
+        self._window = _MapWindow(supervisor, fn, ordered, max_failures)
+        self._items: Any = items
+        self._source: Iterator[Any] | _AsyncSource | None = None
 
     def __iter__(self) -> Iterator[Any]:
         return _MapLoop(self)
@@ -52,13 +56,13 @@ class MapResults:
     def __next__(self) -> Any:
         window = self._window
         refuse_to_block("map would block the event loop: use `async for`")
-        if isinstance(window.source, AsyncIterator):
+        if isinstance(self._items, AsyncIterable) and (
+            isinstance(self._source, _AsyncSource) or not isinstance(self._items, Iterable)
+        ):
             raise ConfigError("the items of this map are an async iterable: use `async for`")
         with window.closed_on_error():
             while True:
-                for _ in window.room():
-                    with window.drawing():
-                        window.add(next(window.source, _END))
+                self._draw()
                 if (news := window.expect()) is None:
                     break
                 news.result()
@@ -68,20 +72,25 @@ class MapResults:
 
     async def __anext__(self) -> Any:
         window = self._window
+        if self._source is None and isinstance(self._items, AsyncIterable):
+            self._source = _AsyncSource(aiter(self._items), window)
         with window.closed_on_error():
             while True:
-                for _ in window.room():
-                    with window.drawing():
-                        if isinstance(window.source, AsyncIterator):
-                            window.add(await anext(window.source, _END))
-                        else:
-                            window.add(next(window.source, _END))
+                self._draw()
                 if (news := window.expect()) is None:
                     break
                 await news
             if (result := window.pop()) is _END:
                 raise StopAsyncIteration
         return result
+
+    def _draw(self) -> None:
+        if self._source is None:
+            self._source = iter(self._items)
+        for _ in self._window.room():
+            with self._window.drawing():
+                if (item := next(self._source, _END)) is not _PENDING:
+                    self._window.add(item)
 
     def close(self) -> None:
         """Cancel the rest."""
@@ -93,6 +102,26 @@ class MapResults:
 
     def __repr__(self) -> str:
         return f"<raymesh.Group.map: {self._window}>"
+
+
+class _AsyncSource:
+    """Awaits each item in a task, so that results don't wait for it."""
+
+    def __init__(self, items: AsyncIterator[Any], window: "_MapWindow") -> None:
+        self._items, self._window = items, window
+        self._tasks = TaskOwner(asyncio.get_running_loop(), Log().task_failed)
+
+    def __next__(self) -> Any:
+        async def draw() -> Any:
+            return await anext(self._items, _END)
+
+        window = self._window
+        if (drawn := window.coming) is None:
+            window.coming = ignore_failure(self._tasks.launch(draw()))
+            window.coming.add_done_callback(lambda _: window.on_news())
+            return _PENDING
+        window.coming = None
+        return drawn.result()
 
 
 class _MapLoop:
@@ -126,16 +155,16 @@ class _MapWindow:
         self,
         supervisor: GroupSupervisor,
         fn: Callable[..., Any] | str,
-        source: Iterator[Any] | AsyncIterator[Any],
         ordered: bool,
         max_failures: int,
     ) -> None:
         callee = supervisor.current.actors[0].callee
         assert callee is not None
         call = callee.pack(fn, (), {})._replace(map_id=secrets.token_hex(8))
-        self.source = source
+        self.coming: Future[Any] | None = None
+        """The next item of an async iterable."""
         self._supervisor, self._ordered, self._name = supervisor, ordered, call.name
-        self._dispatcher = MapDispatcher(supervisor, call, max_failures, self._on_news)
+        self._dispatcher = MapDispatcher(supervisor, call, max_failures, self.on_news)
         self._ready: dict[int, MapOutcome] = {}
         self._drawn = self._yielded = self._held_bytes = 0
         self._sizes: dict[int, int] = {}
@@ -228,10 +257,12 @@ class _MapWindow:
 
     def _release(self) -> None:
         self._dispatcher.close()
-        self._on_news()
+        if (coming := self.coming) is not None:
+            coming.cancel()
+        self.on_news()
 
     def _has_room(self) -> bool:
-        if self._closed or self._is_exhausted:
+        if self._closed or self._is_exhausted or (self.coming and not self.coming.done()):
             return False
         members, ahead = len(self._supervisor.current.actors), self._drawn - self._yielded
         enough = 3 * members * self._dispatcher.batch_size
@@ -256,7 +287,7 @@ class _MapWindow:
         self._is_dispatch_due = False
         self._dispatcher.dispatch()
         if self._dispatcher.is_idle:  # The last member may have gone meanwhile.
-            self._on_news()
+            self.on_news()
 
-    def _on_news(self) -> None:
+    def on_news(self) -> None:
         finish(self._news, None)

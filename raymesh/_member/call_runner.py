@@ -72,8 +72,8 @@ class Call:
     """With whether each needs the other ranks."""
     blocked_on: Future[Any] | None = None
     batch: Recallable | None = None
-    queued: dict[Future[Any], bool] = field(default_factory=dict)
-    """Its pending puts and takes, with whether each is a take."""
+    owned: dict[Future[Any], bool] = field(default_factory=dict)
+    """Its pending puts, takes and collectives, with whether each is a take."""
 
     def interrupt(self, error: RaymeshError, *, group_only: bool = False) -> None:
         """Fail what this call waits for in the mesh, now and from now on. Runs on any thread."""
@@ -86,14 +86,14 @@ class Call:
 
     def cancel(self) -> None:
         self.cancelled = True
-        for operation in self.queued.copy():
+        for operation in self.owned.copy():
             operation.cancel()
         if self.task is not None and (rendezvous := self.blocked_on) is not None:
             rendezvous.cancel()  # It blocks the loop, which cancelling the task needs.
 
     def end_takes(self) -> None:
         """Its code has been left, so their values would reach nobody."""
-        for operation, is_take in self.queued.copy().items():
+        for operation, is_take in self.owned.copy().items():
             if is_take:
                 fail(ignore_failure(operation), RaymeshError("the call that made this take ended"))
 
@@ -119,12 +119,11 @@ def fail_with_call(in_group: bool, future: Future[Any]) -> None:
         _watch(call, in_group, future)
 
 
-def end_with_call(operation: Future[T], *, is_take: bool) -> Future[T]:
-    """For a put or a take, which would otherwise go on for a caller who has given up."""
+def end_with_call(operation: Future[T], *, is_take: bool = False) -> Future[T]:
+    """For an operation that would otherwise wait, or consume, for a caller who has given up."""
     if (call := _current.get()) is not None and not call.ended:
-        call.queued[operation] = is_take
-        operation.add_done_callback(call.queued.pop)
-        _watch(call, False, operation)
+        call.owned[operation] = is_take
+        operation.add_done_callback(call.owned.pop)
         if call.cancelled:
             operation.cancel()
     return operation
@@ -325,7 +324,7 @@ def pack_result(result: Any, *, unless_awaitable: bool = False) -> Any:
         return result
     if isinstance(result, _GENERATORS):
         refuse_generator(result)
-    return payloads.pack(result)
+    return payloads.snapshot(payloads.pack(result))  # The next call may start before Ray copies it.
 
 
 def _end_if_forked(depth: int, error: BaseException | None = None) -> None:

@@ -16,7 +16,7 @@ from raymesh._member.publishing import Published
 from raymesh._member.state import MemberState
 from raymesh._public_names import public
 from raymesh.errors import ConfigError
-from raymesh.transport._facade import Address, RankPlace, Route, Together
+from raymesh.transport._facade import Address, Route, Together
 
 if TYPE_CHECKING:
     import torch
@@ -143,26 +143,26 @@ class Context:
     def put(self, queue: str, value: Any) -> Future[None]:
         """Offer `value` to one taker. It must stay unchanged until this completes, once taken."""
         _fork.refuse_in_child(self._depth)
-        return end_with_call(self._state.queues.put(queue, value), is_take=False)
+        return end_with_call(interruptible(False, self._state.queues.put, queue, value))
 
     def take(self, queue: str, *, into: Any = None) -> Future[Any]:
         """Get the queue's oldest value, from whichever member, filling the tensors of `into`."""
         _fork.refuse_in_child(self._depth)
-        return end_with_call(self._state.queues.take(queue, into), is_take=True)
+        taking = interruptible(False, self._state.queues.take, queue, into)
+        return end_with_call(taking, is_take=True)
 
     def barrier(self) -> Future[None]:
         """Completes once every rank has called it."""
-        return interruptible(True, self._state.collectives.barrier, self._place("barrier()"))
+        return self._collective("barrier()", self._state.collectives.barrier)
 
     def broadcast(self, value: Any, source: int = 0, *, into: Any = None) -> Future[Any]:
         """Every rank gets the `value` of rank `source`, filling the tensors of `into`."""
-        broadcast, place = self._state.collectives.broadcast, self._place("broadcast()")
-        return interruptible(True, broadcast, place, value, source, into)
+        broadcast = self._state.collectives.broadcast
+        return self._collective("broadcast()", broadcast, value, source, into)
 
     def all_gather(self, value: Any) -> Future[list[Any]]:
         """Every rank gets every rank's `value`, in rank order."""
-        place = self._place("all_gather()")
-        return interruptible(True, self._state.collectives.all_gather, place, value)
+        return self._collective("all_gather()", self._state.collectives.all_gather, value)
 
     def route(self, to: int | Member, device: "str | torch.device" = "cpu") -> Future[Route]:
         """How large tensors on `device` would travel to `to`, and why."""
@@ -241,9 +241,10 @@ class Context:
         self._state.rendezvous.check_possible(f"{operation}(together=True)")
         return self._state.calls.together(self._state.position)
 
-    def _place(self, collective: str) -> RankPlace:
-        self._state.rendezvous.check_possible(collective)
-        return self._state.calls.next_collective(self._state.roster, self._facts.address.id)
+    def _collective(self, name: str, start: Callable[..., Future[Any]], *args: Any) -> Future[Any]:
+        self._state.rendezvous.check_possible(name)
+        place = self._state.calls.next_collective(self._state.roster, self._facts.address.id)
+        return end_with_call(interruptible(True, start, place, *args))
 
     def _running(self, operation: str) -> Attempt:
         _fork.refuse_in_child(self._depth)

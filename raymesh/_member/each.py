@@ -12,7 +12,10 @@ Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 def each(values: Iterable[Any]) -> Any:
     """As an argument of `group.call`, this gives rank `i` the value `values[i]`."""
-    if isinstance(values, str | bytes | Mapping | Set) or not isinstance(values, Iterable):
+    yields_other_things = isinstance(values, str | bytes | Mapping | Set) or hasattr(
+        values, "columns"
+    )
+    if yields_other_things or not isinstance(values, Iterable):
         raise ConfigError(f"each takes a list with a value for each rank, not {values!r:.80}")
     return PerRank(list(itertools.islice(values, _MOST)))  # An iterator may be endless.
 
@@ -34,8 +37,8 @@ def by_rank(args: tuple[Any, ...], kwargs: dict[str, Any], size: int) -> list[Ar
     for count in (len(value.values) for value in varying):
         if count != size:
             raise ConfigError(
-                f"raymesh.each has {count if count < _MOST else 'endless'} values, and the group "
-                f"has {size} members. Give one for each, or share any number out with group.map."
+                f"the length of raymesh.each is {count if count < _MOST else 'endless'}, and the "
+                f"group's size is {size}. Give a value for each rank, or use group.map."
             )
 
     def pick(value: Any, rank: int) -> Any:

@@ -46,7 +46,7 @@ class ItemBatch:
                     self._is_open = False  # The next item would start on the loop.
                     return self.run_async(result)
                 self._keep(result)
-        except Exception as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             self._keep_failure(error)
         return self._answer()
 
@@ -57,7 +57,7 @@ class ItemBatch:
                     self._keep(await pending)
                 for item in self._start_items():
                     self._keep(await self._function(item))
-        except Exception as error:
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             self._keep_failure(error)
         return self._answer()
 
@@ -80,11 +80,11 @@ class ItemBatch:
             yield payloads.unpack(item)
 
     def _keep(self, result: Any) -> None:
-        payload = pack_result(result)
-        is_last = self._started == len(self._items)
-        self._results.append(payload if is_last else payloads.snapshot(payload))
+        self._results.append(pack_result(result))
 
-    def _keep_failure(self, error: Exception) -> None:
+    def _keep_failure(self, error: BaseException) -> None:
+        if self._depth != _fork.depth:
+            raise error
         if call := current_call():
             call.end_takes()
         self._results.append(failure_of(error, self._address))

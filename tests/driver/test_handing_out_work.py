@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import os
 import pickle
+import sys
 import threading
 import time
 import traceback
@@ -78,7 +79,7 @@ def test_each_gives_every_rank_its_value_and_a_name_finds_the_override(group):
 
 def test_bad_input_is_refused_before_any_member_runs(group):
     for message, call in {
-        "has 2 values, and the group has 3": lambda: group.call("note", raymesh.each([1, 2])),
+        "is 2, and the group's size is 3": lambda: group.call("note", raymesh.each([1, 2])),
         "endless": lambda: group.call("note", raymesh.each(itertools.count())),
         "can't be sent": lambda: group.call("note", raymesh.each([1, 2, threading.Lock()])),
         "whole argument": lambda: group.call("note", [raymesh.each([1, 2, 3])]),
@@ -117,6 +118,7 @@ def test_map_gives_every_result_once_and_in_order(group):
     assert list(group.map(lambda worker, n: worker.double(n), range(50))) == list(range(0, 100, 2))
     assert list(group.map(lambda _, ref: ray.get(ref), map(ray.put, "ab"))) == ["a", "b"]
     assert list(group.map("note", [])) == []
+    assert list(group.map("negate", group.map("double", range(9)))) == list(range(0, -18, -2))
 
 
 def test_map_copes_with_buffers_that_are_reused_at_either_end(group):
@@ -131,14 +133,22 @@ def test_map_copes_with_buffers_that_are_reused_at_either_end(group):
         return buffer
 
     assert [each[0] for each in group.map(echo, reused())] == list(range(300))
+    calls = [group[0].call(echo, number) for number in range(100)]
+    assert [call.result(WAIT)[0] for call in calls] == list(range(100))
 
 
 async def test_map_works_with_async_for_and_async_items(group):
     async def items():
-        for number in range(40):
-            yield await asyncio.sleep(0, number)
+        while (number := await requests.get()) < 40:
+            yield number
 
-    assert [each async for each in group.map("negate", items())] == [-n for n in range(40)]
+    requests, got = asyncio.Queue(), []
+    requests.put_nowait(0)
+    async for each in group.map("negate", items()):
+        got.append(each)
+        requests.put_nowait(len(got))
+    assert got == [-n for n in range(40)]
+    assert [each async for each in group.map("negate", range(40))] == got
 
 
 @pytest.mark.parametrize(("count", "seconds"), [(800, 0), (60, 0.01)])
@@ -186,6 +196,7 @@ def test_an_error_comes_after_the_results_before_it(group):
 
     for fn, items, kind, message in [
         (lambda _, n: n + 0 // (5 - n), range(99), MemberError, "item 5 of map"),
+        (lambda _, n: sys.exit(1) if n == 5 else n, range(99), MemberError, "item 5 of map"),
         (lambda _, n: n, broken(), OSError, "unreadable"),
         (lambda _, n: n, [*range(5), threading.Lock()], ConfigError, "item 5 of map can't be sent"),
     ]:
@@ -232,6 +243,17 @@ def test_collectives_work_in_plain_and_async_code(group):
 
     calls = [group.call(plain), group.call(on_the_loop)]
     assert [call.result(WAIT) for call in calls] == [[[Picky] * 3] * 3, [2_000_000] * 3]
+
+
+def test_cancelling_a_call_frees_the_ranks_that_wait_in_a_collective(group, mesh):
+    def serve(_):
+        me = raymesh.context()
+        me.broadcast(me.take("requests").result() if me.rank == 0 else None).result()
+
+    serving = group.call(serve)
+    until(lambda: waiting(mesh))
+    serving.cancel()
+    assert group.call("name").result(WAIT) == ["worker"] * 3
 
 
 def test_map_outlives_members_follows_a_refresh_and_gives_up_on_a_fatal_item(latest, tmp_path):

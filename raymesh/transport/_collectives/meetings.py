@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from raymesh.errors import ConfigError, RaymeshError
 from raymesh.transport._messaging.protocol import (
@@ -72,6 +73,11 @@ class CollectiveTable:
     def has_arrived(self, name: CollectiveId, rank: int) -> bool:
         return name not in self._open or rank in self._open[name].arrivals
 
+    def missing(self, name: CollectiveId) -> list[int]:
+        """From any thread."""
+        found = self._open.get(name)
+        return [rank for rank in range(found.size) if rank not in found.arrivals] if found else []
+
     def forget_before(self, generation: int) -> None:
         for table in (self._open, self._failed):
             for name in [each for each in table if each[0] < generation]:
@@ -85,6 +91,18 @@ class CollectiveTable:
         if all(isinstance(part, Carried) for part in parts.values()):
             del self._open[name]
         _tell_all(collective, Verdict(name, parts, None))
+
+
+class AwaitedRanks(NamedTuple):
+    """For the report of a long wait, in which rank 0 can name them."""
+
+    table: CollectiveTable
+    id: CollectiveId
+    size: int
+
+    def __str__(self) -> str:
+        missing = self.table.missing(self.id)[:_NAMED_RANKS]
+        return f"ranks {missing} of {self.size}" if missing else f"all {self.size} ranks"
 
 
 def _tell_all(collective: _Collective, verdict: Verdict) -> None:

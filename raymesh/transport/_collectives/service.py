@@ -13,7 +13,7 @@ from typing import Any
 from raymesh._event_loop import on_loop
 from raymesh._future import Future, before_wait, fail, failure_in, finish, ignore_failure
 from raymesh.errors import ConfigError, RaymeshError
-from raymesh.transport._collectives.meetings import CollectiveTable
+from raymesh.transport._collectives.meetings import AwaitedRanks, CollectiveTable
 from raymesh.transport._collectives.transfers import PendingCollective, RankPlace, Transfers
 from raymesh.transport._messaging.endpoint import Endpoint, outdated_error
 from raymesh.transport._messaging.peer import error_for_others, lost_error, returned_error
@@ -102,7 +102,7 @@ class CollectiveService(Service):
         self, place: RankPlace, call: str, prepare: Callable[[PendingCollective], None]
     ) -> Future[Any]:
         """A call that can't even begin still counts, and fails on the other ranks."""
-        waiting_for = ("all {} ranks in {}", len(place.addresses), call)
+        waiting_for = ("{} in {}", AwaitedRanks(self._table, place.id, len(place.addresses)), call)
         outcome: Future[Any] = Future(waiting_for, self._local.log)
         pending = PendingCollective(place, call, outcome)
         outcome.add_done_callback(lambda _: [step.cancel() for step in list(pending.steps)])

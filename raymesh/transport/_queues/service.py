@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from raymesh._future import FINISHED, Future, before_wait
+from raymesh._future import FINISHED, Future, before_wait, undo_if_dropped
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._messaging import protocol
 from raymesh.transport._messaging.endpoint import Endpoint
@@ -38,7 +38,9 @@ class QueueService(Service):
         queue = _plain_name(queue)
         target = None if into is None else self._local.split(into, filling=True)
         outcome: Future[Any] = Future(("a value from queue {!r}", queue), self._local.log)
-        if target is not None:
+        if target is None:
+            undo_if_dropped(outcome, self._endpoint.loop)
+        else:
             target.pin(outcome)
         put_back = functools.partial(self._put_back, queue, target is not None)
         self._taker.start(PendingTake(queue, next(self._numbers), target, outcome, put_back))
@@ -105,5 +107,5 @@ class QueueService(Service):
 
 def _plain_name(queue: object) -> str:
     if not (isinstance(queue, str) and 0 < len(queue) <= 1024):
-        raise ConfigError(f"a queue's name is a short, non-empty string, not {queue!r:.80}")
+        raise ConfigError(f"a queue's name is a string of 1 to 1,024 characters, not {queue!r:.40}")
     return str.__str__(queue)

@@ -244,7 +244,7 @@ X, Y = np.arange(40.0).reshape(20, 2), np.arange(20)
         ({}, (X, Y), {"categorical_feature": ["z"]}, "names 'z', which isn't a feature"),
         ({}, (X, Y), {"valid_sets": {"v": []}}, r"valid_sets\['v'\] has no rows"),
         ({}, (X, Y), {"valid_sets": {"v": (X, Y)}, "feval": lambda *_: 1}, "feval must return"),
-        ({"objective": "binary"}, (X, Y % 2 + 1), {}, "holds 2: .* must be 0 or 1"),
+        ({"objective": "binary"}, (X, Y % 3), {}, "holds 2: .* must be 0 or 1"),
         ({"objective": "softmax", "num_class": 5}, (X, Y), {}, "holds 5: .* from 0 to 4"),
         ({"objective": "poisson"}, (X, Y - 1), {}, "holds -1: .* 0 or more"),
         ({"objective": "tweedie"}, (X, 0 * Y), {}, "every label is zero"),
@@ -279,4 +279,4 @@ assert not {"lightgbm", "sklearn", "torch"} & set(sys.modules)
 next(read_whole("x.parquet", ColumnRoles(), "data"))
 """
     ran = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
-    assert ran.stderr.endswith("reading Parquet needs pyarrow: pip install 'raymesh[tables]'\n")
+    assert ran.stderr.endswith("reading files needs pyarrow: pip install 'raymesh[tables]'\n")

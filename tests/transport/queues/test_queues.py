@@ -153,6 +153,15 @@ def test_a_value_whose_await_is_cancelled_as_it_arrives_goes_back(queues):
     assert (producer.take("q").result(WAIT) == 5).all()
 
 
+def test_a_take_that_nobody_can_ask_any_more_gives_its_value_back(queues):
+    producer, taker = queues.member(), queues.member()
+    with pytest.raises(TimeoutError):
+        taker.take("q").result(0)
+    producer.put("q", 42).result(WAIT)
+    assert taker.take("q").result(WAIT) == 42
+    queues.waiting(0, 0)
+
+
 @SIZES
 def test_a_taker_whose_producer_is_lost_gets_the_next_value(queues, size):
     lost, producer, taker = (queues.member() for _ in range(3))
@@ -162,7 +171,7 @@ def test_a_taker_whose_producer_is_lost_gets_the_next_value(queues, size):
     put = producer.put("q", block(2, size))
     queues.lose(lost)
     assert (take.result(WAIT) == 2).all() and put.result(WAIT) is None
-    assert doomed.exception(WAIT) is not None
+    assert doomed.cancel()
 
 
 def test_a_lost_taker_fails_a_put_only_if_it_had_claimed_it(queues):
@@ -172,7 +181,7 @@ def test_a_lost_taker_fails_a_put_only_if_it_had_claimed_it(queues):
     put, doomed = producer.put("q", 1), unaware.take("q")
     until(lambda: matches)
     queues.lose(unaware)
-    assert claiming.take("q").result(WAIT) == 1 and doomed.exception(WAIT)
+    assert claiming.take("q").result(WAIT) == 1 and doomed.cancel()
     until(lambda: receipts)
     queues.lose(claiming)
     with pytest.raises(MemberLostError, match="may or may not have been taken"):
