@@ -59,6 +59,12 @@ def test_grpo_goes_on_with_fresh_rollouts_after_a_member_is_killed(tmp_path, mod
     assert all(0 < float(step[0]) <= 1 for step in steps) and min(steps[2][1:3]) >= "2", output
 
 
+def test_tuning_prunes_some_trials_and_finds_a_good_model(tmp_path):
+    output = output_of(ROOT / "examples/lightgbm_optuna.py", tmp_path)
+    assert 0 < int(re.search(r"(\d+) of 12 trials were pruned", output)[1]) < 12, output
+    assert min(map(float, re.search(r"AUC (\S+) held out, (\S+)", output).groups())) > 0.85, output
+
+
 def test_elastic_training_ends_with_the_weights_of_an_undisturbed_run(tmp_path):
     output = output_of(ROOT / "examples/elastic_training.py", tmp_path)
     assert re.findall(r"ran on (\d) members", output)[-3:] == ["3", "2", "3"], output

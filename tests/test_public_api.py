@@ -19,6 +19,7 @@ ROOT = Path(__file__).parent.parent
 MODULES = [raymesh, errors, raymesh.lightgbm, raymesh.testing, raymesh.transport, conformance]
 # The others are only ever made by raymesh.
 CONSTRUCTED = {"Scale", "TpuSlice", "Cluster", "Ability", "Transport", "Host", *errors.__all__}
+CONSTRUCTED |= {"Classifier", "Regressor", "Ranker"}
 PROTOCOLS = {
     *("__enter__", "__exit__", "__aenter__", "__aexit__", "__await__", "__aiter__", "__iter__"),
     *("__len__", "__getitem__", "__contains__", "__call__", "_repr_html_"),
@@ -78,7 +79,7 @@ def describe(name, value):
             continue  # Its tests and fixtures may change; what a subclass sets may not.
         if attribute in PROTOCOLS:
             yield f"{name}.{attribute}"
-        elif not attribute.startswith("_"):
+        elif not attribute.startswith("_") and not attribute.endswith("_request"):  # scikit-learn's
             yield f"{name}.{attribute}" + (signature(member) if inspect.isroutine(member) else "")
 
 

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 _TAG = "raymesh.lightgbm"
+_FEW = 4
 
 
 class RankCommunicator:
@@ -57,7 +58,13 @@ class RankCommunicator:
         return self.broadcast(self.gather(value))
 
     def sum(self, value: Array) -> Array:
-        total: Array = self.broadcast(np.sum(self.gather(value), axis=0))
+        """Every round waits for one, so a few ranks skip the way through rank 0."""
+        if self.size > _FEW:
+            total: Array = self.broadcast(np.sum(self.gather(value), axis=0))
+            return total
+        value = np.asarray(value, np.float64)  # A rank without rows may have counted in integers.
+        parts = self.all_to_all([value.tobytes()] * self.size)  # Bytes are the quickest to send.
+        total = np.sum([np.frombuffer(p).reshape(value.shape) for p in parts], axis=0)
         return total
 
     def split_by_hash(self, hashes: Array) -> list[Array]:
