@@ -7,7 +7,6 @@ The sides take turns, and figures are medians. The `peers` extra has dask.
 
 import contextlib
 import logging
-import statistics
 import sys
 import time
 from functools import partial
@@ -45,15 +44,14 @@ def one_hot(rows=200_000):
 @contextlib.contextmanager
 def with_raymesh(x, y):
     """It starts Ray too, as the other starts dask."""
-    with (
-        Cluster(num_cpus=2) as cluster,
-        raymesh.start(cluster.address, logging_level=logging.ERROR) as mesh,
-        raymesh.lightgbm.prepare(mesh, (x, y), scale=2).result() as prepared,
-    ):
 
-        def fit(rounds, **params):
-            return prepared.train(PARAMS | params, num_boost_round=rounds).result().booster
+    def fit(rounds, **params):
+        return prepared.train(PARAMS | params, num_boost_round=rounds).result().booster
 
+    with Cluster(num_cpus=2) as cluster, contextlib.ExitStack() as stack:
+        fit.cluster_up_at = time.perf_counter()
+        mesh = stack.enter_context(raymesh.start(cluster.address, logging_level=logging.ERROR))
+        prepared = raymesh.lightgbm.prepare(mesh, (x, y), scale=2).result()
         fit.pids = [member.pid for member in mesh.status().result().members]
         yield fit
 
@@ -77,6 +75,7 @@ def with_dask(x, y):
             model = lightgbm.DaskLGBMClassifier(n_estimators=rounds, **PARAMS, **params)
             return model.fit(*data).booster_
 
+        fit.cluster_up_at = time.perf_counter()
         data = on_the_workers(x), on_the_workers(y)
         yield fit
 
@@ -99,13 +98,13 @@ def trials():
                     "min_child_samples": rng.integers(5, 99),
                 }
                 fit(30, learning_rate=rng.uniform(0.02, 0.3), **shape)
-            return time.perf_counter() - began
+            return [time.perf_counter() - start for start in (began, fit.cluster_up_at)]
 
     data = dense()
     runs = [[search(side) for side in (with_raymesh, with_dask)] for _ in range(3)]
-    times = list(map(statistics.median, zip(*runs, strict=True)))
-    what = "20 trials of 30 rounds with the start, faster than dask"
-    report(what, times[1] / times[0], "x", detail=against(*times))
+    for what, times in zip(("from nothing", "on a cluster"), np.median(runs, 0).T, strict=True):
+        what = f"20 trials of 30 rounds, {what}, faster than dask"
+        report(what, times[1] / times[0], "x", detail=against(*times))
 
 
 def onehot():
@@ -123,11 +122,11 @@ def onehot():
 def memory():
     with with_raymesh(*dense()) as fit:
         sizes = []
-        for number in range(110):
+        for number in range(210):
             fit(10, max_bin=255 - number % 3, num_leaves=8 + number % 50)
             sizes.append(max(psutil.Process(pid).memory_info().rss for pid in fit.pids) / MIB)
-        detail = ", ".join(f"{size:.0f}" for size in sizes[9::25]) + " MiB"
-        report("a member's growth over 100 fits", sizes[-1] - sizes[9], " MiB", detail=detail)
+        detail = ", ".join(f"{size:.0f}" for size in sizes[9::50]) + " MiB"
+        report("a member's growth over 200 fits", sizes[-1] - sizes[9], " MiB", detail=detail)
 
 
 PARTS = {part.__name__: part for part in (repeat, trials, onehot, memory)}

@@ -36,13 +36,16 @@ def test_each_fit_is_trains_and_bins_are_made_only_when_they_change(solo, monkey
         (BINARY, {"init_model": first}, False),
         (BINARY | {"max_bin": 7}, {}, True),
         (BINARY | {"max_bin": 7, "min_data_in_leaf": 400}, {}, True),
+        (BINARY | {"max_bin": 7, "min_data_in_leaf": 50}, {}, True),
+        (BINARY | {"max_bin": 7, "min_data_in_leaf": 10}, {}, False),
+        (BINARY | {"max_bin": 7, "min_data_in_leaf": 30}, {}, False),
         (BINARY | {"bin_construct_sample_cnt": 300, "seed": 1}, {}, True),
         (BINARY | {"bin_construct_sample_cnt": 300, "seed": 2}, {}, True),
         (BINARY | {"categorical_feature": ["rare"]}, {}, True),
     ]
     expected = [solo.train(params, FRAME, 1, valid_sets=HELD, **more) for params, more, _ in fits]
-    made, find_bins = [], setup.find_bins
-    monkeypatch.setattr(setup, "find_bins", lambda *args: made.append(1) or find_bins(*args))
+    made, bin_rows = [], setup.bin_rows
+    monkeypatch.setattr(setup, "bin_rows", lambda *args: made.append(1) or bin_rows(*args))
     with solo.standing_in():
         prepared = prepare(solo, FRAME, scale=1, label="y", valid_sets=HELD).result()
         for (params, more, makes_bins), model in zip(fits, expected, strict=True):

@@ -59,13 +59,11 @@ class RankCommunicator:
 
     def sum(self, value: Array) -> Array:
         """Every round waits for one, so a few ranks skip the way through rank 0."""
-        if self.size > _FEW:
-            total: Array = self.broadcast(np.sum(self.gather(value), axis=0))
-            return total
         value = np.asarray(value, np.float64)  # A rank without rows may have counted in integers.
+        if self.size > _FEW:
+            return np.asarray(self.broadcast(np.sum(self.gather(value), axis=0)))
         parts = self.all_to_all([value.tobytes()] * self.size)  # Bytes are the quickest to send.
-        total = np.sum([np.frombuffer(p).reshape(value.shape) for p in parts], axis=0)
-        return total
+        return np.asarray(np.sum([np.frombuffer(each).reshape(value.shape) for each in parts], 0))
 
     def split_by_hash(self, hashes: Array) -> list[Array]:
         """For each rank, the positions of the hashes that it is asked about."""

@@ -33,17 +33,20 @@ _SHAPING = (
 def bins_key(
     comm: RankCommunicator, shard: Shard, schema: FeatureSchema, params: TrainParams, forced: Any
 ) -> str:
-    """Equal keys give equal bins, and the same binned rows on this rank."""
+    """Equal keys give the same bins and rows on this rank, but for what `filter_size` drops."""
     names = list(_SHAPING)
     if params.number("bin_construct_sample_cnt", _SAMPLE) < shard.total:
         names += ["seed", "data_random_seed"]
-    if params.flag("feature_pre_filter", True):
-        names.append("min_data_in_leaf")
-        if params.number("min_data_in_leaf", 20) < 2:  # LightGBM may then raise it.
-            names += ["path_smooth", "min_sum_hessian_in_leaf"]
+    if params.number("min_data_in_leaf", 20) < 2:  # LightGBM may then raise it.
+        names += ["min_data_in_leaf", "path_smooth", "min_sum_hessian_in_leaf"]
     settings = {name: format_param(value) for name, value in params.only(*names).items()}
     rows = xxhash.xxh3_128_hexdigest(shard.columns["hash"].data), shard.total, shard.workers
     return repr((settings, forced, schema, rows, comm.rank, comm.size))
+
+
+def filter_size(params: TrainParams) -> float:
+    """Features that can't give two leaves of this many rows get no bins."""
+    return params.number("min_data_in_leaf", 20) if params.flag("feature_pre_filter", True) else 0
 
 
 def bin_rows(bins: NativeDataset, shard: Shard, stack: ExitStack) -> NativeDataset:

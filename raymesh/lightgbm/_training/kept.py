@@ -1,6 +1,7 @@
 """What a member keeps from one fit to the next. Its process serves one set of data at a time."""
 
 from collections.abc import Callable, Hashable
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 
@@ -13,6 +14,10 @@ class BinnedRows:
     key: Hashable = None
     """All that shapes the bins, and names this rank's rows. `None` until the bins are made."""
     bins: NativeDataset | None = None
+    features: list[int] = field(default_factory=list)
+    """Those that have bins."""
+    filter_sizes: tuple[float, float] = (0, 0)
+    """The range of `filter_size` that is known to leave exactly those."""
     datasets: dict[int, NativeDataset] = field(default_factory=dict)
     """By shard."""
     stack: ExitStack = field(default_factory=ExitStack)
@@ -23,6 +28,7 @@ class KeptData:
         self.binned = BinnedRows()
         self.stop_after: tuple[str, int] | None = None
         """A fit, and the round at which `on_round` has stopped it."""
+        self._pool: tuple[int, Executor] | None = None
         self._share: Hashable = None
         self._blocks: dict[str | None, list[RowBlock]] = {}
 
@@ -36,6 +42,12 @@ class KeptData:
         if name not in self._blocks:
             self._blocks[name] = read()
         return list(self._blocks[name])
+
+    def threads(self, count: int) -> Executor:
+        """Kept too, since each new thread would take a heap of its own."""
+        if self._pool is None or self._pool[0] != count:
+            self._pool = count, ThreadPoolExecutor(count)
+        return self._pool[1]
 
     def forget_bins(self) -> None:
         self.binned.stack.close()

@@ -22,6 +22,7 @@ from raymesh.lightgbm._training.setup import FitSetup
 _LONGEST_INTERVAL = 2.0  # seconds of work that a loss can undo, besides the round under way
 _DEFAULT_INTERVAL = 0.5  # between commits when nobody is waiting for each round
 _SNAPSHOT_INTERVAL = 3.0
+_LONGEST_STRIDE = 10
 _COMMIT_BYTES_PER_SECOND = 1e6
 """Commits of a larger model come less often, so that rounds stay as fast."""
 
@@ -71,13 +72,16 @@ class _BoostingLoop:
         best, is_stopped = self._best(), self._is_stopped()
         last_commit = last_snapshot = time.monotonic()
         size = sum(len(tree) for model in self.models for tree in model.state.trees)
+        stride = 1
         while not (best or is_stopped) and state.rounds < self.params.rounds:
-            size += sum(model.add_round() for model in self.models)
-            now = time.monotonic()
-            due = now - last_commit >= self._interval(size)
-            best, due, snapshot = self.comm.broadcast(
-                (is_rank_0 and self._best(), due, now - last_snapshot >= _SNAPSHOT_INTERVAL)
-            )
+            began = time.monotonic()
+            for _ in range(min(stride, self.params.rounds - state.rounds)):
+                size += sum(model.add_round() for model in self.models)
+            now, interval = time.monotonic(), self._interval(size)
+            stride = self._stride((now - began) / stride, interval)
+            due, snapshot = now - last_commit >= interval, now - last_snapshot >= _SNAPSHOT_INTERVAL
+            decided = is_rank_0 and self._best(), due, snapshot, stride
+            best, due, snapshot, stride = self.comm.broadcast(decided)
             # While dart repeats lost rounds it makes no progress, and commits none.
             if due and not best and self.committed < state.rounds < self.params.rounds:
                 last_commit = now
@@ -125,6 +129,12 @@ class _BoostingLoop:
     def _interval(self, size: int) -> float:
         shortest = 0 if self.job.reports_each_round else _DEFAULT_INTERVAL
         return min(max(shortest, size / _COMMIT_BYTES_PER_SECOND - 0.25), _LONGEST_INTERVAL)
+
+    def _stride(self, round_seconds: float, interval: float) -> int:
+        """How many rounds to grow before the ranks agree again, which takes a message's time."""
+        if self.stopping.patience > 0 or self.job.reports_each_round:
+            return 1
+        return min(max(int(interval / 5 / max(round_seconds, 1e-6)), 1), _LONGEST_STRIDE)
 
     def _snapshot_scores(self) -> None:
         (model,) = self.models

@@ -1,7 +1,7 @@
 """From a member's rows to the models that one generation trains."""
 
 import functools
-from concurrent.futures import Executor, ThreadPoolExecutor
+from concurrent.futures import Executor
 from contextlib import ExitStack
 from typing import Any
 
@@ -16,13 +16,13 @@ from raymesh.lightgbm._engine.heap import trim_heap
 from raymesh.lightgbm._engine.model_text import ModelText
 from raymesh.lightgbm._engine.network import native_network
 from raymesh.lightgbm._engine.params import MULTICLASS
-from raymesh.lightgbm._training.bins import bin_rows, bins_key, draw_sample, find_bins
+from raymesh.lightgbm._training.bins import bin_rows, bins_key, draw_sample, filter_size, find_bins
 from raymesh.lightgbm._training.boosting import Boosting, FitSetting, as_parameter_error
 from raymesh.lightgbm._training.checkpoint import BoostingState, resume
 from raymesh.lightgbm._training.folds import VALID, assign_folds, part_of
 from raymesh.lightgbm._training.forced_files import BINS, SPLITS, split_features
 from raymesh.lightgbm._training.job import LoadedJob, TrainingJob, fingerprint, load_job
-from raymesh.lightgbm._training.kept import kept
+from raymesh.lightgbm._training.kept import BinnedRows, kept
 
 
 class FitSetup:
@@ -36,7 +36,7 @@ class FitSetup:
         self.params, self.schema, self._shards, self._forced, self.warnings = loaded
         self.num_rows = self._shards[0].total
         states = self._resume()
-        threads = stack.enter_context(ThreadPoolExecutor(self.params.threads))
+        threads = kept.threads(self.params.threads)
         self.template = self._find_bins(threads)
         splits = self._forced_splits()
         setting = FitSetting(comm, job, self.params, self.template, splits, threads, stack)
@@ -89,24 +89,34 @@ class FitSetup:
         """Brings the network up, and gives the model without trees."""
         comm, training, forced = self._comm, self._shards[0], self._forced.get(BINS, [])
         key = bins_key(comm, training, self.schema, self.params, forced)
-        sample = None
-        if not all(comm.allgather(kept.binned.key == key)):
+        # An interrupted fit may have left the ranks with different ones.
+        held = comm.allgather((kept.binned.key == key, kept.binned.filter_sizes))
+        if len(set(held)) > 1 or kept.binned.key != key:
             kept.forget_bins()
+        old, size, sample = kept.binned, filter_size(self.params), None
+        if old.key is None or not old.filter_sizes[0] <= size <= old.filter_sizes[1]:
             trim_heap()
             sample = draw_sample(comm, training, self.schema, self.params)
             trim_heap()
         minutes = int(self.params.number("time_out", 120))
         self._stack.enter_context(native_network(comm.me, training.workers, minutes))
-        binned, template = kept.binned, ModelText("", [], "", [])
-        with as_parameter_error():
-            if sample is not None and len(training):
-                bins = find_bins(sample, comm.rank, training, self.schema, self.params, forced)
-                binned.bins = binned.stack.enter_context(bins)
-            del sample
-            binned.key = key
-            if binned.bins and comm.rank == 0:
-                template = threads.submit(self._model_without_trees, binned.bins).result()
-        return comm.broadcast(template)
+        bins, template = old.bins, ModelText("", [], "", [])
+        with ExitStack() as new:
+            with as_parameter_error():
+                if sample is not None and len(training):
+                    bins = find_bins(sample, comm.rank, training, self.schema, self.params, forced)
+                    new.enter_context(bins)
+                del sample
+                if bins and comm.rank == 0:
+                    template = threads.submit(self._model_without_trees, bins).result()
+            template = comm.broadcast(template)
+            features = template.usable_features
+            if old.key is not None and features == old.features:
+                old.filter_sizes = min(size, old.filter_sizes[0]), max(size, old.filter_sizes[1])
+            else:
+                kept.forget_bins()
+                kept.binned = BinnedRows(key, bins, features, (size, size), {}, new.pop_all())
+        return template
 
     def _model_without_trees(self, bins: NativeDataset) -> ModelText:
         """What LightGBM would write alone, once it has checked the parameters as they are."""
