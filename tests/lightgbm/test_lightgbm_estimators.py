@@ -5,7 +5,7 @@ import pickle
 import lightgbm
 import numpy as np
 import pytest
-from lightgbm_helpers import labelled, with_categories
+from lightgbm_helpers import STORED, labelled, with_categories
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
@@ -103,6 +103,12 @@ def test_a_ranker_takes_the_queries_sizes_or_ids(on):
     assert np.corrcoef(by_size.predict(x), by_id.predict(x))[0, 1] > 0.9
     with pytest.raises(ConfigError, match="must add up to the 600 rows"):
         Ranker(**on).fit(x, frame["y"], group=frame["query"])
+
+
+def test_a_stored_pickle_still_predicts():
+    model = pickle.loads((STORED / "pickles-0.2/estimator.pickle").read_bytes())
+    assert model.classes_.tolist() == ["a", "b", "c"] and model.get_params()["max_bin"] == 15
+    assert (model.predict(X) == np.array(["a", "b", "c"])[Y]).mean() > 0.6
 
 
 def test_a_search_shares_the_mesh_and_its_members_and_a_pickle_drops_them(mesh):

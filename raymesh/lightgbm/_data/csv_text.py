@@ -11,10 +11,9 @@ from raymesh.lightgbm._data.blocks import ColumnRoles
 _SUFFIX = re.compile(r"\.(csv|tsv)(\.(gz|bz2|zst|lz4))?$", re.IGNORECASE)
 _PLAIN_NUMBER = r"^\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*$"
 _WRITTEN_NUMBER = (
-    r"^[-+\x{2212}(\s\p{Sc}]*\d[\d.,'\x{2019}\s\p{Zs}]*([eE][-+]?\d+)?[-)%\p{Sc}]*\s*$"
+    r"^[-+\x{2212}(\s\p{Sc}]*\p{Nd}[\p{Nd}.,'\x{2019}\s\p{Zs}]*([eE][-+]?\d+)?[-)%\p{Sc}]*\s*$"
 )
 """As a spreadsheet shows one: with a decimal comma, separators, a sign of currency or percent."""
-_MOSTLY = 0.9
 _SEPARATORS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}
 
 
@@ -42,7 +41,11 @@ def _read(filesystem: Any, path: str, roles: ColumnRoles) -> Any:
     import pyarrow as pa
     from pyarrow import csv
 
-    parsing = csv.ParseOptions(delimiter=delimiter_of(path), newlines_in_values=True)
+    parsing = csv.ParseOptions(
+        delimiter=delimiter_of(path),
+        newlines_in_values=True,
+        invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
+    )
     types = dict.fromkeys(roles.text or (), pa.string())
     converting = csv.ConvertOptions(column_types=types, strings_can_be_null=True)
     try:
@@ -86,9 +89,17 @@ def _check_column(column: Any, name: str, path: str, roles: ColumnRoles) -> None
     if name in (*roles.categorical, roles.group):
         return
     values = column.drop_null()
+    distinct = set(values.unique().to_pylist())
+    for padded in sorted(
+        each for each in distinct if each.strip() in distinct and each != each.strip()
+    ):
+        raise ConfigError(
+            f"column {name!r} of {path} has both {padded!r} and {padded.strip()!r}, which would be "
+            "two categories; remove the spaces"
+        )
     is_plain = pc.match_substring_regex(values, _PLAIN_NUMBER)
     is_number = pc.or_(is_plain, pc.match_substring_regex(values, _WRITTEN_NUMBER))
-    if len(values) and pc.mean(is_number).as_py() >= _MOSTLY:
+    if len(values) and pc.mean(is_number).as_py() > 0.5:
         odd = (values.filter(pc.invert(is_plain)) or values)[0].as_py()
         raise ConfigError(
             f"column {name!r} of {path} holds numbers, but {odd!r} isn't written as one. Write "

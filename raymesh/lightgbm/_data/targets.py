@@ -140,7 +140,8 @@ def _values(block: RowBlock, name: str, role: str) -> Array:
     if name not in block.targets:
         if name == ColumnRoles().label_name:
             raise ConfigError(f"{block.source} has no label: name its column with label=")
-        raise ConfigError(f"{block.source} has no column {name!r} for the {role}")
+        others = f"; it has {block.names!s:.200}" if block.names else ""
+        raise ConfigError(f"{block.source} has no column {name!r} for the {role}{others}")
     values = block.targets[name].values
     if np.isnan(values).any():
         raise ConfigError(f"the {role} column {name!r} of {block.source} holds a null")

@@ -33,7 +33,7 @@ def written(folder, name, text, encoding="utf-8"):
         ("clean.csv", TEXT),
         ("tabs.TSV", FRAME.to_csv(index=False, sep="\t")),
         ("index.csv", FRAME.to_csv()),
-        ("export.csv", "\ufeff" + TEXT.replace("\n", "\r\n,,,,,,,\r\n\r\n")),
+        ("export.csv", "\ufeff" + TEXT.replace("\n", "\r\n,,,,,,,\r\n\r\n \r\n")),
         ("trailing.csv", TEXT.replace("\n", ",,\n")),
     ],
     ids=lambda each: each[:12].partition(".")[0] if each.count(".") == 1 else "",
@@ -52,6 +52,7 @@ EXPORTS = {
     "a stray word": (FRAME.to_csv(index=False, na_rep="?"), r"'\?' isn't written as one"),
     "title": ("Sales in May\n" + TEXT, "title row"),
     "padded title": ("Sales in May,,,,,,,\n" + TEXT, "title row"),
+    "padded values": (TEXT.replace(",city 1,", ", city 1,", 1), "two categories"),
     "spaces": (TEXT.replace(",y", ", y"), "remove the spaces"),
 }
 
