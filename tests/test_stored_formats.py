@@ -72,7 +72,7 @@ def test_a_status_with_every_part():
     assert type(status) is raymesh.Status
     fields = json.loads(json.dumps(dataclasses.asdict(status)))
     fields["leases"][0]["expires_in"] = STATUS["leases"][0]["expires_in"]  # Read a moment apart.
-    assert fields.pop("published") == []
+    assert fields.pop("published") == fields.pop("queues") == []
     assert [group.pop("commit") for group in fields["groups"]] == [None]
     assert {node.pop("deadline") for node in fields["nodes"]} == {None}
     assert all(fields.values()) and fields == STATUS

@@ -12,7 +12,7 @@ from raymesh._driver.run import Run
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import StoredCall
 from raymesh._driver.supervisor import GroupSupervisor, HeldState
-from raymesh._future import Future, fail
+from raymesh._future import Future, fail, waiting
 from raymesh._messages.api import MemberApi
 from raymesh.errors import ConfigError, RaymeshError
 
@@ -70,19 +70,21 @@ class KeptMembers:
     async def _serve(
         self, run: Run, then_close: bool, on_end: Callable[[int], object]
     ) -> list[Any]:
-        async with self._turn:
-            try:
-                return await run.run()
-            except BaseException:
-                if not then_close:
-                    self._interrupt()
-                raise
-            finally:
-                on_end(run.restarts)
-                if self._supervisor is not None:
-                    self._supervisor.held = None
-                    if then_close:
-                        await self._supervisor.close()
+        with waiting(f"the earlier runs of group {self._spec.group!r}", self._session.log):
+            await self._turn.acquire()
+        try:
+            return await run.run()
+        except BaseException:
+            if not then_close:
+                self._interrupt()
+            raise
+        finally:
+            self._turn.release()
+            on_end(run.restarts)
+            if self._supervisor is not None:
+                self._supervisor.held = None
+                if then_close:
+                    await self._supervisor.close()
 
     async def _begin(self, held: HeldState) -> tuple[GroupSupervisor, Generation]:
         if self._closed:

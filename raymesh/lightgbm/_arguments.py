@@ -189,7 +189,7 @@ def _check_combination(job: TrainingJob) -> None:
         raise ConfigError("ranking needs group=, the column with each row's query id")
     is_validated = job.folds or len(rows.valid) > len(rows.same_as_training)
     if params.number("early_stopping_round", 0) > 0 and not is_validated:
-        raise ConfigError("early stopping needs valid_sets with data that isn't trained on")
+        raise ConfigError("early stopping needs valid_sets (or eval_set) that it isn't trained on")
     if params["boosting"] == "rf" and (job.init_model or rows.roles.init_score):
         raise ConfigError("rf averages its trees, so it can't start from init_model or init_score")
     if job.init_model is not None and job.init_model.is_forest:

@@ -5,9 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from raymesh.errors import ConfigError
+from raymesh.lightgbm._data.reading import is_ray_dataset
 from raymesh.lightgbm._engine.arrays import Array, is_sparse
 
 LABEL, WEIGHT, GROUP = "<y>", "<sample_weight>", "<group>"
@@ -15,6 +17,8 @@ LABEL, WEIGHT, GROUP = "<y>", "<sample_weight>", "<group>"
 
 def as_features(estimator: Any, x: Any, *, reset: bool) -> Any:
     """A table stays one, with its text and categories. Its columns are matched by name."""
+    if is_ray_dataset(x):
+        raise ConfigError("a Ray Dataset goes to raymesh.lightgbm.train, or to result_.predict")
     names = getattr(x, "column_names", None) or getattr(x, "columns", None)
     if names is None or not all(isinstance(name, str) for name in names):
         if names is not None and not reset and not _has_numbers_only(x):
@@ -46,6 +50,16 @@ def as_column(values: Any, name: str, rows: int, dtype: Any = None) -> Array:
     if len(column) != rows:
         raise ConfigError(f"{name} has {len(column)} values, but X has {rows} rows")
     return column
+
+
+def as_labels(y: Any, rows: int) -> Array:
+    """scikit-learn's checks would turn pandas' integers into floats, and refuse its intervals."""
+    if getattr(y, "hasnans", False):
+        raise ConfigError("y holds a null")
+    labels = as_column(np.asarray(y) if hasattr(y, "hasnans") else y, "y", rows)
+    if not hasattr(y, "cat"):
+        check_classification_targets(labels)
+    return labels
 
 
 def as_weights(weights: Any, rows: int) -> Array:

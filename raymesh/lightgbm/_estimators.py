@@ -2,6 +2,7 @@
 
 import contextlib
 import numbers
+import re
 from collections.abc import Sequence
 from typing import Any, ClassVar, Self
 
@@ -11,7 +12,6 @@ try:
     from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
     from sklearn.utils import check_random_state
     from sklearn.utils.class_weight import compute_sample_weight
-    from sklearn.utils.multiclass import check_classification_targets
     from sklearn.utils.validation import check_is_fitted
 except ImportError as error:
     raise ImportError("the estimators need scikit-learn: pip install 'raymesh[sklearn]'") from error
@@ -28,12 +28,16 @@ from raymesh.lightgbm._estimator_data import (
     DatasetFunction,
     as_column,
     as_features,
+    as_labels,
     as_weights,
     count_rows,
     query_ids,
 )
 
 _NOT_LIGHTGBMS = ("mesh", "scale", "class_weight", "importance_type")
+_CLASSIFYING = re.compile(
+    "binary|multiclass|softmax|ova|ovr|cross_entropy$|xentropy", re.IGNORECASE
+)
 
 
 class _Estimator(BaseEstimator):  # type: ignore[misc]
@@ -134,13 +138,17 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         from raymesh.lightgbm._prepared import Fitter
 
         self.__dict__.pop("result_", None)
-        names = names or [f"valid_{number}" for number in range(len(sets) - 1)]
+        are_trained_on = [x is sets[0][0] and y is sets[0][1] for x, y, *_ in sets[1:]]
+        names = names or [
+            "training" if same and True not in are_trained_on[:at] else f"valid_{at}"
+            for at, same in enumerate(are_trained_on)
+        ]
         if len(set(names)) != len(sets) - 1:
             raise ConfigError(f"eval_names must give each of {len(sets) - 1} sets its own name")
         data = self._data(*sets[0], is_training=True)
         valid = {
-            name: data if each[0] is sets[0][0] and each[1] is sets[0][1] else self._data(*each)
-            for name, each in zip(names, sets[1:], strict=True)
+            name: data if same else self._data(*each)
+            for name, each, same in zip(names, sets[1:], are_trained_on, strict=True)
         }
         weight, group = (name if name in data[1] else None for name in (WEIGHT, GROUP))
         columns = None, LABEL, weight, group, None, categorical
@@ -196,11 +204,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             )
         if callable(self.objective):
             params["objective"] = DatasetFunction(self.objective)
-        elif not params.keys() & {"objective", *aliases()["objective"]}:
-            params["objective"] = self._objective()
-        if metrics:
-            own = params.pop("metric", [])
-            params["metric"] = [*metrics, *([own] if isinstance(own, str) else own)]
+        # LightGBM takes an objective's name for that of its metric.
+        usual = params["objective"] = _pop(params, "objective") or self._objective()
+        own = _pop(params, "metric") or (self._objective() if callable(usual) else usual)
+        params["metric"] = [*metrics, *([own] if isinstance(own, str) else own)]
         return params
 
     def _objective(self) -> str:
@@ -261,14 +268,14 @@ class Classifier(ClassifierMixin, _Supervised):  # type: ignore[misc]
         return found / found.sum(axis=1, keepdims=True)
 
     def _targets(self, y: Any, rows: int, is_training: bool) -> dict[str, Any]:
-        check_classification_targets(labels := as_column(y, "y", rows))
+        labels = as_labels(y, rows)
         if is_training:
             self.classes_ = np.unique(labels)
             self.n_classes_ = len(self.classes_)
             if self.n_classes_ < 2:
-                raise ConfigError(f"y has only one class, {self.classes_[0]!r}")
+                raise ConfigError(f"y has only one class, {self.classes_}")
         if len(unknown := np.setdiff1d(labels, self.classes_)):
-            raise ConfigError(f"eval_set has the class {unknown[0]!r}, which y lacks")
+            raise ConfigError(f"eval_set has the classes {unknown}, which y lacks")
         targets = {LABEL: np.searchsorted(self.classes_, labels)}
         if is_training and self.class_weight is not None:
             targets[WEIGHT] = compute_sample_weight(self.class_weight, labels)
@@ -284,6 +291,8 @@ class Classifier(ClassifierMixin, _Supervised):  # type: ignore[misc]
         params = super()._params([spelled.get(name, name) for name in metrics])
         if callable(self.objective) and self.n_classes_ > 2:
             params.setdefault("num_class", self.n_classes_)
+        if not (callable(objective := params["objective"]) or _CLASSIFYING.match(objective)):
+            raise ConfigError(f"objective={objective!r} gives no probabilities of classes")
         return params
 
     def _fit(self, sets: Any, names: Any, metric: Any, categorical: Any, init_model: Any) -> Self:
@@ -330,6 +339,12 @@ class Ranker(_Estimator):
 
     def predict(self, X: Any, **options: Any) -> Any:
         return self._predict(X, options)
+
+
+def _pop(params: dict[str, Any], name: str) -> Any:
+    """Under any of its aliases."""
+    found = [params.pop(each) for each in (name, *aliases()[name]) if each in params]
+    return found[0] if found else None
 
 
 def _eval_pairs(eval_set: Any) -> list[tuple[Any, Any]]:

@@ -4,6 +4,7 @@ import pickle
 
 import lightgbm
 import numpy as np
+import pandas as pd
 import pytest
 from lightgbm_helpers import STORED, labelled, with_categories
 from sklearn.base import clone
@@ -76,6 +77,14 @@ def test_a_classifier_is_lightgbms_for_any_labels_and_weights(on, labels):
     assert [len(values) for values in ours.evals_result_["valid_0"].values()] == [10]
 
 
+def test_pandas_labels_come_back_as_they_were(on):
+    for y in (Y.astype("Int64") + 5, pd.cut(Y, 3)):
+        predicted = Classifier(**on).fit(X, y).predict(X)
+        assert {type(each) for each in predicted} == {type(y.iloc[0])} and {*predicted} == {*y}
+    with pytest.raises(ConfigError, match="no probabilities"):
+        Classifier(**on, objective="regression").fit(X, Y)
+
+
 def test_functions_early_stopping_and_going_on(on):
     def squared(y_true, y_pred):
         return y_pred - y_true, np.ones(len(y_true))
@@ -86,7 +95,10 @@ def test_functions_early_stopping_and_going_on(on):
     options = {"eval_set": [(X[400:], Y[400:])], "eval_metric": ["l1", worst]}
     model = Regressor(**on, objective=squared, learning_rate=1, early_stopping_rounds=2)
     model.fit(X[:400], Y[:400], **options)
-    assert list(model.evals_result_["valid_0"]) == ["l1", "worst"] and 0 < model.best_iteration_ < 8
+    assert (
+        list(model.evals_result_["valid_0"]) == ["l1", "l2", "worst"]
+        and 0 < model.best_iteration_ < 8
+    )
     longer = Regressor(**on).fit(X, Y, init_model=model)
     assert longer.booster_.current_iteration() == model.best_iteration_ + 10
     with pytest.raises(ConfigError, match="num_leafs"):

@@ -148,9 +148,10 @@ def _columns_of(table: Any, roles: ColumnRoles, source: str) -> dict[str, Any] |
     else:
         return None
     by_name = dict(columns)
-    return {
-        name: by_name[name] for name in roles.choose([name for name, _ in columns], source, index)
-    }
+    chosen = roles.choose([name for name, _ in columns], source, index)
+    if roles.features and not chosen and any(map(len, by_name.values())):  # No rows would count.
+        raise ConfigError(f"{source} has no column {roles.features[0]!r}, only {[*by_name]!s:.200}")
+    return {name: by_name[name] for name in chosen}
 
 
 def _targets_of(y: Any, roles: ColumnRoles, source: str) -> dict[str, Any]:
@@ -171,7 +172,8 @@ def _as_matrix(x: Any, source: str) -> Matrix:
     if not (is_sparse(x) or isinstance(x, np.ndarray)):
         lazy = next((name for name in ("collect", "compute") if hasattr(x, name)), None)
         raise ConfigError(
-            f"{source} is a {type(x).__name__}; pass {f'its {lazy}(), ' if lazy else ''}a "
+            f"{source} is a {'lazy ' * bool(lazy)}{type(x).__name__}; "
+            f"pass {f'its {lazy}(), ' if lazy else ''}a "
             "DataFrame, an Arrow table, (X, y) with NumPy or SciPy, the path of Parquet or CSV "
             "files, a Ray Dataset, or a list of these or of loaders"
         )

@@ -114,7 +114,10 @@ def _from_arrow(array: Any) -> NumericColumn:
         array = array.cast(pa.large_binary() if "binary" in str(kind) else pa.large_string())
         array = array.dictionary_encode()
     codes = np.nan_to_num(_arrow_numbers(array.indices), nan=-1)
-    return _from_codes(codes.astype(np.int64), array.dictionary.to_pylist())
+    values = array.dictionary
+    is_cut = getattr(values.type, "extension_name", "") == "pandas.interval"
+    categories = values.to_pandas().tolist() if is_cut else values.to_pylist()
+    return _from_codes(codes.astype(np.int64), categories)
 
 
 def _arrow_numbers(array: Any) -> Array:

@@ -34,7 +34,7 @@ def read_columns(filesystem: Any, path: str, roles: ColumnRoles) -> Iterator[dic
     for name in names:
         _check_column(table[name], name, path, roles)
     if len(table):
-        yield {name: table[name] for name in names or table.column_names[:1]}
+        yield {name: table[name] for name in names or table.column_names[-1:]}
 
 
 def _read(filesystem: Any, path: str, roles: ColumnRoles) -> Any:

@@ -104,6 +104,16 @@ def test_intervals_are_categories(solo):
     named = frame.assign(band=frame["band"].cat.rename_categories(str))
     ours, theirs = (solo.train(BINARY, each, 1).predict(each) for each in (frame, named))
     assert np.array_equal(ours, theirs) and len(set(ours)) > 2
+    assert np.array_equal(solo.train(BINARY, frame, 1).predict(pa.table(frame)), ours)
+
+
+def test_a_table_with_none_of_the_features_is_refused(solo, tmp_path):
+    result, other = solo.train(BINARY, FRAME, 1), FRAME.rename(columns=str.upper)
+    other.to_parquet(tmp_path / "a.parquet")
+    other.to_csv(tmp_path / "a.csv")
+    for table in (other, pa.table(other), tmp_path / "a.parquet", tmp_path / "a.csv"):
+        with pytest.raises(ConfigError, match="has no column 'a'"):
+            result.predict(table)
 
 
 def test_notes_in_a_folder_are_skipped_but_no_table_is(solo, tmp_path, expected):
