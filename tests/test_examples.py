@@ -52,7 +52,13 @@ def test_rollouts_improve_with_the_published_weights(tmp_path):
 
 
 def test_grpo_goes_on_with_fresh_rollouts_after_a_member_is_killed(tmp_path, model_folder):
-    options = f"--model={model_folder}", "--steps=3", "--kill-at=1"
+    """With distilgpt2's tokenizer and a far smaller model, which steps in a tenth of the time."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config
+
+    small = AutoModelForCausalLM.from_config(GPT2Config(n_layer=1, n_head=2, n_embd=16))
+    for part in (small, AutoTokenizer.from_pretrained(model_folder)):
+        part.save_pretrained(tmp_path / "model")
+    options = f"--model={tmp_path / 'model'}", "--steps=3", "--kill-at=1"
     output = output_of(ROOT / "examples/grpo.py", tmp_path, *options)
     steps = re.findall(r"^step \d: reward (\S+), versions \((\d), (\d)\), (\d)", output, re.M)
     assert len(steps) == 3 and steps[0][1:] == ("1", "1", "1"), output

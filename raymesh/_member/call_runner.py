@@ -222,7 +222,8 @@ class CallRunner:
             if call.cancelled:
                 return None
             if not is_async:
-                caller.last_plain = call
+                if batch is None:  # One that a map has sent ahead must not hold up async calls.
+                    caller.last_plain = call
                 result = await self.on_thread(lambda: pack(function(), unless_awaitable=True), call)
                 if not inspect.isawaitable(result):
                     return result

@@ -164,6 +164,17 @@ def test_a_slow_item_holds_up_no_other(group, tmp_path, count, seconds):
     assert list(results) == [count // 2]
 
 
+def test_async_calls_pass_the_items_that_wait_at_a_member(group, mesh):
+    def work(_, number):
+        time.sleep(0.01)
+        return number if number < 20 else raymesh.context().take("never").result()
+
+    results = iter(group.map(work, itertools.count()))
+    assert list(itertools.islice(results, 20)) == list(range(20))
+    until(lambda: waiting(mesh))
+    assert group.call("double", 1).result(WAIT) == [2, 2, 2]
+
+
 def test_a_member_runs_one_async_item_at_a_time(group):
     async def work(worker, number):
         worker.seen.append(number)

@@ -3,13 +3,12 @@
 import os
 import re
 import socket
+import stat
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
-
-import psutil
 
 from raymesh._member.call_runner import watch_other_ranks
 from raymesh.errors import ConfigError, RaymeshError, TransportError
@@ -20,6 +19,8 @@ if TYPE_CHECKING:
 
 HostPort = tuple[str, int]
 
+_PEER_NAME = 28
+"""Linux's `SO_PEERNAME`, which unlike `getpeername` still answers after a reset."""
 _SOCKET_FAILURE = re.compile(
     r"Binding port \d+ failed|Socket (send|recv|accept|construction) error"
 )
@@ -99,11 +100,23 @@ def _abort_on_failure(me: "Context", addresses: list[HostPort]) -> Iterator[None
 def _abort_sockets(addresses: list[HostPort], own: HostPort) -> None:
     """Swaps LightGBM's sockets for a file, on which its next call fails. It still closes them."""
     with open(os.devnull, "rb") as nothing:
-        for found in psutil.Process().net_connections("tcp4"):
-            if found.raddr and (tuple(found.laddr) == own or tuple(found.raddr) in addresses):
-                with suppress(OSError), socket.socket(fileno=os.dup(found.fd)) as connection:
-                    os.dup2(nothing.fileno(), found.fd)
-                    connection.shutdown(socket.SHUT_RDWR)  # wakes a call that is blocked on it
+        # Not by the kernel's list of connections, which lacks those that have been reset.
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            with suppress(OSError):
+                if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):
+                    continue
+                with socket.socket(fileno=os.dup(descriptor)) as connection:
+                    if _is_between(connection, addresses, own):
+                        os.dup2(nothing.fileno(), descriptor)
+                        connection.shutdown(socket.SHUT_RDWR)  # wakes a call that is blocked on it
+
+
+def _is_between(connection: socket.socket, addresses: list[HostPort], own: HostPort) -> bool:
+    if connection.family != socket.AF_INET:
+        return False
+    peer = connection.getsockopt(socket.SOL_SOCKET, _PEER_NAME, 16)
+    remote = socket.inet_ntoa(peer[4:8]), int.from_bytes(peer[2:4])
+    return connection.getsockname() == own or remote in addresses
 
 
 @contextmanager
