@@ -65,7 +65,6 @@ class ClusterChecks:
             "gpu-spread": self._gpu_spread,
             **{f"transport-{name}": partial(self._transport, name) for name in available()},
             "transport-nccl": partial(self._gpu_transport, "nccl"),
-            "transport-cuda_ipc": partial(self._gpu_transport, "cuda_ipc", within_nodes=True),
             "transport-nixl-gpu": partial(self._gpu_transport, "nixl"),
         }
         for name, step in steps.items():
@@ -114,32 +113,21 @@ class ClusterChecks:
         self._check_ring(group, name, on_gpu=False)
         return f"carried a tensor around a ring of {len(group)} nodes", []
 
-    def _gpu_transport(self, name: str, *, within_nodes: bool = False) -> _Finding:
+    def _gpu_transport(self, name: str) -> _Finding:
         """Every free GPU takes part, so that links within nodes and between them are tried."""
         _need(2, sum(self._gpus.values()), "GPU")
         _need(2, self._free_gpus, "free GPU")
         with self._spawn(Scale(self._free_gpus, cpus=0, gpus=1)) as group:
-            nodes: dict[str, list[int]] = {}
-            for member in group:
-                nodes.setdefault(member.node_id, []).append(member.rank)
-            if within_nodes:
-                _need(2, max(map(len, nodes.values())), "free GPU", " on one node")
-                rings = [ranks for ranks in nodes.values() if len(ranks) > 1]
-                self._check_ring(group, name, on_gpu=True, rings=rings)
-                return f"carried a tensor around the GPUs within {len(rings)} node(s)", []
             self._check_ring(group, name, on_gpu=True)
-            ring = f"a ring of {len(group)} GPUs on {len(nodes)} node(s)"
-            return f"carried a tensor around {ring}", []
+            nodes = len({member.node_id for member in group})
+            return f"carried a tensor around a ring of {len(group)} GPUs on {nodes} node(s)", []
 
-    def _check_ring(
-        self, group: Group, name: str, *, on_gpu: bool, rings: list[list[int]] | None = None
-    ) -> None:
+    def _check_ring(self, group: Group, name: str, *, on_gpu: bool) -> None:
         reasons = group.call(_unavailable, name, on_gpu).result(self._timeout)
         for member, reason in zip(group, reasons, strict=True):
             if reason:
                 raise _SkipCheckError(f"on node {member.node_id[:8]}: {reason}")
-        rings = rings or [list(range(len(group)))]
-        group.call(_send_around_ring, name, on_gpu, rings).result(self._timeout)
+        group.call(_send_around_ring, name, on_gpu).result(self._timeout)
 
     def _probe(self, count: int, **options: Any) -> list[GpuProbe]:
         """Spawning is the test: it refuses a group whose bindings are wrong."""
@@ -218,7 +206,7 @@ def _describe(_: _CheckMember, resources: dict[str, dict[str, float]]) -> GpuPro
     return GpuProbe(me.node_id, me.address, worker_id, binding.ids, binding.variable, binding.mask)
 
 
-def _send_around_ring(_: _CheckMember, name: str, on_gpu: bool, rings: list[list[int]]) -> None:
+def _send_around_ring(_: _CheckMember, name: str, on_gpu: bool) -> None:
     import torch
 
     me = context()
@@ -227,10 +215,8 @@ def _send_around_ring(_: _CheckMember, name: str, on_gpu: bool, rings: list[list
         data = np.random.default_rng(rank).integers(256, size=_PAYLOAD_BYTES, dtype=np.uint8)
         return torch.from_numpy(data).to(me.device if on_gpu else "cpu")
 
-    for ring in [ring for ring in rings if me.rank in ring]:
-        place = ring.index(me.rank)
-        source, target = ring[place - 1], ring[(place + 1) % len(ring)]
-        arriving = me.recv(source, tag=name)
-        me.send(payload(me.rank), target, tag=name, transport=name).result()
-        if not torch.equal(arriving.result(), payload(source)):
-            raise TransportError(f"{name} delivered wrong bytes to node {me.node_id}")
+    source = (me.rank - 1) % me.size
+    arriving = me.recv(source, tag=name)
+    me.send(payload(me.rank), (me.rank + 1) % me.size, tag=name, transport=name).result()
+    if not torch.equal(arriving.result(), payload(source)):
+        raise TransportError(f"{name} delivered wrong bytes to node {me.node_id}")

@@ -1,4 +1,4 @@
-"""An accelerator made of host memory, whose streams run late, and NCCL and CUDA IPC for it.
+"""An accelerator made of host memory, whose streams run late, and NCCL's groups for it.
 
 `install` changes torch for the whole process, so call it in a child. Tensors are torch's own, on
 the device `standin`. Each stream is a thread, and a test can hold it up.
@@ -11,13 +11,10 @@ import queue
 import threading
 import time
 import types
-from typing import ClassVar
 
 import torch
 from torch.utils._pytree import tree_map
 from waiting import WAIT
-
-from raymesh.transport._memory.cuda_driver import GpuAllocation
 
 NAME = "standin"
 LATENESS = 0.002
@@ -255,35 +252,3 @@ class NcclGroup:
                     theirs.ended.set()
                     break
         work.ended.set()
-
-
-class IpcDriver:
-    """For two ends in one process. Each address starts an allocation of its own."""
-
-    mapped: ClassVar = []
-    unshared = ()
-    current = contextlib.nullcontext
-
-    def __init__(self):
-        self.stream = Stream()
-
-    def allocation_at(self, address):
-        handle = None if address in self.unshared else str(address).encode()
-        return GpuAllocation(address, address, 1, handle)
-
-    def map(self, handle):
-        self.mapped.append(int(handle))
-        return int(handle)
-
-    def unmap(self, start):
-        self.mapped.remove(start)
-
-    def allocate(self, size):
-        return _empty_on_device([size], dtype=torch.uint8).data_ptr()
-
-    def free(self, start):
-        pass
-
-    def copy(self, target, source, size):
-        self.stream.enqueue(lambda: time.sleep(LATENESS))
-        self.stream.enqueue(lambda: ctypes.memmove(target, source, size))

@@ -158,8 +158,7 @@ def test_doctor_passes_a_healthy_cluster(mesh):
         return
     assert_has_the_fields_of("doctor-v1", json.loads(result.stdout))
     others = {name: each["outcome"] for name, each in checks.items() if each["outcome"] != "passed"}
-    on_gpus = ["transport-nccl", "transport-cuda_ipc", "transport-nixl-gpu"]
-    assert others == dict.fromkeys(on_gpus, "skipped")
+    assert others == {"transport-nccl": "skipped", "transport-nixl-gpu": "skipped"}
     assert "dpctl counts 2 Intel" in checks["nodes"]["detail"]
     distinct, spread = checks["distinct-gpus"]["probes"], checks["gpu-spread"]["probes"]
     assert len({(probe["node_id"], *probe["ids"]) for probe in distinct}) == 6

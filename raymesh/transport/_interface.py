@@ -72,13 +72,6 @@ class QueueingChannel(Channel):
     """Meanwhile it hasn't stalled."""
 
 
-class SpanChannel(Channel):
-    """One for a device, whose buffers are pairs of an address and a size, of any size in all.
-
-    Those cost a fraction of what tensors do. It isn't public.
-    """
-
-
 class SharingChannel(Channel):
     """One whose ends can also map the same memory, and which costs little to open again.
 

@@ -11,8 +11,6 @@ Backend = TypeVar("Backend", bound=type[Transport])
 
 _built_in: dict[str, type[Transport]] = {}
 _backends: dict[str, type[Transport]] = {}
-_REPLACEABLE = {"cuda_ipc"}
-"""Programs for 0.1 could give these names to back ends of their own."""
 
 
 def register_built_in(*backends: type[Transport]) -> None:
@@ -40,7 +38,7 @@ def register(backend: Backend) -> Backend:
     name = getattr(backend, "name", None)
     if not isinstance(name, str) or not name:
         raise ConfigError(f"{backend.__name__} needs a class attribute `name`")
-    if name not in _REPLACEABLE and _built_in.get(name, backend) is not backend:
+    if _built_in.get(name, backend) is not backend:
         raise ConfigError(f"{name!r} is a built-in transport; choose another name")
     _backends[name] = backend
     return backend
@@ -58,7 +56,7 @@ def lookup(name: str) -> type[Transport]:
 
 
 def registered_by_user() -> list[type[Transport]]:
-    return [backend for name, backend in _backends.items() if _built_in.get(name) is not backend]
+    return [backend for name, backend in _backends.items() if name not in _built_in]
 
 
 def only_if_named(host: Host) -> list[str]:

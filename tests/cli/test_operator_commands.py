@@ -108,4 +108,4 @@ class TestOnACluster:
         assert "skipped gpu-spread: needs 2 GPU nodes, found 1" in lines
         assert "skipped transport-tcp: needs 2 nodes, found 1" in lines
         assert "skipped transport-nccl: needs 2 GPUs, found 1" in lines
-        assert lines[-1] == "2 passed, 8 skipped, 1 failed"
+        assert lines[-1] == "2 passed, 7 skipped, 1 failed"

@@ -55,7 +55,7 @@ def test_routes_follow_the_hosts(group):
         group[0].call(lambda _, to: raymesh.context().route(to), to).result(WAIT) for to in (1, 2)
     )
     assert (near.transport, far.transport) == ("shm", "tcp")
-    assert set(far.rejected) == {"shm", "nixl", "gloo", "nccl", "cuda_ipc"}
+    assert set(far.rejected) == {"shm", "nixl", "gloo", "nccl"}
     assert "don't share memory" in far.rejected["shm"]
     assert group.call(lambda _: raymesh.context().local_rank).result(WAIT) == [0, 1, 0, 1]
     with pytest.raises(TransportError, match="don't share memory"):

@@ -42,7 +42,7 @@ from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.wire import Wire
 from raymesh.transport._registry import only_if_named
 from raymesh.transport._values.packed import Head, PackedValue
-from raymesh.transport._values.staging import Item, Staged, lie_on_device, readable
+from raymesh.transport._values.staging import Item, Staged, readable
 
 _MAX_HEAD = 1024 * 1024
 
@@ -116,9 +116,7 @@ class Outbox:
             staged = Staged in map(type, packed.items)
             pending = not all(event.query() for event in packed.events)
             opt_in = [] if manifest.on_host else only_if_named(self._local.host)
-            on_device = (packed.carried(each) for each in manifest.by_device if each != "cpu")
-            staged_on_device = not all(map(lie_on_device, on_device))
-            terms = Terms(number, forced, staged, staged_on_device, pending, opt_in)
+            terms = Terms(number, forced, staged, pending, opt_in)
             peer.post(Offer(tag, generation, _head_or_sizes(packed), terms))
             if caller is None:
                 packed.pin(outcome)  # While the offer is on its way.

@@ -92,8 +92,6 @@ class Terms(NamedTuple):
     """The transport that the user named."""
     staged: bool
     """Whether the sender has to copy some of the value before a channel can take it."""
-    staged_on_device: bool
-    """The same for a device's channel, and the tensors on that device."""
     pending: bool
     """Whether the sender's device is still computing the value. `WhenReady` waits for that."""
     only_if_named: list[str]

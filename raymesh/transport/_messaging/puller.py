@@ -4,14 +4,13 @@ import asyncio
 import contextlib
 import itertools
 import secrets
-import sys
 import time
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from raymesh.errors import RaymeshError, TransportError
-from raymesh.transport._interface import Channel, QueueingChannel, SharingChannel, SpanChannel
+from raymesh.transport._interface import Channel, QueueingChannel, SharingChannel
 from raymesh.transport._memory.addresses import unfilled_buffer, writable_views
 from raymesh.transport._memory.write_guard import WriteGuard
 from raymesh.transport._messaging import push_ring
@@ -41,7 +40,7 @@ from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.wire import Wire
 from raymesh.transport._registry import only_if_named
 from raymesh.transport._values.packed import Head, PackedValue
-from raymesh.transport._values.staging import WINDOW, Item, Staged, lie_on_device
+from raymesh.transport._values.staging import WINDOW, Item, Staged
 
 STALL_TICKS = 12
 """A transport has failed when it moves nothing for this many ticks while the peer answers."""
@@ -74,13 +73,6 @@ class _Inbound:
         before, self.writes = self.writes, self.guard.writes if self.guard else 0
         is_queued = isinstance(self.channel, QueueingChannel) and self.channel.is_queued
         return self.writes == before and not is_queued
-
-
-def _window_size(channel: Channel, terms: Terms, part: str, items: list[Item]) -> int:
-    if isinstance(channel, SpanChannel):
-        return sys.maxsize if not terms.staged_on_device and lie_on_device(items) else WINDOW
-    in_place = part == HEAD or not (terms.staged or Staged in map(type, items))
-    return _WINDOW_IN_PLACE if in_place and isinstance(channel, SharingChannel) else WINDOW
 
 
 class Puller:
@@ -124,7 +116,8 @@ class Puller:
     ) -> None:
         async def transfer(inbound: _Inbound, channel: Channel) -> None:
             began = time.perf_counter()
-            size = _window_size(channel, terms, part, items)
+            in_place = part == HEAD or not (terms.staged or Staged in map(type, items))
+            size = _WINDOW_IN_PLACE if in_place and isinstance(channel, SharingChannel) else WINDOW
             self._peer.post(Pull(inbound.id, terms.number, part, size))
             nbytes = sum(map(len, items))
             self._local.busy_poll.expect(nbytes)

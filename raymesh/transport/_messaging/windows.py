@@ -5,7 +5,7 @@ While one window is on the channel, a device copies the next one out, or the las
 
 import asyncio
 
-from raymesh.transport._interface import Channel, SpanChannel
+from raymesh.transport._interface import Channel
 from raymesh.transport._memory.buffers import Window, batches
 from raymesh.transport._memory.devices import synchronize, wait_for_events
 from raymesh.transport._memory.write_guard import WriteGuard
@@ -16,7 +16,7 @@ async def send_windows(
     channel: Channel, device: str, items: list[Item], size: int, owner: object
 ) -> None:
     def begin(batch: list[Item]) -> StagedWindow:
-        window = StagedWindow(batch, device, pinned=True, spans=isinstance(channel, SpanChannel))
+        window = StagedWindow(batch, device, pinned=True)
         window.exchange(writing=False)
         return window
 
@@ -35,12 +35,11 @@ async def receive_windows(
     channel: Channel, device: str, items: list[Item], size: int, owner: object, guard: WriteGuard
 ) -> None:
     copying: list[StagedWindow] = []  # Holds the stand-ins that a device still reads.
-    spans = isinstance(channel, SpanChannel)
     try:
         for count, batch in enumerate(batches(items, size)):
             if count:
                 await asyncio.sleep(0)
-            window = StagedWindow(batch, device, pinned=True, spans=spans)
+            window = StagedWindow(batch, device, pinned=True)
             await wait_for_events(window.events)
             await channel.recv(Window(window.buffers, owner, guard))
             if window.buffers is not batch:

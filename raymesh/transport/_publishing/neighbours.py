@@ -16,7 +16,7 @@ from raymesh.transport._messaging.protocol import Chunk, Gather, Holding, MapSeg
 from raymesh.transport._net.control_socket import COUNTED_AS
 from raymesh.transport._publishing.plan_cache import Outdated
 from raymesh.transport._publishing.snapshots import SnapshotStore
-from raymesh.transport._registry import lookup, probe_all
+from raymesh.transport._registry import probe_all
 
 
 class Opened(NamedTuple):
@@ -82,11 +82,7 @@ class Neighbours:
         if segment in mapped:
             return mapped[segment]
         abilities = probe_all(self._endpoint.local.host)
-        sharing = [
-            name
-            for name, each in abilities.items()
-            if isinstance(each, SharingAbility) and "cpu" in lookup(name).devices
-        ]
+        sharing = [name for name, each in abilities.items() if isinstance(each, SharingAbility)]
 
         async def transfer(name: str, channel: Channel) -> None:
             assert isinstance(channel, SharingChannel)

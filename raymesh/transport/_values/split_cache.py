@@ -1,4 +1,4 @@
-"""Splits the commonest values without pickling them again: atoms, and flat sets of tensors.
+"""Splits the commonest values without pickling them again: atoms, and flat sets of host tensors.
 
 Training loops send the same structure at every step, and pickling it costs more than moving it.
 """
@@ -9,15 +9,13 @@ import sys
 from collections import OrderedDict
 from collections.abc import Callable
 from dataclasses import dataclass
-from itertools import repeat
 from typing import Any
 
 from raymesh.transport._memory import pins
 from raymesh.transport._memory.addresses import bare_views, starts_of_tensors
-from raymesh.transport._memory.devices import fence
 from raymesh.transport._values.large_buffers import APART_FROM
 from raymesh.transport._values.packed import Head, PackedValue
-from raymesh.transport._values.staging import Item, Staged, lie_on_device
+from raymesh.transport._values.staging import Item, Staged
 from raymesh.transport._values.tensors import plain_tensor_types
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
@@ -36,9 +34,8 @@ class _Known:
     starts: list[int]
     resizes: int
     """The storages were large enough for as long as this count stands."""
-    sizes: list[int]
-    views: list[Item] | None
-    """For host tensors: bare views, which keep no tensor alive."""
+    items: list[Item]
+    """Bare views, which keep no tensor alive."""
 
 
 class SplitCache:
@@ -89,7 +86,7 @@ def _look_at(value: Any) -> tuple[Any, list[Any], list[int]] | None:
     else:
         return None
     # torch's check would abort the process on a nested tensor.
-    if any(map(_IS_NESTED, tensors)) or any(map(_ATTRIBUTES, tensors)):
+    if not tensors[0].is_cpu or any(map(_IS_NESTED, tensors)) or any(map(_ATTRIBUTES, tensors)):
         return None
     try:
         return (kind, names, len(tensors), tensors[0].shape), tensors, starts_of_tensors(tensors)
@@ -112,8 +109,7 @@ def _remembered(
     leaves = packed.leaves
     if packed.buffers or len(leaves) != len(tensors) or not all(map(operator.is_, leaves, tensors)):
         return None
-    on_host = Staged not in map(type, packed.items)
-    if not (on_host or lie_on_device(packed.items)):
+    if Staged in map(type, packed.items):
         return None
     try:  # torch.compile's own check, several times quicker than asking each tensor from Python.
         guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards(
@@ -122,8 +118,7 @@ def _remembered(
     except (AttributeError, TypeError):  # It is private. Without it, every value is pickled.
         return None
     tied = len(set(starts)) < len(starts)
-    sizes, views = list(map(len, packed.items)), packed.items if on_host else None
-    return _Known(packed.head, guards.check, tied, starts, resizes, sizes, views)
+    return _Known(packed.head, guards.check, tied, starts, resizes, packed.items)
 
 
 def _moved(known: _Known, tensors: list[Any], starts: list[int], resizes: int) -> _Known | None:
@@ -135,22 +130,15 @@ def _moved(known: _Known, tensors: list[Any], starts: list[int], resizes: int) -
             return known
     elif known.tied or len(set(starts)) < len(starts):
         return None
-    ends = list(map(operator.add, starts, known.sizes))
+    ends = list(map(operator.add, starts, map(len, known.items)))
     pins.check_extents(tensors, ends)
-    views = known.views and bare_views(starts, ends)
-    return _Known(known.head, known.is_alike, known.tied, starts, resizes, known.sizes, views)
+    return _Known(known.head, known.is_alike, known.tied, starts, resizes, bare_views(starts, ends))
 
 
 def _packed(value: Any, tensors: list[Any], known: _Known, filling: bool) -> PackedValue:
-    if known.views:
-        packed = PackedValue(known.head, tensors, known.views, [])
-    else:
-        events = fence([tensors[0].device])
-        detached = map(sys.modules["torch"].Tensor.detach, tensors)
-        items: list[Item] = list(map(Staged, detached, repeat(0), known.sizes, known.starts))
-        packed = PackedValue(known.head, tensors, items, events)
+    packed = PackedValue(known.head, tensors, known.items, [])
     packed.starts = known.starts
     if filling:
         packed.filling, packed.value = True, value
-        packed.is_simple = bool(known.views) and not packed.manifest.aliases
+        packed.is_simple = not packed.manifest.aliases
     return packed

@@ -1,13 +1,11 @@
 """Copies tensors that can't be used as they are: strided ones, and those on a device."""
 
 import asyncio
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from raymesh.transport._memory.addresses import start_of_leaf
 from raymesh.transport._memory.buffers import batches
 from raymesh.transport._memory.copier import Copier
 from raymesh.transport._memory.devices import (
@@ -33,12 +31,8 @@ class Staged:
     It has a length and slices like a `memoryview`, counting bytes in row-major order.
     """
 
-    def __init__(
-        self, data: Any, start: int = 0, stop: int | None = None, address: int | None = None
-    ) -> None:
+    def __init__(self, data: Any, start: int = 0, stop: int | None = None) -> None:
         self.data = data
-        self.address = address
-        """The tensor's, if its bytes lie in order on the member's first device."""
         self._start = start
         self._stop: int = math.prod(data.shape) * data.itemsize if stop is None else stop
 
@@ -47,18 +41,14 @@ class Staged:
 
     def __getitem__(self, part: slice) -> "Staged":
         start, stop, _ = part.indices(len(self))
-        return Staged(self.data, self._start + start, self._start + stop, self.address)
-
-    def span(self) -> tuple[int, int] | None:
-        """The start and size of these bytes, if they have an `address`."""
-        if self.address is None:
-            return None
-        return self.address + self._start, self._stop - self._start
+        return Staged(self.data, self._start + start, self._start + stop)
 
     def direct(self, device: str) -> Any:
         """These bytes as a flat tensor, if they already lie in order on a channel's device."""
         data = self.data
-        if device == "cpu" or self.address is None:
+        if device == "cpu" or _is_array(data) or data.device != own_device(device):
+            return None
+        if not data.is_contiguous() or data.is_conj() or data.is_neg():
             return None
         import torch
 
@@ -109,26 +99,20 @@ class Staged:
 Item = memoryview | Staged
 
 
-def lie_on_device(items: list[Item]) -> bool:
-    """Whether a device's channel can take them all as they are."""
-    return all(type(item) is Staged and item.address is not None for item in items)
-
-
 class StagedWindow:
     """Items as `buffers` that a channel on `device` can use, with stand-ins where needed."""
 
     events: Sequence[Any] = ()
     """Work on a device that must end before the buffers are used or let go."""
 
-    def __init__(self, items: list[Any], device: str, *, pinned: bool, spans: bool = False) -> None:
+    def __init__(self, items: list[Any], device: str, *, pinned: bool) -> None:
         self.buffers = items
         self._stand_ins: list[tuple[Staged, Any]] = []
         if device == "cpu" and Staged not in map(type, items):
             return
         if device != "cpu":
             items = [each if type(each) is Staged else Staged(_as_tensor(each)) for each in items]
-        direct = Staged.span if spans else functools.partial(Staged.direct, device=device)
-        self.buffers = [direct(each) if type(each) is Staged else each for each in items]
+        self.buffers = [each.direct(device) if type(each) is Staged else each for each in items]
         places = [place for place, buffer in enumerate(self.buffers) if buffer is None]
         if not places:
             return
@@ -143,10 +127,7 @@ class StagedWindow:
         for place, start, size in zip(places, starts, sizes, strict=False):
             flat = memory[start : start + size]
             self._stand_ins.append((items[place], flat))
-            if spans:
-                self.buffers[place] = start_of_leaf(flat), size
-            else:
-                self.buffers[place] = flat.numpy().data if getattr(flat, "is_cpu", False) else flat
+            self.buffers[place] = flat.numpy().data if getattr(flat, "is_cpu", False) else flat
 
     def exchange(self, *, writing: bool) -> None:
         """Begin to fill the stand-ins from the items, or the items from them when `writing`."""

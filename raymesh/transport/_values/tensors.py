@@ -86,11 +86,8 @@ def item_of(value: Any, order: tuple[int, ...] | None = None) -> Item:
     if is_plain_array(value):
         if not value.flags.c_contiguous:
             return Staged(value)
-    elif not value.is_contiguous() or _is_lazy(value):
+    elif not (value.is_cpu and value.is_contiguous()) or _is_lazy(value):
         return Staged(value.detach())
-    elif not value.is_cpu:
-        address = start_of_leaf(value) if value.device == own_device(value.device.type) else None
-        return Staged(value.detach(), 0, value.nbytes, address)
     return bare_view(start_of_leaf(value), value.nbytes)
 
 

@@ -42,12 +42,6 @@ class TestNixlCuda(Conformance):
 
 
 @pytest.mark.cuda
-class TestCudaIpc(Conformance):
-    transport = lookup("cuda_ipc")
-    device = "cuda"
-
-
-@pytest.mark.cuda
 class TestNccl(Conformance):
     transport = lookup("nccl")
     device = "cuda"

@@ -6,7 +6,7 @@ import pytest
 import torch
 from local_commits import commit, restore
 from local_mesh import LocalMesh
-from waiting import WAIT, until
+from waiting import WAIT
 
 from raymesh import Slice
 from raymesh.transport import Ability, _registry
@@ -18,30 +18,22 @@ pytestmark = [
 ]
 
 SIZE = 20_000_000
-TAKEN_AWAY = {"negotiated": [], "no IPC": ["cuda_ipc"], "staged": ["cuda_ipc", "nixl", "nccl"]}
 
 
-@contextlib.contextmanager
-def two_processes():
+@pytest.fixture(params=["negotiated", "staged"])
+def ends(request, monkeypatch):
+    if request.param == "staged":
+        for name in ("nixl", "nccl"):
+            missing = classmethod(lambda cls, host: Ability(problem="taken away"))
+            monkeypatch.setattr(_registry.lookup(name), "probe", missing)
     here = start_endpoint("cuda")
     there = Remote(device="cuda", gpu=int(torch.cuda.device_count() > 1))
-    try:
-        yield here, there
-    finally:
-        there.kill()
-        stop_endpoint(here)
-
-
-@pytest.fixture(scope="class", params=TAKEN_AWAY)
-def echoing(request):
-    with pytest.MonkeyPatch.context() as patch, two_processes() as (here, there):
-        for name in TAKEN_AWAY[request.param]:
-            missing = classmethod(lambda cls, host: Ability(problem="taken away"))
-            patch.setattr(_registry.lookup(name), "probe", missing)
-        if request.param == "staged":
-            assert here.route(there.address, "cuda").result(WAIT).staged
-        there.start(echo, here.local.address, None, 100)
-        yield here, there.address
+    if request.param == "staged":
+        assert here.route(there.address, "cuda").result(WAIT).staged
+    there.start(echo, here.local.address, None, 2)
+    yield here, there.address
+    there.kill()
+    stop_endpoint(here)
 
 
 def keep_busy():
@@ -50,110 +42,64 @@ def keep_busy():
         matrix = matrix @ matrix
 
 
-class TestEachRoute:
-    def test_transfers_wait_for_the_callers_stream(self, echoing):
-        here, there = echoing
-        value, into = (torch.zeros(SIZE, device="cuda") for _ in range(2))
-        here.send(value, there).result(WAIT)  # Or setting the channels up would outlast the stream.
-        here.recv(there, into=into).result(WAIT)
+def test_transfers_wait_for_the_callers_stream(ends):
+    here, there = ends
+    value, into = (torch.zeros(SIZE, device="cuda") for _ in range(2))
+    here.send(value, there).result(WAIT)  # Or setting the channels up would outlast the stream.
+    here.recv(there, into=into).result(WAIT)
+    keep_busy()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream := torch.cuda.Stream()):
         keep_busy()
-        torch.cuda.synchronize()
-        with torch.cuda.stream(stream := torch.cuda.Stream()):
-            keep_busy()
-            value.fill_(1)
-            sending = here.send(value, there)
-            keep_busy()
-            into.fill_(2)
-            receiving = here.recv(there, into=into)
-            assert not stream.query()
-        sending.result(WAIT)
-        receiving.result(WAIT)
-        torch.cuda.synchronize()
-        assert into.eq(1).all()
-
-    def test_tensors_arrive_on_the_receivers_device(self, echoing):
-        here, there = echoing
-        value = {"gpu": torch.rand(SIZE, device="cuda"), "host": torch.rand(SIZE)}
-        here.send(value, there).result(WAIT)
-        torch.testing.assert_close(here.recv(there).result(WAIT), value, rtol=0, atol=0)
-
-    def test_tensors_arrive_where_into_is(self, echoing):
-        here, there = echoing
-        value = [torch.rand(SIZE, device="cuda"), torch.rand(SIZE)]
-        into = [torch.zeros(SIZE), torch.zeros(SIZE, device="cuda")]
+        value.fill_(1)
+        sending = here.send(value, there)
+        keep_busy()
+        into.fill_(2)
         receiving = here.recv(there, into=into)
-        here.send(value, there).result(WAIT)
-        receiving.result(WAIT)
-        torch.testing.assert_close(into, value, rtol=0, atol=0, check_device=False)
-
-    def test_strided_tensors_arrive_and_are_filled(self, echoing):
-        here, there = echoing
-        grid, backing = (
-            torch.rand(5000, 3000, device="cuda"),
-            torch.zeros(3000, 5000, device="cuda"),
-        )
-        value = [grid[3:4, 7], grid[::2, 1::3], grid[1:]]
-        into = [backing[:1, 0], torch.zeros(2500, 1000, device="cuda"), backing.t()[1:]]
-        receiving = here.recv(there, into=into)
-        here.send(value, there).result(WAIT)
-        receiving.result(WAIT)
-        torch.testing.assert_close(into, value, rtol=0, atol=0)
-
-    @pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 CUDA devices")
-    def test_a_members_second_gpu_sends_and_receives(self, echoing):
-        here, there = echoing
-        value = [torch.rand(SIZE, device=f"cuda:{index}") for index in (1, 0)]
-        into = [torch.zeros(SIZE, device=f"cuda:{index}") for index in (0, 1)]
-        receiving = here.recv(there, into=into)
-        here.send(value, there).result(WAIT)
-        receiving.result(WAIT)
-        torch.testing.assert_close(into, value, rtol=0, atol=0, check_device=False)
+        assert not stream.query()
+    sending.result(WAIT)
+    receiving.result(WAIT)
+    torch.cuda.synchronize()
+    assert into.eq(1).all()
 
 
-def test_a_member_sends_to_itself_over_ipc():
-    here, value = start_endpoint("cuda"), torch.rand(SIZE, device="cuda")
-    receiving = here.recv(here.local.address)
-    here.send(value, here.local.address, transport="cuda_ipc").result(WAIT)
-    assert torch.equal(receiving.result(WAIT), value)
-    stop_endpoint(here)
+def test_tensors_arrive_on_the_receivers_device(ends):
+    here, there = ends
+    value = {"gpu": torch.rand(SIZE, device="cuda"), "host": torch.rand(SIZE)}
+    here.send(value, there).result(WAIT)
+    torch.testing.assert_close(here.recv(there).result(WAIT), value, rtol=0, atol=0)
 
 
-def sum_up(endpoint, peer):
-    return [each.sum().item() for each in endpoint.recv(peer).result(WAIT)]
+def test_tensors_arrive_where_into_is(ends):
+    here, there = ends
+    value = [torch.rand(SIZE, device="cuda"), torch.rand(SIZE)]
+    into = [torch.zeros(SIZE), torch.zeros(SIZE, device="cuda")]
+    receiving = here.recv(there, into=into)
+    here.send(value, there).result(WAIT)
+    receiving.result(WAIT)
+    torch.testing.assert_close(into, value, rtol=0, atol=0, check_device=False)
 
 
-def send_counting(endpoint, peer):
-    """More than the buffer holds that unshared memory passes through."""
-    value = [torch.arange(size, device="cuda") for size in (3, SIZE, 1000)]
-    return endpoint.send(value, peer, transport="cuda_ipc")
+def test_strided_tensors_arrive_and_are_filled(ends):
+    here, there = ends
+    grid, backing = torch.rand(5000, 3000, device="cuda"), torch.zeros(3000, 5000, device="cuda")
+    value = [grid[3:4, 7], grid[::2, 1::3], grid[1:]]
+    into = [backing[:1, 0], torch.zeros(2500, 1000, device="cuda"), backing.t()[1:]]
+    receiving = here.recv(there, into=into)
+    here.send(value, there).result(WAIT)
+    receiving.result(WAIT)
+    torch.testing.assert_close(into, value, rtol=0, atol=0)
 
 
-def test_memory_that_was_sent_over_ipc_can_be_freed_and_its_address_used_again():
-    with two_processes() as (here, there):
-        for fill in range(6):
-            torch.cuda.empty_cache()
-            free = torch.cuda.mem_get_info()[0]
-            value = [torch.full([(2 + fill % 3) * 2**28], fill, dtype=torch.uint8, device="cuda")]
-            there.start(sum_up, here.local.address)
-            here.send(value, there.address, transport="cuda_ipc").result(WAIT)
-            assert there.result() == [fill * len(value.pop())]
-
-        def is_freed():
-            torch.cuda.empty_cache()
-            return torch.cuda.mem_get_info()[0] > free - 2**27
-
-        until(is_freed)
-
-
-@pytest.mark.parametrize("setting", ["expandable_segments:True", "backend:cudaMallocAsync"])
-def test_ipc_carries_memory_of_torchs_other_allocators(setting, monkeypatch):
-    torch.cuda.init()
-    monkeypatch.setenv("PYTORCH_CUDA_ALLOC_CONF", setting)
-    with two_processes() as (here, there):
-        there.start(send_counting, here.local.address)
-        got = here.recv(there.address).result(WAIT)
-        assert [len(each) for each in got] == [3, SIZE, 1000]
-        assert all(torch.equal(each, torch.arange(len(each), device="cuda")) for each in got)
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs 2 CUDA devices")
+def test_a_members_second_gpu_sends_and_receives(ends):
+    here, there = ends
+    value = [torch.rand(SIZE, device=f"cuda:{index}") for index in (1, 0)]
+    into = [torch.zeros(SIZE, device=f"cuda:{index}") for index in (0, 1)]
+    receiving = here.recv(there, into=into)
+    here.send(value, there).result(WAIT)
+    receiving.result(WAIT)
+    torch.testing.assert_close(into, value, rtol=0, atol=0, check_device=False)
 
 
 def test_a_snapshot_leaves_the_gpu_and_returns_to_it_in_any_layout():

@@ -19,18 +19,18 @@ import stand_in_device as device
 import torch
 from local_commits import commit, restore
 from local_mesh import LocalMesh
-from stand_in_device import NAME, IpcDriver, NcclGroup, Stream, on_host
+from stand_in_device import NAME, NcclGroup, Stream, on_host
 from two_ends import MIB, Ends, on_its_loop
 from waiting import WAIT, until
 
 from raymesh import ConfigError, Slice, TransportError
 from raymesh.transport import _registry
-from raymesh.transport._backends import cuda_ipc, nccl
+from raymesh.transport._backends import nccl
 from raymesh.transport._facade import deserialize, serialize
 from raymesh.transport._harness import Remote, start_endpoint, stop_endpoint
 from raymesh.transport._memory import devices
 from raymesh.transport._messaging import puller, state
-from raymesh.transport._values import staging, tensors
+from raymesh.transport._values import staging
 
 BODIES = {}
 
@@ -93,13 +93,6 @@ class Bench:
         self.patch.setattr(torch.distributed, "ProcessGroupNCCL", NcclGroup, raising=False)
         self.patch.setattr(state, "device_uuid", lambda _: f"GPU-{next(uuids)}")
         return made
-
-    def cuda_ipc(self):
-        self.patch.setattr(cuda_ipc.CudaIpc, "devices", frozenset({NAME}))
-        self.patch.setattr(cuda_ipc, "has_driver", lambda: True)
-        self.patch.setattr(cuda_ipc, "CudaDriver", IpcDriver)
-        self.patch.setattr(cuda_ipc, "SWEEP_SECONDS", 0.02)
-        self.patch.setattr(cuda_ipc, "_BUFFER", MIB)
 
 
 def late(value, *shape):
@@ -304,9 +297,10 @@ def test_any_layout_takes_nccl(bench):
 
 @on_the_device
 def test_a_tensor_on_a_second_gpu_is_never_handed_to_the_first_ones_channel(bench):
-    assert tensors.item_of(late(1, 8)).direct(NAME) is not None
-    bench.patch.setattr(tensors, "own_device", lambda kind: torch.device(kind, 1))
-    window = staging.StagedWindow([item := tensors.item_of(late(1, 8))], NAME, pinned=True)
+    item = staging.Staged(late(1, 8))
+    assert item.direct(NAME) is not None
+    bench.patch.setattr(staging, "own_device", lambda kind: torch.device(kind, 1))
+    window = staging.StagedWindow([item], NAME, pinned=True)
     window.exchange(writing=False)
     devices.synchronize(window.events)
     assert window.buffers[0].data_ptr() != item.data.data_ptr()
@@ -456,48 +450,7 @@ def test_waiting_for_another_pairs_nccl_transfer_is_no_stall(bench):
 @on_the_device
 def test_a_channels_view_keeps_its_address_if_the_storage_is_given_other_memory(bench):
     tensor = late(1, 8)
-    flat = tensors.item_of(tensor[2:])[4:12].direct(NAME)
+    flat = staging.Staged(tensor[2:], 4, 12).direct(NAME)
     start = tensor.data_ptr() + 12
     tensor.untyped_storage()._swap_data_ptr_(late(2, 8).untyped_storage())  # As `resize_` does.
     assert (flat.data_ptr(), len(flat)) == (start, 8) and tensor.data_ptr() + 12 != start
-
-
-@on_the_device
-def test_ipc_transfers_wait_for_the_callers_streams_and_give_the_memory_up(bench):
-    bench.cuda_ipc()
-    check_callers_streams(ends := bench.ends())
-    assert ends.b.local.received["cuda_ipc"] == 8 * MIB
-    until(lambda: not IpcDriver.mapped)
-
-
-@on_the_device
-def test_ipc_carries_strided_tensors_and_those_that_cannot_be_shared(bench):
-    bench.cuda_ipc()
-    ends, expected = bench.ends(), [torch.rand(size) for size in [7, MIB + 3, 100] * 7]
-    value = [each.to(NAME) for each in expected]
-    bench.patch.setattr(IpcDriver, "unshared", {each.data_ptr() for each in value[::2]})
-    for step in (1, 2):
-        into = [late(0, step * len(each))[::step] for each in expected]
-        ends.pass_on(value, into=into)
-        assert all(map(torch.equal, map(on_host, into), expected))
-    assert list(ends.b.local.received) == ["cuda_ipc"]
-
-
-@on_the_device
-def test_a_bus_that_loses_copies_between_gpus_is_not_used(bench):
-    bench.cuda_ipc()
-    bench.patch.setattr(IpcDriver, "copy", lambda *_: None)
-    ends = bench.ends()
-    assert holds(ends.pass_on(late(1, 8)), 1)
-    assert "gave other bytes" in ends.route(NAME).rejected["cuda_ipc"]
-
-
-@on_the_device
-def test_a_structure_that_is_sent_again_still_waits_and_follows_its_tensors(bench):
-    bench.cuda_ipc()
-    ends, into = bench.ends(), {"w": late(0, 4096), "b": late(0, 8)}
-    for fill in range(1, 4):
-        with busy_stream(0.02):
-            sending = ends.send({"w": late(fill, 4096), "b": late(fill, 8)})
-        assert ends.recv(into=into).result(WAIT) is into and sending.result(WAIT) is None
-        assert holds(into["w"], fill) and holds(into["b"], fill)
