@@ -1,6 +1,6 @@
 """Distributed, elastic LightGBM. docs/lightgbm.md is the manual."""
 
-import importlib
+import importlib.util
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -34,6 +34,8 @@ _HOMES = {
 }
 
 if not TYPE_CHECKING:
+    if importlib.util.find_spec("sklearn") is None:  # Or `import *` would need it.
+        __all__ = [name for name in __all__ if name not in _HOMES["_estimators"]]
 
     def __getattr__(name: str) -> Any:
         for home, names in _HOMES.items():

@@ -1,6 +1,8 @@
 """The scikit-learn estimators."""
 
 import pickle
+import subprocess
+import sys
 
 import lightgbm
 import numpy as np
@@ -115,6 +117,13 @@ def test_a_ranker_takes_the_queries_sizes_or_ids(on):
     assert np.corrcoef(by_size.predict(x), by_id.predict(x))[0, 1] > 0.9
     with pytest.raises(ConfigError, match="must add up to the 600 rows"):
         Ranker(**on).fit(x, frame["y"], group=frame["query"])
+
+
+def test_all_else_imports_without_scikit_learn():
+    program = (
+        "import sys; sys.modules['sklearn'] = None; from raymesh.lightgbm import *; print(load)"
+    )
+    assert b"function load" in subprocess.check_output([sys.executable, "-c", program])
 
 
 def test_a_stored_pickle_still_predicts():
