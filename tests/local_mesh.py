@@ -110,8 +110,8 @@ class LocalMember:
         self.address = local.address = local.address._replace(id=self.id, group=group, rank=rank)
         mesh.members[self.id] = self
 
-    def publish(self, key, value, *, together=False, dtype=None):
-        return self.service.publish(key, value, self._together(together), dtype)
+    def publish(self, key, value, *, together=False, **options):
+        return self.service.publish(key, value, self._together(together), **options)
 
     def fetch(self, key, *, together=False, **options):
         ranks = self._together(together)

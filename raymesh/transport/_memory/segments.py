@@ -18,7 +18,7 @@ from typing import Any
 from raymesh._libc import libc
 from raymesh.transport._memory.addresses import start_of_buffer
 from raymesh.transport._memory.buffers import POOLED_FROM
-from raymesh.transport._memory.shared import reserve
+from raymesh.transport._memory.shared import has_spare_descriptors, reserve
 
 _STAMP = 16
 _ALLOCATION_STEP = 512 * 1024
@@ -30,22 +30,19 @@ def new_stamp() -> str:
 
 
 class Segment:
-    """Shared if it is large and the kernel grants it. Small ones would use up descriptors."""
+    """Shared if it is large, descriptors are to spare, and the kernel grants it."""
 
     descriptor: int | None = None
 
     def __init__(self, size: int) -> None:
         self.id = secrets.token_hex(8)
         self.size = size
-        if size >= POOLED_FROM:
-            with contextlib.suppress(OSError, AttributeError):
-                self.descriptor = reserve(size + _STAMP, allocate=False)
         self.memory: Any
+        if size >= POOLED_FROM and has_spare_descriptors():
+            with contextlib.suppress(OSError, AttributeError):
+                self.descriptor, self.memory = _shared_memory(size)
         if self.descriptor is None:
             self.memory = private_memory(size + _STAMP)
-        else:
-            os.posix_fallocate(self.descriptor, size, _STAMP)
-            self.memory = mmap.mmap(self.descriptor, 0)
         self.start = start_of_buffer(self.memory)
         self._allocated = size if self.descriptor is None else 0
 
@@ -140,6 +137,17 @@ def private_memory(size: int) -> Any:
     if size < POOLED_FROM:
         return bytearray(size)
     return mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
+
+
+def _shared_memory(size: int) -> tuple[int, mmap.mmap]:
+    """A descriptor and its mapping, in which only the stamp behind `size` bytes is allocated."""
+    descriptor = reserve(size + _STAMP, allocate=False)
+    try:
+        os.posix_fallocate(descriptor, size, _STAMP)
+        return descriptor, mmap.mmap(descriptor, 0)
+    except OSError:
+        os.close(descriptor)
+        raise
 
 
 def _reopen(descriptor: int) -> int:

@@ -7,6 +7,8 @@ from raymesh._libc import last_error, libc
 
 SHM_DIRECTORY = Path("/dev/shm")
 _CLOSE_ON_EXEC = 1
+_PROBES = 8
+"""More descriptors than making and mapping a snapshot needs at once."""
 
 
 def memory_domain() -> str | None:
@@ -17,6 +19,23 @@ def memory_domain() -> str | None:
     except OSError:
         return None
     return f"{boot}:{place.st_dev}:{place.st_ino}:{os.geteuid()}"
+
+
+def has_spare_descriptors() -> bool:
+    """Whether a snapshot may take descriptors. The last quarter is left for sockets and files."""
+    import resource  # Windows lacks it.
+
+    # The kernel gives out the lowest free numbers, so a few of them show how many are taken.
+    probes: list[int] = []
+    try:
+        while len(probes) < _PROBES:
+            probes.append(os.open(os.devnull, os.O_RDONLY))
+    except OSError:
+        return False
+    finally:
+        for probe in probes:
+            os.close(probe)
+    return 4 * max(probes) < 3 * resource.getrlimit(resource.RLIMIT_NOFILE)[0]
 
 
 def reserve(size: int, *, allocate: bool = True) -> int:

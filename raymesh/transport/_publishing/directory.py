@@ -52,6 +52,10 @@ class Directory:
         self._evacuation = Evacuation(owner.post, owner.staying)
         self._handing_over: dict[int, Collection[str]] = {}
         self._keys: dict[str, KeyRecord] = {}
+        self._last_numbers: dict[str, int] = {}
+        """The last version of each key that has no record any more, since versions keep rising."""
+        self._last_transient = 0
+        """The same for all transient keys at once."""
         self._unsettled: dict[KeyRecord, None] = {}
         """The keys that `tick` may change."""
         self._documents: weakref.WeakValueDictionary[str, Document] = weakref.WeakValueDictionary()
@@ -59,8 +63,7 @@ class Directory:
         self._ranks_wait = False
 
     def handle(self, ticket: int, member: str, request: requests.Request[Any]) -> None:
-        if (key := self._keys.get(request.key)) is None:
-            key = self._keys[request.key] = KeyRecord(request.key)
+        key = self._record_of(request.key)
         if not isinstance(request, requests.Leave):
             key.users.add(member)
         match request:
@@ -79,7 +82,9 @@ class Directory:
                 | requests.Propose()
                 | Announce()
             ):
-                self._attempt(Asked(ticket, member, request, self.meetings.join(request.round)))
+                meeting = self.meetings.join(request.round)
+                key.calls.add(meeting)
+                self._attempt(Asked(ticket, member, request, meeting))
             case requests.Unpublish():
                 key.unpublish(ticket)
                 self._drop_unused(key)
@@ -113,6 +118,8 @@ class Directory:
         self.meetings.on_closed(group)
         for key in self._keys.values():
             key.on_closed(group, reason)
+            if key.transient or (key.loss and key.newest):
+                self._drop_unused(key)
         self._resume()
 
     def evacuate(self, members: Collection[str], ticket: int | None = None) -> None:
@@ -140,8 +147,12 @@ class Directory:
                 meeting.wake()
             self._drop_unused(key)
             stranded = self._evacuation.start(key)
+            if not stranded and key.drop_if_lost():
+                self._tell_of_end(key)
             if not (explaining or stranded or len(key.versions) > (key.newest is not None)):
                 del self._unsettled[key]
+                if key.is_idle:
+                    self._forget(key)
         self._resume()
         for ticket, members in list(self._handing_over.items()):
             if not self._evacuation.is_busy_for(members):
@@ -158,12 +169,33 @@ class Directory:
                     name, version.number, nbytes, [*dict.fromkeys(holders)], key.readers
                 )
 
+    def _record_of(self, name: str) -> KeyRecord:
+        if name not in self._keys:
+            self._keys[name] = KeyRecord(name, self._last_numbers.pop(name, 0))
+            self._unsettled[self._keys[name]] = None
+        return self._keys[name]
+
+    def _forget(self, key: KeyRecord) -> None:
+        del self._keys[key.name]
+        self._tell_of_end(key)
+        if key.transient:
+            self._last_transient = max(self._last_transient, key.number)
+        elif key.number:
+            self._last_numbers[key.name] = key.number
+
+    def _tell_of_end(self, key: KeyRecord) -> list[str]:
+        """Has the key's users drop their spare snapshots and their plans, and returns them."""
+        users = sorted(key.users)
+        for member in users:
+            self._owner.post(member, Release(key.name, (), unpublished=True))
+        return users
+
     def _resume(self) -> None:
         while self.meetings.woken:
             self._attempt(self.meetings.woken.popleft())
 
     def _attempt(self, asked: Asked) -> None:
-        key, meeting = self._keys[asked.request.key], asked.meeting
+        key, meeting = self._record_of(asked.request.key), asked.meeting
         try:
             outcome = self._answer_together(key, asked)
         except NotYet:
@@ -174,6 +206,7 @@ class Directory:
         except RaymeshError as error:
             outcome = error.with_traceback(None)
             key.waiting.pop(meeting, None)
+            self._unsettled[key] = None
             self.meetings.end(meeting, error)
         self._owner.answer(asked.ticket, outcome)
 
@@ -230,7 +263,7 @@ class Directory:
         arrivals = meeting.gather(request.round.rank, 1, request)
         if 1 not in meeting.results:
             for holder in (each.part.holding.holder for each in arrivals):
-                if holder.id in self._evacuation.handed_over:
+                if holder.id in self._evacuation.handed_over and not request.transient:
                     raise TransportError(f"{holder} can't publish, since it is leaving its node")
             meeting.results[1] = self._add_version(key, meeting, arrivals)
             key.announced = {s: a for s, a in key.announced.items() if a[0] > key.number - 8}
@@ -256,7 +289,9 @@ class Directory:
         needed = arrangement.summary.owners.union(requests.distinct_skeletons(parts))
         if key.newest:
             key.newest.replaced_at = self._owner.now
-        key.number += 1
+        key.transient = first.transient
+        # A member may still have a snapshot of a forgotten key, so no number is used twice.
+        key.number = max(key.number, self._last_transient if key.transient else 0) + 1
         version = VersionRecord(key.number, parts, arrangement, needed)
         key.newest = key.versions[key.number] = version
         key.loss, key.replaced = None, False
@@ -328,6 +363,7 @@ class Directory:
     ) -> defaultdict[str, list[str]]:
         """Returns the snapshots that are free now. Members in `told` get that as an answer."""
         self._unsettled[key] = None
+        key.calls = set(filter(self.meetings.is_open, key.calls))
         released = key.drop_unused(self._owner.now)
         for member, snapshots in released.items():
             if member not in told:
@@ -337,9 +373,11 @@ class Directory:
                 del key.unpublishing[ticket]
                 if key.newest is None:
                     key.readers, key.announced = {}, {}
-                for member in (users := sorted(key.users)):
-                    self._owner.post(member, Release(key.name, (), unpublished=True))
-                self._owner.answer(ticket, None, after=users)
+                users = self._tell_of_end(key)
+                if key.is_idle:
+                    key.users.clear()
+                if ticket is not None:
+                    self._owner.answer(ticket, None, after=users)
         return released
 
     def _intern(self, document: Document) -> Document:

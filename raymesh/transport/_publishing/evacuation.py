@@ -30,7 +30,8 @@ class Evacuation:
 
     def start(self, key: KeyRecord) -> bool:
         """Returns whether it has to be called again."""
-        version, takeovers = key.newest, self._takeovers.get(key)
+        version = None if key.transient else key.newest
+        takeovers = self._takeovers.get(key)
         if takeovers and takeovers.running and not (version and version.number == takeovers.number):
             return True
         urgent = version.held_by(self.leaving) if version else []

@@ -46,8 +46,17 @@ class KeyRecord:
     waiting: dict[Meeting, _Wait] = field(default_factory=dict)
     explaining: dict[Meeting, None] = field(default_factory=dict)
     """Those of `waiting` that wait for the reason for a loss."""
-    unpublishing: dict[int, int] = field(default_factory=dict)
-    """By ticket, the last version that must be gone."""
+    unpublishing: dict[int | None, int] = field(default_factory=dict)
+    """By ticket, the last version that must be gone. Nobody waits for the ticket `None`."""
+    calls: set[Meeting] = field(default_factory=set)
+    """The calls that have named the key. Some may have ended since the last tick."""
+    transient: bool = False
+    """Whether the key goes with its publisher."""
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether only the number of its last version is worth keeping."""
+        return not (self.versions or self.calls or self.unpublishing or self.loss)
 
     def arrangement_like(self, layouts: list[Document], *, together: bool) -> Arrangement | None:
         known = self.newest and self.newest.arrangement
@@ -65,7 +74,8 @@ class KeyRecord:
             )
         version = self.newest
         if version is None or version.number < wait.wanted:
-            if self.loss is not None and self.loss is not wait.excused:
+            is_over = self.loss is not wait.excused or wait.wanted <= self.number
+            if self.loss is not None and is_over:
                 raise copy.copy(self.loss)
         elif version.number != wait.incomplete:
             del self.waiting[meeting]
@@ -87,6 +97,8 @@ class KeyRecord:
     def on_lost(self, member: str, reason: str, *, shrinking: bool) -> None:
         self.users.remove(member)
         self.readers.pop(member, None)
+        if self.transient and self.newest and member in self.newest.publishers:
+            self.unpublish(None)
         for version in self.versions.values():
             before = version.shrunk, self.loss
             took_parts, publisher = version.forget(member, reason), version.publishers.get(member)
@@ -102,12 +114,21 @@ class KeyRecord:
             self.loss = self.loss or self._gone(self.newest, self.newest.publisher, reason)
             self.replaced = True
             self.wake()
+            if self.transient:
+                self.unpublish(None)
 
-    def unpublish(self, ticket: int) -> None:
+    def unpublish(self, ticket: int | None) -> None:
         self.unpublishing[ticket] = self.number
         self.newest = self.loss = None
         for version in self.versions.values():
             version.replaced_at = -_BASE_SECONDS
+
+    def drop_if_lost(self) -> bool:
+        """Drops a newest version that nobody holds any more. Its loss stays, for the readers."""
+        if not (self.loss and self.newest) or self.newest.holdings():
+            return False
+        self.newest = None
+        return True
 
     def drop_unused(self, now: float) -> defaultdict[str, list[str]]:
         """Returns the snapshots that are free now, by member."""

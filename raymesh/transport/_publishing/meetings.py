@@ -87,10 +87,13 @@ class MeetingTable:
     def has_ended_well(self, call: Round) -> bool:
         return call[:-2] not in self.open.get(call.group, ()) and call[:-2] not in self._failed
 
+    def is_open(self, meeting: Meeting) -> bool:
+        return self.open.get(meeting.call.group, {}).get(meeting.call[:-2]) is meeting
+
     def end(self, meeting: Meeting, error: RaymeshError | None = None) -> None:
-        name, meetings = meeting.call[:-2], self.open.get(meeting.call.group, {})
-        if meetings.get(name) is not meeting:
+        if not self.is_open(meeting):
             return
+        name, meetings = meeting.call[:-2], self.open[meeting.call.group]
         del meetings[name]
         if not meetings:
             del self.open[meeting.call.group]

@@ -9,6 +9,7 @@ from raymesh.errors import TransportError
 from raymesh.transport._interface import Channel, SharingAbility, SharingChannel
 from raymesh.transport._memory.addresses import start_of_buffer
 from raymesh.transport._memory.segments import MappedSegment, map_copy_on_write, private_memory
+from raymesh.transport._memory.shared import has_spare_descriptors
 from raymesh.transport._memory.strided import gather_views, scatter_views
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.peer import Peer
@@ -52,16 +53,17 @@ class Neighbours:
             peer = self._endpoint.peer(holding.holder)
             if peer.closed:
                 raise peer.error()
-            if (mapped := await self._map(peer, holding.segment)) is None:
+            if holding.segment is None or not (mapped := await self._map(peer, holding.segment)):
                 return await self._gather(peer, holding, wanted)
             segment, transport = mapped
             if not segment.lock(holding.snapshot):
+                self.unmap(peer, holding.segment)  # Its `Unmap` may have overtaken the mapping.
                 raise Outdated
             until.callback(segment.unlock)
             peer.count(transport, 0 if keep else wanted.nbytes)
         if not keep:
             return Opened(segment, segment.start)
-        if segment.descriptor is not None:
+        if segment.descriptor is not None and has_spare_descriptors():
             memory = map_copy_on_write(segment.descriptor)
             return Opened(memory, start_of_buffer(memory))
         copy = _blank(wanted)
@@ -75,12 +77,15 @@ class Neighbours:
     def on_lost(self, peer: Peer) -> None:
         self._mapped.pop(peer, None)
 
-    async def _map(self, peer: Peer, segment: str | None) -> tuple[MappedSegment, str] | None:
-        if segment is None:
-            return None
+    async def _map(self, peer: Peer, segment: str) -> tuple[MappedSegment, str] | None:
         mapped = self._mapped.setdefault(peer, {})
         if segment in mapped:
             return mapped[segment]
+        if not has_spare_descriptors():
+            for each in self._mapped.values():
+                each.clear()  # A mapping that is being read lasts until its reader is done.
+            if not has_spare_descriptors():
+                return None
         abilities = probe_all(self._endpoint.local.host)
         sharing = [name for name, each in abilities.items() if isinstance(each, SharingAbility)]
 

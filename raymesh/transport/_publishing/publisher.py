@@ -34,7 +34,14 @@ class Publisher:
         self._turns: weakref.WeakValueDictionary[str, asyncio.Lock] = weakref.WeakValueDictionary()
 
     def publish(
-        self, call: Round, packed: PackedValue, dtype: Any, together: bool, threads: int
+        self,
+        call: Round,
+        packed: PackedValue,
+        dtype: Any,
+        threads: int,
+        *,
+        together: bool,
+        transient: bool,
     ) -> Future[int]:
         state, key = self._state, call.key
         skeleton = digest_of(packed.head[0])
@@ -46,7 +53,7 @@ class Publisher:
         # Now, so that the ranks meet while they copy. It isn't cancelled with the call, since a
         # version that the directory has listed must be served.
         listing = ignore_failure(
-            state.tasks.launch(self._list(call, taken, document, plan.nbytes, together))
+            state.tasks.launch(self._list(call, taken, document, plan.nbytes, together, transient))
         )
         try:
             snapshot = self._take(key, packed, document, plan, threads)
@@ -109,13 +116,14 @@ class Publisher:
         document: Document,
         nbytes: int,
         together: bool,
+        transient: bool,
     ) -> int:
         state, key = self._state, call.key
         async with self._turns.setdefault(key, asyncio.Lock()):
             alone = Summary(nbytes, frozenset({0}))
             summary = await self._check(call, document) if together else alone
             snapshot, part = await taken
-            announce = Announce(key, call, part, summary, None if together else document)
+            announce = Announce(key, call, part, summary, None if together else document, transient)
             snapshot.version, released = await state.directory.ask(announce)
         state.store.release(released)
         return snapshot.version

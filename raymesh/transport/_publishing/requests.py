@@ -165,6 +165,8 @@ class Announce(Request[tuple[int, tuple[str, ...]]]):
     summary: Summary | None
     layout: Document | None
     """From a member that publishes alone, which has proposed nothing."""
+    transient: bool = False
+    """Whether the key is to be unpublished and forgotten when its publisher goes."""
 
 
 @dataclass(frozen=True)

@@ -91,13 +91,26 @@ class PublishingService:
         return started
 
     def publish(
-        self, key: str, value: Any, together: Together | None = None, dtype: Any = None
+        self,
+        key: str,
+        value: Any,
+        together: Together | None = None,
+        dtype: Any = None,
+        *,
+        transient: bool = False,
     ) -> Future[int]:
+        """A `transient` key is unpublished when its publisher goes, and leaves no record."""
+
         def begin(call: Round) -> Future[int]:
             _check_dtype(dtype)
             packed = (self._split_pieces if together else self.endpoint.local.split)(value)
             return self._publisher.publish(
-                call, packed, dtype, together is not None, _threads(together)
+                call,
+                packed,
+                dtype,
+                _threads(together),
+                together=bool(together),
+                transient=transient,
             )
 
         call, outcome = self._begin("publish", key, together, begin)
