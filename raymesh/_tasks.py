@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
-from raymesh._event_loop import forbid_blocking, on_loop
+from raymesh._event_loop import forbid_blocking, on_loop, running_loop, wake
 from raymesh._future import Future, deliver, fail, finish, ignore_failure
 from raymesh.errors import RaymeshError
 
@@ -34,6 +34,9 @@ class TaskOwner:
 
     Closing it cancels its tasks. One task's error leaves the others running: it goes to that
     task's caller, or else to `on_error`. Tasks inherit no context variables.
+
+    anyio may only be used from within a task. So work that comes from a callback is queued, and
+    the group's parent task starts it.
     """
 
     def __init__(
@@ -49,6 +52,8 @@ class TaskOwner:
         # idle peer costs nothing.
         self._parent: asyncio.Task[None] | None = None
         self._group: TaskGroup | None = None
+        self._news: asyncio.Future[None] | None = None
+        """Wakes the parent when work is queued, the last task ends, or the owner is closed."""
 
     def launch(
         self,
@@ -61,13 +66,13 @@ class TaskOwner:
         `undo` gets a result that its caller, being cancelled, will never see.
         """
         outcome: Future[T] = Future() if future is None else future
-        on_loop(self.loop, self._begin, _Operation(work, outcome, undo, True))
+        self._submit(_Operation(work, outcome, undo, True))
         return outcome
 
     def start(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         """Run `work` that nobody needs to wait for. Its error goes to `on_error`."""
         outcome: Future[T] = ignore_failure(Future())
-        on_loop(self.loop, self._begin, _Operation(work, outcome, None, False))
+        self._submit(_Operation(work, outcome, None, False))
         return outcome
 
     def close(self, error: BaseException | None = None) -> None:
@@ -76,8 +81,7 @@ class TaskOwner:
             self.closed, self._error = True, error
             for outcome in list(self._outcomes):
                 self._abort(outcome)
-            if self._group is not None:
-                self._group.cancel_scope.cancel()
+            self._wake_parent()
 
     async def wait_until_idle(self) -> None:
         """Until every task has ended, with its clean-up. Not from one of those tasks."""
@@ -90,16 +94,43 @@ class TaskOwner:
         else:
             fail(outcome, self._error)
 
+    def _submit(self, operation: _Operation) -> None:
+        if running_loop() is self.loop:
+            return self._begin(operation)
+        try:
+            self.loop.call_soon_threadsafe(self._begin, operation)
+        except RuntimeError as error:
+            operation.work.close()
+            fail(operation.outcome, RaymeshError(f"the operation can't start: {error}"))
+
     def _begin(self, operation: _Operation) -> None:
         if self.closed:
             operation.work.close()
             return self._abort(operation.outcome)
         self._outcomes.add(operation.outcome)
-        if self._group is not None:
-            contextvars.Context().run(self._group.start_soon, self._run, operation)
+        if self._group is not None and not self._queued and asyncio.current_task() is not None:
+            self._spawn(self._group, operation)
         else:
             self._queued.append(operation)
             self._open_group()
+            self._wake_parent()
+
+    def _spawn(self, group: TaskGroup, operation: _Operation) -> None:
+        try:
+            contextvars.Context().run(group.start_soon, self._run, operation)
+        except Exception as error:
+            self._refuse(operation, error)
+
+    def _refuse(self, operation: _Operation, error: Exception) -> None:
+        operation.work.close()
+        self._outcomes.discard(operation.outcome)
+        self._wake_parent()
+        if not (fail(operation.outcome, error) and operation.awaited):
+            self._on_error(error)
+
+    def _wake_parent(self) -> None:
+        if self._news is not None:
+            wake(self._news)
 
     def _open_group(self) -> None:
         if self._parent is None and self._queued:
@@ -109,11 +140,26 @@ class TaskOwner:
 
     async def _run_group(self) -> None:
         try:
-            async with anyio.create_task_group() as self._group:
-                while self._queued:
-                    self._group.start_soon(self._run, self._queued.popleft())
-        finally:
-            self._group = None
+            async with anyio.create_task_group() as group:
+                try:
+                    await self._feed(group)
+                finally:
+                    self._group = self._news = None
+        except Exception as error:
+            while self._queued:
+                self._refuse(self._queued.popleft(), error)
+
+    async def _feed(self, group: TaskGroup) -> None:
+        self._group = group
+        while True:
+            while self._queued:
+                self._spawn(group, self._queued.popleft())
+            if self.closed:
+                return group.cancel_scope.cancel()
+            if not self._outcomes:
+                return
+            self._news = self.loop.create_future()
+            await self._news
 
     def _on_group_end(self, parent: "asyncio.Task[None]") -> None:
         _parents.discard(parent)
@@ -149,6 +195,8 @@ class TaskOwner:
         finally:
             work.close()
             self._outcomes.discard(outcome)
+            if not self._outcomes:
+                self._wake_parent()
         if task is not None and task.cancelling():
             # A request may still be undelivered, and a task that ends cancelled ends its group.
             with contextlib.suppress(asyncio.CancelledError):

@@ -1,9 +1,10 @@
 import asyncio
 import contextvars
 
+import anyio
 import pytest
 
-from raymesh import TransportError
+from raymesh import RaymeshError, TransportError
 from raymesh._tasks import TaskOwner, defer_cancellation
 
 
@@ -131,3 +132,33 @@ async def test_a_result_that_its_caller_will_never_see_is_undone(owner):
     future = owner.launch(finishes_anyway(), undo=undone.append)
     await owner.wait_until_idle()
     assert undone == ["resource"]
+
+
+async def test_a_callback_can_launch_and_close_while_other_work_runs(owner):
+    """With sniffio installed, anyio refuses to be used outside a task."""
+    started, notes, launched = asyncio.Event(), [], []
+    running = owner.launch(until_cancelled(started, notes))
+    await started.wait()
+    owner.loop.call_soon(lambda: launched.append(owner.launch(returning("ran"))))
+    await asyncio.sleep(0)
+    assert await launched[0] == "ran"
+    owner.loop.call_soon(owner.close)
+    await owner.wait_until_idle()
+    assert running.cancelled() and notes == ["cleaned up"]
+
+
+@pytest.mark.parametrize("broken", ["create_task_group", "start_soon"])
+async def test_work_that_cannot_start_fails_its_future(owner, monkeypatch, broken):
+    holder = anyio if broken == "create_task_group" else type(anyio.create_task_group())
+    with monkeypatch.context() as patch:
+        patch.setattr(holder, broken, lambda *_: 1 / 0)
+        with pytest.raises(ZeroDivisionError):
+            await owner.launch(returning(1))
+    assert await owner.launch(returning(2)) == 2
+
+
+def test_work_for_a_closed_loop_fails_its_future():
+    loop = asyncio.new_event_loop()
+    loop.close()
+    with pytest.raises(RaymeshError, match="can't start"):
+        TaskOwner(loop, print).launch(returning(1)).result(0)
