@@ -12,6 +12,7 @@ import re
 import socket
 import sys
 import weakref
+from collections.abc import Callable
 from typing import Protocol
 
 from raymesh._libc import libc
@@ -28,6 +29,12 @@ class _File(Protocol):
 _files: "weakref.WeakSet[_File]" = weakref.WeakSet()
 _paths: set[str] = set()
 _ports: set[int] = set()
+
+
+def after_fork(callback: Callable[[], object]) -> None:
+    """Call it in each forked child. Windows has no forks."""
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=callback)
 
 
 def refuse_in_child(made_at: int) -> None:
@@ -87,4 +94,4 @@ def _let_go() -> None:
                 os.dup2(nothing.fileno(), descriptor, inheritable=False)
 
 
-os.register_at_fork(after_in_child=_let_go)
+after_fork(_let_go)

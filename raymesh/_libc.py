@@ -1,9 +1,34 @@
-"""This process's C library, for calls that Python has no wrapper for."""
+"""The system under this process: that it is Linux, and its C library."""
 
 import ctypes
 import os
+import sys
+from typing import Any
 
-libc = ctypes.CDLL(None, use_errno=True)
+from raymesh.errors import ConfigError
+
+
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise ConfigError(
+            f"raymesh needs Linux to run a mesh, and this system is {sys.platform}. Run the "
+            "program on a Linux cluster, for example with `ray job submit`, or in a container. "
+            "Loading a LightGBM model and predicting work on any system."
+        )
+
+
+class _Libc:
+    """Looks each function up at its first use, so that raymesh can be imported on Windows."""
+
+    def __getattr__(self, name: str) -> Any:
+        if sys.platform == "win32":
+            raise AttributeError(f"Windows has no {name}")
+        function = vars(self)[name] = getattr(ctypes.CDLL(None, use_errno=True), name)
+        return function
+
+
+libc = _Libc()
+"""For calls that Python has no wrapper for."""
 
 
 def last_error() -> OSError:

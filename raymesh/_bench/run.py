@@ -19,6 +19,7 @@ from raymesh._bench.row import Row, Scope
 from raymesh._bench.timing import PeerFailed, TransferPath, take_turns
 from raymesh._connection import connected
 from raymesh._driver.mesh import Mesh, start
+from raymesh._libc import require_linux
 from raymesh._scaling.scale import Scale
 from raymesh.errors import ConfigError, TransportError
 from raymesh.testing import Cluster
@@ -47,6 +48,7 @@ def bench(
     `sizes` are like 4096, "64MiB", "1000x4KiB" or "gpt2". `peers` adds Ray's own paths. Each row
     is timed for about `seconds`. `progress(step, fraction_done)` is called as each step starts.
     """
+    require_linux()
     payloads = [parse_payload(size) for size in _items(sizes, DEFAULT_SIZES, "sizes")]
     known = [AUTO, *available()]
     for_host_tensors = [name for name in known if name == AUTO or "cpu" in lookup(name).devices]

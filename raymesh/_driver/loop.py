@@ -1,10 +1,10 @@
 """The one background loop of a driver."""
 
 import asyncio
-import os
 import threading
 
 from raymesh._event_loop import run_forever
+from raymesh._fork import after_fork
 from raymesh._log import Log
 from raymesh._tasks import TaskOwner
 
@@ -28,4 +28,4 @@ def _after_fork() -> None:
     _lock, _tasks = threading.Lock(), None
 
 
-os.register_at_fork(after_in_child=_after_fork)
+after_fork(_after_fork)

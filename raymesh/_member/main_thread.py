@@ -20,7 +20,8 @@ from typing import Any
 
 from raymesh._log import Log
 
-_REQUEST = signal.SIGRTMIN + 9  # Only ever simulated.
+_REQUEST = 43
+"""Linux's real-time signal SIGRTMIN + 9, which other systems can't name. It is only simulated."""
 _TIMEOUT = 30.0
 _requests: deque[tuple[Callable[[], Any], "concurrent.futures.Future[Any]"]] = deque()
 

@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+from raymesh._libc import require_linux
 from raymesh.errors import ConfigError, RaymeshError
 from raymesh.testing import _network, _processes
 from raymesh.testing._environment import head_environment, node_environment
@@ -41,6 +42,7 @@ class Cluster:
     """
 
     def __init__(self, *, hosts: bool = False, **head_node_options: Any) -> None:
+        require_linux()
         self._network = _network.HostNetwork() if hosts else None
         self._supervisors: list[subprocess.Popen[bytes]] = []
         self._hosts: dict[Node, int] = {}

@@ -6,7 +6,6 @@ import os
 import random
 import shutil
 import subprocess
-import sys
 import uuid
 from pathlib import Path
 
@@ -34,7 +33,7 @@ class HostNetwork:
     """A bridge in the caller's namespace. The head is host 1, and stays in that namespace."""
 
     def __init__(self) -> None:
-        if sys.platform != "linux" or os.geteuid() != 0:
+        if os.geteuid() != 0:
             raise ConfigError("test hosts are network namespaces, which need root on Linux")
         if missing := [tool for tool in ("ip", "unshare", "mount") if not shutil.which(tool)]:
             raise ConfigError(f"test hosts need {missing}: install iproute2 and util-linux")

@@ -53,8 +53,7 @@ def _wait_for_exit_of(creator: int) -> None:
 def main() -> None:
     creator, directory, links = int(sys.argv[1]), sys.argv[2], sys.argv[3:]
     signal.signal(signal.SIGTERM, lambda *_: sys.exit())
-    if sys.platform == "linux":
-        libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
+    libc.prctl(_PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
     try:
         with open(os.dup(1), "w") as answers:
             os.dup2(2, 1)
