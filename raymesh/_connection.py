@@ -10,12 +10,14 @@ from typing import TextIO
 
 import click
 
+from raymesh._libc import require_linux
 from raymesh._status import plain
 
 
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[TextIO]:
     """Gives the stream for results. Ray's news of the cluster, which it prints, goes to stderr."""
+    require_linux()
     results = sys.stdout
     with contextlib.redirect_stdout(sys.stderr), _joined(address):
         yield results
@@ -45,6 +47,10 @@ def _joined(address: str | None) -> Iterator[None]:
 
 def _check_reachable(address: str) -> None:
     """Fails within seconds where `ray.init` would retry for minutes."""
+    if set("@?") & set(address):  # It isn't quoted, since it may hold a password or a token.
+        raise click.ClickException(
+            "give the address of Ray's head as HOST:PORT, without a user, a password or a query"
+        )
     host, _, port = address.rpartition(":")
     if "/" in host or not host or not port.isdecimal() or int(port) > 65535:
         raise click.ClickException(f"give the address of Ray's head as HOST:PORT, not {address!r}")

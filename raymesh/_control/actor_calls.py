@@ -14,10 +14,12 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from raymesh._control.agent import Agent
 from raymesh._control.core import events, instructions
-from raymesh._future import Future
+from raymesh._control.node_reader import NodeReader
+from raymesh._future import FINISHED, Future
 from raymesh._messages import CONCURRENCY, NAMESPACE, Heartbeat
 from raymesh._messages.actor_ref import ActorRef
 from raymesh._messages.api import AgentApi, MemberApi
+from raymesh._messages.deaths import rays_cause, why_ended
 from raymesh._messages.liveness import until_dead
 from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
@@ -25,6 +27,8 @@ from raymesh.transport._facade import Address, Stream, dial
 
 _Agent: Any = ray.remote(Agent)
 _DIAL_SECONDS = 3.0
+_CAUSE_SECONDS = 2.0
+"""A raylet that lives tells of a worker's death, with its cause, within this time."""
 
 
 class _AgentLink(NamedTuple):
@@ -35,14 +39,21 @@ class _AgentLink(NamedTuple):
 
 class ActorCalls:
     def __init__(
-        self, mesh: str, secret: bytes, tasks: TaskOwner, report: Callable[[events.CoreEvent], None]
+        self,
+        mesh: str,
+        secret: bytes,
+        tasks: TaskOwner,
+        report: Callable[[events.CoreEvent], None],
+        nodes: NodeReader,
     ) -> None:
         self._mesh, self._tasks, self._report = mesh, tasks, report
         self._secret = secret
+        self._nodes = nodes
         self._reached: set[str] = set()
         self._thread = futures.ThreadPoolExecutor(1, "raymesh-actors")
         """For starting and killing, which wait for Ray's head."""
         self._agents: dict[events.AgentId, _AgentLink] = {}
+        self._explaining: dict[events.AgentId, Future[None]] = {}
 
     def carry_out(self, instruction: instructions.ActorInstruction) -> None:
         match instruction:
@@ -54,12 +65,14 @@ class ActorCalls:
             case instructions.StopAgent(agent):
                 link = self._agents.pop(agent)
                 link.listening.cancel()
-                link.started.add_done_callback(self._stop)
+                # An earlier kill would become the cause that Ray gives.
+                explaining = self._explaining.pop(agent, FINISHED)
+                explaining.add_done_callback(lambda _: link.started.add_done_callback(self._stop))
             case instructions.AskHeartbeat(agent):
                 self._agents[agent].asked.put_nowait(instruction)
-            case instructions.CheckPort(member):
+            case instructions.CheckPort(member, node):
                 if member.host in self._reached:  # Or a firewall's refusal would pass for a death.
-                    self._tasks.start(self._check_port(member))
+                    self._tasks.start(self._check_port(member, node))
             case instructions.KillMember(actor):
                 self._thread.submit(ray.kill, actor)
             case instructions.WatchMember() | instructions.WatchDriver() | instructions.Probe():
@@ -112,10 +125,28 @@ class ActorCalls:
                     continue
                 self._report(events.HeartbeatHeard(agent, beat))
         except (RayError, OSError):
-            self._report(events.AgentFailed(agent))
+            self._fail(agent)
         finally:
             if stream is not None:
                 stream.close()
+
+    def _fail(self, agent: events.AgentId) -> None:
+        if agent in self._agents and agent not in self._explaining:
+            started = self._agents[agent].started
+            self._explaining[agent] = self._tasks.start(self._explain(agent, started))
+        self._report(events.AgentFailed(agent))
+
+    async def _explain(
+        self, agent: events.AgentId, started: asyncio.Future[ActorRef[AgentApi]]
+    ) -> None:
+        """Ask Ray why an agent has failed. Its replacement doesn't wait for the answer."""
+        with contextlib.suppress(OSError), anyio.move_on_after(_CAUSE_SECONDS):
+            try:
+                actor = await asyncio.shield(started)
+                await actor.submit(AgentApi.heartbeat, 0.0, [])
+            except RayError as error:
+                if cause := rays_cause(error):
+                    self._report(events.AgentDied(agent, cause))
 
     async def _call(
         self, started: asyncio.Future[ActorRef[AgentApi]], call: instructions.AgentCall
@@ -123,27 +154,30 @@ class ActorCalls:
         try:
             event = await _outcome_of(await started, call)
         except RayError:
-            event = events.AgentFailed(call.agent)
+            return self._fail(call.agent)
         if event is not None:
             self._report(event)
 
-    async def _check_port(self, member: Address) -> None:
+    async def _check_port(self, member: Address, node: str) -> None:
         await anyio.sleep(0.05)  # A node's processes don't end at the same instant.
-        with contextlib.suppress(OSError), anyio.move_on_after(_DIAL_SECONDS):
-            try:
-                _, writer = await asyncio.open_connection(member.host, member.port)
-                writer.close()
-            except ConnectionRefusedError:
-                self._report(events.MemberEnded(member.id))
+        if not await _is_refused(member.host, member.port):
+            return
+        # Ray's memory monitor may kill an agent and a member together. Its reason should win.
+        raylet = self._nodes.raylet_ports.get(node)
+        with anyio.move_on_after(_CAUSE_SECONDS):
+            while raylet and not await _is_refused(member.host, raylet):
+                await anyio.sleep(0.05)
+        self._report(events.MemberEnded(member.id))
 
     async def _watch(
         self, watch: instructions.WatchMember | instructions.WatchDriver | instructions.Probe
     ) -> None:
         match watch:
             case instructions.WatchMember(arrival):
-                with contextlib.suppress(RayError):
+                try:
                     await until_dead(ActorRef(arrival.actor), lambda: arrival.facts.address)
-                self._report(events.MemberEnded(arrival.facts.address.id))
+                except RayError as error:
+                    self._report(events.MemberEnded(arrival.facts.address.id, why_ended(error)))
             case instructions.WatchDriver(driver, attachment):
                 with contextlib.suppress(RayError):
                     await driver.presence
@@ -152,6 +186,16 @@ class ActorCalls:
                 with contextlib.suppress(RayError):
                     await ActorRef[MemberApi](actor).submit(MemberApi.ping)
                     self._report(events.ProbeAnswered(node))
+
+
+async def _is_refused(host: str, port: int) -> bool:
+    with contextlib.suppress(OSError), anyio.move_on_after(_DIAL_SECONDS):
+        try:
+            _, writer = await asyncio.open_connection(host, port)
+            writer.close()
+        except ConnectionRefusedError:
+            return True
+    return False
 
 
 async def _heartbeat(

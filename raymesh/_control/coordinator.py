@@ -74,8 +74,10 @@ class Coordinator:
         self._rescheduled = Signal()
         self._mailboxes = Mailboxes()
         self._groups = PlacementGroups(self._tasks, self._step)
-        self._actors = ActorCalls(settings.mesh, self._secret, self._tasks, self._step)
         self._reader = NodeReader(self._log)
+        self._actors = ActorCalls(
+            settings.mesh, self._secret, self._tasks, self._step, self._reader
+        )
         self._queues: QueueEndpoint | None = None
         self._tasks.start(self._reader.run(self._now, lambda: is_quiet(self._state), self._step))
         self._tasks.start(self._scale())

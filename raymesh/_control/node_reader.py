@@ -28,8 +28,9 @@ class NodeReader:
     def __init__(self, log: Log) -> None:
         self.wanted = asyncio.Event()
         """Set to have it read now."""
+        self.raylet_ports: dict[str, int] = {}
+        """For each node that was alive at the last reading."""
         self._log = log
-        self._known: set[str] = set()
         self._draining: dict[str, float | None] = {}
         self._has_warned = False
 
@@ -58,9 +59,10 @@ class NodeReader:
                 each["NodeManagerAddress"],
             )
             for key, each in alive.items()
-            if key not in self._known
+            if key not in self.raylet_ports
         ]
-        died, self._known = list(self._known - alive.keys()), set(alive)
+        died = list(self.raylet_ports.keys() - alive.keys())
+        self.raylet_ports = {key: each["NodeManagerPort"] for key, each in alive.items()}
         before, self._draining = self._draining, self._notices()
         draining = {
             key: deadline

@@ -9,7 +9,6 @@ and then JSON that lists the other files: see `transport/_commits/part_files.py`
 """
 
 import contextlib
-import fcntl
 import functools
 import json
 import os
@@ -31,6 +30,8 @@ FORMAT, SHARDED_FORMAT = 2, 3
 METADATA = ".metadata"
 _INDEX = "index"
 _KEPT = 2
+_URI = re.compile(r"^(\w+::)*[a-zA-Z][\w+.-]*://?|\w*://")
+"""`Path` turns `s3://bucket` into `s3:/bucket`."""
 
 
 class ShardedCheckpoint(NamedTuple):
@@ -49,8 +50,13 @@ class Checkpoints:
     """The one writer of a directory. The lock ends with its process."""
 
     def __init__(self, directory: str | os.PathLike[str], log: Log) -> None:
-        if "://" in os.fspath(directory):
-            raise ConfigError(f"checkpoint_dir must be a path on the driver, not {directory!r}")
+        import fcntl  # Windows lacks it, and can still import raymesh.
+
+        if uri := _URI.search(os.fspath(directory)):  # The rest of a URI may hold a secret.
+            raise ConfigError(
+                f"checkpoint_dir must be a path on the driver, not a URI ({uri[0]}...). "
+                "Mount the storage, and give its path."
+            )
         self._directory = Path(directory).expanduser().absolute()
         if all(os.path.exists(self._directory / name) for name in (_INDEX, METADATA)):
             raise ConfigError(
@@ -158,6 +164,8 @@ class Checkpoints:
 
     def close(self) -> None:
         """Let the next writer in, once a write under way has ended."""
+        import fcntl
+
         with self._writing:
             if not self._lock.closed:
                 self.abandon(self._own)

@@ -5,7 +5,7 @@ import contextlib
 import functools
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, ParamSpec, TypeVar
 
 import anyio
@@ -24,7 +24,9 @@ from raymesh._member.host import CONTROL, MemberHost
 from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED
 from raymesh._messages.actor_ref import ActorRef, Method
 from raymesh._messages.api import CoordinatorApi, MemberApi
+from raymesh._messages.deaths import why_ended
 from raymesh._messages.liveness import until_dead
+from raymesh._redaction import without_secrets
 from raymesh._scaling.scale import Scale, bundle_of
 from raymesh._tasks import TaskOwner, in_thread
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError
@@ -48,7 +50,7 @@ class MemberSpec:
     scale: Scale
     cls: type
     constructor: StoredCall
-    runtime_env: Mapping[str, Any] | None
+    runtime_env: Mapping[str, Any] | None = field(repr=False)
     backends: list[type[Transport]]
 
 
@@ -68,14 +70,23 @@ class MemberActor:
         """From its first generation on."""
         self.planned_loss = False
         self._reason: str | None = None
+        self._rays_reason = PROCESS_ENDED
         self._explained = asyncio.Event()
         self._session = session
         self._spec = spec
         self._tasks = tasks
         self._on_change = on_change
         self._requests: set[Future[Any]] = set()
+        try:
+            self.ref: ActorRef[MemberApi] = ActorRef(self._create())
+        except (TypeError, ValueError) as error:
+            raise ValueError(self._printable(error)) from None
+        self.ended = tasks.start(self._watch())
+
+    def _create(self) -> Any:
+        session, spec, slot = self._session, self._spec, self.slot
         resources = bundle_of(spec.scale)
-        handle = _MemberHost.options(
+        return _MemberHost.options(
             name=f"member:{session.settings.mesh}:{spec.group}:{self.address.id[:6]}",
             namespace=messages.NAMESPACE,
             num_cpus=resources.pop("CPU", 0),
@@ -86,8 +97,9 @@ class MemberActor:
             max_concurrency=messages.CONCURRENCY,
             scheduling_strategy=PlacementGroupSchedulingStrategy(slot.placement_group, slot.bundle),
         ).remote(session.coordinator, self.address)
-        self.ref: ActorRef[MemberApi] = ActorRef(handle)
-        self.ended = tasks.start(self._watch())
+
+    def _printable(self, error: Exception) -> str:
+        return without_secrets(str(error), self._spec.runtime_env)
 
     @property
     def lost(self) -> bool:
@@ -95,7 +107,7 @@ class MemberActor:
 
     @property
     def why_lost(self) -> str:
-        return self._reason or PROCESS_ENDED
+        return self._reason or self._rays_reason
 
     def error(self) -> MemberLostError:
         return lost_error(self.address, self.why_lost)
@@ -141,7 +153,8 @@ class MemberActor:
     ) -> None:
         self.planned_loss |= planned
         if self._reason is not None:
-            if self._reason == PROCESS_ENDED:  # The explanation can come after the death.
+            # The coordinator's explanation can come after the death.
+            if self._reason.startswith(PROCESS_ENDED) and not reason.startswith(PROCESS_ENDED):
                 self._reason = reason
             return
         self._reason = reason
@@ -168,15 +181,19 @@ class MemberActor:
             await until_dead(self.ref, lambda: self.address)
         except RayError as error:
             if _is_setup_error(error):
-                problem = ConfigError(f"a member of {self.address.group!r} can't start: {error}")
+                problem = ConfigError(
+                    f"a member of {self.address.group!r} can't start: {self._printable(error)}"
+                )
                 for request in list(self._requests):
                     fail(request, problem)
-        await self._note_death()
+            await self._note_death(error)
 
-    async def _note_death(self) -> None:
+    async def _note_death(self, error: RayError) -> None:
+        if self._rays_reason == PROCESS_ENDED and not _is_setup_error(error):
+            self._rays_reason = why_ended(error)
         with anyio.move_on_after(EXPLANATION_SECONDS):
             await self._explained.wait()
-        self.lose(PROCESS_ENDED)
+        self.lose(self._rays_reason)
 
     async def _await(self, reference: "ray.ObjectRef[T]") -> T:
         try:
@@ -188,7 +205,7 @@ class MemberActor:
         except RayError as error:
             if _is_setup_error(error):
                 await shield(self.ended)  # Which explains it.
-            await self._note_death()
+            await self._note_death(error)
             raise self.error() from None
 
 

@@ -22,10 +22,12 @@ from raymesh._driver.stored_call import StoredCall
 from raymesh._driver.supervisor import GroupSupervisor
 from raymesh._event_loop import refuse_to_block
 from raymesh._future import Future
+from raymesh._libc import require_linux
 from raymesh._member.attempt import RunInstance
 from raymesh._member.call_runner import refuse_generator
 from raymesh._messages import Settings
 from raymesh._public_names import public
+from raymesh._redaction import without_secrets
 from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh._status import Status
 from raymesh.errors import ConfigError
@@ -51,6 +53,7 @@ def start(
     Uses the running Ray, else `address` or `RAY_ADDRESS`, else starts a local one.
     """
     global _we_connected
+    require_linux()
     if _ray_depth is not None:
         _fork.refuse_in_child(_ray_depth)
     name = _plain_name("mesh", name)
@@ -72,7 +75,7 @@ def start(
                 "Run the driver on the cluster, for example with `ray job submit`."
             )
         if not running:
-            ray.init(address, **ray_init_options)
+            _connect(address, ray_init_options)
             _we_connected = True
         try:
             session = Session(settings, shared=name is not None)
@@ -232,6 +235,21 @@ def keep_members(
     return KeptMembers(mesh._session, spec)
 
 
+def _connect(address: str, options: dict[str, Any]) -> None:
+    if "@" in address:  # Ray would log it at each of its attempts.
+        raise ConfigError(
+            "give the address of Ray's head as HOST:PORT, without a user or a password. "
+            "Ray reads its token from RAY_AUTH_TOKEN."
+        )
+    try:
+        ray.init(address, **options)
+    except Exception as error:
+        message = without_secrets(str(error), options.get("runtime_env"))
+        if message == str(error):
+            raise
+        raise ConfigError(f"Ray didn't start: {message}") from None
+
+
 def _disconnect_if_unused() -> None:
     global _we_connected
     if _we_connected and not _open:
@@ -258,4 +276,4 @@ def _after_fork() -> None:
         atexit.register(_fork.skip_native_clean_up)
 
 
-os.register_at_fork(after_in_child=_after_fork)
+_fork.after_fork(_after_fork)

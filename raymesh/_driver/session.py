@@ -22,7 +22,9 @@ from raymesh._log import Log
 from raymesh._member.callee import declare_lost
 from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.coordinator_link import CoordinatorLink
+from raymesh._messages.deaths import rays_cause
 from raymesh._messages.liveness import keep_ray_from_children
+from raymesh._redaction import without_secrets
 from raymesh._status import Status
 from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
@@ -124,6 +126,7 @@ class Session:
     def _attach(self, shared: bool) -> None:
         name = self.settings.mesh
         deadline = time.monotonic() + _ATTACH_SECONDS
+        last_death: RayError | None = None
         while time.monotonic() < deadline:
             actor = _Coordinator.options(
                 name=messages.COORDINATOR_PREFIX + name,
@@ -145,13 +148,18 @@ class Session:
             except RayError as error:
                 # A shared coordinator may just be ending with its last driver.
                 if not (shared and isinstance(error, RayActorError)):
-                    raise RaymeshError(f"the coordinator didn't start: {error}") from error
+                    problem = without_secrets(str(error), ray.get_runtime_context().runtime_env)
+                    raise RaymeshError(f"the coordinator didn't start: {problem}") from None
                 secret = None
+                last_death = error
             if secret is not None:
                 self.secret: bytes = secret
                 return
             time.sleep(0.2)
-        raise RaymeshError(f"the coordinator of {name!r} didn't start in {_ATTACH_SECONDS:g} s")
+        raise RaymeshError(
+            f"the coordinator of {name!r} didn't start in {_ATTACH_SECONDS:g} s"
+            + rays_cause(last_death)
+        )
 
     def _arrival(self, *, is_first: bool) -> messages.DriverArrival:
         self._presence = self.coordinator.submit(CoordinatorApi.hold)

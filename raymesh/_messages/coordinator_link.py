@@ -11,6 +11,7 @@ from ray.exceptions import ActorUnavailableError, RayError, RayTaskError
 from raymesh._messages import RETRIES, Event
 from raymesh._messages.actor_ref import ActorRef, Method
 from raymesh._messages.api import CoordinatorApi
+from raymesh._messages.deaths import rays_cause
 from raymesh.errors import RaymeshError, TransportError
 
 P = ParamSpec("P")
@@ -52,8 +53,8 @@ class CoordinatorLink(ActorRef[CoordinatorApi]):
             return TransportError(f"the connection to the coordinator of mesh {self.mesh!r} broke")
         if not isinstance(error, RayTaskError):
             return RaymeshError(
-                f"the coordinator of mesh {self.mesh!r} has died, and its groups with it. "
-                "Start a new mesh; a run resumes from its checkpoint_dir."
+                f"the coordinator of mesh {self.mesh!r} has died, and its groups with it"
+                f"{rays_cause(error)}. Start a new mesh; a run resumes from its checkpoint_dir."
             )
         if isinstance(error.cause, RaymeshError):
             return error.cause

@@ -10,16 +10,21 @@ from raymesh._control import actor_calls, agent, node_reader
 from raymesh._control.core import events
 from raymesh._control.core.instructions import (
     AskHeartbeat,
+    CheckPort,
     CloseMailbox,
     OpenMailbox,
     Post,
     PostToAll,
     StartAgent,
+    StopAgent,
 )
 from raymesh._control.mailboxes import Mailboxes
 from raymesh._log import Log
 from raymesh._messages import Loss, SlotOffer
 from raymesh._tasks import TaskOwner
+from raymesh.transport._facade import Address
+
+LOOPBACK = "127.0.0.1"
 
 
 async def test_events_keep_their_order_until_taken_and_only_unsent_offers_are_replaced():
@@ -47,7 +52,8 @@ async def test_events_keep_their_order_until_taken_and_only_unsent_offers_are_re
 def test_nodes_are_read_with_one_warning_if_rays_call_for_drains_has_changed(
     changed, monkeypatch, caplog
 ):
-    entry = {"NodeID": "node", "Alive": True, "Resources": {}, "NodeManagerAddress": "here"}
+    entry = {"NodeID": "node", "Alive": True, "Resources": {}}
+    entry |= {"NodeManagerAddress": "here", "NodeManagerPort": 1}
     monkeypatch.setattr(ray, "nodes", lambda: [entry])
     monkeypatch.setattr(ray, "available_resources", dict)
     monkeypatch.setattr(ray._private.state.state, "get_draining_nodes", changed)
@@ -96,7 +102,8 @@ async def test_heartbeats_outlast_a_broken_socket_and_go_through_ray_without_one
     monkeypatch.setattr(actor_calls, "dial", noting_dial)
     own, name = AgentWithoutRay("127.0.0.1" if can_listen else "192.0.2.1"), events.AgentId("n", 1)
     tasks = TaskOwner(asyncio.get_running_loop(), heard.put_nowait)
-    calls = actor_calls.ActorCalls("mesh", b"secret", tasks, heard.put_nowait)
+    nodes = node_reader.NodeReader(Log())
+    calls = actor_calls.ActorCalls("mesh", b"secret", tasks, heard.put_nowait, nodes)
     monkeypatch.setattr(calls, "_start", lambda *_: own)
     calls.carry_out(StartAgent(name, "127.0.0.1"))
     assert await ask() is events.HeartbeatHeard
@@ -109,3 +116,45 @@ async def test_heartbeats_outlast_a_broken_socket_and_go_through_ray_without_one
         assert await ask() is events.AgentFailed
     tasks.close()
     await tasks.wait_until_idle()
+
+
+async def test_a_dead_agent_is_reported_at_once_and_killed_only_after_ray_has_said_why(monkeypatch):
+    heard, answer = asyncio.Queue(), asyncio.Event()
+
+    class DeadAgent:
+        async def submit(self, method, *_):
+            if method.__name__ == "heartbeat":
+                await answer.wait()
+            raise ray.exceptions.OutOfMemoryError("the node ran low on memory")
+
+    tasks, name = TaskOwner(asyncio.get_running_loop(), heard.put_nowait), events.AgentId("n", 1)
+    nodes = node_reader.NodeReader(Log())
+    calls = actor_calls.ActorCalls("mesh", b"secret", tasks, heard.put_nowait, nodes)
+    monkeypatch.setattr(calls, "_start", lambda *_: DeadAgent())
+    monkeypatch.setattr(calls, "_stop", lambda _: heard.put_nowait("killed"))
+    calls.carry_out(StartAgent(name, "127.0.0.1"))
+    assert await heard.get() == events.AgentFailed(name)
+    calls.carry_out(StopAgent(name))
+    answer.set()
+    assert await heard.get() == events.AgentDied(name, " (Ray says: the node ran low on memory)")
+    assert await heard.get() == "killed"
+
+
+async def test_a_members_closed_port_counts_only_once_no_raylet_is_left_to_say_why(monkeypatch):
+    heard, dialled = asyncio.Queue(), asyncio.Event()
+    raylet = await asyncio.start_server(lambda _, writer: dialled.set() or writer.close(), LOOPBACK)
+    monkeypatch.setattr(actor_calls, "_CAUSE_SECONDS", 3600)
+    nodes = node_reader.NodeReader(Log())
+    nodes.raylet_ports["n"] = raylet.sockets[0].getsockname()[1]
+    tasks = TaskOwner(asyncio.get_running_loop(), heard.put_nowait)
+    calls = actor_calls.ActorCalls("mesh", b"secret", tasks, heard.put_nowait, nodes)
+    calls._reached.add(LOOPBACK)
+    with socket.socket() as closed:
+        closed.bind((LOOPBACK, 0))
+        calls.carry_out(CheckPort(Address("m", *closed.getsockname(), "group"), "n"))
+        for _ in range(2):
+            await dialled.wait()
+            dialled.clear()
+        assert heard.empty()
+        raylet.close()
+        assert await heard.get() == events.MemberEnded("m")

@@ -115,6 +115,7 @@ class DriverMissing(NamedTuple):
 
 class MemberEnded(NamedTuple):
     member: str
+    reason: str = messages.PROCESS_ENDED
 
 
 class ProbeAnswered(NamedTuple):
@@ -131,6 +132,13 @@ class HeartbeatHeard(NamedTuple):
 
 class AgentFailed(NamedTuple):
     agent: AgentId
+
+
+class AgentDied(NamedTuple):
+    """Ray's word on an agent that has failed. It only adds the cause to `AgentFailed`."""
+
+    agent: AgentId
+    cause: str
 
 
 class PortReserved(NamedTuple):
@@ -165,6 +173,7 @@ CoreEvent = (
     | ProbeAnswered
     | HeartbeatHeard
     | AgentFailed
+    | AgentDied
     | PortReserved
     | PortReleased
 )

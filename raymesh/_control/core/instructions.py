@@ -99,6 +99,7 @@ class CheckPort(NamedTuple):
     """`MemberEnded`, if its host refuses a connection. Ray takes a second longer to tell."""
 
     member: Address
+    node: str
 
 
 class KillMember(NamedTuple):

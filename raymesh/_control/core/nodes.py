@@ -137,7 +137,12 @@ def on_agent_failed(state: CoordinatorState, agent: AgentId) -> None:
             state.record(node.address, "silent" if node.draining else "restart", reason)
             _set_health(state, node, "silent")
             for member in node.members.values():
-                state.emit(CheckPort(member.address))
+                state.emit(CheckPort(member.address, agent.node))
+
+
+def on_agent_died(state: CoordinatorState, agent: AgentId, cause: str) -> None:
+    if node := state.nodes.get(agent.node):
+        state.record(node.address, "lose", f"the agent of node {agent.node[:8]} died{cause}")
 
 
 def on_probe_answered(state: CoordinatorState, key: str) -> None:

@@ -60,9 +60,9 @@ def _handle(state: CoordinatorState, event: events.CoreEvent) -> None:
                 leases.refuse(state, state.blocks[block].lease, problem)
         case events.MemberReady(member):
             members.on_ready(state, member)
-        case events.MemberEnded(member):
+        case events.MemberEnded(member, reason):
             if member in state.members:
-                members.lose(state, [state.members[member]], messages.PROCESS_ENDED)
+                members.lose(state, [state.members[member]], reason)
         case messages.Loss(reasons, planned):
             for member in [each for each in reasons if each in state.members]:
                 members.lose(state, [state.members[member]], reasons[member], planned=planned)
@@ -79,6 +79,8 @@ def _handle(state: CoordinatorState, event: events.CoreEvent) -> None:
             leases.on_driver_missing(state, event)
         case events.AgentFailed(agent):
             nodes.on_agent_failed(state, agent)
+        case events.AgentDied(agent, cause):
+            nodes.on_agent_died(state, agent, cause)
         case events.ProbeAnswered(node):
             nodes.on_probe_answered(state, node)
         case events.PortReserved():
