@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --no-loadscope-reorder
 
-.PHONY: bench gpu-check quick test lint compiled
+.PHONY: bench gpu-check quick quick-uvloop test lint compiled
 
 bench: compiled
 	$(BIN)/raymesh bench $(ARGS)
@@ -13,6 +13,9 @@ gpu-check:
 
 quick: compiled
 	$(PYTEST) --dist loadscope -m 'not cluster and not slow' $(ARGS)
+
+quick-uvloop: compiled
+	$(PYTEST) --dist loadscope -m 'not cluster and not slow' --uvloop $(ARGS)
 
 test: compiled
 	$(PYTEST) --dist loadgroup $(ARGS)

@@ -3,6 +3,7 @@
 import functools
 import importlib.util
 import os
+import runpy
 import secrets
 import shutil
 import site
@@ -37,7 +38,12 @@ GROUP_ORDER = [
 SLOW = {"test_a_tensor_above_2_gib", "test_a_peers_death_is_an_error_and_its_replacement_works"}
 
 
+def pytest_addoption(parser):
+    parser.addoption("--uvloop", action="store_true", help="Run every event loop on uvloop.")
+
+
 def pytest_configure(config):
+    choose_event_loops(config.getoption("uvloop"))
     # Before Ray is imported, and in the environment, so that subprocesses stay offline too.
     home = Path(tempfile.mkdtemp(prefix="raymesh-", dir="/tmp"))
     config.add_cleanup(lambda: shutil.rmtree(home, ignore_errors=True))
@@ -54,6 +60,16 @@ def pytest_configure(config):
         RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER="0",  # Loopback as the node's address.
         RES_OPTIONS="attempts:0",  # No DNS query is sent; torch makes one for each Gloo peer.
     )
+
+
+def choose_event_loops(on_uvloop):
+    """vLLM's processes run on uvloop, and so do Ray's workers wherever it is installed."""
+    os.environ["RAY_USE_UVLOOP"] = str(int(on_uvloop))
+    if on_uvloop:
+        folder = TESTS / "on_uvloop"
+        runpy.run_path(str(folder / "sitecustomize.py"))
+        paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
+        os.environ["PYTHONPATH"] = os.pathsep.join(paths)
 
 
 @pytest.hookimpl(tryfirst=True)
