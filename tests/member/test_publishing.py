@@ -3,7 +3,6 @@
 import os
 import signal
 import time
-from copy import deepcopy
 from pathlib import Path
 
 import numpy
@@ -131,8 +130,7 @@ def test_into_is_filled_in_place(group, key, size):
 def test_a_mismatch_names_its_place_and_spoils_no_later_fetch(group, key, rank, changes):
     group[0].call(publish, key, 4).result(WAIT)
     with pytest.raises(ConfigError, match=r"\['b'\]"):
-        # Copied, since arrays that come through Ray are read-only.
-        group[rank].call(lambda _: fetch(_, key, into=value_of(0) | deepcopy(changes))).result(WAIT)
+        group[rank].call(lambda _: fetch(_, key, into=value_of(0) | changes)).result(WAIT)
     assert group[rank].call(lambda _: fetch(_, key, into=value_of(0))).result(WAIT) == (1, {4})
 
 

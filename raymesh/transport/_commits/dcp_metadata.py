@@ -39,6 +39,8 @@ class DcpEntry(NamedTuple):
     """`None` for a value, which has one chunk."""
     shape: tuple[int, ...]
     chunks: list[tuple[Box, Span]]
+    is_none: bool = False
+    """Such a value gives way to any other rank's."""
 
 
 class _PieceStandIn:
@@ -92,7 +94,8 @@ def list_entries(
                 shape = shapes.get(number, specs[number].shape)
                 entries.append(DcpEntry(keys, repr(path), dtype, shape, chunks.get(number, [])))
         elif add_value is not None and (saved := _saved(value)) is not None:
-            entries.append(DcpEntry(keys, repr(path), None, (), [((), add_value(saved))]))
+            chunk = (), add_value(saved)
+            entries.append(DcpEntry(keys, repr(path), None, (), [chunk], is_none=value is None))
     return entries
 
 
@@ -107,7 +110,7 @@ def write_metadata(order: WriteMetadata) -> str:
             by_key.setdefault(".".join(map(str, entry.keys)), []).append((name, entry))
     metadata = dcp.Metadata({}, {}, {}, dcp.StorageMeta(), _DCP_VERSION)
     for key, found in by_key.items():
-        name, first = found[0]
+        name, first = min(found, key=lambda each: each[1].is_none)
         if any(entry.exact != first.exact for _, entry in found):
             continue
         metadata.planner_data[key] = first.keys

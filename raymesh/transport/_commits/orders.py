@@ -22,6 +22,8 @@ class CommitPart(NamedTuple):
     """The digest of the state without its tensors, which starts the snapshot."""
     skeleton_size: int
     size: int
+    absent: frozenset[int] = frozenset()
+    """For a part from a file, the leaves that it has no bytes of. Lower parts should have them."""
 
 
 class ShardedState(NamedTuple):

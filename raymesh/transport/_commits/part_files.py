@@ -99,7 +99,10 @@ def read_part(directory: str, facts: PartFile, allocate: Callable[[int], Segment
                 tensor = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
                 source, target = views_of(tile, [_dense(tile), tile])
                 copy_view(segment.start, target, start_of(tensor), source)
-    return part
+    stored = {offsets[place[0]] for _, _, place in items if place is not None}
+    return part._replace(
+        absent=frozenset(leaf for leaf, at in enumerate(offsets) if at not in stored)
+    )
 
 
 class _ItemWriter:

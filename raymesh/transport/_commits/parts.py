@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from raymesh.errors import ConfigError
 from raymesh.transport._commits.orders import CommitPart, OwnedTiles
 from raymesh.transport._publishing.catalog import Catalog, merge, owned_tiles
 from raymesh.transport._publishing.layout import Layout, layout_of
@@ -50,6 +51,18 @@ def catalog_of(parts: Sequence[CommitPart]) -> Catalog:
     catalog = merge("", [part.layout.read().layout for part in parts], together=True)
     catalog.subject = SUBJECT
     return catalog
+
+
+def check_stored(parts: Sequence[CommitPart], catalog: Catalog) -> None:
+    """Raises if the parts' files lack a tensor, as when release 0.2 took two keys for one."""
+    if any(catalog.key_steps) and any(part.absent for part in parts):
+        for number, owned in enumerate(divide_ownership(parts)):
+            for leaf in parts[number].absent.intersection(owned):
+                raise ConfigError(
+                    f"the checkpoint lacks {catalog.paths[number][leaf][0]}, since release 0.2 "
+                    "couldn't tell apart keys that are objects. Resume from another one, "
+                    "or from an empty checkpoint_dir"
+                )
 
 
 def divide_ownership(parts: Sequence[CommitPart]) -> list[OwnedTiles]:

@@ -12,13 +12,13 @@ from raymesh._future import Future, all_of
 from raymesh.errors import TransportError
 from raymesh.transport._commits.memory import KEY, CommitMemory
 from raymesh.transport._commits.orders import ShardedState
-from raymesh.transport._commits.parts import SUBJECT, catalog_of
+from raymesh.transport._commits.parts import SUBJECT, catalog_of, check_stored
 from raymesh.transport._memory.addresses import start_of_buffer
 from raymesh.transport._publishing import plan as planner
 from raymesh.transport._publishing.catalog import Catalog, merge
 from raymesh.transport._publishing.copying import nearest, pull
 from raymesh.transport._publishing.fetch_guard import FetchGuard
-from raymesh.transport._publishing.filling import Reading, fill_into, fill_new
+from raymesh.transport._publishing.filling import Reading, check_ties, fill_into, fill_new
 from raymesh.transport._publishing.layout import layout_of
 from raymesh.transport._publishing.neighbours import Opened, Wanted
 from raymesh.transport._publishing.plan import ReadPlan, Transfer
@@ -55,6 +55,7 @@ def restore_unsharded(stored: StoredState, into: PackedValue, partial: bool, thr
         plan = _plan(catalog, wants, frozenset({0}))
     opened, skeletons = {0: Opened(room, start)}, {0: len(skeleton)}
     reading = Reading(1, catalog, wants, plan.read, opened, skeletons, threads)
+    check_ties(reading, into)
     return fill_into(reading, into, FetchGuard())
 
 
@@ -77,6 +78,7 @@ class Restorer:
         near = frozenset(part for part, each in enumerate(commit.holdings) if nearest(state, each))
         with collector_paused():
             catalog = catalog_of(commit.parts)
+            check_stored(commit.parts, catalog)
             if into is None:
                 wants = want_everything(catalog, tuple(skeletons), local.host.device_type)
             else:
@@ -91,6 +93,7 @@ class Restorer:
             reading = Reading(1, catalog, wants, plan.read, opened, skeletons, threads)
             if into is None:
                 return fill_new(reading, local.host.device_type, None, FetchGuard())
+            check_ties(reading, into)
             return fill_into(reading, into, FetchGuard())
         finally:
             on_loop(state.endpoint.loop, until.close)
@@ -127,11 +130,18 @@ class Restorer:
 
 def _wants(catalog: Catalog, skeletons: tuple[int, ...], into: PackedValue, partial: bool) -> Wants:
     """A rank needn't ask for what only some ranks held, such as another stage of a pipeline."""
-    layout, irregular = layout_of(into, digest_of(into.head[0])), irregular_leaves(into)
+    layout = layout_of(into, digest_of(into.head[0]))
     held = [{path for leaf in catalog.paths[part] for path in leaf} for part in skeletons]
     optional = catalog.listings.keys() - held[0].intersection(*held)
     return want_into(
-        catalog, skeletons, layout, irregular, partial=partial, cast=False, optional=optional
+        catalog,
+        skeletons,
+        layout,
+        irregular_leaves(into),
+        into.overlaps,
+        partial=partial,
+        cast=False,
+        optional=optional,
     )
 
 

@@ -8,6 +8,7 @@ import functools
 import sys
 import threading
 import weakref
+from collections.abc import Sequence
 from typing import Any
 
 from raymesh._future import Future, fail
@@ -51,15 +52,25 @@ def check_extents(tensors: list[Any], ends: list[int]) -> None:
             check_storage(tensor)
 
 
+def storages_of(tensors: list[Any]) -> list[Any]:
+    return list(map(sys.modules["torch"].Tensor.untyped_storage, tensors)) if tensors else []
+
+
 class Pin:
     """A pending call's claim on its tensors' memory, which stays for as long as this does."""
 
     __slots__ = ("__weakref__", "_ids", "_outcome", "_starts", "_storages", "_taken", "_tensors")
 
-    def __init__(self, tensors: list[Any], starts: list[int] | None, outcome: Future[Any]) -> None:
+    def __init__(
+        self,
+        tensors: list[Any],
+        starts: list[int] | None,
+        outcome: Future[Any],
+        storages: Sequence[Any] = (),
+    ) -> None:
         base = watch_resizing()
         self._tensors = tensors
-        self._storages = list(map(base.untyped_storage, tensors))
+        self._storages = storages or storages_of(tensors)
         self._starts = starts or list(map(base.data_ptr, tensors))
         self._outcome = weakref.ref(outcome)  # A cycle would delay the memory's release.
         self._taken: tuple[Any, ...] = ()

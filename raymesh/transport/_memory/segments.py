@@ -18,11 +18,11 @@ from typing import Any
 from raymesh._libc import libc
 from raymesh.transport._memory.addresses import start_of_buffer
 from raymesh.transport._memory.buffers import POOLED_FROM
+from raymesh.transport._memory.protection import POPULATE_WRITE
 from raymesh.transport._memory.shared import has_spare_descriptors, reserve
 
 _STAMP = 16
 _ALLOCATION_STEP = 512 * 1024
-_POPULATE_WRITE = 23
 
 
 def new_stamp() -> str:
@@ -68,7 +68,7 @@ class Segment:
             self._allocated = 0
             raise MemoryError(f"no room for a snapshot of {self.size} bytes: {error}") from error
         # Quicker than a fault for each page, which is what kernels before 5.14 are left with.
-        libc.madvise(ctypes.c_void_p(self.start + start), ctypes.c_size_t(size), _POPULATE_WRITE)
+        libc.madvise(ctypes.c_void_p(self.start + start), ctypes.c_size_t(size), POPULATE_WRITE)
 
     def stamp(self, name: str) -> bool:
         """Begin a new snapshot here, unless a reader still needs the old one."""

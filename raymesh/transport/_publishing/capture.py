@@ -37,11 +37,11 @@ def plan_snapshot(packed: PackedValue, layout: Layout) -> SnapshotPlan:
     offsets, size = layout.offsets()
     windows: list[list[_Step]] = []
     room, nbytes = 0, len(packed.head[0])
-    for leaf, (spec, before) in enumerate(zip(layout.specs, packed.manifest.specs, strict=True)):
+    for leaf, (spec, source) in enumerate(zip(layout.specs, layout.sources, strict=True)):
         if not spec.nbytes or leaf in layout.aliases:
             continue
-        nbytes += spec.nbytes
-        converted = None if spec is before else spec
+        nbytes += spec.nbytes if leaf == source else 0
+        converted = None if spec == packed.manifest.specs[source] else spec
         length = math.prod(tensors.travelling_shape(spec)[:1]) if converted else spec.nbytes
         unit = spec.nbytes // length
         step = max(WINDOW // unit, 1)
@@ -50,7 +50,7 @@ def plan_snapshot(packed: PackedValue, layout: Layout) -> SnapshotPlan:
             if room <= 0:
                 windows.append([])
                 room = WINDOW // 2
-            windows[-1].append(_Step(leaf, offsets[leaf], part, converted))
+            windows[-1].append(_Step(source, offsets[leaf], part, converted))
             room -= (part.stop - start) * unit
     converts = layout.specs != packed.manifest.specs
     return SnapshotPlan(size, nbytes, windows, converts)

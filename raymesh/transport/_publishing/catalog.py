@@ -53,11 +53,15 @@ class Catalog:
     digest: str
     wholes: list[Whole] = field(default_factory=list)
     listings: dict[str, Listing] = field(default_factory=dict)
+    exact: dict[str, Listing] = field(default_factory=dict)
+    """The small tensors that `dtype=` has rounded, once more as they were."""
     parts: list[list[Tile]] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)
     """Of the parts' snapshots."""
     paths: list[list[list[str]]] = field(default_factory=list)
     """By part and leaf."""
+    key_steps: list[dict[str, list[str]]] = field(default_factory=list)
+    """By part, as in its outline."""
     settings: dict[str, Any] = field(default_factory=dict)
     subject: str = VERSION
     """What an error calls it."""
@@ -81,34 +85,40 @@ def merge(
     """
     catalog = Catalog(digest)
     held: dict[str, list[_Held]] = {}
+    exact: dict[str, list[_Held]] = {}
     entries: dict[str, tuple[int, bool]] = {}
     for rank, layout in enumerate(layouts):
         offsets, size = layout.offsets() if places is None else (places, 0)
         catalog.wholes.append(Whole("the value's structure", (layout.skeleton_room,), 1, None))
         catalog.parts.append([Tile(rank, ((0, layout.skeleton_room),), 0, (1,), 1)])
         catalog.sizes.append(size)
-        catalog.paths.append([[] for _ in layout.specs])
+        catalog.paths.append([[] for _ in range(len(layout.specs) - len(layout.exact))])
+        catalog.key_steps.append(layout.outline.key_steps)
         catalog.settings = layout.outline.settings | catalog.settings
         if rank:
             _check_structure(rank, layout, entries, held)
         for path, keyed in layout.outline.entries.items() if len(layouts) > 1 else ():
             entries.setdefault(path, (rank, keyed))
         for path, place in sorted(layout.outline.places.items(), key=lambda each: each[1].leaf):
-            leaf = place.leaf
-            catalog.paths[rank][leaf].append(path)
-            memory = layout.aliases.get(leaf, leaf)
-            held.setdefault(path, []).append(
-                _Held(rank, place, layout.specs[leaf], offsets[leaf], memory)
-            )
+            catalog.paths[rank][place.leaf].append(path)
+            for found, leaf in ((held, place.leaf), (exact, layout.exact.get(place.leaf))):
+                if leaf is not None:
+                    memory = layout.aliases.get(leaf, leaf)
+                    own = _Held(rank, place, layout.specs[leaf], offsets[leaf], memory)
+                    found.setdefault(path, []).append(own)
     tensors: dict[Any, str] = {}
     for path, holders in held.items():
-        catalog.listings[path] = _list(catalog, path, holders, tensors, together)
+        catalog.listings[path] = _list(catalog, catalog.listings, path, holders, tensors, together)
+    for path, holders in exact.items():
+        if len(holders) == len(held[path]) and len({each.spec.dtype for each in holders}) == 1:
+            catalog.exact[path] = _list(catalog, catalog.exact, path, holders, tensors, together)
     return catalog
 
 
 def summarize(catalog: Catalog) -> Summary:
     overlaps = owned_tiles(catalog)
-    nbytes = sum(each.source.nbytes for each in overlaps)
+    repeated = {listing.tensor for listing in catalog.exact.values()}
+    nbytes = sum(each.source.nbytes for each in overlaps if each.source.tensor not in repeated)
     return Summary(nbytes, frozenset(each.holder for each in overlaps))
 
 
@@ -142,7 +152,12 @@ def has_elements(place: Place, spec: Spec) -> bool:
 
 
 def _list(
-    catalog: Catalog, path: str, holders: list[_Held], tensors: dict[Any, str], together: bool
+    catalog: Catalog,
+    earlier: dict[str, Listing],
+    path: str,
+    holders: list[_Held],
+    tensors: dict[Any, str],
+    together: bool,
 ) -> Listing:
     first = holders[0]
     spec, region, opaque = first.spec, first.place.region, None
@@ -163,7 +178,7 @@ def _list(
     same = tuple((h.rank, h.memory, h.spec.shape, h.spec.order, h.place.region) for h in holders)
     tied_to = tensors.setdefault((same, shape, spec.dtype), path) if holders else path
     if tied_to != path:
-        tensor = catalog.listings[tied_to].tensor
+        tensor = earlier[tied_to].tensor
     else:
         tensor = len(catalog.wholes)
         catalog.wholes.append(Whole(path, shape, itemsize, spec.order))

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple, Protocol
 from raymesh.errors import RaymeshError, TransportError
 from raymesh.transport._net.address import Address
 from raymesh.transport._publishing import requests
+from raymesh.transport._publishing.comparing import compare
 from raymesh.transport._publishing.evacuation import Evacuation
 from raymesh.transport._publishing.keys import KeyRecord
 from raymesh.transport._publishing.meetings import Asked, Meeting, MeetingTable, NotYet
@@ -19,6 +20,8 @@ from raymesh.transport._publishing.requests import Announce, Document, Located, 
 from raymesh.transport._publishing.versions import Arrangement, VersionRecord
 
 _LAST_STEP = -1
+_SETTLING = 2
+"""The step of a publish that only new layouts need, between proposing and announcing."""
 _SLOW_SECONDS = 300.0
 
 
@@ -80,6 +83,7 @@ class Directory:
                 | requests.Leave()
                 | requests.Agree()
                 | requests.Propose()
+                | requests.Settle()
                 | Announce()
             ):
                 meeting = self.meetings.join(request.round)
@@ -219,6 +223,10 @@ class Directory:
                 return self._leave(key, meeting, asked.member, request)
             case requests.Propose():
                 return self._propose(key, meeting, request)
+            case requests.Settle():
+                summary = meeting.gather(request.round.rank, _SETTLING, request.summary)[0]
+                meeting.results[_SETTLING] = summary
+                return summary.probes.get(request.round.rank)
             case requests.Announce():
                 return self._announce(key, meeting, request)
             case requests.Agree():
@@ -249,12 +257,15 @@ class Directory:
 
     def _propose(
         self, key: KeyRecord, meeting: Meeting, request: requests.Propose
-    ) -> tuple[str, ...] | None:
+    ) -> requests.Proposed:
         rank = request.round.rank
         layouts = meeting.gather(rank, 0, self._intern(request.layout))
         if 0 not in meeting.results:
             meeting.results[0] = key.arrangement_like(layouts, together=True)
-        return None if rank or meeting.results[0] else tuple([each.digest for each in layouts])
+        if known := meeting.results[0]:
+            return requests.Proposed(False, (), known.summary.probes.get(rank))
+        digests = () if rank else tuple([each.digest for each in layouts])
+        return requests.Proposed(True, digests, None)
 
     def _announce(
         self, key: KeyRecord, meeting: Meeting, request: Announce
@@ -284,8 +295,10 @@ class Directory:
             layouts = [self._intern(first.layout)]
             arrangement = key.arrangement_like(layouts, together=False)
         if arrangement is None:
-            assert first.summary is not None
-            arrangement = Arrangement(layouts, together, first.summary)
+            arrangement = Arrangement(
+                layouts, together, first.summary or meeting.results[_SETTLING]
+            )
+        compare(key.name, arrangement.summary.comparisons, [each.samples for each in arrivals])
         needed = arrangement.summary.owners.union(requests.distinct_skeletons(parts))
         if key.newest:
             key.newest.replaced_at = self._owner.now

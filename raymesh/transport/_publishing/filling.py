@@ -1,6 +1,7 @@
 """The last step of a fetch: copies into the reader's tensors, and builds the value around them."""
 
 import functools
+import itertools
 from collections import OrderedDict, defaultdict
 from typing import Any, NamedTuple
 
@@ -23,6 +24,7 @@ from raymesh.transport._values.packed import (
     parts_around_own,
     read_manifest,
 )
+from raymesh.transport._values.shared_targets import check_agreement, trial_tensor
 
 _DICTIONARIES = (dict, OrderedDict, defaultdict)
 _ATOMS = (type(None), bool, int, float, str, bytes)
@@ -41,6 +43,19 @@ class Reading(NamedTuple):
     threads: int
 
 
+def check_ties(reading: Reading, into: PackedValue) -> None:
+    """Raises if `into` ties tensors whose sources differ. Call it before `fill_into`."""
+    specs, doubtful = into.manifest.specs, reading.wants.doubtful
+    trials = [[trial_tensor(specs[each.leaf]) for each in tie] for tie in doubtful]
+    buffers = list(itertools.chain(*trials))[::-1]  # They count down from -1.
+    sources = {holder: opened.start for holder, opened in reading.opened.items()}
+    places = sources, list(map(start_of_leaf, buffers)), buffers
+    jobs = [functools.partial(make_moves, window, *places) for window in reading.plan.trials]
+    run_in_threads(jobs, reading.threads)
+    for tie, filled in zip(doubtful, trials, strict=True):
+        check_agreement(tie, into.leaves, filled)
+
+
 def fill_into(reading: Reading, into: PackedValue, guard: FetchGuard) -> Any:
     into.stop_unless_intact()
     with guard.writing():  # Before and after, for a fetch that ends in between.
@@ -53,14 +68,15 @@ def fill_into(reading: Reading, into: PackedValue, guard: FetchGuard) -> Any:
     if into.value is not None and list(skeletons.values()) == [into.head[0]]:
         return into.value
     own = {path: into.outermost(into.leaves[leaf]) for path, leaf in reading.wants.leaves.items()}
+    unwanted = reading.catalog.listings.keys() - own.keys()
     values = []
     for part, skeleton in skeletons.items():
         paths = reading.catalog.paths[part]
         leaves = [next((own[path] for path in each if path in own), None) for each in paths]
         values.append(join(skeleton, parts_around_own(leaves)))
+        if unwanted:
+            _prune(values[-1], "value", unwanted, reading.catalog.key_steps[part])
     value = functools.reduce(_merged, values)
-    if unwanted := reading.catalog.listings.keys() - own.keys():
-        _prune(value, "value", unwanted)
     return into.value if into.value is not None and _is_same(value, into.value) else value
 
 
@@ -97,20 +113,44 @@ def _copy(reading: Reading, target: PackedValue, guard: FetchGuard) -> dict[int,
 
 
 def _merged(lower: Any, higher: Any) -> Any:
+    """Two ranks' values as one. The lower rank gives what both have, unless it has `None`."""
     if type(lower) in _DICTIONARIES and type(higher) in _DICTIONARIES:
         for key, value in higher.items():
+            if type(key) is str and key == "param_groups":
+                _add_param_groups(lower.get(key), value)
             lower[key] = _merged(lower[key], value) if key in lower else value
-    return lower
+    return higher if lower is None else lower
 
 
-def _prune(value: Any, path: str, unwanted: set[str]) -> None:
+def _add_param_groups(lower: Any, higher: Any) -> None:
+    """An optimizer's groups are in a list, so those of a pipeline's later stages would be lost."""
+    if _are_named_groups(lower) and _are_named_groups(higher):
+        known = {name for group in lower for name in group["params"]}
+        for group in higher:
+            if names := [name for name in group["params"] if name not in known]:
+                lower.append(group | {"params": names})
+
+
+def _are_named_groups(groups: Any) -> bool:
+    return type(groups) is list and all(
+        type(group) is dict
+        and type(group.get("params")) is list
+        and all(type(name) is str for name in group["params"])
+        for group in groups
+    )
+
+
+def _prune(value: Any, path: str, unwanted: set[str], key_steps: dict[str, list[str]]) -> None:
     """Takes what `partial` has left out of its dictionary. Anywhere else it is `None`."""
     if type(value) in _DICTIONARIES:
-        for key in list(value):
-            if (inner := f"{path}[{key!r}]") in unwanted:
+        steps = key_steps.get(path) or [f"[{key!r}]" for key in value]
+        if len(steps) != len(value):  # Its keys were tensors, and are all `None` now.
+            return
+        for key, step in zip(list(value), steps, strict=True):
+            if path + step in unwanted:
                 del value[key]
-            elif inner.count("[") < 32:  # A dictionary may hold itself.
-                _prune(value[key], inner, unwanted)
+            elif path.count("[") < 32:  # A dictionary may hold itself.
+                _prune(value[key], path + step, unwanted, key_steps)
 
 
 def _is_same(value: Any, into: Any, depth: int = 32) -> bool:

@@ -20,6 +20,13 @@ class Layout(NamedTuple):
     aliases: dict[int, int]
     outline: Outline
     skeleton_room: int
+    exact: dict[int, int]
+    """For a small leaf that `dtype=` has rounded, the extra leaf with its values as they were."""
+
+    @property
+    def sources(self) -> list[int]:
+        """For each leaf, that of the value from which it is copied."""
+        return [*range(len(self.specs) - len(self.exact)), *self.exact]
 
     def offsets(self) -> tuple[list[int], int]:
         """Where each leaf starts in a snapshot, behind the skeleton, and where the last ends."""
@@ -48,18 +55,8 @@ def layout_of(packed: PackedValue, skeleton: str, dtype: Any = None) -> Layout:
     for leaf in set(range(len(specs))) - {place.leaf for place in outline.places.values()}:
         # With the digest in it, such a path only matches the same place of an equal skeleton.
         outline.add_place(f"{UNNAMED} ({skeleton[:12]}, {leaf})", leaf)
-    if dtype is not None:
-        fixed = {each.leaf for each in outline.places.values() if each.in_attribute or each.wrapped}
-        before = specs
-        specs = [s if leaf in fixed else _converted(s, dtype) for leaf, s in enumerate(specs)]
-        aliases = {
-            alias: primary
-            for alias, primary in aliases.items()
-            if (before[alias].dtype, specs[alias].dtype)
-            == (before[primary].dtype, specs[primary].dtype)
-            or (specs[alias] is before[alias] and specs[primary] is before[primary])
-        }
-    return Layout(specs, aliases, outline, _room_for(len(packed.head[0])))
+    layout = Layout(specs, aliases, outline, _room_for(len(packed.head[0])), {})
+    return layout if dtype is None else _stored_as(layout, dtype)
 
 
 def itemsize_of(spec: Spec) -> int:
@@ -74,9 +71,45 @@ def is_floating(spec: Spec) -> bool:
     return spec.dtype.startswith(("float", "bfloat")) and not spec.dtype.endswith("_x2")
 
 
+def is_float8(dtype: Any) -> bool:
+    """Such elements mean nothing without their scales."""
+    return str(dtype).removeprefix("torch.").startswith("float8")
+
+
+def is_scale(path: str) -> bool:
+    return "scale" in path.lower()
+
+
+def _stored_as(layout: Layout, dtype: Any) -> Layout:
+    before, places = layout.specs, layout.outline.places
+    fixed = {each.leaf for each in places.values() if each.in_attribute or each.wrapped}
+    specs = [s if leaf in fixed else _converted(s, dtype) for leaf, s in enumerate(before)]
+    aliases = {
+        alias: primary
+        for alias, primary in layout.aliases.items()
+        if (before[alias].dtype, specs[alias].dtype)
+        == (before[primary].dtype, specs[primary].dtype)
+        or (specs[alias] is before[alias] and specs[primary] is before[primary])
+    }
+    # A float8 tensor's scales are named so, or share a tuple or an object with it.
+    quantized = {each.entry for each in places.values() if is_float8(before[each.leaf].dtype)}
+    small = {
+        place.leaf
+        for path, place in places.items()
+        if len(before[place.leaf].shape) < 2 or is_scale(path) or place.entry in quantized
+    }
+    rounded = [leaf for leaf in sorted(small) if specs[leaf] is not before[leaf]]
+    exact = {leaf: extra for extra, leaf in enumerate(rounded, len(specs))}
+    for alias, primary in layout.aliases.items():
+        if alias in exact and primary in exact:
+            aliases[exact[alias]] = exact[primary]
+    specs += [before[leaf] for leaf in exact]
+    return layout._replace(specs=specs, aliases=aliases, exact=exact)
+
+
 def _converted(spec: Spec, dtype: Any) -> Spec:
     name = sys.intern(str(dtype).removeprefix("torch."))
-    if spec.kind == "array" or not is_floating(spec) or spec.dtype == name:
+    if spec.kind == "array" or not is_floating(spec) or is_float8(spec.dtype) or spec.dtype == name:
         return spec
     return spec._replace(dtype=name, nbytes=math.prod(spec.shape) * dtype.itemsize)
 

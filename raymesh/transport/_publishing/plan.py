@@ -55,6 +55,8 @@ class ReadPlan(NamedTuple):
     """From each holder that is needed."""
     nbytes: Counter[int]
     gaps: list[Tile]
+    trials: list[list[Move]]
+    """These come before `windows`, and write nothing to the reader's own tensors."""
 
 
 class Transfer(NamedTuple):
@@ -212,7 +214,9 @@ def _read_plan(
         taken[holder].append(source)
         nbytes[holder] += source.nbytes
     copied = [each for each in overlaps if each.target.buffer not in in_place]
-    return ReadPlan(plan_moves(copied, typed), in_place, dict(taken), nbytes, gaps)
+    windows = plan_moves([each for each in copied if each.target.buffer >= 0], typed)
+    trials = plan_moves([each for each in copied if each.target.buffer < 0], typed)
+    return ReadPlan(windows, in_place, dict(taken), nbytes, gaps, trials)
 
 
 def _transfer(origin: int, name: tuple[str, object], pairs: list[tuple[Tile, Tile]]) -> Transfer:

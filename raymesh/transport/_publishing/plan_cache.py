@@ -66,6 +66,7 @@ class KeyCache:
     def __init__(self, key: str, directory: DirectoryLink) -> None:
         self.used_at = 0.0
         self.published = Memo(2)
+        self.probes = Memo(2)
         self.targets = Memo(64)
         """The layouts of `into`s, of which a reader may have one for each layer."""
         self.selections = Memo(64)

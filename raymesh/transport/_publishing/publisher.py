@@ -9,6 +9,7 @@ from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, RaymeshError
 from raymesh.transport._publishing.capture import SnapshotPlan, fill_snapshot, plan_snapshot
 from raymesh.transport._publishing.catalog import summarize
+from raymesh.transport._publishing.comparing import take_samples, with_comparisons
 from raymesh.transport._publishing.copying import copy_part
 from raymesh.transport._publishing.layout import layout_of
 from raymesh.transport._publishing.plan_cache import Outdated
@@ -19,6 +20,8 @@ from raymesh.transport._publishing.requests import (
     Part,
     Propose,
     Round,
+    Samples,
+    Settle,
     Summary,
     TakeOver,
     digest_of,
@@ -120,25 +123,42 @@ class Publisher:
     ) -> int:
         state, key = self._state, call.key
         async with self._turns.setdefault(key, asyncio.Lock()):
-            alone = Summary(nbytes, frozenset({0}))
-            summary = await self._check(call, document) if together else alone
+            probes = await self._propose(call, document) if together else None
             snapshot, part = await taken
-            announce = Announce(key, call, part, summary, None if together else document, transient)
+            if together:
+                samples = await self._sample(snapshot, probes) if probes else {}
+                announce = Announce(key, call, part, None, None, transient, samples)
+            else:
+                announce = Announce(
+                    key, call, part, Summary(nbytes, frozenset({0})), document, transient
+                )
             snapshot.version, released = await state.directory.ask(announce)
         state.store.release(released)
         return snapshot.version
 
-    async def _check(self, call: Round, document: Document) -> Summary | None:
-        layouts = await self._state.directory.ask(Propose(call.key, call, document))
-        if layouts is None:
-            return None
+    async def _propose(self, call: Round, document: Document) -> Document | None:
+        """Returns where this rank's samples lie, if it holds anything that another does."""
+        directory = self._state.directory
+        proposed = await directory.ask(Propose(call.key, call, document))
+        if not proposed.are_new:
+            return proposed.probes
+        summary = await self._check(call.key, proposed.layouts) if proposed.layouts else None
+        return await directory.ask(Settle(call.key, call, summary))
+
+    async def _check(self, key: str, layouts: tuple[str, ...]) -> Summary | None:
         try:
-            catalog, _ = await self._state.plans[call.key].catalog(layouts, together=True)
-            return await in_thread(lambda: summarize(catalog))
+            catalog, _ = await self._state.plans[key].catalog(layouts, together=True)
+            return await in_thread(lambda: with_comparisons(summarize(catalog), catalog))
         except Outdated:  # The call has failed on another rank, as the next step will say.
             return None
         except ConfigError as error:
-            raise ConfigError(f"can't publish {call.key!r}: {error}") from None
+            raise ConfigError(f"can't publish {key!r}: {error}") from None
+
+    async def _sample(self, snapshot: Snapshot, probes: Document) -> Samples:
+        known = self._state.plans[snapshot.key].probes
+        return await in_thread(
+            lambda: take_samples(snapshot.segment.start, known.compute(probes.digest, probes.read))
+        )
 
 
 def _plan(packed: PackedValue, skeleton: str, dtype: Any) -> tuple[Document, SnapshotPlan]:

@@ -15,7 +15,7 @@ from raymesh.transport._messaging.protocol import Hold, Holding, Unavailable
 from raymesh.transport._net.address import Address
 from raymesh.transport._publishing.catalog import Catalog
 from raymesh.transport._publishing.fetch_guard import FetchGuard
-from raymesh.transport._publishing.filling import Reading, fill_into, fill_new
+from raymesh.transport._publishing.filling import Reading, check_ties, fill_into, fill_new
 from raymesh.transport._publishing.keeper import Keeper
 from raymesh.transport._publishing.layout import Layout, layout_of
 from raymesh.transport._publishing.neighbours import Opened, Wanted
@@ -42,6 +42,7 @@ from raymesh.transport._publishing.wants import (
     want_into,
 )
 from raymesh.transport._values.packed import PackedValue
+from raymesh.transport._values.shared_targets import Overlaps
 
 _MAX_ATTEMPTS = 32
 """At one version. Each further one follows a loss, or a race with a neighbour."""
@@ -59,7 +60,7 @@ class Fetch:
     threads: int
     unreachable: set[str] = field(default_factory=set)
     incomplete: int = 0
-    target: tuple[Hashable, Layout, Irregular] | None = None
+    target: tuple[Hashable, Layout, Irregular, Overlaps] | None = None
     """Describes `into`, first by a name that is the same for the same layout."""
 
 
@@ -81,7 +82,7 @@ class Reader:
         name = (skeleton, digest_of(into.head[1]), tuple(into.regions))
         digest, layout = self._state.plans[fetch.call.key].targets.compute(name, describe)
         irregular = irregular_leaves(into)
-        fetch.target = (digest, irregular), layout, irregular
+        fetch.target = (digest, irregular, into.overlaps), layout, irregular, into.overlaps
 
     async def fetch(self, fetch: Fetch) -> tuple[Any, int]:
         state, call = self._state, fetch.call
@@ -166,14 +167,17 @@ class Reader:
             if rank in plan.taken:
                 await open_holding(rank, part.holding, catalog.sizes[rank])
         await copying
-        return Reading(version.number, catalog, wants, plan, opened, skeletons, fetch.threads)
+        reading = Reading(version.number, catalog, wants, plan, opened, skeletons, fetch.threads)
+        if wants.doubtful and fetch.into is not None:
+            await in_thread(functools.partial(check_ties, reading, fetch.into))
+        return reading
 
     def _wants(self, fetch: Fetch, catalog: Catalog, skeletons: tuple[int, ...]) -> Wants:
         if fetch.target is None:
             return want_everything(catalog, skeletons, self._device_type(fetch))
-        _, layout, irregular = fetch.target
+        _, layout, irregular, overlaps = fetch.target
         return want_into(
-            catalog, skeletons, layout, irregular, partial=fetch.partial, cast=fetch.cast
+            catalog, skeletons, layout, irregular, overlaps, partial=fetch.partial, cast=fetch.cast
         )
 
     async def _hold(self, fetch: Fetch, version: Version, share: KeptShare) -> Holding:

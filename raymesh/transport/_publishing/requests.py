@@ -3,8 +3,8 @@
 import io
 import pickle
 import zlib
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from raymesh.errors import RaymeshError
@@ -79,12 +79,35 @@ def distinct_skeletons(parts: Sequence[HasSkeleton]) -> dict[int, int]:
     return {rank: parts[rank].skeleton_size for rank in lowest.values()}
 
 
+class Comparison(NamedTuple):
+    """Tensors, or regions of them, that each of some ranks holds."""
+
+    ranks: tuple[int, ...]
+    names: tuple[str, ...]
+
+
+Samples = Mapping[int, bytes]
+"""One rank's digests for each comparison that it is in, by its number."""
+
+
 class Summary(NamedTuple):
     """Of layouts that make up a whole value."""
 
     nbytes: int
     owners: frozenset[int]
     """The ranks that are the lowest to hold some element."""
+    comparisons: tuple[Comparison, ...] = ()
+    probes: Mapping[int, Document] = {}
+    """By rank, where in its snapshot its samples lie."""
+
+
+class Proposed(NamedTuple):
+    are_new: bool
+    """Whether the layouts have yet to be checked, which every rank awaits with `Settle`."""
+    layouts: tuple[str, ...]
+    """Their digests, for rank 0, which checks them."""
+    probes: Document | None
+    """This rank's, from the summary of layouts that aren't new."""
 
 
 class Version(NamedTuple):
@@ -149,11 +172,19 @@ class Request(Generic[T]):
 
 
 @dataclass(frozen=True)
-class Propose(Request[tuple[str, ...] | None]):
-    """Waits for every rank's. Rank 0 gets the layouts' digests, unless they have been checked."""
+class Propose(Request[Proposed]):
+    """Waits for every rank's."""
 
     round: Round
     layout: Document
+
+
+@dataclass(frozen=True)
+class Settle(Request[Document | None]):
+    """Waits for every rank's, and gives this rank's probes from the summary that rank 0 brings."""
+
+    round: Round
+    summary: Summary | None
 
 
 @dataclass(frozen=True)
@@ -167,6 +198,7 @@ class Announce(Request[tuple[int, tuple[str, ...]]]):
     """From a member that publishes alone, which has proposed nothing."""
     transient: bool = False
     """Whether the key is to be unpublished and forgotten when its publisher goes."""
+    samples: Samples = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

@@ -250,6 +250,11 @@ def _check_dtype(dtype: Any) -> None:
     is_torch = isinstance(dtype, getattr(sys.modules.get("torch"), "dtype", ()))
     if dtype is not None and not (is_torch and dtype.is_floating_point):
         raise ConfigError(f"dtype is a floating-point torch dtype, not {dtype!r:.80}")
+    if dtype is not None and dtype.itemsize < 2:
+        raise ConfigError(
+            f"dtype={dtype} would round small weights to zero, since it applies no scale. "
+            "Quantize them first, and publish them with their scales"
+        )
 
 
 def _check_options(into: Any, **flags: bool) -> None:

@@ -1,7 +1,8 @@
 """What a reader wants of a version, as tiles in its own tensors. Pure."""
 
+import itertools
 import pickle
-from collections.abc import Set
+from collections.abc import Sequence, Set
 from typing import Any, NamedTuple
 
 from raymesh.errors import ConfigError
@@ -9,13 +10,22 @@ from raymesh.transport._publishing.catalog import (
     VERSION,
     Catalog,
     Listing,
+    Whole,
     has_elements,
     is_placeable,
 )
-from raymesh.transport._publishing.layout import UNNAMED, Layout, is_floating, itemsize_of
+from raymesh.transport._publishing.layout import (
+    UNNAMED,
+    Layout,
+    is_float8,
+    is_floating,
+    is_scale,
+    itemsize_of,
+)
 from raymesh.transport._values import tensors
 from raymesh.transport._values.outline import Place
 from raymesh.transport._values.packed import PackedValue
+from raymesh.transport._values.shared_targets import Filling, Overlaps, find_doubtful
 from raymesh.transport._values.staging import Staged
 from raymesh.transport._values.tensors import Spec
 from raymesh.transport._values.tiles import Tile, dense_strides, tiles_of, whole_runs
@@ -26,13 +36,15 @@ Irregular = tuple[tuple[int, tuple[int, ...], bool], ...]
 
 class Wants(NamedTuple):
     tiles: list[Tile]
-    """Each one's buffer is a leaf. The skeletons' buffers come after the leaves."""
+    """Their buffers are the leaves and then the skeletons. Trials count down from -1."""
     typed: dict[int, Any]
     """The source's dtype, for the leaves that a copy of bytes can't fill."""
     leaves: dict[str, int]
     """By path."""
     manifest: bytes = b""
     """That of the leaves to allocate, where there is no `into`."""
+    doubtful: Sequence[list[Filling]] = ()
+    """Where `into` ties what the source doesn't. Each path fills a trial first, in this order."""
 
 
 def irregular_leaves(into: PackedValue) -> Irregular:
@@ -68,6 +80,7 @@ def want_into(
     skeletons: tuple[int, ...],
     into: Layout,
     irregular: Irregular,
+    overlaps: Overlaps = (),
     *,
     partial: bool,
     cast: bool,
@@ -77,27 +90,44 @@ def want_into(
     places = into.outline.places
     _check_paths(catalog, into, partial, optional)
     wants = Wants([], {}, {})
-    filled: dict[int, tuple[Listing, Place]] = {}
+    strided = {leaf: facts for leaf, *facts in irregular}
+    chosen: dict[str, Listing] = {}
+    fillings = []
     for path, listing in catalog.listings.items():
         if (place := places.get(path)) is not None:
-            _check_fit(catalog, path, place, into.specs[place.leaf], cast)
+            spec = into.specs[place.leaf]
+            if path in catalog.exact and catalog.exact[path].spec.dtype == spec.dtype:
+                listing = catalog.exact[path]
+            _check_fit(
+                catalog.subject, catalog.wholes[listing.tensor], listing, path, place, spec, cast
+            )
             wants.leaves[path] = place.leaf
-            # Where `into` ties tensors, the last one wins, as with `load_state_dict`.
-            filled[into.aliases.get(place.leaf, place.leaf)] = listing, place
-    strided = {leaf: facts for leaf, *facts in irregular}
-    for listing, place in filled.values():
+            if has_elements(place, spec):
+                chosen[path] = listing
+                source = listing.tensor, place.region, spec.shape, spec.order, spec.dtype
+                fillings.append(Filling(path, place.leaf, source))
+    if cast:
+        _check_scales(catalog, into)
+
+    def want(path: str, buffer: int, strides: Any, plain: Any) -> None:
+        listing, place = chosen[path], places[path]
         spec = into.specs[place.leaf]
-        if has_elements(place, spec):
-            itemsize = itemsize_of(spec)
-            strides: Any = dense_strides(spec.shape, itemsize, spec.order)
-            strides, plain = strided.get(place.leaf, (strides, True))
-            region = None if listing.opaque else place.region
-            runs = region.runs if region else whole_runs(spec.shape)
-            wants.tiles.extend(tiles_of(listing.tensor, runs, 0, strides, itemsize, place.leaf))
-            if not plain or spec.dtype != listing.spec.dtype:
-                wants.typed[place.leaf] = listing.spec.dtype
+        region = None if listing.opaque else place.region
+        runs = region.runs if region else whole_runs(spec.shape)
+        wants.tiles.extend(tiles_of(listing.tensor, runs, 0, strides, itemsize_of(spec), buffer))
+        if not plain or spec.dtype != listing.spec.dtype:
+            wants.typed[buffer] = listing.spec.dtype
+
+    for path, leaf, _ in {into.aliases.get(f.leaf, f.leaf): f for f in fillings}.values():
+        spec = into.specs[leaf]
+        dense = dense_strides(spec.shape, itemsize_of(spec), spec.order)
+        want(path, leaf, *strided.get(leaf, (dense, True)))
+    doubtful = find_doubtful(fillings, into.aliases, overlaps)
+    for number, (path, leaf, _) in enumerate(itertools.chain(*doubtful), 1):
+        spec = into.specs[leaf]
+        want(path, -number, dense_strides(spec.shape, itemsize_of(spec)), True)
     _want_skeletons(wants, catalog, skeletons, len(into.specs))
-    return wants
+    return wants._replace(doubtful=doubtful)
 
 
 def _want_skeletons(wants: Wants, catalog: Catalog, parts: tuple[int, ...], first: int) -> None:
@@ -119,8 +149,27 @@ def _check_paths(catalog: Catalog, into: Layout, partial: bool, optional: Set[st
             raise _mismatch(f"{path} differs, and would give the wrapper's data another meaning")
 
 
-def _check_fit(catalog: Catalog, path: str, place: Place, spec: Spec, cast: bool) -> None:
-    listing, region, subject = catalog.listings[path], place.region, catalog.subject
+def _check_scales(catalog: Catalog, into: Layout) -> None:
+    """A cast out of float8 is exact, but its result still needs the scales."""
+    places = into.outline.places
+    scale = next((path for path in catalog.listings if is_scale(path) and path not in places), None)
+    for path, place in places.items() if scale else ():
+        listing = catalog.listings.get(path)
+        if (
+            listing
+            and is_float8(listing.spec.dtype)
+            and not is_float8(into.specs[place.leaf].dtype)
+        ):
+            raise _mismatch(
+                f"{path} is {listing.spec.dtype}, cast=True applies no scale, and `into` lacks "
+                f"{scale}. Fetch the scales too, or publish the weights before they are quantized"
+            )
+
+
+def _check_fit(
+    subject: str, whole: Whole, listing: Listing, path: str, place: Place, spec: Spec, cast: bool
+) -> None:
+    region = place.region
     if listing.opaque or not is_placeable(place, spec):
         if listing.opaque != region:
             odd = subject if listing.opaque else "`into`"
@@ -129,14 +178,19 @@ def _check_fit(catalog: Catalog, path: str, place: Place, spec: Spec, cast: bool
                 f"{listing.opaque or region}, where its placements put it"
             )
         region = None
-    have = listing.spec._replace(shape=catalog.wholes[listing.tensor].shape)
+    have = listing.spec._replace(shape=whole.shape)
     want = spec._replace(shape=region.shape) if region else spec
     alike = (have.kind == "array") == (want.kind == "array") and have.shape == want.shape
     if not alike or have.dtype != want.dtype:
         castable = alike and is_floating(have) and is_floating(want)
-        if not (castable and cast):
+        if not (castable and cast) or is_float8(want.dtype):
             piece = "a piece of " if region else ""
             hint = " (cast=True converts it)" if castable and subject == VERSION else ""
+            if hint and is_float8(want.dtype):
+                hint = (
+                    ". A cast applies no scale, and would round small weights to zero. Fetch it "
+                    "as it is, and quantize it then"
+                )
             raise _mismatch(f"at {path} {subject} has a {have} and `into` {piece}a {want}{hint}")
 
 

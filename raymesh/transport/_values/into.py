@@ -8,10 +8,17 @@ from raymesh.errors import ConfigError
 from raymesh.transport._memory.addresses import start_of_leaf
 from raymesh.transport._values import tensors
 from raymesh.transport._values.moves import make_moves, plan_moves
-from raymesh.transport._values.outline import outline_of
-from raymesh.transport._values.packed import Head, PackedValue, read_manifest
+from raymesh.transport._values.outline import Place, outline_of
+from raymesh.transport._values.packed import Head, Manifest, PackedValue, read_manifest
 from raymesh.transport._values.pieces import Region
-from raymesh.transport._values.staging import copy, readable
+from raymesh.transport._values.shared_targets import (
+    Filling,
+    Overlaps,
+    check_agreement,
+    find_doubtful,
+    trial_tensor,
+)
+from raymesh.transport._values.staging import Item, copy, readable
 from raymesh.transport._values.tensors import Spec
 from raymesh.transport._values.tiles import (
     Runs,
@@ -33,40 +40,50 @@ class _Pairing(NamedTuple):
     """Those that take a part of it, each with the message's region and its own."""
 
 
+class _Match(NamedTuple):
+    pairs: list[_Pairing]
+    doubtful: list[list[Filling]]
+    """Where `into` ties what the message doesn't, so that its bytes have to be compared."""
+    places: dict[str, tuple[Place, Place]]
+    """For those paths, the place in the message and that in `into`."""
+
+
 def match_into(head: Head, into: PackedValue) -> PackedValue:
     """The message's value over `into`'s leaves. Raises on a mismatch, writing nothing."""
-    if head == into.head and not into.manifest.aliases:
+    if head == into.head and not (into.manifest.aliases or into.overlaps):
         packed = PackedValue(head, into.leaves, into.items, into.events)
         packed.value = into.value
     else:
         small = len(head[0]) + len(into.head[0]) <= _CACHED_SKELETON
-        packed = _rearranged(head, into, (_cached_pairs if small else _pairs)(head, into.head))
+        match = (_cached_match if small else _match)(head, into.head, into.overlaps)
+        packed = _rearranged(head, into, match)
     packed.into = into
     return packed
 
 
-def _rearranged(head: Head, into: PackedValue, pairs: list[_Pairing]) -> PackedValue:
+def _rearranged(head: Head, into: PackedValue, match: _Match) -> PackedValue:
+    """A message that may turn out not to fit goes to spare memory first."""
     packed = PackedValue(head, [], [], into.events)
     extra_copies: list[Callable[[], None]] = []
     spares: list[Any] = []
-    for index, (spec, pairing) in enumerate(zip(packed.manifest.specs, pairs, strict=True)):
+    for index, (spec, pairing) in enumerate(zip(packed.manifest.specs, match.pairs, strict=True)):
         items = [
             into.items[target]
             if into.manifest.specs[target].order == spec.order
             else tensors.item_of(into.leaves[target], spec.order)
             for target in pairing.alike
         ]
+        if items and not match.doubtful:
+            packed.items.append(items[0])
+        else:
+            spares.append(tensors.empty(spec, "cpu", None))
+            packed.items.append(tensors.item_of(spares[-1]))
         if pairing.alike:
             packed.leaves.append(into.leaves[pairing.alike[0]])
+        elif pairing.smaller:
+            packed.leaves.append(into.leaves[pairing.smaller[0][0]])
         else:
-            spare = tensors.empty(spec, "cpu", None)
-            items = [tensors.item_of(spare)]
-            if pairing.smaller:
-                packed.leaves.append(into.leaves[pairing.smaller[0][0]])
-            else:
-                packed.leaves.append(tensors.restore_view(spare, spec, shared=False))
-            spares.append(spare)
-        packed.items.append(items[0])
+            packed.leaves.append(tensors.restore_view(spares[-1], spec, shared=False))
         filled = packed.items[packed.manifest.aliases.get(index, index)]
         for item in items if spec.nbytes else ():
             if item is not filled:
@@ -74,8 +91,27 @@ def _rearranged(head: Head, into: PackedValue, pairs: list[_Pairing]) -> PackedV
         for target, held, wanted in pairing.smaller:
             leaf = into.leaves[target]
             extra_copies.append(functools.partial(_copy_part, filled, spec, held, leaf, wanted))
+    if match.doubtful:
+        check = functools.partial(_check_ties, packed.manifest, packed.items, into, match)
+        extra_copies.insert(0, check)
     packed.extra_copies, packed.spares = extra_copies, spares
     return packed
+
+
+def _check_ties(message: Manifest, items: list[Item], into: PackedValue, match: _Match) -> None:
+    for doubtful in match.doubtful:
+        trials = [trial_tensor(into.manifest.specs[each.leaf]) for each in doubtful]
+        for filling, trial in zip(doubtful, trials, strict=True):
+            held, wanted = match.places[filling.path]
+            spec, filled = (
+                message.specs[held.leaf],
+                items[message.aliases.get(held.leaf, held.leaf)],
+            )
+            if wanted.region and held.region != wanted.region:
+                _copy_part(filled, spec, held.region, trial, wanted.region)
+            else:
+                copy([filled], [tensors.item_of(trial, spec.order)])
+        check_agreement(doubtful, into.leaves, trials)
 
 
 def _copy_part(filled: Any, spec: Spec, held: Region | None, leaf: Any, wanted: Region) -> None:
@@ -90,8 +126,9 @@ def _copy_part(filled: Any, spec: Spec, held: Region | None, leaf: Any, wanted: 
         make_moves(window, {0: start_of_leaf(flat)}, [start_of_leaf(leaf)], [leaf])
 
 
-def _pairs(message: Head, into: Head) -> list[_Pairing]:
-    (sent, sent_settings, _), (wanted, kept_settings, _) = map(outline_of, (message[0], into[0]))
+def _match(message: Head, into: Head, overlaps: Overlaps) -> _Match:
+    sent, sent_settings, *_ = outline_of(message[0])
+    wanted, kept_settings, *_ = outline_of(into[0])
     for path, place in sent.items():
         if path not in wanted and not place.in_attribute:
             raise _mismatch(f"the message has a tensor at {path}, and `into` has none")
@@ -107,10 +144,16 @@ def _pairs(message: Head, into: Head) -> list[_Pairing]:
                 f"{path} differs, and would give the wrapper's new data another meaning"
             )
     pairs = [_Pairing([], []) for _ in ours]
+    aliases = read_manifest(message[1]).aliases
+    fillings = []
     for path, place in sent.items():
         if (target := wanted.get(path)) is None:
             continue
         have, want = ours[place.leaf], theirs[target.leaf]
+        if want.nbytes:
+            is_bytewise = place.region == target.region and have.order == want.order
+            how = None if is_bytewise else (have, place.region, want, target.region)
+            fillings.append(Filling(path, target.leaf, (aliases.get(place.leaf, place.leaf), how)))
         if place.region == target.region:
             if target.leaf not in pairs[place.leaf].alike:
                 pairs[place.leaf].alike.append(target.leaf)
@@ -127,10 +170,12 @@ def _pairs(message: Head, into: Head) -> list[_Pairing]:
             raise _mismatch(
                 f"at {path} the message has a {have} and `into` a {theirs[target.leaf]}"
             )
-    return pairs
+    doubtful = find_doubtful(fillings, read_manifest(into[1]).aliases, overlaps)
+    places = {each.path: (sent[each.path], wanted[each.path]) for tie in doubtful for each in tie}
+    return _Match(pairs, doubtful, places)
 
 
-_cached_pairs = functools.lru_cache(maxsize=16)(_pairs)
+_cached_match = functools.lru_cache(maxsize=16)(_match)
 
 
 def _contains(held: Region | None, have: Spec, wanted: Region, want: Spec) -> bool:

@@ -39,9 +39,13 @@ class SkeletonFile(io.BytesIO):
         return super().write(buffer)
 
 
-def reduce_view(view: memoryview) -> tuple[Any, ...]:
-    """Pickle itself refuses a `memoryview`."""
-    memory = pickle.PickleBuffer(view) if view.c_contiguous else view.tobytes()
+def reduce_view(view: memoryview, *, in_place: bool) -> tuple[Any, ...]:
+    """Pickle refuses a `memoryview`, and cloudpickle turns it into `bytes`."""
+    memory: Any
+    if in_place and view.c_contiguous:
+        memory = pickle.PickleBuffer(view)
+    else:
+        memory = bytes(view) if view.readonly else bytearray(view)
     try:
         rebuild_view(memory, view.format, view.shape)
     except (TypeError, ValueError):

@@ -1,6 +1,7 @@
 """A value as a pickled skeleton plus the tensors and arrays in it, and how it is joined again."""
 
 import asyncio
+import copy
 import functools
 import io
 import pickle
@@ -14,8 +15,10 @@ from raymesh.transport._memory.addresses import start_of
 from raymesh.transport._memory.buffers import Pool
 from raymesh.transport._memory.devices import fence
 from raymesh.transport._memory.pins import Pin
-from raymesh.transport._values import pieces, tensor_kinds, tensors
+from raymesh.transport._values import fsdp, pieces, tensor_kinds, tensors
 from raymesh.transport._values.contents import contents
+from raymesh.transport._values.large_buffers import rebuild_view
+from raymesh.transport._values.shared_targets import Overlaps
 from raymesh.transport._values.slices import Slice, rebuild_slice
 from raymesh.transport._values.staging import Item, Staged
 from raymesh.transport._values.tensors import Spec
@@ -73,6 +76,14 @@ class PackedValue:
     wrappers: tensor_kinds.Wrappers | None = None
     starts: list[int] | None = None
     """The tensors' addresses, where splitting has looked them up."""
+    storages: Sequence[Any] = ()
+    """The tensors' storages, where splitting has looked them up."""
+    overlaps: Overlaps = ()
+    """The leaves of an `into` that share memory without being aliases."""
+    fsdp_groups: Sequence[Any] = ()
+    """The groups of FSDP2's parameters that have shards among the leaves of an `into`."""
+    refusal: ConfigError | None = None
+    """Why an `into` can't take the message, where only the message's bytes could show that."""
     is_simple = False
     """Whether it is an `into` that a message with the same head fills by plain copies alone."""
     pinned: Pin | None = None
@@ -95,9 +106,11 @@ class PackedValue:
     def pin(self, outcome: Future[Any]) -> None:
         """Keep the tensors' memory for a call that will go on after it has returned."""
         if self.starts is not None:
-            self.pinned = Pin(self.leaves, self.starts, outcome)
+            self.pinned = Pin(self.leaves, self.starts, outcome, self.storages)
         elif self.manifest.tensors:
-            self.pinned = Pin(pick(self.leaves, self.manifest.tensors), None, outcome)
+            self.pinned = Pin(
+                pick(self.leaves, self.manifest.tensors), None, outcome, self.storages
+            )
 
     def is_intact(self) -> bool:
         """Whether the tensors still have the pinned memory. If not, their call has failed."""
@@ -116,18 +129,27 @@ class PackedValue:
 
     def make_extra_copies(self) -> None:
         extra_copies, self.extra_copies = self.extra_copies, ()
-        for extra_copy in extra_copies:
-            extra_copy()
+        try:
+            for extra_copy in extra_copies:
+                extra_copy()
+        except (
+            ConfigError
+        ) as error:  # `open` raises it, which leaves the message for the next call.
+            self.refusal = ConfigError(f"{error}. Nothing was consumed.")
 
     def open(self) -> Any:
         """The value, once the carried items are filled."""
         self.make_extra_copies()
+        if self.refusal is not None:
+            raise copy.copy(self.refusal)
         if self.filling or self.into is not None:
             (self.into or self).mark_written()
         return self.join() if self.value is None else self.value
 
     def mark_written(self) -> None:
-        """Writes through pointers are invisible to autograd's check for in-place changes."""
+        """Tells autograd and FSDP2 of writes through pointers, which they can't see."""
+        if self.fsdp_groups:
+            fsdp.drop_copies_before_use(self.fsdp_groups)
         if self.manifest.tensors:
             tensors = pick(self.leaves, self.manifest.tensors)
             if self.wrappers:
@@ -245,7 +267,13 @@ def load_class(pickled: bytes) -> Any:
 
 
 # By name alone, so that a stored skeleton loads wherever the functions live.
-_REBUILDERS: list[Any] = [*tensor_kinds.REBUILDERS, *pieces.REBUILDERS, rebuild_slice, piece]
+_REBUILDERS: list[Any] = [
+    *tensor_kinds.REBUILDERS,
+    *pieces.REBUILDERS,
+    rebuild_slice,
+    rebuild_view,
+    piece,
+]
 _PARTS: dict[str, Callable[..., Any]] = {each.__name__: each for each in _REBUILDERS}
 
 

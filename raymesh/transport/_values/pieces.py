@@ -1,12 +1,15 @@
 """DTensors: which region of its whole each one holds, and how it is rebuilt in another process."""
 
 import copy
+import functools
+import math
 import pickle
 import sys
 from typing import Any, NamedTuple
 
 from raymesh._public_names import prints_as_its_base
 from raymesh.errors import ConfigError
+from raymesh.transport._values.fsdp_models import is_cut_by_fsdp
 
 _Runs = list[tuple[int, int]]
 """Indices along one axis, as (start, stop) in the order in which the piece holds them."""
@@ -38,6 +41,14 @@ class Region(NamedTuple):
         return " ".join([f"the piece [{', '.join(axes)}] of {list(self.shape)}", *self.terms])
 
 
+class _Cut(NamedTuple):
+    """What one axis of a device mesh takes: one of equal parts, from each of the stripes."""
+
+    part: int
+    parts: int
+    stripes: int
+
+
 def is_dtensor(value: Any) -> bool:
     kind = getattr(sys.modules.get("torch.distributed.tensor"), "DTensor", None)
     return kind is not None and isinstance(value, kind)
@@ -55,22 +66,18 @@ def region_of(tensor: Any) -> Region | None:
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         return Region(shape, ((),) * len(shape), (OUTSIDE,))
-    runs, terms = list(whole), []
+    cuts: list[list[_Cut]] = [[] for _ in shape]
+    terms = []
     for axis in _cutting_order(tensor):
         placement, count, index = tensor.placements[axis], mesh.size(axis), coordinate[axis]
         if count == 1 or placement.is_replicate():
             continue
         if type(placement).__name__ in ("Shard", "_StridedShard"):
             stripes = int(getattr(placement, "split_factor", 1))
-            runs[placement.dim] = _joined(
-                [
-                    run
-                    for stripe in range(stripes)
-                    for run in _chunk(_chunk(runs[placement.dim], stripe, stripes), index, count)
-                ]
-            )
+            cuts[placement.dim].append(_Cut(index, count, stripes))
         else:
             terms.append(f"{placement!r}, {index} of {count}")
+    runs = [_held(tensor, axis, whole[axis], cuts[axis]) for axis in range(len(shape))]
     if runs == whole and not terms and tensor._local_tensor.shape == shape:
         return None
     return Region(shape, tuple(map(tuple, runs)), tuple(terms))
@@ -186,9 +193,42 @@ def _cutting_order(tensor: Any) -> list[int]:
     return list(dict.fromkeys([*stated, *range(len(tensor.placements))]))
 
 
+def _held(tensor: Any, axis: int, whole: _Runs, cuts: list[_Cut]) -> _Runs:
+    """What the DTensor holds along one of its axes.
+
+    Torch has two meanings for `_StridedShard`. `distribute_tensor` takes a part of each stripe,
+    and then goes on cutting. FSDP2 says with it that the later axes of the mesh have cut first.
+    They differ if the parts are uneven, and then the shard's own length nearly always decides.
+    """
+    first, last = [], []
+    for position, cut in enumerate(cuts):
+        if 1 < cut.stripes == math.prod(later.parts for later in cuts[position + 1 :]):
+            last.append(cut._replace(stripes=1))
+        else:
+            first.append(cut)
+    as_stated = functools.reduce(_apply, cuts, whole)
+    as_fsdp = functools.reduce(_apply, first + last[::-1], whole) if last else as_stated
+    if as_fsdp == as_stated:
+        return as_stated
+    length = tensor._local_tensor.shape[axis : axis + 1]
+    fitting = [each for each in (as_stated, as_fsdp) if (_length(each),) == length]
+    if len(fitting) == 1:
+        return fitting[0]
+    return as_fsdp if is_cut_by_fsdp(tensor._spec) else as_stated
+
+
+def _apply(runs: _Runs, cut: _Cut) -> _Runs:
+    stripes = (_chunk(runs, stripe, cut.stripes) for stripe in range(cut.stripes))
+    return _joined([run for stripe in stripes for run in _chunk(stripe, cut.part, cut.parts)])
+
+
+def _length(runs: _Runs) -> int:
+    return sum(stop - start for start, stop in runs)
+
+
 def _chunk(runs: _Runs, index: int, count: int) -> _Runs:
     """One of `count` parts, sized as by `torch.chunk`: the last ones may be short or empty."""
-    size = -(-sum(stop - start for start, stop in runs) // count)
+    size = -(-_length(runs) // count)
     low, high = index * size, (index + 1) * size
     part = []
     for start, stop in runs:

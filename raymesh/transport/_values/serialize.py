@@ -7,11 +7,12 @@ repeats a storage for each view of it.
 import functools
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from raymesh.transport._memory.devices import accelerator_type, synchronize
 from raymesh.transport._values import tensor_kinds, tensors
+from raymesh.transport._values.large_buffers import reduce_view
 from raymesh.transport._values.packed import Head, Joiner, PackedValue, allocate, read_manifest
 from raymesh.transport._values.split import splitter_class
 from raymesh.transport._values.staging import copy, readable
@@ -52,6 +53,12 @@ def attachment(index: int) -> Any:
     raise pickle.UnpicklingError("a skeleton can't be read without its attachments")
 
 
+def _own_array(rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
+    """An array is its receiver's to write to, whatever memory the carrier has put it in."""
+    array = rebuild(*arguments)
+    return array if array.flags.writeable else array.copy(order="K")
+
+
 def byte_array(buffer: Any) -> Any:
     """Carriers move arrays without pickling their bytes."""
     import numpy
@@ -82,14 +89,20 @@ def serializer_class(base: Any) -> Any:
             self.attached = attached
             self.attachments: list[Any] = []
 
+        def reduce_view(self, view: memoryview) -> tuple[Any, ...]:
+            return reduce_view(view, in_place=False)  # A carrier's buffers arrive read-only.
+
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, self.attached):
                 self.attachments.append(value)
                 return attachment, (len(self.attachments) - 1,)
-            # Arrays pickle well, and so reach their readers without a copy. A class stays in the
-            # skeleton, where the attachments in its code are seen.
+            # Arrays pickle well, and so leave their sender without a copy.
+            if tensors.is_plain_array(value):
+                rebuild, arguments, *state = value.__reduce_ex__(5)
+                return (rebuild, arguments, *state) if state else (_own_array, (rebuild, arguments))
             if isinstance(value, tensors.array_types()):
                 return NotImplemented
+            # A class stays in the skeleton, where the attachments in its code are seen.
             if isinstance(value, type):
                 return self.fall_back(value)
             return tensor_kinds.reduce_overlapping(value) or super().reducer_override(value)

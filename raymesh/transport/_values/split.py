@@ -11,10 +11,11 @@ from raymesh.errors import ConfigError
 from raymesh.transport._memory.addresses import bare_view, start_of, start_of_leaf
 from raymesh.transport._memory.devices import fence
 from raymesh.transport._memory.pins import check_extents
-from raymesh.transport._values import pieces, tensor_kinds, tensors
+from raymesh.transport._values import fsdp, pieces, tensor_kinds, tensors
 from raymesh.transport._values.contents import contents, path_to
 from raymesh.transport._values.large_buffers import SkeletonFile, reduce_view
 from raymesh.transport._values.packed import PackedValue, leaf, load_class, piece
+from raymesh.transport._values.shared_targets import find_overlaps, may_overlap
 from raymesh.transport._values.slices import Slice, SliceError, open_slice, rebuild_slice, region_at
 from raymesh.transport._values.split_cache import SplitCache
 from raymesh.transport._values.staging import Item, Staged
@@ -28,9 +29,13 @@ def splitter(base: Any = pickle.Pickler, *, numbered: bool = False) -> Callable[
     """
     kind = _numbering(splitter_class(base)) if numbered else splitter_class(base)
 
-    def split(value: Any, filling: bool, message: bool) -> PackedValue:
+    def split(
+        value: Any, filling: bool, message: bool, copies: fsdp.GatheredCopies | None = None
+    ) -> PackedValue:
+        pickler = kind(filling, SkeletonFile() if message else io.BytesIO())
+        pickler.gathered_copies = copies
         try:
-            return kind(filling, SkeletonFile() if message else io.BytesIO()).split(value)  # type: ignore[no-any-return]
+            return pickler.split(value)  # type: ignore[no-any-return]
         except SliceError as error:
             where = path_to(value, error.piece).replace("value", "into" if filling else "value", 1)
             raise ConfigError(f"the Slice at {where} {error}") from None
@@ -51,6 +56,9 @@ def splitter_class(base: Any) -> Any:
 
     class Splitter(base):  # type: ignore[misc]
         fall_back = getattr(base, "reducer_override", lambda _self, _value: NotImplemented)
+        gathered_copies: fsdp.GatheredCopies | None = None
+        """For an `into`, in a process that has FSDP2 models."""
+        has_stand_ins = False
 
         def __init__(self, filling: bool, file: io.BytesIO, buffer_callback: Any = None) -> None:
             self.file = file
@@ -77,12 +85,23 @@ def splitter_class(base: Any) -> Any:
                 packed.buffers, self.file.buffers = self.file.buffers, []
             if self.wrappers is not None:
                 packed.filling, packed.wrappers = True, self.wrappers
+                all_are_plain = len(self.ends) == len(self.leaves)
+                if not all_are_plain or may_overlap(self.places, self.ends):
+                    packed.overlaps = find_overlaps(self.leaves, self.items, aliases)
+                if self.has_stand_ins:
+                    return packed
                 if not self.has_objects or _is_filled_in_place(value, packed):
                     packed.value = value
-                    packed.is_simple = not aliases and Staged not in map(type, self.items)
+                    is_tied = bool(aliases or packed.overlaps)
+                    packed.is_simple = not is_tied and Staged not in map(type, self.items)
             return packed
 
         def reducer_override(self, value: Any) -> Any:
+            if self.gathered_copies is not None and isinstance(value, self.tensor_types):
+                shard = self.gathered_copies.shard_for(value)
+                if shard is not None:
+                    self.has_stand_ins = True
+                    value = shard
             kind = type(value)
             if kind in self.tensor_types:
                 # A kind of host tensor seen before. This runs for each of thousands of tensors.
@@ -124,14 +143,21 @@ def splitter_class(base: Any) -> Any:
         def reduce_slice(self, view: Any, *where: tuple[int, ...]) -> tuple[Any, ...]:
             return rebuild_slice, (view, *where)
 
+        def reduce_view(self, view: memoryview) -> tuple[Any, ...]:
+            return reduce_view(view, in_place=True)
+
         def reduce_object(self, value: Any) -> Any:
             if isinstance(value, Slice):
                 view, *where = open_slice(value)
+                if self.gathered_copies is not None:
+                    self.gathered_copies.refuse(view)
                 if self.wrappers is not None:
                     self.wrappers[id(view)] = value
                 return self.reduce_slice(view, *where)
-            if type(value) is memoryview and isinstance(self.file, SkeletonFile):
-                return reduce_view(value)
+            if type(value) is memoryview:
+                if self.wrappers is not None:
+                    raise ConfigError("`into` can't fill a memoryview: give numpy.asarray(view)")
+                return self.reduce_view(value)
             if isinstance(value, type):
                 return self.reduce_class(value)
             if pieces.is_device_mesh(value):

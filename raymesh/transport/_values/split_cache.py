@@ -15,7 +15,9 @@ from raymesh.transport._memory import pins
 from raymesh.transport._memory.addresses import bare_views, starts_of_tensors
 from raymesh.transport._values.large_buffers import APART_FROM
 from raymesh.transport._values.packed import Head, PackedValue
+from raymesh.transport._values.shared_targets import may_overlap
 from raymesh.transport._values.staging import Item, Staged
+from raymesh.transport._values.targets import prepare_target
 from raymesh.transport._values.tensors import plain_tensor_types
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
@@ -39,14 +41,19 @@ class _Known:
 
 
 class SplitCache:
-    def __init__(self, split: Callable[[Any, bool, bool], PackedValue]) -> None:
+    def __init__(self, split: Callable[..., PackedValue]) -> None:
         self._split = split
         # Apart, since a member often sends and receives one structure, in different tensors.
         self._sent: dict[Any, list[_Known]] = {}
         self._filled: dict[Any, list[_Known]] = {}
 
     def __call__(self, value: Any, filling: bool = False, message: bool = False) -> PackedValue:
-        """With `message`, large buffers stay out of the skeleton."""
+        """`filling` is for an `into`. With `message`, large buffers stay out of the skeleton."""
+        if filling:
+            return prepare_target(value, self._recall, self._split)
+        return self._recall(value, False, message)
+
+    def _recall(self, value: Any, filling: bool, message: bool) -> PackedValue:
         if value is None:
             return _NONE
         kind = type(value)
@@ -58,7 +65,9 @@ class SplitCache:
         key, tensors, starts = found
         cache, resizes = self._filled if filling else self._sent, pins.resizes
         for index, known in enumerate(variants := cache.get(key, [])):
-            if known.is_alike(*tensors) and (current := _moved(known, tensors, starts, resizes)):
+            if known.is_alike(*tensors) and (
+                current := _moved(known, tensors, starts, resizes, filling)
+            ):
                 variants[index] = current
                 return _packed(value, tensors, current, filling)
         pins.watch_resizing()
@@ -109,7 +118,7 @@ def _remembered(
     leaves = packed.leaves
     if packed.buffers or len(leaves) != len(tensors) or not all(map(operator.is_, leaves, tensors)):
         return None
-    if Staged in map(type, packed.items):
+    if packed.overlaps or Staged in map(type, packed.items):
         return None
     try:  # torch.compile's own check, several times quicker than asking each tensor from Python.
         guards = sys.modules["torch"]._C._dynamo.guards.TensorGuards(
@@ -121,7 +130,9 @@ def _remembered(
     return _Known(packed.head, guards.check, tied, starts, resizes, packed.items)
 
 
-def _moved(known: _Known, tensors: list[Any], starts: list[int], resizes: int) -> _Known | None:
+def _moved(
+    known: _Known, tensors: list[Any], starts: list[int], resizes: int, filling: bool
+) -> _Known | None:
     """With the addresses that they have now. `None` if their ties may have changed."""
     if known.tied and len(set(map(id, tensors))) < len(tensors):
         return None
@@ -131,6 +142,8 @@ def _moved(known: _Known, tensors: list[Any], starts: list[int], resizes: int) -
     elif known.tied or len(set(starts)) < len(starts):
         return None
     ends = list(map(operator.add, starts, map(len, known.items)))
+    if filling and not known.tied and may_overlap(starts, ends):
+        return None
     pins.check_extents(tensors, ends)
     return _Known(known.head, known.is_alike, known.tied, starts, resizes, bare_views(starts, ends))
 

@@ -9,6 +9,7 @@ from raymesh.transport._memory.addresses import bare_view, start_of_leaf
 from raymesh.transport._memory.buffers import POOLED_FROM, Pool
 from raymesh.transport._memory.devices import check_device, own_device
 from raymesh.transport._memory.pins import check_storage
+from raymesh.transport._memory.protection import is_writable_array
 from raymesh.transport._values.staging import Item, Staged
 
 _tensor_types: tuple[type, ...] = ()
@@ -103,12 +104,17 @@ def is_plain_memory(leaf: Any) -> bool:
 
 
 def check_fillable(value: Any) -> None:
-    array = is_plain_array(value)
-    if array and not value.flags.writeable:
-        raise ConfigError("`into` holds a read-only array")
-    steps = zip(value.shape, value.strides if array else value.stride(), strict=True)
-    if math.prod(value.shape) and any(size > 1 and not stride for size, stride in steps):
-        raise ConfigError("`into` holds an expanded tensor, whose elements share memory")
+    if is_plain_array(value) and not is_writable_array(value):
+        raise ConfigError("`into` holds a read-only array. Give a copy of it")
+    if _in_order(value):
+        return
+    reach = value.itemsize
+    for stride, size in sorted(zip(map(abs, byte_strides(value)), value.shape, strict=True)):
+        if size > 1 and stride < reach:
+            raise ConfigError(
+                "`into` holds an expanded or unfolded tensor, whose elements share memory"
+            )
+        reach += (size - 1) * stride
 
 
 def empty(spec: Spec, device_type: str, pool: Pool | None) -> Any:

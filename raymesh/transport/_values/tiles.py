@@ -56,7 +56,7 @@ def cover(
         for holder, tile in held.get(want.tensor, ()):
             rest = []
             for box in missing:
-                if (common := _intersect(box, tile.box)) is None:
+                if (common := intersect(box, tile.box)) is None:
                     rest.append(box)
                 else:
                     overlaps.append(Overlap(holder, narrow(tile, common), narrow(want, common)))
@@ -110,7 +110,7 @@ def show(box: Box) -> str:
     return f"[{', '.join(f'{start}:{stop}' for start, stop in box)}]"
 
 
-def _intersect(one: Box, other: Box) -> Box | None:
+def intersect(one: Box, other: Box) -> Box | None:
     if one == other:
         return one
     common = tuple([(max(a[0], b[0]), min(a[1], b[1])) for a, b in zip(one, other, strict=True)])

@@ -109,18 +109,21 @@ def test_fsdp2_on_two_axes_with_uneven_shards(local_mesh, kind):
 
 
 @either_host
-def test_stages_hold_different_keys_and_the_lowest_rank_gives_what_several_hold(local_mesh, host):
+def test_stages_hold_different_keys_and_the_lowest_rank_gives_a_plain_value(local_mesh, host):
     stages, (reader,) = local_mesh.group("a", "c", "c"), local_mesh.group(host)
     values = [
         {"model": {"first": WHOLE, "shared": WHOLE + 1}, "step": 3, "loss": None},
-        {"model": {"shared": rows(0, 8), "last": rows(0, 5), "name": "x"}, "step": 4, "loss": {}},
-        {"model": {"last": rows(3, 8, -WHOLE)}},
+        {
+            "model": {"shared": rows(0, 8, WHOLE + 1), "last": rows(0, 5), "name": "x"},
+            "step": 4,
+            "loss": {},
+        },
+        {"model": {"last": rows(3, 8)}},
     ]
     publish_together(stages, "w", values)
     value = reader.fetch("w").result(WAIT).value
-    assert (value.pop("step"), value.pop("loss"), value["model"].pop("name")) == (3, None, "x")
-    last = torch.cat([WHOLE[:5], -WHOLE[5:]])
-    assert_same_pieces(value["model"], {"first": WHOLE, "shared": WHOLE + 1, "last": last})
+    assert (value.pop("step"), value.pop("loss"), value["model"].pop("name")) == (3, {}, "x")
+    assert_same_pieces(value["model"], {"first": WHOLE, "shared": WHOLE + 1, "last": WHOLE})
 
 
 @either_host
