@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy
 import pytest
+import ray
 from waiting import WAIT, until
 
 import raymesh
@@ -209,6 +210,21 @@ def test_tensors_arrive_as_in_a_message_and_freed_ones_are_refused(group, key):
             pending.result()
 
     group[2].call(round_trip).result(WAIT)
+
+
+def test_an_argument_can_be_filled_and_a_tensor_in_rays_object_store_cant(group, key):
+    def fill(_, argument, stored):
+        import torch
+
+        me = raymesh.context()
+        me.publish(key, torch.ones(LARGE, dtype=torch.float64)).result()
+        me.fetch(key, into=torch.from_numpy(argument)).result()
+        with pytest.raises(ConfigError, match="read-only"):
+            me.fetch(key, into=torch.from_numpy(ray.get(stored)))
+        return argument.min(), ray.get(stored).max()
+
+    zeros = numpy.zeros(LARGE)
+    assert group[2].call(fill, zeros, ray.put(zeros)).result(WAIT) == (1, 0)
 
 
 def test_a_lost_publisher_fails_fetches_until_its_group_is_refreshed_or_closed(mesh, group, key):

@@ -1,11 +1,14 @@
 """Finds out whether memory may be written, since a write by address would crash or corrupt."""
 
 import ctypes
+import functools
 import mmap
 import operator
+import re
 import struct
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from raymesh._libc import libc
 from raymesh.transport._memory.addresses import bare_view, start_of
@@ -15,6 +18,13 @@ POPULATE_WRITE = 23
 _IS_RESIZABLE = operator.methodcaller("resizable")
 _BYTES_HEADER = struct.Struct("Pnn")
 """What lies before the data of a `bytes` object: its type, its size, and -1 for a hash."""
+_OBJECT_STORE = re.compile(rb"/plasma\w{6} \(deleted\)$")
+
+
+class _Mapping(NamedTuple):
+    span: range
+    is_writable: bool
+    is_object_store: bool
 
 
 def are_writable(storages: list[Any]) -> bool:
@@ -38,18 +48,31 @@ def _is_writable(start: int, nbytes: int) -> bool:
         return True
     if _starts_bytes_object(start, nbytes):
         return False
-    pages = {address - address % mmap.PAGESIZE for address in (start, start + nbytes - 1)}
-    if not any(
-        libc.madvise(ctypes.c_void_p(page), ctypes.c_size_t(1), POPULATE_WRITE) for page in pages
-    ):
+    end = start + nbytes
+    may_be_stored = any(start in store for store in _object_stores())
+    if not may_be_stored and _takes_writes(start) and _takes_writes(end - 1):
         return True
-    # The kernel also refuses that for a driver's pinned memory, and before Linux 5.14 for any.
+    # The kernel also refuses the quick test for a driver's pinned memory, and before Linux 5.14.
+    overlapping = (each for each in _mappings() if each.span.start < end and start < each.span.stop)
+    return all(each.is_writable and not each.is_object_store for each in overlapping)
+
+
+def _takes_writes(address: int) -> bool:
+    page = ctypes.c_void_p(address - address % mmap.PAGESIZE)
+    return not libc.madvise(page, ctypes.c_size_t(1), POPULATE_WRITE)
+
+
+def _mappings() -> Iterator[_Mapping]:
     for line in Path("/proc/self/maps").read_bytes().splitlines():
-        span, permissions, _ = line.split(maxsplit=2)
+        span, permissions, rest = line.split(maxsplit=2)
         low, high = (int(each, 16) for each in span.split(b"-"))
-        if low < start + nbytes and start < high and b"w" not in permissions:
-            return False
-    return True
+        yield _Mapping(range(low, high), b"w" in permissions, bool(_OBJECT_STORE.search(rest)))
+
+
+@functools.cache
+def _object_stores() -> list[range]:
+    """A worker maps Ray's store as it starts. A write there would change an object for everyone."""
+    return [each.span for each in _mappings() if each.is_object_store]
 
 
 def _starts_bytes_object(start: int, nbytes: int) -> bool:

@@ -22,6 +22,7 @@ _WHOLE_UP_TO = 64 * 1024
 _SAMPLED = 512
 _DIGEST = 8
 _GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
+_QUICK_DTYPES = {1: "u1", 2: "u2", 4: "u4", 8: "u8"}
 _RUNNING_STATISTIC = re.compile(r"running_(mean|var)('\])?$")
 
 _Holders = dict[int, Tile]
@@ -86,7 +87,7 @@ def _held_twice(whole: Whole, boxes: Mapping[Box, _Holders]) -> Iterator[_Holder
 
 
 def _sample(start: int, view: View) -> bytes:
-    elements = array_at(start, view)
+    elements = array_at(start, view, _QUICK_DTYPES.get(view.run))
     if view.nbytes > _WHOLE_UP_TO:
         elements = elements[_positions(view.shape)]
     return bytes(elements.tobytes())

@@ -295,9 +295,8 @@ class Directory:
             layouts = [self._intern(first.layout)]
             arrangement = key.arrangement_like(layouts, together=False)
         if arrangement is None:
-            arrangement = Arrangement(
-                layouts, together, first.summary or meeting.results[_SETTLING]
-            )
+            summary = first.summary or meeting.results[_SETTLING]
+            arrangement = Arrangement(layouts, together, summary)
         compare(key.name, arrangement.summary.comparisons, [each.samples for each in arrivals])
         needed = arrangement.summary.owners.union(requests.distinct_skeletons(parts))
         if key.newest:

@@ -110,6 +110,7 @@ class KeyRecord:
                 self.wake()
 
     def on_closed(self, group: str, reason: str) -> None:
+        self.replaced |= self.loss is not None and self.loss.group == group
         if self.newest and self.newest.publisher.group == group:
             self.loss = self.loss or self._gone(self.newest, self.newest.publisher, reason)
             self.replaced = True

@@ -30,7 +30,7 @@ def parameter_groups() -> list[Any]:
     groups: dict[Any, None] = {}
     for reference in list(registry.data.values()):  # Another thread may be adding a model.
         if isinstance(state := reference(), kind):
-            # Before torch 2.12, a module has one group at most.
+            # In older versions of torch, a module has one group at most.
             own = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
             groups |= dict.fromkeys(filter(None, own))
     return list(groups)

@@ -108,9 +108,8 @@ class PackedValue:
         if self.starts is not None:
             self.pinned = Pin(self.leaves, self.starts, outcome, self.storages)
         elif self.manifest.tensors:
-            self.pinned = Pin(
-                pick(self.leaves, self.manifest.tensors), None, outcome, self.storages
-            )
+            own = pick(self.leaves, self.manifest.tensors)
+            self.pinned = Pin(own, None, outcome, self.storages)
 
     def is_intact(self) -> bool:
         """Whether the tensors still have the pinned memory. If not, their call has failed."""
@@ -132,9 +131,8 @@ class PackedValue:
         try:
             for extra_copy in extra_copies:
                 extra_copy()
-        except (
-            ConfigError
-        ) as error:  # `open` raises it, which leaves the message for the next call.
+        except ConfigError as error:
+            # `open` raises it, which leaves the message for the next call.
             self.refusal = ConfigError(f"{error}. Nothing was consumed.")
 
     def open(self) -> Any:

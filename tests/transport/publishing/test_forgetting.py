@@ -68,12 +68,13 @@ def test_a_version_that_nobody_holds_keeps_only_its_loss(local_mesh):
     source.publish("w", numpy.ones(LARGE)).result(WAIT)
     reader.fetch("w").result(WAIT)
     local_mesh.lose(source)
-    local_mesh.run(lambda: local_mesh.directory.on_closed(source.address.group, "closed"))
     until(lambda: records(local_mesh) and not local_mesh.directory._documents)
+    local_mesh.run(lambda: local_mesh.directory.on_closed(source.address.group, "closed"))
     assert not planned([reader])
     with pytest.raises(MemberLostError, match="version 1 of 'w'"):
         reader.fetch("w").result(WAIT)
     waiting = reader.fetch("w", min_version=2)
+    until(lambda: local_mesh.directory._keys["w"].waiting or waiting.done())
     reader.publish("w", "again").result(WAIT)
     assert waiting.result(WAIT).value == "again"
 
