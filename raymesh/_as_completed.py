@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from typing import Any, Generic, TypeVar
 
 from raymesh._event_loop import refuse_to_block
-from raymesh._future import Future, finish, remove_done_callback
+from raymesh._future import Future, finish
 from raymesh.errors import ConfigError
 
 T = TypeVar("T")
@@ -49,7 +49,7 @@ class Completions(Generic[T]):
         self._count, self._timeout, self._began = len(self._left), timeout, time.monotonic()
         self._ended = _Ended()
         for future in self._left:
-            future.add_done_callback(self._ended)
+            future._notify(self._ended)  # noqa: SLF001
 
     def __iter__(self) -> "Completions[T]":
         return self
@@ -84,7 +84,7 @@ class Completions(Generic[T]):
 
     def __del__(self) -> None:
         for future in self._left:
-            remove_done_callback(future, self._ended)
+            future._stop_notifying(self._ended)  # noqa: SLF001
 
     def _expect(self) -> Future[None] | None:
         """What to wait for, unless a future has ended already."""
@@ -93,11 +93,14 @@ class Completions(Generic[T]):
 
     def _pop(self) -> Future[T]:
         del self._left[future := self._ended.popleft()]
+        future.done()  # A `recv` then counts as seen.
         return future
 
     def _seconds_left(self) -> float | None:
         return None if self._timeout is None else self._began + self._timeout - time.monotonic()
 
     def _overdue(self) -> TimeoutError:
+        for future in self._left:
+            future._note_timeout()  # noqa: SLF001
         left = f"{len(self._left)} of {self._count} futures"
         return TimeoutError(f"{left} didn't end in {self._timeout:g} s, and go on")

@@ -3,32 +3,22 @@
 import asyncio
 import concurrent.futures
 import contextlib
-import functools
 import itertools
-import os
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable, Coroutine, Generator, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
-from raymesh import _fork
+from raymesh import _fork, _reports
 from raymesh._event_loop import on_loop, refuse_to_block, running_loop, wake
 from raymesh._log import Log
 from raymesh._public_names import public
+from raymesh._reports import Phrase, start_reporting, text_of, waits
 
 T = TypeVar("T")
 
-LONG_WAIT = 30.0
-_REPORT_INTERVAL = 1.0
-
 _PENDING, _FINISHED, _FAILED, _CANCELLED = "pending", "finished", "failed", "cancelled"
 _lock = threading.RLock()  # Reentrant, because a finalizer may settle a future at any point.
-_waits: dict["Future[Any]", tuple[float, float] | None] = {}
-"""The pending futures to report: since when each is known, and how long until its next report."""
-
-Phrase = str | tuple[Any, ...]
-"""Text, or a format string and its arguments, which is cheaper where it is rarely read."""
 
 
 @public
@@ -40,7 +30,7 @@ class Future(Coroutine[Any, Any, T]):
     _retrieved = False
     _undo: Callable[[T], object] | None = None
     """Takes back a result whose await was cancelled before it could deliver it."""
-    _undo_on: asyncio.AbstractEventLoop | None = None
+    _is_unattended = False
     _before_end: Callable[[], object] | None = None
     _before_wait: "Callable[[Future[Any]], object] | None" = None
 
@@ -49,8 +39,8 @@ class Future(Coroutine[Any, Any, T]):
         self._waiting_for, self._log = waiting_for, log
         self._depth = _fork.depth
         if waiting_for is not None:
-            _waits[self] = None
-            _start_wait_reporter()
+            waits[self] = [waiting_for, log]
+            start_reporting()
 
     def result(self, timeout: float | None = None) -> T:
         """Block until the operation ends. A time-out leaves it running; Ctrl-C cancels it."""
@@ -110,7 +100,7 @@ class Future(Coroutine[Any, Any, T]):
 
     def __repr__(self) -> str:
         if self._state is _PENDING and self._waiting_for:
-            return f"<Future waiting for {_text(self._waiting_for)}>"
+            return f"<Future waiting for {text_of(self._waiting_for)}>"
         return f"<Future {self._state}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -118,10 +108,18 @@ class Future(Coroutine[Any, Any, T]):
 
     def __del__(self) -> None:
         if self._state is _FAILED and not self._retrieved:
-            (self._log or Log()).warning("a failure was never retrieved", error=str(self._outcome))
-        elif self._undo_on and self._undo and not self._retrieved and self._depth == _fork.depth:
-            with contextlib.suppress(RuntimeError):  # Not here, in the middle of anything.
-                self._undo_on.call_soon_threadsafe(self._undo, self._outcome)
+            _reports.reporter.report_failure(self._log, self._outcome, time.monotonic())
+
+    # `as_completed` uses the next three, which the future of a `recv` or `take` overrides.
+
+    def _notify(self, callback: Callable[["Future[T]"], object]) -> None:
+        self.add_done_callback(callback)
+
+    def _stop_notifying(self, callback: Callable[["Future[T]"], object]) -> None:
+        remove_done_callback(self, callback)
+
+    def _note_timeout(self) -> None:
+        pass
 
     def _wait(self, method: str, timeout: float | None) -> None:
         if self._state is _PENDING:
@@ -134,14 +132,15 @@ class Future(Coroutine[Any, Any, T]):
             raise concurrent.futures.CancelledError
 
     def _settle(self, state: str, outcome: Any, first: Callable[[], object] | None = None) -> bool:
-        if self._before_end is not None:
-            self._before_end()
+        if (before := self._before_end) is not None:
+            before()
+            self._before_end = None  # A cycle through it would delay the result's release.
         with _lock:
             if self._state is not _PENDING:
                 return False
             self._outcome, self._state = outcome, state
             callbacks, self._callbacks = self._callbacks, []
-            _waits.pop(self, None)
+            waits.pop(self, None)
         if first is not None:
             first()
         for callback in callbacks:
@@ -233,9 +232,27 @@ def try_to_deliver(
     return False
 
 
-def undo_if_dropped(future: Future[Any], loop: asyncio.AbstractEventLoop) -> None:
-    """A result that nobody has asked for, and nobody can any more, is taken back too."""
-    future._undo_on = loop
+def abandon(future: Future[Any]) -> None:
+    """Cancel it, or have its result taken back if nobody has asked for that."""
+    future._abandon()
+
+
+def is_retrieved(future: Future[Any]) -> bool:
+    return future._retrieved
+
+
+def keep_result(future: Future[Any]) -> None:
+    """Its result counts as seen, and is never taken back."""
+    future._undo = None
+
+
+def set_unattended(future: Future[Any], is_unattended: bool) -> None:
+    """An unattended future has timed out, so its result may be taken back much later."""
+    future._is_unattended = is_unattended
+
+
+def is_unattended(future: Future[Any]) -> bool:
+    return future._is_unattended
 
 
 def before_end(future: Future[Any], callback: Callable[[], object]) -> None:
@@ -277,8 +294,8 @@ def watch(future: Future[T], waiting_for: Phrase, log: Log) -> Future[T]:
     with _lock:
         future._waiting_for, future._log, future._retrieved = waiting_for, log, False
         if future._state is _PENDING:
-            _waits[future] = None
-    _start_wait_reporter()
+            waits[future] = [waiting_for, log]
+    start_reporting()
     return future
 
 
@@ -341,41 +358,9 @@ def waiting(what: str, log: Log) -> Iterator[None]:
         wait.cancel()
 
 
-def report_long_waits(now: float) -> None:
-    """Log each wait at `LONG_WAIT`, and again whenever its length has doubled."""
-    overdue: Counter[tuple[Log | None, str | None]] = Counter()
-    longest = 0.0
-    with _lock:
-        for future, seen in _waits.copy().items():
-            since, next_report = _waits[future] = seen or (now - _REPORT_INTERVAL, LONG_WAIT)
-            if now - since >= next_report:
-                _waits[future] = (since, 2 * (now - since))
-                overdue[future._log, _text(future._waiting_for or "")] += 1
-                longest = max(longest, now - since)
-    for (log, what), count in overdue.items():
-        (log or Log()).warning("still waiting", on=what, waits=count, seconds=round(longest))
-
-
-def _text(phrase: Phrase) -> str:
-    return phrase if isinstance(phrase, str) else str(phrase[0]).format(*phrase[1:])
-
-
-@functools.cache
-def _start_wait_reporter() -> None:
-    # A thread, so that waits are also reported while a loop is blocked.
-    def report_forever() -> None:
-        while True:
-            time.sleep(_REPORT_INTERVAL)
-            report_long_waits(time.monotonic())
-
-    threading.Thread(target=report_forever, name="raymesh-waits", daemon=True).start()
-
-
 def _after_fork() -> None:
     global _lock
     _lock = threading.RLock()  # Another thread may have held it.
-    _waits.clear()
-    _start_wait_reporter.cache_clear()
 
 
-os.register_at_fork(after_in_child=_after_fork)
+_fork.after_fork(_after_fork)

@@ -2,15 +2,18 @@ import asyncio
 import concurrent.futures
 import gc
 import pickle
+import re
 import threading
 import time
 
 import pytest
 
 import raymesh
+from raymesh import _future, _reports
 from raymesh._driver.loop import driver_tasks
-from raymesh._future import Future, all_of, fail, finish, report_long_waits
+from raymesh._future import Future, all_of, fail, finish
 from raymesh._log import Log
+from raymesh._reports import Reporter
 
 
 def forever():
@@ -108,7 +111,9 @@ def test_all_of_finishes_with_the_last_and_fails_with_the_first():
     assert first.cancelled()
 
 
-def test_only_a_failure_that_nobody_retrieves_is_logged(caplog):
+def test_only_a_failure_that_nobody_retrieves_is_logged(caplog, monkeypatch):
+    gc.collect()
+    monkeypatch.setattr(_reports, "reporter", Reporter())
     seen, unseen = Future(), Future()
     fail(seen, KeyError("seen"))
     fail(unseen, KeyError("overlooked"))
@@ -121,11 +126,35 @@ def test_only_a_failure_that_nobody_retrieves_is_logged(caplog):
 
 def test_a_long_wait_says_who_waits_for_whom(caplog):
     future = Future("a message from rank 3", Log(group="readers", rank=1))
-    for later in (0, 28, 31, 40):
-        report_long_waits(time.monotonic() + later)
+    reporter = Reporter()
+    for later in (0, 28, 31, 45):
+        reporter.report_waits(time.monotonic() + later)
     future.cancel()
     (line,) = [message for message in caplog.messages if "from rank 3" in message]
     assert "group='readers' rank=1" in line
+
+
+@pytest.mark.parametrize("phrase", [lambda n: f"key {n}", lambda n: ("tag {}", n)])
+def test_thousands_of_waits_are_all_counted_in_few_lines(caplog, monkeypatch, phrase):
+    monkeypatch.setattr(_future, "waits", waits := {})
+    reporter, log, futures = Reporter(), Log(), []
+    for second in range(300):
+        futures += [Future(phrase(100 * second + n), log) for n in range(100 * (second < 20))]
+        with monkeypatch.context() as patch:
+            patch.setattr(_reports, "waits", waits)
+            reporter.report_waits(second)
+        if second == 55:
+            counts = [int(re.search(r"waits=(\d+)", line)[1]) for line in caplog.messages]
+            assert sum(counts) == len(futures)
+    assert len(caplog.messages) <= 9 * 300 / 10
+
+
+def test_thousands_of_unretrieved_failures_are_counted_in_few_lines(caplog):
+    reporter = Reporter()
+    for number in range(5000):
+        reporter.report_failure(None, KeyError(number), now=0)
+    reporter.end_period(now=60)
+    assert len(caplog.messages) == 9 and "count=4992" in caplog.messages[-1]
 
 
 def test_errors_survive_pickling():

@@ -63,8 +63,6 @@ def test_rays_complaint_about_a_runtime_env_loses_its_secrets(monkeypatch):
     monkeypatch.setattr(
         ray, "init", lambda _address, runtime_env: ray.runtime_env.RuntimeEnv(**runtime_env)
     )
-    with pytest.raises(
-        raymesh.ConfigError, match=r"didn't start.*\*@127.0.0.1/a.zip"
-    ) as caught:
+    with pytest.raises(raymesh.ConfigError, match=r"didn't start.*\*@127.0.0.1/a.zip") as caught:
         raymesh.start(runtime_env={"working_dir": f"nope://id:{SECRET}@127.0.0.1/a.zip"})
     assert SECRET not in printed(caught)

@@ -163,6 +163,9 @@ class Coordinator:
     async def leave_rendezvous(self, ticket: str) -> None:
         self._step(events.RendezvousLeft(ticket))
 
+    async def has_puts(self, member_id: str) -> bool:
+        return self._state.queues.has_puts(member_id)
+
     async def queue_address(self) -> Address:
         self._queues = self._queues or QueueEndpoint(self._secret, self._log, self._step)
         return self._queues.address

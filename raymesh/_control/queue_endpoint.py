@@ -38,7 +38,7 @@ class QueueEndpoint(Service):
 
     def on_message(self, peer: Any, message: object) -> None:
         if isinstance(message, ToMatcher):
-            self._report(QueueRequest(peer.address.id, message))
+            self._report(QueueRequest(peer.address, message))
 
     def tell(self, instruction: TellMember) -> None:
         self._endpoint.peer(instruction.member).post(instruction.message)

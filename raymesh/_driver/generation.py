@@ -58,16 +58,19 @@ class Generation:
             for callee, packed in zip(self._callees, itertools.cycle(packs))
         ]
         futures = [future for future, _ in calls]
-        finished, failed = itertools.count(1), itertools.count()
+        finished, failed, abandoned = itertools.count(1), itertools.count(), itertools.count()
+
+        def abandon(error: RaymeshError | None) -> None:
+            """Ranks may be waiting for one that has failed, or hold its messages."""
+            if self._group_failure() is None and not next(abandoned):
+                for callee, (_, number) in zip(self._callees, calls, strict=True):
+                    callee.abandon(number, shared, error)
 
         async def fail_all(error: RaymeshError) -> None:
             error = self._group_failure() or await first_cause(error, self.actors, loss_timeout)
             error = self._session.failure or error
+            abandon(error)  # First, since the caller may try again at once.
             fail(outcome, error)
-            # The others may be waiting for the one that failed.
-            for callee, (_, number) in zip(self._callees, calls, strict=True):
-                if self._group_failure() is None:
-                    callee.interrupt(number, error)
 
         def on_failure(error: RaymeshError) -> None:
             # Closing the group ends `fail_all`, and the call must fail all the same.
@@ -90,6 +93,7 @@ class Generation:
         def on_end(_: object) -> None:
             self._calls.discard(outcome)
             if outcome.cancelled():
+                abandon(None)
                 for future in futures:
                     future.cancel()
 

@@ -16,6 +16,7 @@ from raymesh import _fork
 from raymesh import _messages as messages
 from raymesh._control.coordinator import Coordinator
 from raymesh._control.core.nodes import HEAD
+from raymesh._driver.heir import Heir
 from raymesh._driver.loop import driver_tasks
 from raymesh._future import Future, fail, waiting
 from raymesh._log import Log
@@ -58,6 +59,9 @@ class Session:
         self.lease_holders: dict[str, LeaseHolder] = {}
         self.failure: RaymeshError | None = None
         self.depth = _fork.depth
+        self.is_shared = shared
+        """Whether other drivers' groups may outlast this one's."""
+        self._heir: Heir | None = None
         self._renewed_at = 0.0
         self._connection = _connection()
         self._attach(shared)
@@ -90,6 +94,11 @@ class Session:
             fail(future, self.failure)
             return future
         return self._operations.launch(work, future, undo)
+
+    def heir(self) -> Heir:
+        """Call this on the loop. Most drivers never need one, and so listen on no port."""
+        self._heir = self._heir or Heir(self.id, self.coordinator, self.secret, self.log)
+        return self._heir
 
     def renew(self) -> None:
         self._renewed_at = time.monotonic()
@@ -202,6 +211,8 @@ class Session:
             elif isinstance(event, messages.Loss):
                 for holder in self.lease_holders.values():
                     holder.on_loss(event)
+                if self._heir is not None:
+                    self._heir.on_loss(event)
                 for member_id, reason in event.reasons.items():
                     declare_lost(member_id, reason, planned=event.planned)
 
@@ -211,6 +222,8 @@ class Session:
         async with anyio.create_task_group() as closing:
             for holder in list(self.lease_holders.values()):
                 closing.start_soon(holder.close, self.failure)
+        if self._heir is not None:
+            self._heir.close()
 
 
 def _connection() -> tuple[str, str] | None:

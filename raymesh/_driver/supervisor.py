@@ -13,6 +13,7 @@ import anyio
 
 from raymesh import _messages as messages
 from raymesh._accelerators import check_bindings
+from raymesh._driver.departures import see_off
 from raymesh._driver.generation import Generation
 from raymesh._driver.member_actor import (
     LOSS_TIMEOUT,
@@ -38,6 +39,8 @@ from raymesh._tasks import TaskOwner
 from raymesh.errors import CapacityError, ConfigError, MemberLostError, RaymeshError
 
 _MAX_FAILED_STARTS = 3
+_LEAVING_SECONDS = 5.0
+"""The end of the grace period, in which a member that is still there hands its values over."""
 
 
 class HeldState(Protocol):
@@ -64,6 +67,8 @@ class GroupSupervisor:
         self._lease = secrets.token_hex(8)
         self._offer = messages.SlotOffer(self._lease, (), None)
         self._joiners: list[MemberActor] = []
+        self._notices: dict[MemberActor, Future[None]] = {}
+        """Maps each member whose slot was taken back to the task that ends it in time."""
         self._join_error: RaymeshError | None = None
         self._failed_starts = 0
         self._number = 0
@@ -165,6 +170,7 @@ class GroupSupervisor:
             self.scale = dataclasses.replace(self.scale, tpu=offer.tpu)
             self._spec = dataclasses.replace(self._spec, scale=self.scale)
         self._offer = offer
+        self._note_notices()
         self._reconcile()
 
     def on_loss(self, loss: messages.Loss) -> None:
@@ -181,6 +187,8 @@ class GroupSupervisor:
 
     async def _close(self, failure: RaymeshError | None) -> None:
         actors = self.actors + self._joiners
+        if self.session.connected:
+            await see_off(actors, self.session, whole_group=True)
         for actor in actors:
             actor.lose("its group was closed", planned=True, failure=failure)
         self._changed.set()
@@ -360,9 +368,7 @@ class GroupSupervisor:
             await self._hand_over(leavers, actors)
             if actors != self._next_actors():
                 return None
-        for actor in leavers:
-            if not actor.lost:
-                actor.lose("its group shrank", planned=True)
+        await self._let_go(leavers, "its group shrank")
         self.actors = actors
         self._joiners = [actor for actor in self._joiners if actor not in actors]
         self._number += 1
@@ -379,6 +385,28 @@ class GroupSupervisor:
                     self.log.warning("replacing a member that failed to go on", error=str(error))
                     actor.lose(f"it failed to enter generation {self._number}")
         return None if any(actor.lost for actor in actors) else self._make_current(actors, roster)
+
+    async def _let_go(self, leavers: list[MemberActor], reason: str) -> None:
+        await see_off(leavers, self.session, whole_group=False)
+        for actor in leavers:
+            if not actor.lost:
+                actor.lose(reason, planned=True)
+
+    async def _leave_before_grace_ends(self, actor: MemberActor) -> None:
+        """Without a safe point, the coordinator would end this member with all that it holds."""
+        await anyio.sleep(self.scale.grace - min(self.scale.grace / 4, _LEAVING_SECONDS))
+        reason = "another group took its resources after the grace period"
+        await shield(self._tasks.start(self._let_go([actor], reason)))
+
+    def _note_notices(self) -> None:
+        offered = {slot.id for slot in self._offer.slots + self._offer.standby}
+        on_notice = {actor for actor in self.actors if actor.slot.id not in offered}
+        if self._offer.draining:  # The node's deadline applies then, and not the grace.
+            on_notice.clear()
+        for actor in self._notices.keys() - on_notice:
+            self._notices.pop(actor).cancel()
+        for actor in on_notice - self._notices.keys():
+            self._notices[actor] = self._tasks.start(self._leave_before_grace_ends(actor))
 
     async def _hand_over(self, leavers: list[MemberActor], keepers: list[MemberActor]) -> None:
         if self.held is not None:

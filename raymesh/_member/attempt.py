@@ -10,7 +10,7 @@ from raymesh._event_loop import on_loop
 from raymesh._future import Future, finish
 from raymesh._log import Log
 from raymesh._member import payloads
-from raymesh._member.call_runner import current_call, interruptible
+from raymesh._member.call import current_call, interruptible
 from raymesh._member.committer import Committer, Resize, get
 from raymesh._member.position import Position
 from raymesh._messages import AttemptReply, AttemptReport
@@ -63,7 +63,7 @@ class Attempt:
         finally:
             self.running, self.commits.last_commit = False, None
             if call := current_call():
-                call.end_takes()
+                call.end_receiving()
             on_loop(self._loop, self._reports.put_nowait, ending)
 
     def _ask_driver(self, report: AttemptReport) -> Future[AttemptReply]:

@@ -9,27 +9,23 @@ import sys
 import threading
 import traceback
 import types
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from raymesh import _fork
 from raymesh._event_loop import on_loop, wake
-from raymesh._future import FINISHED, Future, block_anywhere, fail, ignore_failure
 from raymesh._member import payloads
+from raymesh._member.call import Call, Recallable, current
+from raymesh._member.call import watch_other_ranks as watch_other_ranks
 from raymesh._member.failure import failure_of
 from raymesh.errors import ConfigError, RaymeshError
-from raymesh.transport._facade import Address
+from raymesh.transport._facade import Endpoint
 
-T = TypeVar("T")
-
+_REMEMBERED = 4096
 _GENERATORS = (types.GeneratorType, types.AsyncGeneratorType)
-
-
-class Recallable(Protocol):
-    def recall(self) -> list[Any]: ...
 
 
 def refuse_generator(function: Any) -> None:
@@ -54,115 +50,6 @@ def check_method(cls: type, name: str) -> None:
     refuse_generator(method)
 
 
-@dataclass(eq=False)
-class Call:
-    task: "asyncio.Task[Any] | None" = None
-    plain: bool = False
-    shared: str = ""
-    """The same on every rank of a `group.call`."""
-    counts: dict[int, dict[Any, Any]] = field(default_factory=dict)
-    """Of what it has done together with the other ranks, by generation."""
-    started: bool = False
-    ended: bool = False
-    cancelled: bool = False
-    error: RaymeshError | None = None
-    group_error: RaymeshError | None = None
-    """Like `error`, but only for what needs the other ranks."""
-    waits: dict[Future[Any], bool] = field(default_factory=dict)
-    """With whether each needs the other ranks."""
-    blocked_on: Future[Any] | None = None
-    batch: Recallable | None = None
-    owned: dict[Future[Any], bool] = field(default_factory=dict)
-    """Its pending puts, takes and collectives, with whether each is a take."""
-
-    def interrupt(self, error: RaymeshError, *, group_only: bool = False) -> None:
-        """Fail what this call waits for in the mesh, now and from now on. Runs on any thread."""
-        self.group_error = self.group_error or error
-        if not group_only:
-            self.error = self.error or error
-        for wait, in_group in self.waits.copy().items():
-            if in_group or not group_only:
-                fail(wait, error)
-
-    def cancel(self) -> None:
-        self.cancelled = True
-        for operation in self.owned.copy():
-            operation.cancel()
-        if self.task is not None and (rendezvous := self.blocked_on) is not None:
-            rendezvous.cancel()  # It blocks the loop, which cancelling the task needs.
-
-    def end_takes(self) -> None:
-        """Its code has been left, so their values would reach nobody."""
-        for operation, is_take in self.owned.copy().items():
-            if is_take:
-                fail(ignore_failure(operation), RaymeshError("the call that made this take ended"))
-
-
-_current: ContextVar[Call | None] = ContextVar("raymesh call", default=None)
-
-
-def interruptible(in_group: bool, start: Callable[..., Future[T]], *args: Any) -> Future[T]:
-    """Start an operation that fails when the running call is interrupted."""
-    call = _current.get()
-    if call is None or call.ended:
-        return start(*args)
-    # Not even started, since it might meet the calls of a later generation.
-    future: Future[T] = Future() if in_group and call.group_error else start(*args)
-    if future is not FINISHED:
-        _watch(call, in_group, future)
-    return future
-
-
-def fail_with_call(in_group: bool, future: Future[Any]) -> None:
-    """The same for an operation that has started."""
-    if (call := _current.get()) is not None and not call.ended:
-        _watch(call, in_group, future)
-
-
-def end_with_call(operation: Future[T], *, is_take: bool = False) -> Future[T]:
-    """For an operation that would otherwise wait, or consume, for a caller who has given up."""
-    if (call := _current.get()) is not None and not call.ended:
-        call.owned[operation] = is_take
-        operation.add_done_callback(call.owned.pop)
-        if call.cancelled:
-            operation.cancel()
-    return operation
-
-
-def current_call() -> Call | None:
-    return _current.get()
-
-
-def current_group_call() -> Call | None:
-    """Also in a task that has outlived it."""
-    call = _current.get()
-    return call if call is not None and call.shared else None
-
-
-def _watch(call: Call, in_group: bool, future: Future[Any]) -> None:
-    call.waits[future] = in_group
-    future.add_done_callback(call.waits.pop)
-    if error := call.group_error if in_group else call.error:
-        fail(future, error)
-
-
-def watch_other_ranks() -> Future[None]:
-    """Fails when another rank's failure ends the running call. Cancel it once it isn't needed."""
-    return ignore_failure(interruptible(True, Future))
-
-
-def block_on(rendezvous: Future[T]) -> T:
-    """Also on the member's loop, since other threads end a rendezvous or interrupt it."""
-    call = _current.get() or Call()
-    call.blocked_on = rendezvous
-    if call.cancelled:
-        call.cancel()
-    try:
-        return block_anywhere(rendezvous)
-    finally:
-        call.blocked_on = None
-
-
 @dataclass
 class _Caller:
     """Ray may start an async actor's calls out of order, so callers number them."""
@@ -183,17 +70,23 @@ class _Caller:
 
 
 class CallRunner:
-    def __init__(self, address: Callable[[], Address]) -> None:
-        self._address = address
+    def __init__(self, endpoint: Endpoint) -> None:
+        self._endpoint = endpoint
         self._depth = _fork.depth
         self._loop = asyncio.get_running_loop()
         self._callers: defaultdict[str, _Caller] = defaultdict(_Caller)
         self._jobs: queue.SimpleQueue[tuple[Call, Callable[[], Any], asyncio.Future[Any]]]
         self._jobs = queue.SimpleQueue()
         self._unfinished_jobs = 0
-        self._endings: dict[tuple[str, int], Callable[[Call], None]] = {}
-        """Cancellations and interruptions of calls that may not have arrived yet."""
+        self._cancelled: set[tuple[str, int]] = set()
+        """The callers and numbers of cancelled calls that may not have arrived yet."""
+        self._group_calls: weakref.WeakValueDictionary[str, Call] = weakref.WeakValueDictionary()
+        """Those that run, and those that have left an operation pending or a result unasked."""
+        self._abandoned: dict[str, RaymeshError | None] = {}
+        """The latest abandoned group calls, for those that have yet to arrive."""
         self.in_plain_call = False
+        self.is_leaving = False
+        """From then on no call is answered, since what it sends or puts would be lost."""
         threading.Thread(target=self._work, name="raymesh-member", daemon=True).start()
 
     async def run(
@@ -210,8 +103,13 @@ class CallRunner:
             return None
         call = caller.calls[number] = Call(plain=not is_async, shared=shared, batch=batch)
         pack = pack_result if batch is None else lambda answer, **_: answer
-        if ending := self._endings.pop((caller_id, number), None):
-            ending(call)
+        if (caller_id, number) in self._cancelled:
+            self._cancelled.remove((caller_id, number))
+            call.cancel()
+        if shared:
+            self._group_calls[shared] = call
+            if shared in self._abandoned:
+                self._stop(call, self._abandoned[shared])
         try:
             if number > caller.turn:
                 caller.waiting[number] = self._loop.create_future()
@@ -229,18 +127,23 @@ class CallRunner:
                     return result
                 function = lambda: result  # noqa: E731
             call.task = asyncio.current_task()
-            _current.set(call)
+            current.set(call)
             result = await function()
             _end_if_forked(self._depth)
             return pack(result)
         except BaseException as error:
             if not isinstance(error, GeneratorExit):  # That is only a child's garbage collection.
                 _end_if_forked(self._depth, error)
-            call.end_takes()
-            return None if call.cancelled else failure_of(error, self._address())
+            return self._on_error(call, error)
         finally:
             call.ended = True
             del caller.calls[number]
+            if call.cancelled:
+                call.cancel_operations()
+            if call.cancelled or shared in self._abandoned:
+                call.end_receiving()
+            while self.is_leaving:
+                await asyncio.sleep(3600)
 
     def on_thread(
         self, function: Callable[[], Any], call: Call | None = None
@@ -257,10 +160,22 @@ class CallRunner:
 
     def cancel(self, caller_id: str, number: int) -> None:
         """Also stands in for a call that will never arrive, which would block the later ones."""
-        self._end(caller_id, number, Call.cancel)
+        # This runs beside the loop, which the call may be blocking, or be about to.
+        self._cancelled.add((caller_id, number))
+        if (caller := self._callers.get(caller_id)) and (call := caller.calls.get(number)):
+            call.cancel()
+        on_loop(self._loop, self._cancel_on_loop, caller_id, number)
 
-    def interrupt(self, caller_id: str, number: int, error: RaymeshError) -> None:
-        self._end(caller_id, number, lambda call: call.interrupt(error))
+    def abandon(self, shared: str, error: RaymeshError | None) -> None:
+        """A group call has failed on some rank, or with no `error` it was cancelled.
+
+        Whether it runs here, has ended or is yet to come, it must leave nothing for its retry.
+        This runs on any thread, and may be repeated.
+        """
+        self._abandoned[shared] = error
+        if call := self._group_calls.get(shared):
+            self._stop(call, error)
+        on_loop(self._loop, self._abandon_on_loop, shared)
 
     def recall(self, caller_id: str, number: int) -> list[Any] | None:
         call = caller.calls.get(number) if (caller := self._callers.get(caller_id)) else None
@@ -272,34 +187,51 @@ class CallRunner:
                 if call.plain:
                     call.interrupt(error, group_only=group_only)
 
-    def _end(self, caller_id: str, number: int, ending: Callable[[Call], None]) -> None:
-        """Runs beside the loop, which the call may be blocking, or be about to."""
-        if self._endings.get((caller_id, number)) is not Call.cancel:
-            self._endings[caller_id, number] = ending
-        if (caller := self._callers.get(caller_id)) and (call := caller.calls.get(number)):
-            ending(call)
-        on_loop(self._loop, self._end_on_loop, caller_id, number)
+    def _stop(self, call: Call, error: RaymeshError | None) -> None:
+        if error is None:
+            call.cancel()
+        else:
+            call.interrupt(error)
 
-    def _end_on_loop(self, caller_id: str, number: int) -> None:
-        caller, key = self._callers[caller_id], (caller_id, number)
-        call = caller.calls.get(number)
-        if call is None and number >= caller.turn and number not in caller.skipped:
-            if self._endings.get(key) is not Call.cancel:
-                return  # An interrupted call still runs, and finds the error waiting for it.
-            if number == caller.turn:
-                caller.advance()
-            else:
-                caller.skipped.add(number)
-        self._endings.pop(key, None)
-        if call is not None and call.cancelled and call.task is not None:
-            call.task.cancel()
+    def _abandon_on_loop(self, shared: str) -> None:
+        self._endpoint.abandon_call(shared)
+        if call := self._group_calls.get(shared):
+            if call.cancelled:
+                self._cancel_task(call)
+            call.end_receiving()
+        if len(self._abandoned) > _REMEMBERED:
+            del self._abandoned[next(iter(self._abandoned.copy()))]
+
+    def _cancel_on_loop(self, caller_id: str, number: int) -> None:
+        caller = self._callers[caller_id]
+        self._cancelled.discard((caller_id, number))
+        if call := caller.calls.get(number):
+            self._cancel_task(call)
+        elif number == caller.turn:
+            caller.advance()
+        elif number > caller.turn:
+            caller.skipped.add(number)
+
+    def _cancel_task(self, call: Call) -> None:
+        call.cancelled = True
+        task, call.task = call.task, None  # A second cancellation would cut its clean-up short.
+        if task is not None and not call.ended:
+            task.cancel()
+        call.cancel_operations()
+
+    def _on_error(self, call: Call, error: BaseException) -> Any:
+        """The caller's next call may start here before the caller has heard of this failure."""
+        if call.shared:
+            on_loop(self._loop, self._endpoint.abandon_call, call.shared)
+        call.end_receiving()
+        return None if call.cancelled else failure_of(error, self._endpoint.local.address)
 
     def _work(self) -> None:
         while True:
             self._do(*self._jobs.get())
 
     def _do(self, call: Call, function: Callable[[], Any], result: "asyncio.Future[Any]") -> None:
-        _current.set(call)
+        current.set(call)
         call.started = True
         try:
             try:
@@ -309,8 +241,7 @@ class CallRunner:
                 self.in_plain_call = False
         except BaseException as error:
             _end_if_forked(self._depth, error)
-            call.end_takes()
-            outcome = failure_of(error, self._address())
+            outcome = self._on_error(call, error)
         _end_if_forked(self._depth)
         self._loop.call_soon_threadsafe(self._finish_job, result, outcome)
 

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from ray.exceptions import ActorUnavailableError, RayActorError, RayTaskError
+from ray.exceptions import ActorUnavailableError, RayTaskError
 
 from raymesh import _fork
 from raymesh._event_loop import forbid_blocking
@@ -20,6 +20,7 @@ from raymesh._member.failure import advice, restore_error
 from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED, Failure, MemberFacts
 from raymesh._messages.actor_ref import ActorRef
 from raymesh._messages.api import MemberApi
+from raymesh._messages.deaths import is_death, why_ended
 from raymesh._messages.liveness import is_alive
 from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, MemberError, RaymeshError, TransportError
@@ -54,6 +55,8 @@ class Callee:
         """What calls raise instead of a plain loss."""
         self.arrived: set[int] = set()
         """The pending calls whose answers are being unpickled."""
+        self._abandoned: dict[str, RaymeshError | None] = {}
+        """The abandoned group calls that the member may not have heard of. Calls carry them."""
         self._count = 0
         self._depth = _fork.depth
         self._loss_timer: threading.Timer | None = None
@@ -96,7 +99,7 @@ class Callee:
                 return future, number
             try:
                 # As one list: Ray serializes each argument apart, and lists without pickling.
-                request = [_CALLER, number, *packed[1:]]
+                request = [_CALLER, number, *packed[1:], list(self._abandoned.copy().items())]
                 answer = self.actor.submit(MemberApi.call, request)
             except Exception as error:
                 future.cancel()
@@ -111,10 +114,14 @@ class Callee:
             fail(future, self.error())
         return future, number
 
-    def interrupt(self, number: int, error: RaymeshError) -> None:
+    def abandon(self, number: int, shared: str, error: RaymeshError | None) -> None:
+        """Its group call has failed, or with no `error` it was cancelled."""
         if (future := self.pending.get(number)) is not None:
             ignore_failure(future)  # Its failure would only be an echo of `error`.
-            self.actor.submit(MemberApi.interrupt, _CALLER, number, error)
+        if not is_lost(self.address.id):
+            self._abandoned[shared] = error
+            heard = self.actor.submit(MemberApi.abandon, shared, error).future()
+            heard.add_done_callback(lambda _: heard.exception() or self._abandoned.pop(shared))
 
     def recall(self, number: int) -> Any:
         """A reference to what `ItemBatch.recall` gives, or to `None` if that call isn't there."""
@@ -136,8 +143,8 @@ class Callee:
         future, error = self.pending.get(number), answer.exception()
         if isinstance(error, ActorUnavailableError):
             in_thread(functools.partial(self._check_connection, number))
-        elif isinstance(error, RayActorError):
-            self._declare_lost_soon()
+        elif is_death(error):
+            self._declare_lost_soon(why_ended(error))
         elif future is None:
             pass
         elif error is not None:
@@ -174,9 +181,9 @@ class Callee:
             problem = f"Ray's connection to {self.address} broke during a call, which may have run"
             fail(future, TransportError(problem))
 
-    def _declare_lost_soon(self) -> None:
+    def _declare_lost_soon(self, reason: str = PROCESS_ENDED) -> None:
         if self._loss_timer is None and not is_lost(self.address.id):
-            declare = functools.partial(declare_lost, self.address.id, PROCESS_ENDED)
+            declare = functools.partial(declare_lost, self.address.id, reason)
             self._loss_timer = threading.Timer(EXPLANATION_SECONDS, declare)
             self._loss_timer.daemon = True
             self._loss_timer.start()

@@ -12,7 +12,7 @@ from raymesh._event_loop import refuse_to_block
 from raymesh._future import FINISHED, Future, chain, finish
 from raymesh._log import Log
 from raymesh._member import payloads
-from raymesh._member.call_runner import fail_with_call, interruptible
+from raymesh._member.call import fail_with_call, interruptible
 from raymesh._member.position import Position
 from raymesh._messages import (
     Accepted,

@@ -10,13 +10,14 @@ from raymesh import _fork
 from raymesh._accelerators import torch_device
 from raymesh._future import Future
 from raymesh._member.attempt import Attempt
-from raymesh._member.call_runner import block_on, end_with_call, fail_with_call, interruptible
+from raymesh._member.call import block_on, current_call, fail_with_call, interruptible
 from raymesh._member.handle import Member, address_of
 from raymesh._member.publishing import Published
+from raymesh._member.receives import ReceiveHandle
 from raymesh._member.state import MemberState
 from raymesh._public_names import public
 from raymesh.errors import ConfigError
-from raymesh.transport._facade import Address, Route, Together
+from raymesh.transport._facade import Address, Route, Together, plain_tag, queue_name
 
 if TYPE_CHECKING:
     import torch
@@ -90,14 +91,19 @@ class Context:
     ) -> Future[None]:
         """Send any picklable value. It may be changed again once this has completed."""
         address, generation = self._resolve(to)
-        in_group, send = address.group == self._group, self._endpoint.send
-        return interruptible(in_group, send, value, address, tag, transport, generation)
+        in_group = address.group == self._group
+        message = value, address, tag, transport, generation, _group_call()
+        return interruptible(in_group, self._endpoint.send, *message)
 
     def recv(self, source: int | Member, *, tag: int | str = 0, into: Any = None) -> Future[Any]:
         """Receive the next value with this source and tag, filling the tensors of `into`."""
         address, generation = self._resolve(source)
-        in_group, recv = address.group == self._group, self._endpoint.recv
-        return interruptible(in_group, recv, address, tag, into, generation)
+        call, receives = current_call(), self._state.receives
+        line = address.id, (tag if type(tag) is int else plain_tag(tag))
+        terms = generation, _group_call(), receives.gate(line)
+        in_group = address.group == self._group
+        receiving = interruptible(in_group, self._endpoint.recv, address, tag, into, *terms)
+        return ReceiveHandle(receives, receiving, line, call, fills=into is not None)
 
     def publish(
         self, key: str, value: Any, *, together: bool = False, dtype: "torch.dtype | None" = None
@@ -140,16 +146,21 @@ class Context:
         _fork.refuse_in_child(self._depth)
         return self._state.publishing.unpublish(key)
 
-    def put(self, queue: str, value: Any) -> Future[None]:
-        """Offer `value` to one taker. It must stay unchanged until this completes, once taken."""
+    def put(self, queue: str, value: Any, *, copy: bool = True) -> Future[None]:
+        """Offer a snapshot of `value` to one taker. This completes once it has been taken.
+
+        Without `copy`, the value itself is offered, and is read until then.
+        """
         _fork.refuse_in_child(self._depth)
-        return end_with_call(interruptible(False, self._state.queues.put, queue, value))
+        return interruptible(False, self._state.queues.put, queue, value, copy, _group_call())
 
     def take(self, queue: str, *, into: Any = None) -> Future[Any]:
         """Get the queue's oldest value, from whichever member, filling the tensors of `into`."""
         _fork.refuse_in_child(self._depth)
-        taking = interruptible(False, self._state.queues.take, queue, into)
-        return end_with_call(taking, is_take=True)
+        queue, receives = queue_name(queue), self._state.receives
+        terms = _group_call(), receives.gate(queue)
+        taking = interruptible(False, self._state.queues.take, queue, into, *terms)
+        return ReceiveHandle(receives, taking, queue, current_call(), fills=into is not None)
 
     def barrier(self) -> Future[None]:
         """Completes once every rank has called it."""
@@ -244,7 +255,7 @@ class Context:
     def _collective(self, name: str, start: Callable[..., Future[Any]], *args: Any) -> Future[Any]:
         self._state.rendezvous.check_possible(name)
         place = self._state.calls.next_collective(self._state.roster, self._facts.address.id)
-        return end_with_call(interruptible(True, start, place, *args))
+        return interruptible(True, start, place, *args)
 
     def _running(self, operation: str) -> Attempt:
         _fork.refuse_in_child(self._depth)
@@ -252,6 +263,11 @@ class Context:
         if attempt is None or not attempt.running:
             raise ConfigError(f"{operation}() works only in the function given to mesh.run")
         return attempt
+
+
+def _group_call() -> str:
+    call = current_call()
+    return call.shared if call else ""
 
 
 class _Rendezvous:

@@ -22,6 +22,7 @@ from raymesh._member import context, main_thread, payloads
 from raymesh._member.attempt import Attempt
 from raymesh._member.call_runner import CallRunner, check_method, refuse_generator
 from raymesh._member.callee import declare_lost
+from raymesh._member.departure import Departure
 from raymesh._member.failure import failure_of
 from raymesh._member.item_batch import ItemBatch
 from raymesh._member.publishing import DirectoryClient
@@ -69,6 +70,7 @@ class MemberHost:
         self._coordinator = coordinator
         self._address = address._replace(host=ray.util.get_node_ip_address())
         self._instance: Any = None
+        self._departure: Departure | None = None
         self._until_unpickled = contextlib.ExitStack()
 
     def __repr__(self) -> str:
@@ -98,6 +100,7 @@ class MemberHost:
             Log(mesh=self._coordinator.mesh, group=self._address.group),
             splitter(CloudPickler),
             lambda case: self._coordinator.ask(CoordinatorApi.negotiate, case),
+            explanation_seconds=messages.EXPLANATION_SECONDS,
         )
         self._endpoint = Endpoint(local)
         directory = DirectoryClient(self._coordinator, local.address.id)
@@ -106,7 +109,7 @@ class MemberHost:
         self._commits = CommitService(self._publishing.state, CloudPickler)
         # Before the roster, since other ranks may get theirs first and call one at once.
         self._collectives = CollectiveService(self._endpoint, self._publishing)
-        self._calls = CallRunner(lambda: local.address)
+        self._calls = CallRunner(self._endpoint)
         self._facts = messages.MemberFacts(
             self._coordinator.mesh, local.address, slot.node_id, os.getpid(), binding
         )
@@ -137,7 +140,9 @@ class MemberHost:
             raise failure.error
 
     async def call(self, request: list[Any]) -> Any:
-        caller, number, payload, shared, items, map_id = request
+        caller, number, payload, shared, items, map_id, abandoned = request
+        for earlier in abandoned:  # This call may have overtaken the news.
+            self._calls.abandon(*earlier)
         try:
             fn, args, kwargs = payloads.unpack(payload)
             function = self._bind(fn)
@@ -161,14 +166,20 @@ class MemberHost:
         self._calls.cancel(caller, number)
 
     @_control_method
-    async def interrupt(self, caller: str, number: int, error: RaymeshError) -> None:
-        self._calls.interrupt(caller, number, error)
+    async def abandon(self, shared: str, error: RaymeshError | None) -> None:
+        self._calls.abandon(shared, error)
 
     @_control_method
     async def may_continue(self, error: RaymeshError) -> bool:
         """After a failure: whether its calls may go on, since none can be stuck on the others."""
         self._calls.interrupt_plain(error, group_only=True)
         return not self._state.may_wait_on_others()
+
+    @_control_method
+    async def depart(self, heir: Address | None, whole_group: bool) -> messages.DepartureStage:
+        self._calls.is_leaving = True
+        self._departure = self._departure or Departure(self._state)
+        return await self._departure.advance(heir, whole_group=whole_group)
 
     async def wait_until_free(self, error: RaymeshError) -> None:
         """After a failure: returns once the plain thread is free, which shows it isn't stuck."""

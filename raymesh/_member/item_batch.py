@@ -10,7 +10,8 @@ from typing import Any
 
 from raymesh import _fork
 from raymesh._member import payloads
-from raymesh._member.call_runner import current_call, pack_result
+from raymesh._member.call import current_call
+from raymesh._member.call_runner import pack_result
 from raymesh._member.failure import failure_of
 from raymesh.transport._facade import Address
 
@@ -86,7 +87,7 @@ class ItemBatch:
         if self._depth != _fork.depth:
             raise error
         if call := current_call():
-            call.end_takes()
+            call.end_receiving()
         self._results.append(failure_of(error, self._address))
 
     def _answer(self) -> list[Any]:

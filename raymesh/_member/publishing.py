@@ -6,7 +6,7 @@ import pickle
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from raymesh._member.call_runner import current_group_call, fail_with_call
+from raymesh._member.call import current_group_call, fail_with_call
 from raymesh._member.position import Position
 from raymesh._messages import Roster
 from raymesh._messages.api import CoordinatorApi

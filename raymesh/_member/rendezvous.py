@@ -8,7 +8,7 @@ from typing import Any
 from raymesh import _fork
 from raymesh._future import Future, fail, finish
 from raymesh._log import Log
-from raymesh._member.call_runner import interruptible
+from raymesh._member.call import interruptible
 from raymesh._member.position import Position
 from raymesh._messages import RendezvousArrival
 from raymesh._messages.api import CoordinatorApi

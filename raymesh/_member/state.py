@@ -4,6 +4,7 @@ from raymesh._member.attempt import Attempt
 from raymesh._member.position import Position
 from raymesh._member.process_group import ProcessGroup
 from raymesh._member.publishing import CallCounter
+from raymesh._member.receives import Receives
 from raymesh._member.rendezvous import RendezvousClient
 from raymesh._messages import MemberFacts, Roster
 from raymesh._messages.api import CoordinatorApi
@@ -25,6 +26,7 @@ class MemberState:
         self.endpoint = endpoint
         self.publishing = publishing
         self.calls = CallCounter()
+        self.receives = Receives(endpoint.loop)
         self.queues = QueueService(endpoint, lambda: coordinator.ask(CoordinatorApi.queue_address))
         self.collectives = collectives
         self.attempt: Attempt | None = None

@@ -21,6 +21,9 @@ EXPLANATION_SECONDS = 0.5
 """Ray can tell of a death before the coordinator's reason for it arrives. This long is waited."""
 PROCESS_ENDED = "its process ended"
 
+DepartureStage = Literal["under way", "needs an heir", "stuck", "done"]
+"""How far a member is with delivering its values before a planned end."""
+
 
 @dataclass(frozen=True)
 class Settings:

@@ -13,7 +13,7 @@ from raymesh.transport._interface import Host, Transport
 from raymesh.transport._memory.pointers import PointerTable
 from raymesh.transport._memory.shared import memory_domain
 from raymesh.transport._memory.threads import usable_cores
-from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.endpoint import Endpoint, plain_tag
 from raymesh.transport._messaging.negotiation import Negotiation, Route, negotiate
 from raymesh.transport._messaging.peer import Losses, lost_error, returned_error
 from raymesh.transport._messaging.protocol import FromMatcher, Holding, ToMatcher
@@ -32,7 +32,7 @@ from raymesh.transport._publishing.requests import (
 )
 from raymesh.transport._publishing.service import PublishingService, Together
 from raymesh.transport._queues.matcher import Matcher
-from raymesh.transport._queues.service import QueueService
+from raymesh.transport._queues.service import QueueService, queue_name
 from raymesh.transport._registry import available, lookup, register, registered_by_user
 from raymesh.transport._values.contents import holds_pieces
 from raymesh.transport._values.packed import PackedValue
@@ -94,7 +94,9 @@ __all__ = [
     "memory_domain",
     "negotiate",
     "orders",
+    "plain_tag",
     "plan_copies",
+    "queue_name",
     "register",
     "registered_by_user",
     "returned_error",

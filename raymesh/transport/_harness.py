@@ -34,14 +34,16 @@ def start_endpoint(device: str = "cpu", gpu: int = 0, secret: bytes = SECRET) ->
 
 
 def stop_endpoint(endpoint: Endpoint) -> None:
-    async def close() -> None:
+    async def close() -> threading.Thread:
         endpoint.close()
         others = asyncio.all_tasks() - {asyncio.current_task()}
         if others:
             await asyncio.wait(others, timeout=PATIENCE)
+        return threading.current_thread()
 
-    asyncio.run_coroutine_threadsafe(close(), endpoint.loop).result()
+    thread = asyncio.run_coroutine_threadsafe(close(), endpoint.loop).result()
     endpoint.loop.call_soon_threadsafe(endpoint.loop.stop)
+    thread.join()
 
 
 class Remote:

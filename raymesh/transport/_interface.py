@@ -9,6 +9,9 @@ from typing import Any, ClassVar
 
 from raymesh.transport._net.wire import Wire
 
+MAPPED_AS = "shm"
+"""The transport under which `status` shows the bytes of a value that its receiver has mapped."""
+
 
 @dataclass(frozen=True)
 class Host:
@@ -72,7 +75,14 @@ class QueueingChannel(Channel):
     """Meanwhile it hasn't stalled."""
 
 
-class SharingChannel(Channel):
+class GuardedChannel(Channel):
+    """One that holds its `Window`'s guard around each write. It isn't public.
+
+    Only such a channel writes straight to an `into`, since any other may go on after `cancel()`.
+    """
+
+
+class SharingChannel(GuardedChannel):
     """One whose ends can also map the same memory, and which costs little to open again.
 
     Messaging uses that for push rings and published values. It also takes calls of any size.
@@ -119,3 +129,7 @@ class Transport(ABC):
     @abstractmethod
     async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
         """Open a channel. Both ends call this at once, and `wire` joins them and is its own."""
+
+
+class WireTransport(Transport):
+    """One that opens no network sockets of its own. It isn't public."""

@@ -148,6 +148,26 @@ def test_a_limited_link_gets_deltas(cluster, group):
         cluster.limit_bandwidth(node, None)
 
 
+def test_completed_sends_arrive_over_a_slow_link_although_their_group_is_closed(
+    mesh, cluster, group
+):
+    def produce(_, to):
+        for number in range(30):
+            raymesh.context().send(numpy.full(7000, number), to).result()
+
+    async def collect(_, source):
+        return [int((await raymesh.context().recv(source))[0]) for _ in range(30)]
+
+    node = next(node for node in cluster.nodes_added if node.node_id == group[2].node_id)
+    scale = Scale(1, cpus=0, labels={"ray.io/node-id": group[0].node_id})
+    cluster.limit_bandwidth(node, 20e6)
+    with mesh.spawn(object, scale=scale).result(WAIT) as producers:
+        collecting = group[2].call(collect, producers[0])
+        producers.call(produce, group[2]).result(WAIT)
+    assert collecting.result(WAIT) == list(range(30))
+    cluster.limit_bandwidth(node, None)
+
+
 def test_another_holder_serves_after_the_publishers_death(mesh, cluster, group):
     scale = Scale(1, cpus=0, labels={"ray.io/node-id": group[0].node_id})
     with mesh.spawn(object, scale=scale, name="trainer").result(WAIT) as trainers:

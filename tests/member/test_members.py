@@ -21,7 +21,6 @@ from waiting import WAIT, is_gone, until
 
 import raymesh
 from raymesh import ConfigError, MemberError, MemberLostError, TransportError
-from raymesh._member.callee import _CALLER
 from raymesh._messages.api import MemberApi
 
 
@@ -172,11 +171,12 @@ def test_an_interruption_that_overtakes_its_call_is_kept_for_it(group):
         engine.listened = True
         raymesh.context().recv(1, tag="never").result()
 
-    callee = group[0]._callee
+    generation = group._generation
+    shared = f"{generation.number}.{next(generation._numbers) + 1}"
     early = TransportError("early")
-    ray.get(callee.actor.submit(MemberApi.interrupt, _CALLER, callee._count, early))
+    ray.get(group[0]._callee.actor.submit(MemberApi.abandon, shared, early))
     with pytest.raises(TransportError, match="early"):
-        group[0].call(listen).result(WAIT)
+        group.call(listen).result(WAIT)
     assert group[0].call(lambda engine: engine.listened).result(WAIT)
 
 

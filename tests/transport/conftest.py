@@ -1,5 +1,6 @@
 import pytest
 from local_mesh import LocalMesh
+from local_queues import Queues
 from two_ends import Ends
 
 from raymesh.transport import _registry
@@ -23,3 +24,10 @@ def local_mesh(monkeypatch):
     mesh = LocalMesh()
     yield mesh
     mesh.close()
+
+
+@pytest.fixture
+def queues():
+    queues = Queues()
+    yield queues
+    queues.close()

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from raymesh import _messages as messages
 from raymesh._scaling.nodes import NodeResources
 from raymesh.errors import RaymeshError
-from raymesh.transport._facade import Request, ToMatcher
+from raymesh.transport._facade import Address, Request, ToMatcher
 
 
 class AgentId(NamedTuple):
@@ -104,7 +104,7 @@ class BlockRemoved(NamedTuple):
 
 
 class QueueRequest(NamedTuple):
-    member: str
+    sender: Address
     message: ToMatcher
 
 

@@ -61,6 +61,7 @@ def remove_driver(state: CoordinatorState, key: str, reason: str) -> None:
         for lease in list(driver.leases):
             remove(state, lease, reason)
         state.emit(CloseMailbox(key))
+        state.queues.on_lost(key)
     close_if_unused(state)
 
 

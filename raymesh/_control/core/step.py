@@ -35,9 +35,11 @@ def _handle(state: CoordinatorState, event: events.CoreEvent) -> None:
     match event:
         case events.HeartbeatHeard():
             nodes.on_heartbeat(state, event)
-        case events.QueueRequest(member, message):
-            if member in state.members:
-                state.queues.handle(state.members[member].address, message)
+        case events.QueueRequest(sender, message):
+            if sender.id in state.members:
+                state.queues.handle(state.members[sender.id].address, message)
+            elif sender.id in state.drivers:  # It has the puts of members that have left.
+                state.queues.handle(sender, message)
         case events.Queried(ticket, query):
             try:
                 _answer(state, ticket, query)

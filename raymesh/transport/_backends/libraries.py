@@ -25,9 +25,13 @@ def environment(**values: str) -> Iterator[None]:
         try:
             yield
         finally:
-            for key in values.keys() - before.keys():
-                os.environ.pop(key, None)
-            os.environ.update(before)
+            for key, value in values.items():
+                if os.environ.get(key) != value:  # Another thread has set it meanwhile.
+                    continue
+                if key in before:
+                    os.environ[key] = before[key]
+                else:
+                    del os.environ[key]
 
 
 def default_environment(**defaults: str | None) -> contextlib.AbstractContextManager[None]:

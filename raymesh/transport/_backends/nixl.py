@@ -41,7 +41,14 @@ _import_lock = threading.Lock()
 def _import_bindings() -> Any:
     # The import would otherwise reconfigure `logging` and close the program's handlers.
     with _import_lock:
-        configure, logging.config.dictConfig = logging.config.dictConfig, lambda config: None
+        configure = logging.config.dictConfig
+        importer = threading.get_ident()
+
+        def configure_for_others(config: Any) -> None:
+            if threading.get_ident() != importer:
+                configure(config)
+
+        logging.config.dictConfig = configure_for_others
         try:
             return importlib.import_module("nixl")._bindings
         finally:

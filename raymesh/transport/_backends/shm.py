@@ -28,7 +28,7 @@ from raymesh.transport._interface import (
     QueueingChannel,
     SharingAbility,
     SharingChannel,
-    Transport,
+    WireTransport,
 )
 from raymesh.transport._memory.addresses import starts_of_buffers
 from raymesh.transport._memory.buffers import batches, gather, scatter
@@ -59,7 +59,7 @@ def sweep_socket_paths(older_than: float = 60.0) -> None:
                 path.unlink()
 
 
-class Shm(Transport):
+class Shm(WireTransport):
     name = "shm"
 
     def __init__(self, host: Host) -> None:

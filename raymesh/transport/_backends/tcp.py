@@ -6,11 +6,10 @@ sender has answered that it held still until then.
 """
 
 import contextlib
-import fcntl
 import os
 from collections.abc import Sequence
 
-from raymesh.transport._interface import Ability, Channel, Host, Transport
+from raymesh.transport._interface import Ability, Channel, GuardedChannel, Host, WireTransport
 from raymesh.transport._memory.addresses import lend_to_pipe
 from raymesh.transport._net.stream import Stream, advance
 from raymesh.transport._net.wire import Wire, stream_of
@@ -21,7 +20,7 @@ _PIPE_SIZE = 1024 * 1024
 _CONFIRMED = [b"\x01"]
 
 
-class Tcp(Transport):
+class Tcp(WireTransport):
     name = "tcp"
 
     @classmethod
@@ -32,7 +31,7 @@ class Tcp(Transport):
         return _TcpChannel(stream_of(wire))
 
 
-class _TcpChannel(Channel):
+class _TcpChannel(GuardedChannel):
     def __init__(self, stream: Stream) -> None:
         self._stream = stream
 
@@ -48,13 +47,15 @@ class _TcpChannel(Channel):
         await self._stream.write(_CONFIRMED)
 
     async def recv(self, buffers: Sequence[memoryview]) -> None:
-        await self._stream.read_into(buffers)
+        await self._stream.read_into(buffers, getattr(buffers, "guard", None))
         if _worth_lending(buffers):
             await self._stream.write(_CONFIRMED)
             await self._stream.read(1)
 
     async def _lend(self, rest: list[memoryview]) -> None:
         """Removes from `rest` what the socket has taken."""
+        import fcntl  # Windows lacks it.
+
         # A pipe for each call, because all of a user's pipes share one small allowance.
         exit_end, entry = os.pipe()
         try:

@@ -16,6 +16,7 @@ from raymesh.errors import ConfigError, RaymeshError
 from raymesh.transport._collectives.meetings import AwaitedRanks, CollectiveTable
 from raymesh.transport._collectives.transfers import PendingCollective, RankPlace, Transfers
 from raymesh.transport._messaging.endpoint import Endpoint, outdated_error
+from raymesh.transport._messaging.incoming import IntoLock
 from raymesh.transport._messaging.peer import error_for_others, lost_error, returned_error
 from raymesh.transport._messaging.protocol import (
     Abandon,
@@ -60,6 +61,7 @@ class CollectiveService(Service):
             pending.source, is_source = int(source), source == place.rank
             if into is not None and not (is_source and into is value):
                 pending.into, pending.target = into, self._local.split(into, filling=True)
+                pending.writing = IntoLock(pending.outcome)
                 pending.target.pin(pending.outcome)
             if is_source:
                 pending.value = value
@@ -124,6 +126,7 @@ class CollectiveService(Service):
             if (reason := self._endpoint.dead.get(address.id)) is not None:
                 fail(outcome, lost_error(address, reason))
         self._pending[place.id] = pending
+        self._endpoint.open_tag(place.id)  # No rank sends before all have arrived.
         if pending.target is not None and pending.source is not None:
             self._transfers.expect(pending, pending.source)
         facts = place.rank, len(place.addresses), pending.call, pending.part
@@ -168,7 +171,7 @@ class CollectiveService(Service):
 
     def _end(self, pending: PendingCollective) -> None:
         del self._pending[pending.place.id]
-        self._transfers.discard(pending)
+        self._endpoint.close_tag(pending.place.id)
         if not pending.is_settled and (error := self._error_for_others(pending)):
             self._tell(pending, Abandon(pending.place.id, error))
 

@@ -1,5 +1,6 @@
 """One rank's part in a collective, and how the values of a broadcast or a gather reach it."""
 
+import asyncio
 import copy
 import itertools
 from collections.abc import Sequence
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 from raymesh._future import Future, all_of, fail, failure_in, ignore_failure
 from raymesh.transport._memory.devices import wait_for_events
 from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.incoming import IntoLock, PendingRecv
 from raymesh.transport._messaging.negotiation import SMALL_MESSAGE
 from raymesh.transport._messaging.protocol import Carried, CollectiveId, Direct, Relayed, ValuePart
 from raymesh.transport._net.address import Address
@@ -45,6 +47,7 @@ class PendingCollective:
     into: Any = None
     target: PackedValue | None = None
     """`into`, split."""
+    writing: IntoLock | None = None
     steps: list[Future[Any]] = field(default_factory=list)
     """They end with it."""
     receiving: dict[int, Future[Any]] = field(default_factory=dict)
@@ -84,8 +87,9 @@ class Transfers:
         """The sooner the better: a message that comes before its `recv` is copied twice."""
         if rank not in pending.receiving:
             place = pending.place
-            receiving = pending.receiving[rank] = pending.step(Future())
-            self._endpoint.recv_packed(place.addresses[rank], place.id, pending.target, receiving)
+            recv = PendingRecv(Future(), pending.target, is_promised=True)
+            pending.receiving[rank] = pending.step(recv.outcome)
+            self._endpoint.recv_pending(place.addresses[rank], place.id, recv)
         return pending.receiving[rank]
 
     async def exchange(
@@ -109,14 +113,15 @@ class Transfers:
             for rank in wanted
         ]
 
-    def discard(self, pending: PendingCollective) -> None:
-        place = pending.place
-        for rank in pending.receiving:
-            self._endpoint.discard(self._endpoint.peer(place.addresses[rank], dial=False), place.id)
-
     def _open(self, pending: PendingCollective, part: ValuePart) -> Any:
         assert isinstance(part, Carried)
-        return value_of(part.head, items_in(*part), self._local.host.device_type, pending.target)
+        arguments = part.head, items_in(*part), self._local.host.device_type
+        if pending.writing is None:
+            return value_of(*arguments, None)
+        with pending.writing.lock:
+            if pending.writing.is_closed:
+                raise asyncio.CancelledError  # The call has its outcome, so this task only ends.
+            return value_of(*arguments, pending.target)
 
     def _send(self, pending: PendingCollective, to_itself: bool) -> list[Future[Any]]:
         if pending.packed is None:
@@ -136,7 +141,7 @@ class Transfers:
             key = self._free_keys.pop()
         except IndexError:
             key = f"broadcast {next(self._numbers)} of member {self._local.address.id}"
-        listed = ignore_failure(self._publishing.publish(key, value))
+        listed = ignore_failure(self._publishing.publish(key, value, transient=True))
 
         def on_listed(_: object) -> None:
             if error := failure_in(listed):

@@ -7,7 +7,6 @@ behind the data names the snapshot, for a reader that comes too late.
 
 import contextlib
 import ctypes
-import fcntl
 import functools
 import mmap
 import os
@@ -72,6 +71,8 @@ class Segment:
 
     def stamp(self, name: str) -> bool:
         """Begin a new snapshot here, unless a reader still needs the old one."""
+        import fcntl  # Windows lacks it, and can still import raymesh.
+
         if self.descriptor is not None:
             if not _try_lock(self.descriptor, fcntl.LOCK_EX):
                 return False
@@ -103,6 +104,8 @@ class MappedSegment:
 
     def lock(self, name: str) -> bool:
         """Whether it holds that snapshot, which then stays until `unlock`."""
+        import fcntl
+
         assert self.descriptor is not None
         if not _try_lock(self.descriptor, fcntl.LOCK_SH):
             return False
@@ -113,6 +116,8 @@ class MappedSegment:
         return False
 
     def unlock(self) -> None:
+        import fcntl
+
         self._locks -= 1
         if not self._locks and self.descriptor is not None:
             fcntl.flock(self.descriptor, fcntl.LOCK_UN)
@@ -124,6 +129,8 @@ class MappedSegment:
 
 def map_copy_on_write(descriptor: int) -> mmap.mmap:
     """Of a segment that can't be reused just now. It then isn't until this mapping is gone."""
+    import fcntl
+
     own = _reopen(descriptor)
     try:
         fcntl.flock(own, fcntl.LOCK_SH)
@@ -156,6 +163,8 @@ def _reopen(descriptor: int) -> int:
 
 
 def _try_lock(descriptor: int, kind: int) -> bool:
+    import fcntl
+
     try:
         fcntl.flock(descriptor, kind | fcntl.LOCK_NB)
     except BlockingIOError:

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from numbers import Integral
 from typing import Any, assert_never
@@ -44,6 +45,8 @@ class Endpoint:
         self._depth = _fork.depth
         self._generation = 0
         self._returned = False
+        self._abandoned: deque[str] = deque(maxlen=16)
+        """The latest abandoned calls, which a new peer may still be running."""
         self._outbox = outbox = Outbox(local)
         self._inbox = Inbox(local, self._puller, outbox.is_sending_to)
         self._handlers = Handlers(self._on_message, self._on_question, self._on_lost)
@@ -56,9 +59,11 @@ class Endpoint:
         tag: Hashable = 0,
         transport: str | None = None,
         generation: int | None = None,
+        call: str = "",
     ) -> Future[None]:
+        """A message of a group `call` is dropped if that call is abandoned before it is taken."""
         if type(tag) is not int:
-            tag = _plain_tag(tag)
+            tag = plain_tag(tag)
         packed = self.local.split(value, message=True)
         if transport is not None:
             carried = _registry.lookup(transport).devices
@@ -69,46 +74,77 @@ class Endpoint:
                 )
 
         if running_loop() is self.loop:
-            outcome = self._begin_send(to, packed, tag, generation, transport, None)
+            outcome = self._begin_send(to, packed, tag, generation, call, transport, None)
             if outcome is FINISHED:
                 return outcome
         else:
             outcome = Future()
             packed.pin(outcome)
-            self._later(outcome, self._send_for, outcome, to, packed, tag, generation, transport)
+            message = to, packed, tag, generation, call, transport
+            self._later(outcome, self._send_for, outcome, *message)
         return watch(outcome, ("{} to take a message (tag {!r})", to, tag), self.local.log)
 
     def recv(
-        self, source: Address, tag: Hashable = 0, into: Any = None, generation: int | None = None
+        self,
+        source: Address,
+        tag: Hashable = 0,
+        into: Any = None,
+        generation: int | None = None,
+        call: str = "",
+        after: Future[None] | None = None,
     ) -> Future[Any]:
+        """It begins once `after` has ended."""
         if type(tag) is not int:
-            tag = _plain_tag(tag)
+            tag = plain_tag(tag)
         target = None if into is None else self.local.split(into, filling=True)
         outcome: Future[Any] = Future(("a message from {} (tag {!r})", source, tag), self.local.log)
+        recv = PendingRecv(outcome, target, generation, call)
         if target is not None:
             target.pin(outcome)
-        recv = PendingRecv(outcome, target, generation)
-        if running_loop() is self.loop:
+        if after is not None:
+            _fork.refuse_in_child(self._depth)
+            after.add_done_callback(lambda _: self.recv_pending(source, tag, recv))
+        elif running_loop() is self.loop:
             self._begin_recv(source, tag, recv)
             before_wait(outcome, self.local.busy_poll.spin)
         else:
-            self._later(outcome, self._begin_recv, source, tag, recv)
+            self.recv_pending(source, tag, recv)
         return outcome
 
     def send_packed(
-        self, to: Address, packed: PackedValue, tag: Hashable, outcome: Future[None]
+        self, to: Address, packed: PackedValue, tag: Hashable, outcome: Future[None], call: str = ""
     ) -> None:
-        """On the loop, for a `Service`, which has pinned the value. So for the next two."""
-        self._later(outcome, self._send_for, outcome, to, packed, tag, None, None)
+        """A `Service` calls this on the endpoint's loop, with the value pinned."""
+        self._later(outcome, self._send_for, outcome, to, packed, tag, None, call, None)
 
-    def recv_packed(
-        self, source: Address, tag: Hashable, into: PackedValue | None, outcome: Future[Any]
-    ) -> None:
-        recv = PendingRecv(outcome, into, None, is_promised=True)
-        self._later(outcome, self._begin_recv, source, tag, recv)
+    def recv_pending(self, source: Address, tag: Hashable, recv: PendingRecv) -> None:
+        self._later(recv.outcome, self._begin_recv, source, tag, recv)
 
-    def discard(self, peer: Peer, tag: Hashable) -> None:
-        self._inbox.discard(peer, tag)
+    def open_tag(self, tag: tuple[Any, ...]) -> None:
+        """A service's tags are tuples. Messages with one are only kept while it is open."""
+        self._inbox.open_tag(tag)
+
+    def close_tag(self, tag: tuple[Any, ...]) -> None:
+        self._inbox.close_tag(tag)
+
+    def abandon_call(self, call: str) -> None:
+        """Call this on the loop when a group call has failed. Its messages reach no retry."""
+        self._inbox.abandon_call(call)
+        for service in self.local.services:
+            service.on_abandoned(call)
+        if call not in self._abandoned:
+            self._abandoned.append(call)
+            for peer in self._peers.values():
+                self._tell_group(peer, protocol.CallAbandoned(call))
+
+    def is_abandoned(self, call: str) -> bool:
+        return self._inbox.is_abandoned(call)
+
+    def has_undelivered(self, *, in_group: bool) -> bool:
+        """Whether a message that has left would be lost with this process. Runs on any thread."""
+        group = self.local.address.group
+        peers = [each for each in list(self._peers.values()) if each.has_undelivered()]
+        return any(in_group or peer.address.group != group for peer in peers)
 
     def route(self, to: Address, device: str = "cpu") -> Future[Route]:
         _fork.refuse_in_child(self._depth)
@@ -127,8 +163,10 @@ class Endpoint:
             else:
                 self._peers[address.id] = peer
                 self._inbox.on_new_peer(peer)
+                for call in self._abandoned:
+                    self._tell_group(peer, protocol.CallAbandoned(call))
                 if self._returned:
-                    self._tell_of_return(peer)
+                    self._tell_group(peer, protocol.RankReturned(self._generation))
         peer.address = address  # Its rank may have changed.
         if dial and peer.writing is None:
             peer.connect()  # Also for a recv: the socket is the first to tell of a death.
@@ -169,7 +207,7 @@ class Endpoint:
             self._returned = True
             self._inbox.stop_receiving()
             for peer in self._peers.values():
-                self._tell_of_return(peer)
+                self._tell_group(peer, protocol.RankReturned(generation))
 
     def traffic(self) -> Iterator[tuple[Address, Route | None, int]]:
         """For each live sender: its host route, if negotiated, and the bytes that it has sent.
@@ -196,6 +234,7 @@ class Endpoint:
         packed: PackedValue,
         tag: Hashable,
         generation: int | None,
+        call: str,
         forced: str | None,
         caller: Future[None] | None,
     ) -> Future[None]:
@@ -203,7 +242,9 @@ class Endpoint:
             return _failed(outdated_error(self._generation))
         if (peer := self.peer(to)).lost is not None:  # No later loss would end an offer.
             return _failed(peer.error())
-        return self._outbox.send(peer, packed, tag, generation, forced, caller)
+        if call and to.group != self.local.address.group:
+            call = ""  # Another group doesn't repeat the call with us, so what it was sent stays.
+        return self._outbox.send(peer, packed, tag, generation, call, forced, caller)
 
     def _send_for(self, caller: Future[None], *message: Any) -> None:
         if (begun := self._begin_send(*message, caller=caller)) is not caller:  # type: ignore[misc]
@@ -216,9 +257,9 @@ class Endpoint:
         else:
             self._inbox.recv(self.peer(source), tag, recv)
 
-    def _tell_of_return(self, peer: Peer) -> None:
+    def _tell_group(self, peer: Peer, message: protocol.Message) -> None:
         if peer.address.group == self.local.address.group:
-            peer.post_when_connected(protocol.RankReturned(self._generation))
+            peer.post_when_connected(message)
 
     def _later(self, outcome: Future[Any], begin: Callable[..., None], *args: Any) -> None:
         if self._depth != _fork.depth:  # asyncio tells a forked child that it has no running loop.
@@ -292,6 +333,8 @@ class Endpoint:
                 self._inbox.on_returned(peer, message)
                 for service in self.local.services:
                     service.on_returned()
+            case protocol.CallAbandoned():
+                self._inbox.abandon_call(message.call)
             case protocol.MessageLost():
                 self._on_message_lost(peer, message.problem)
             case _:
@@ -344,12 +387,14 @@ class Endpoint:
         for pullers in self._pullers.values():
             for puller in pullers:
                 puller.tick()
-        for peer in self._peers.values():
+        for peer in list(self._peers.values()):
             self._outbox.trim(peer)
-            peer.acknowledge()
+            peer.tick()
+        for service in self.local.services:
+            service.tick()
 
 
-def _plain_tag(tag: object) -> int | str:
+def plain_tag(tag: object) -> int | str:
     """Not of a subclass, such as an enum, which the receiver might be unable to unpickle."""
     if isinstance(tag, str) and len(tag) <= 1024:
         return tag if type(tag) is str else str.__str__(tag)

@@ -1,6 +1,7 @@
 """The receiving side: matches messages with receives, and holds a bounded amount in between."""
 
 import asyncio
+import bisect
 import contextvars
 import functools
 from collections import deque
@@ -9,11 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raymesh._event_loop import on_loop
-from raymesh._future import before_end, fail, try_to_deliver
+from raymesh._future import fail, is_unattended, try_to_deliver
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
-from raymesh.transport._memory.devices import synchronize, wait_for_events
+from raymesh.transport._interface import MAPPED_AS
+from raymesh.transport._memory.devices import wait_for_events
 from raymesh.transport._memory.write_guard import WriteGuard
 from raymesh.transport._messaging.flow_control import CREDIT, FIRST_CREDIT, MESSAGE_OVERHEAD
+from raymesh.transport._messaging.frozen import map_frozen
 from raymesh.transport._messaging.incoming import (
     NOT_SIMPLE,
     Incoming,
@@ -22,6 +25,7 @@ from raymesh.transport._messaging.incoming import (
     open_at_once,
     size_of,
     sources_of,
+    unconsumed,
 )
 from raymesh.transport._messaging.peer import Peer, returned_error
 from raymesh.transport._messaging.protocol import (
@@ -45,9 +49,9 @@ from raymesh.transport._values.staging import copy, copy_yielding
 CAPACITY = 256 * 1024 * 1024
 _LINGER_FROM = 32 * 1024 * 1024
 _LINGER_BYTES_PER_SECOND = 2e9
-
-_Origin = tuple[Peer, Hashable, int | None, Head, PackedValue | None]
-"""A delivered message's sender, tag, generation and head, and the value that has its bytes."""
+_MOST_INTERRUPTIONS = 2
+"""After this many, a message is moved in steps that a cancelled receive doesn't undo."""
+_REMEMBERED_CALLS = 4096
 
 
 @dataclass(slots=True)
@@ -69,6 +73,10 @@ class Inbox:
         self._loop = asyncio.get_running_loop()
         self._generation = 0
         self._queues: dict[tuple[str, Hashable], _Queue] = {}
+        self._open_tags: dict[Hashable, set[Peer]] = {}
+        """Maps each tag that a service still uses to the peers that have a queue with it."""
+        self._abandoned: dict[str, None] = {}
+        """The latest group calls that have failed."""
         self._offered: dict[tuple[Peer, int], Incoming] = {}
         self._needing_room: dict[Incoming, None] = {}
         self._used = 0
@@ -83,7 +91,7 @@ class Inbox:
             self._match(peer, tag)
 
     def on_push(self, peer: Peer, push: Push) -> None:
-        tag, generation, head, pushed, credit, cost = push
+        tag, generation, call, head, pushed, credit, cost = push
         peer.credit.outstanding -= credit
         data: bytes | memoryview
         if isinstance(pushed, int):
@@ -96,24 +104,23 @@ class Inbox:
             peer.moved[transport] += nbytes
             self._local.received[transport] += nbytes
         queue = self._queue(peer, tag)
-        if queue.recvs and not queue.messages and generation in (None, self._generation):
-            recv = queue.recvs[0]
-            if (value := open_at_once(head, data, recv)) is not NOT_SIMPLE:
-
-                def consume() -> None:
-                    queue.recvs.popleft()
-                    give_credit(peer, cost)
-
-                if self._hand_over(recv, value, (peer, tag, generation, head, recv.into), consume):
-                    return
-        message = Incoming(peer, tag, generation, head, data, cost)
+        message = Incoming(peer, tag, generation, call, peer.received, head, data, cost)
+        is_next = queue.recvs and not queue.messages and generation in (None, self._generation)
+        if is_next and call not in self._abandoned and queue.recvs[0].call not in self._abandoned:
+            if (writing := queue.recvs[0].writing) is None:
+                is_delivered = self._deliver_at_once(message, data, queue)
+            else:
+                with writing.lock:
+                    is_delivered = self._deliver_at_once(message, data, queue)
+            if is_delivered:
+                return
         self._file(message)
         if queue.messages:
             message.data = bytes(data)  # Out of the ring, which the sender may reuse.
 
     def on_offer(self, peer: Peer, offer: Offer) -> None:
-        tag, generation, head, terms = offer
-        message = Incoming(peer, tag, generation, head, offer=terms)
+        tag, generation, call, head, terms = offer
+        message = Incoming(peer, tag, generation, call, peer.received, head, offer=terms)
         self._offered[peer, terms.number] = message
         self._file(message)
         if message.offer is None or message.task is not None:
@@ -159,12 +166,30 @@ class Inbox:
             for recv in list(queue.recvs):
                 fail(recv.outcome, error)
 
-    def discard(self, peer: Peer, tag: Hashable) -> None:
-        """Drop what has come with a tag that is never used again."""
-        if queue := self._queues.get((peer.address.id, tag)):
-            for message in list(queue.messages):
+    def open_tag(self, tag: tuple[Any, ...]) -> None:
+        self._open_tags[tag] = set()
+
+    def close_tag(self, tag: tuple[Any, ...]) -> None:
+        for peer in self._open_tags.pop(tag, ()):
+            for message in list(self._queue(peer, tag).messages):
                 self._remove(message)
             del self._queues[peer.address.id, tag]
+
+    def abandon_call(self, call: str) -> None:
+        """Drop that group call's messages, and give its receives none.
+
+        The receives aren't failed here. Their error could reach the driver before the call's real
+        cause does, and the driver ends them in a moment.
+        """
+        if call in self._abandoned:
+            return
+        self._abandoned[call] = None
+        if len(self._abandoned) > _REMEMBERED_CALLS:
+            del self._abandoned[next(iter(self._abandoned))]
+        self._drop_stale()
+
+    def is_abandoned(self, call: str) -> bool:
+        return call in self._abandoned
 
     def stop_receiving(self) -> None:
         """Until the next generation no `recv` will come, and so no room."""
@@ -174,15 +199,10 @@ class Inbox:
     def enter_generation(self, generation: int, error: Exception) -> None:
         self._generation, self._returned = generation, False
         for queue in list(self._queues.values()):
-            messages = list(queue.messages)
             for recv in list(queue.recvs):
                 if recv.generation is not None and recv.generation < generation:
                     fail(recv.outcome, error)
-            for message in messages:
-                if self._is_stale(message):
-                    self._remove(message)
-            for message in messages[:1]:
-                self._match(message.peer, message.tag)
+        self._drop_stale()
 
     def close(self) -> None:
         for task in self._tasks:
@@ -213,23 +233,42 @@ class Inbox:
 
     def _queue(self, peer: Peer, tag: Hashable) -> _Queue:
         key = (peer.address.id, tag)
-        return self._queues.get(key) or self._queues.setdefault(key, _Queue())
+        if (queue := self._queues.get(key)) is None:
+            queue = self._queues[key] = _Queue()
+            if tag in self._open_tags:
+                self._open_tags[tag].add(peer)
+        return queue
 
-    def _file(self, message: Incoming, *, first: bool = False) -> None:
+    def _file(self, message: Incoming) -> None:
         messages = self._queue(message.peer, message.tag).messages
-        messages.insert(0 if first else len(messages), message)
+        if messages and message.serial < messages[-1].serial:  # It was given back.
+            bisect.insort(messages, message, key=lambda each: each.serial)
+        else:
+            messages.append(message)
         if self._is_stale(message):
             self._remove(message)
         self._match(message.peer, message.tag)
 
     def _is_stale(self, message: Incoming) -> bool:
-        return message.generation is not None and message.generation < self._generation
+        return (
+            (message.generation is not None and message.generation < self._generation)
+            or message.call in self._abandoned
+            or (isinstance(message.tag, tuple) and message.tag not in self._open_tags)
+        )
+
+    def _drop_stale(self) -> None:
+        for queue in list(self._queues.values()):
+            messages = list(queue.messages)
+            for message in filter(self._is_stale, messages):
+                self._remove(message)
+            for message in messages[:1]:
+                self._match(message.peer, message.tag)
 
     def _match(self, peer: Peer, tag: Hashable) -> None:
         queue = self._queue(peer, tag)
         while queue.recvs:
             recv = queue.recvs[0]
-            if recv.outcome.done():
+            if recv.has_ended() or recv.call in self._abandoned:
                 queue.recvs.popleft()
                 continue
             if not queue.messages:
@@ -247,13 +286,30 @@ class Inbox:
                 return
             if message.offer is None and recv.into and not recv.into.is_intact():
                 continue
-            if recv.into is None and message.offer is not None:
+            is_direct = recv.into is not None and message.interruptions < _MOST_INTERRUPTIONS
+            if message.offer is not None and not is_direct:
                 self._start(message, self._hold(message))
-            elif recv.into is not None and (message.data is None or recv.into.events):
-                guard = WriteGuard()
-                self._start(message, self._fill(message, recv, recv.into, guard), (recv, guard))
-            else:
+            elif recv.into is None or recv.writing is None:
                 self._deliver_now(message, recv)
+            elif recv.into.events or (message.data is None and is_direct):
+                guard = recv.writing.guard = WriteGuard()
+                if not recv.writing.is_closed:
+                    self._start(message, self._fill(message, recv, recv.into, guard), recv)
+            else:
+                with recv.writing.lock:
+                    if not recv.writing.is_closed:
+                        self._deliver_now(message, recv)
+
+    def _deliver_at_once(self, message: Incoming, data: bytes | memoryview, queue: _Queue) -> bool:
+        recv = queue.recvs[0]
+        if (value := open_at_once(message.head, data, recv)) is NOT_SIMPLE:
+            return False
+
+        def consume() -> None:
+            queue.recvs.popleft()
+            give_credit(message.peer, message.credit)
+
+        return self._hand_over(message, recv, value, recv.into, consume)
 
     def _deliver_now(self, message: Incoming, recv: PendingRecv) -> None:
         try:
@@ -264,7 +320,7 @@ class Inbox:
         except Exception as error:
             fail(recv.outcome, error)
             return
-        if message.data:
+        if message.data or (message.held is not None and recv.into is not None):
             copy(sources_of(message), packed.carried())
         self._deliver(message, recv, packed)
 
@@ -278,15 +334,28 @@ class Inbox:
                 self._remove(message)
             fail(recv.outcome, error)
             return
-        origin = (message.peer, message.tag, message.generation, message.head, packed)
-        self._hand_over(recv, value, origin, functools.partial(self._remove, message))
+        self._hand_over(message, recv, value, packed, functools.partial(self._remove, message))
 
     def _hand_over(
-        self, recv: PendingRecv, value: Any, origin: _Origin, consume: Callable[[], None]
+        self,
+        message: Incoming,
+        recv: PendingRecv,
+        value: Any,
+        packed: PackedValue | None,
+        consume: Callable[[], None],
     ) -> bool:
         """If another thread has cancelled, `into` is its again, so the message must stay."""
-        undo = functools.partial(self._put_back, origin)
-        return try_to_deliver(recv.outcome, value, undo, consume)
+        source = message
+        recv.sent_in = message.call
+        if recv.into is not None and is_unattended(recv.outcome):
+            # It may be given back much later, when `into` has long had other uses.
+            source = unconsumed(message, packed, self._local.host.device_type)
+            packed = source.held
+        undo = functools.partial(self._put_back, source, packed)
+        is_delivered = try_to_deliver(recv.outcome, value, undo, consume)
+        if is_delivered:
+            message.data = message.held = None
+        return is_delivered
 
     async def _fill(
         self, message: Incoming, recv: PendingRecv, into: PackedValue, guard: WriteGuard
@@ -312,8 +381,13 @@ class Inbox:
     async def _hold(self, message: Incoming) -> None:
         assert message.offer is not None
         await self._complete_head(message)
-        packed = self._allocate(message.head)
-        await self._pull(message.peer, message.offer, packed, WriteGuard())
+        shared = message.offer.shared
+        packed = None if shared is None else map_frozen(message.head, shared)
+        if packed is None:
+            packed = self._allocate(message.head)
+            await self._pull(message.peer, message.offer, packed, None)
+        else:
+            message.peer.count(MAPPED_AS, packed.manifest.nbytes)
         message.held = packed
         self._release_sender(message)
 
@@ -322,7 +396,9 @@ class Inbox:
             puller = self._puller(message.peer)
             message.head, message.buffers = await puller.pull_head(message.offer, message.head)
 
-    async def _pull(self, peer: Peer, terms: Terms, packed: PackedValue, guard: WriteGuard) -> None:
+    async def _pull(
+        self, peer: Peer, terms: Terms, packed: PackedValue, guard: WriteGuard | None
+    ) -> None:
         if packed.events:
             await wait_for_events(packed.events)
         puller = self._puller(peer)
@@ -333,16 +409,13 @@ class Inbox:
         return allocate(head, self._local.host.device_type, self._local.pool)
 
     def _start(
-        self,
-        message: Incoming,
-        work: Coroutine[Any, Any, None],
-        filling: tuple[PendingRecv, WriteGuard] | None = None,
+        self, message: Incoming, work: Coroutine[Any, Any, None], recv: PendingRecv | None = None
     ) -> None:
-        recv, guard = filling or (None, None)
+        """`recv` is the one whose `into` the work fills."""
 
         def stop(_: object) -> None:
-            if message.task is task and guard is not None:
-                guard.stop()  # For an end that was under way before the guard existed.
+            if message.task is task:
+                message.interruptions += 1
                 on_loop(self._loop, task.cancel)
 
         def on_end(_: object) -> None:
@@ -362,9 +435,8 @@ class Inbox:
         task = message.task = self._loop.create_task(work, context=contextvars.Context())
         self._tasks.add(task)
         task.add_done_callback(on_end)
-        if recv is not None and guard is not None:
+        if recv is not None:
             recv.busy = True
-            before_end(recv.outcome, guard.stop)
             recv.outcome.add_done_callback(stop)
 
     def _give_up(self, message: Incoming, error: BaseException) -> None:
@@ -427,16 +499,6 @@ class Inbox:
         self._free_room(message)
         give_credit(peer, message.credit)
 
-    def _put_back(self, origin: _Origin, _value: Any) -> None:
-        """Make a value that its receiver never saw the next message again. Runs on any thread."""
-        peer, tag, generation, head, packed = origin
-        buffers = packed.buffers if packed else ()
-        if packed is None:
-            packed = PackedValue(head, [], [], [])
-        elif packed.filling or packed.into is not None:
-            # Copied now, as `into` may be reused, and outside the pool, which is the loop's.
-            theirs, packed = packed, allocate(packed.head, self._local.host.device_type, None)
-            synchronize(packed.events)
-            copy(theirs.carried(), packed.carried())
-        message = Incoming(peer, tag, generation, packed.head, held=packed, buffers=buffers)
-        on_loop(self._loop, functools.partial(self._file, message, first=True))
+    def _put_back(self, message: Incoming, packed: PackedValue | None, _value: Any) -> None:
+        """Make a value that its receiver never saw a message again. Runs on any thread."""
+        on_loop(self._loop, self._file, unconsumed(message, packed, self._local.host.device_type))

@@ -2,17 +2,20 @@
 
 import asyncio
 import pickle
+import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from raymesh._future import Future
+from raymesh._future import Future, before_end
 from raymesh.transport._memory.buffers import scatter
+from raymesh.transport._memory.devices import synchronize
+from raymesh.transport._memory.write_guard import WriteGuard
 from raymesh.transport._messaging.peer import Peer
 from raymesh.transport._messaging.protocol import Credit, HeadSizes, Terms
 from raymesh.transport._values.copies import items_in
-from raymesh.transport._values.packed import Head, PackedValue, read_manifest
-from raymesh.transport._values.staging import Item
+from raymesh.transport._values.packed import Head, PackedValue, allocate, read_manifest
+from raymesh.transport._values.staging import Item, copy
 
 NOT_SIMPLE = object()
 
@@ -24,6 +27,10 @@ class Incoming:
     peer: Peer
     tag: Hashable
     generation: int | None
+    call: str
+    """The group call that sent it, if its receiver is part of that call too."""
+    serial: int
+    """Its place among its sender's messages."""
     head: Any
     data: bytes | memoryview | None = None
     credit: int = 0
@@ -35,23 +42,73 @@ class Incoming:
     """What it takes of the inbox's capacity."""
     task: "asyncio.Task[None] | None" = None
     """Only one thing at a time happens to a message."""
+    interruptions: int = 0
+    """How many receives were cancelled while it filled their `into`."""
 
 
-@dataclass(eq=False, slots=True)
+class IntoLock:
+    """Keeps a call from ending while another thread writes to its `into`.
+
+    The loop holds `lock` around a write that it does in one go. A longer one has a `guard`.
+    """
+
+    __slots__ = ("guard", "is_closed", "lock")
+
+    def __init__(self, outcome: Future[Any]) -> None:
+        self.lock = threading.RLock()
+        self.is_closed = False
+        self.guard: WriteGuard | None = None
+        before_end(outcome, self.close)
+
+    def close(self) -> None:
+        with self.lock:
+            self.is_closed = True
+        if (guard := self.guard) is not None:
+            guard.stop()
+
+
 class PendingRecv:
-    outcome: Future[Any]
-    into: PackedValue | None
-    generation: int | None
-    busy: bool = False
-    """Whether a transfer may still write to `into`."""
-    is_promised: bool = False
-    """Whether its message comes even from a rank that has returned."""
+    __slots__ = (
+        "busy",
+        "call",
+        "generation",
+        "into",
+        "is_promised",
+        "outcome",
+        "sent_in",
+        "writing",
+    )
+
+    def __init__(
+        self,
+        outcome: Future[Any],
+        into: PackedValue | None,
+        generation: int | None = None,
+        call: str = "",
+        *,
+        is_promised: bool = False,
+    ) -> None:
+        self.outcome = outcome
+        self.into = into
+        self.generation = generation
+        self.call = call
+        """The group call that made it."""
+        self.sent_in = ""
+        """The group call that sent the message which it got."""
+        self.is_promised = is_promised
+        """Whether its message comes even from a rank that has returned."""
+        self.busy = False
+        """Whether a transfer may still write to `into`."""
+        self.writing = None if into is None else IntoLock(outcome)
+
+    def has_ended(self) -> bool:
+        return self.outcome.done() or (self.writing is not None and self.writing.is_closed)
 
 
 def open_at_once(head: Head, data: bytes | memoryview, recv: PendingRecv) -> Any:
     """The two commonest deliveries, at a fraction of the general path's cost."""
     into = recv.into
-    if recv.outcome.done() or recv.busy:
+    if recv.has_ended() or recv.busy:
         return NOT_SIMPLE
     if into is None:
         if not head[1]:
@@ -64,6 +121,19 @@ def open_at_once(head: Head, data: bytes | memoryview, recv: PendingRecv) -> Any
         into.mark_written()
         return into.value
     return NOT_SIMPLE
+
+
+def unconsumed(message: Incoming, packed: PackedValue | None, device_type: str) -> Incoming:
+    """A delivered message as it was before. `packed` has the bytes that it was delivered in."""
+    if packed is None:
+        packed = PackedValue(message.head, [], [], [])
+    elif packed.filling or packed.into is not None:
+        # Copied now, as `into` may be reused, and outside the pool, which is the loop's.
+        filled, packed = packed, allocate(packed.head, device_type, None)
+        synchronize(packed.events)
+        copy(filled.carried(), packed.carried())
+    origin = message.peer, message.tag, message.generation, message.call, message.serial
+    return Incoming(*origin, packed.head, held=packed, buffers=message.buffers)
 
 
 def give_credit(peer: Peer, cost: int) -> None:

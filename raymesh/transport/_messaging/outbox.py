@@ -16,6 +16,7 @@ from raymesh.transport._memory.devices import wait_for_events
 from raymesh.transport._memory.shared import reserve
 from raymesh.transport._messaging import push_ring
 from raymesh.transport._messaging.flow_control import CREDIT, MESSAGE_OVERHEAD
+from raymesh.transport._messaging.frozen import FrozenValue
 from raymesh.transport._messaging.negotiation import SMALL_MESSAGE
 from raymesh.transport._messaging.peer import Peer
 from raymesh.transport._messaging.protocol import (
@@ -39,7 +40,6 @@ from raymesh.transport._messaging.protocol import (
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._messaging.windows import send_windows
 from raymesh.transport._net.stream import Stream
-from raymesh.transport._net.wire import Wire
 from raymesh.transport._registry import only_if_named
 from raymesh.transport._values.packed import Head, PackedValue
 from raymesh.transport._values.staging import Item, Staged, readable
@@ -83,6 +83,7 @@ class Outbox:
         packed: PackedValue,
         tag: Hashable,
         generation: int | None,
+        call: str,
         forced: str | None,
         caller: Future[None] | None = None,
     ) -> Future[None]:
@@ -116,8 +117,9 @@ class Outbox:
             staged = Staged in map(type, packed.items)
             pending = not all(event.query() for event in packed.events)
             opt_in = [] if manifest.on_host else only_if_named(self._local.host)
-            terms = Terms(number, forced, staged, pending, opt_in)
-            peer.post(Offer(tag, generation, _head_or_sizes(packed), terms))
+            shared = packed.place if isinstance(packed, FrozenValue) else None
+            terms = Terms(number, forced, staged, pending, opt_in, shared)
+            peer.post(Offer(tag, generation, call, _head_or_sizes(packed), terms))
             if caller is None:
                 packed.pin(outcome)  # While the offer is on its way.
             return caller or outcome
@@ -125,7 +127,7 @@ class Outbox:
             return FINISHED
         if ring and type(data) is int:
             ring.keep(data, nbytes)
-        return peer.post(Push(tag, generation, head, data, peer.credit.spend(cost), cost))
+        return peer.post(Push(tag, generation, call, head, data, peer.credit.spend(cost), cost))
 
     def _offer(self, offer: PendingOffer) -> int:
         """Let the peer pull the value until it says that it is done."""
@@ -196,7 +198,7 @@ class Outbox:
         try:
             await stream.send(None)
             transport = await self._local.transport(request.transport)
-            channel = await transport.connect(Wire(stream), device=request.device, sending=True)
+            channel = await self._local.connect(transport, stream, request.device, sending=True)
             while True:
                 pull = await server.requests.get()
                 if not isinstance(pull, Pull):

@@ -38,6 +38,7 @@ from raymesh.transport._net.control_socket import ControlSocket
 from raymesh.transport._net.frames import frame
 from raymesh.transport._net.handshake import dial
 from raymesh.transport._net.stream import Stream
+from raymesh.transport._net.tcp_state import SILENCE_SECONDS, limit_retransmission
 
 T = TypeVar("T")
 
@@ -103,7 +104,8 @@ class Peer:
         self.moved: Counter[str] = Counter()
         self._local = local
         self._handlers = handlers
-        self._reason = ""
+        self.reason = ""
+        """Why it was last lost."""
         # If both ends dial at once there are two links. Each writes to its newest.
         self._links: list[ControlSocket] = []
         self.writing: ControlSocket | None = None
@@ -113,7 +115,8 @@ class Peer:
         self._unacknowledged: deque[bytes] = deque()
         self._acknowledged = 0
         self._unflushed: set[Future[None]] = set()
-        self._received = 0
+        self.received = 0
+        """How many messages have arrived."""
         self._to_acknowledge = 0
         self._dialling: Future[None] | None = None
         self._questions: dict[int, Future[Any]] = {}
@@ -126,7 +129,7 @@ class Peer:
     def post(self, message: Message | PeerMessage) -> Future[None]:
         """Finishes once the message is on its way. Cancelling drops a `Push` that isn't."""
         if self.writing is not None:
-            data = frame((self._received, CODES[type(message)], message[:]))
+            data = frame((self.received, CODES[type(message)], message[:]))
             self._to_acknowledge = 0
             self._unacknowledged.append(data)
             flushed = self.writing.send(data)
@@ -161,9 +164,11 @@ class Peer:
     async def dial(self, channel: ChannelRequest | None = None) -> Stream:
         stream = await dial(self.address.host, self.address.port, self._local.secret)
         try:
+            limit_retransmission(stream.connection, SILENCE_SECONDS)
             await stream.send(Hello(self._local.address, self.address.id, channel))
             if refusal := await stream.recv():
                 raise ConnectionRefusedError(refusal)
+            limit_retransmission(stream.connection, 0)
         except BaseException:
             stream.close()
             raise
@@ -189,7 +194,7 @@ class Peer:
         links, self._links, self.writing = self._links, [], None
         for link in links:
             link.close()
-        self.lost = self._reason = reason
+        self.lost = self.reason = reason
         self.losses += 1
         if self._dialling is not None:
             self._dialling.cancel()
@@ -215,16 +220,30 @@ class Peer:
         self._local.received[transport] += nbytes
 
     def error(self) -> MemberLostError:
-        return lost_error(self.address, self._reason)
+        return lost_error(self.address, self.reason)
 
     def fail_questions(self, error: RaymeshError) -> None:
         for answer in list(self._questions.values()):
             fail(answer, error)
 
     def acknowledge(self) -> None:
-        """Every message does. Alone it isn't worth one, unless the peer is keeping much."""
+        """Every message carries an ack. Send a bare one only when over 1 KiB is unacknowledged."""
         if self._to_acknowledge > 8 * _FRAME_OVERHEAD and self.writing is not None:
             self.post(Acknowledge())
+
+    def tick(self) -> None:
+        self.acknowledge()
+        # TCP takes a quarter of an hour to give up a cut link that has bytes in flight. Dialling
+        # again tells such a link from a peer that is merely too busy to read.
+        if self.writing is not None and self.writing.silence() > SILENCE_SECONDS:
+            self._drop(self.writing)
+
+    def has_undelivered(self) -> bool:
+        """Whether the other host may lack a message that counts as sent. Runs on any thread."""
+        link = self.writing
+        if link is None:
+            return bool(self._unacknowledged) and self._dialling is not None
+        return bool(self._unacknowledged) and link.has_undelivered()
 
     def _follow(self, flushed: Future[None], sent: Future[None]) -> Future[None]:
         self._unflushed.add(sent)
@@ -245,6 +264,8 @@ class Peer:
         try:
             stream = await self.dial()
         except Exception as error:
+            if isinstance(error, ConnectionRefusedError) and self.address.group:
+                await asyncio.sleep(self._local.explanation_seconds)  # The news cancels this task.
             self._dialling = None
             if self.writing is None:
                 self.lose(f"it can't be reached ({str(error) or 'no answer'})")
@@ -266,9 +287,9 @@ class Peer:
             return
         link.position += 1
         self._reading = link
-        if link.position <= self._received:
+        if link.position <= self.received:
             return
-        self._received += 1
+        self.received += 1
         self._to_acknowledge += len(body) + _FRAME_OVERHEAD
         try:
             acknowledged, code, fields = pickle.loads(body)

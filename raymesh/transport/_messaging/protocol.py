@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, get_args
 
 from raymesh.errors import RaymeshError
 from raymesh.transport._memory.strided import View
+from raymesh.transport._messaging.frozen import SharedPlace
 from raymesh.transport._messaging.negotiation import Abilities, Route
 from raymesh.transport._net.address import Address
 from raymesh.transport._values.packed import Head
@@ -50,6 +51,8 @@ class Push(NamedTuple):
 
     tag: Hashable
     generation: int | None
+    call: str
+    """The group call that sends it, if its receiver is part of that call too."""
     head: Head
     data: bytes | int
     """The tensors' bytes, or their offset in the push ring."""
@@ -96,6 +99,8 @@ class Terms(NamedTuple):
     """Whether the sender's device is still computing the value. `WhenReady` waits for that."""
     only_if_named: list[str]
     """The transports that a route for its device may no longer take."""
+    shared: SharedPlace | None
+    """Where a receiver on the same host can map the value, instead of pulling it."""
 
 
 class Offer(NamedTuple):
@@ -103,6 +108,7 @@ class Offer(NamedTuple):
 
     tag: Hashable
     generation: int | None
+    call: str
     head: Head | HeadSizes
     terms: Terms
 
@@ -225,7 +231,10 @@ class Enqueue(NamedTuple):
     queue: str
     number: int
     is_put: bool
-    first: bool
+    order: int = 0
+    """For a value that goes back: the place that its `Matched` gave."""
+    is_polling: bool = False
+    """Whether the take may keep its place and its value when it is cancelled, until `Contested`."""
 
 
 class Dequeue(NamedTuple):
@@ -237,54 +246,92 @@ class Dequeue(NamedTuple):
 
 
 class Rematch(NamedTuple):
-    """Taker to coordinator: the put has ended, or is out of reach. Answered by `Matched`."""
+    """Taker to coordinator: the take didn't get this put's value. Answered by `Matched`."""
 
     number: int
-    error: RaymeshError
-    """For that put, if it is still there."""
+    producer: str
+    put: int
+    has_ended: bool
+    """Whether the producer has said that the put is over. Otherwise it goes back in line."""
+
+
+class Avoid(NamedTuple):
+    """Taker to coordinator: the take can't reach these producers, and no others. No answer."""
+
+    number: int
+    producers: frozenset[str]
+
+
+class Inherit(NamedTuple):
+    """Heir to coordinator: its put takes the place of a leaving member's. No answer."""
+
+    queue: str
+    number: int
+    producer: str
+    put: int
 
 
 class Matched(NamedTuple):
     """Coordinator to taker. Answered by `Dequeue` or `Rematch`."""
 
+    queue: str
     take: int
     producer: Address
     put: int
+    order: int
 
 
-class PutFailed(NamedTuple):
-    """Coordinator to producer, after a `Rematch`. No answer."""
+class Contested(NamedTuple):
+    """Coordinator to a polling taker: another take waits for this take's value. No answer."""
 
-    put: int
-    error: RaymeshError
+    take: int
 
 
 class PutClaim(NamedTuple):
     """Taker to producer. Answered by the value, with this as its tag, or by `ClaimClosed`."""
 
     put: int
-    take: int
+    number: int
+    """No two claims of a taker have the same."""
 
 
 class Receipt(NamedTuple):
-    """Taker to producer: how its claim has ended. Unless taken, answered by `ClaimClosed`."""
+    """Taker to producer: how its claim has ended. No answer."""
 
-    put: int
-    take: int
+    claim: PutClaim
     is_taken: bool
     error: RaymeshError | None
     """If the value can't be taken at all."""
 
 
 class ClaimClosed(NamedTuple):
-    """Producer to taker: nothing more will come for this claim. No answer."""
+    """Producer to taker: this claim won't get the value. No answer."""
+
+    claim: PutClaim
+    has_ended: bool
+    """Whether the put is over."""
+
+
+class Bequest(NamedTuple):
+    """Leaving producer to heir, ahead of the value, which has this as its tag.
+
+    Answered by `Inherited`.
+    """
+
+    queue: str
+    put: int
+    producer: str
+
+
+class Inherited(NamedTuple):
+    """Heir to leaving producer: the coordinator knows of the heir's put. No answer."""
 
     put: int
-    take: int
+    error: RaymeshError | None
 
 
-ToMatcher = Enqueue | Dequeue | Rematch
-FromMatcher = Matched | PutFailed
+ToMatcher = Enqueue | Dequeue | Rematch | Avoid | Inherit
+FromMatcher = Matched | Contested
 
 
 # A collective is agreed through rank 0.
@@ -351,6 +398,8 @@ ServiceMessage = (
     | PutClaim
     | Receipt
     | ClaimClosed
+    | Bequest
+    | Inherited
     | Arrive
     | Verdict
     | Finished
@@ -366,6 +415,12 @@ class RankReturned(NamedTuple):
     """Its part of a run has ended, so it will send and take nothing more. No answer."""
 
     generation: int
+
+
+class CallAbandoned(NamedTuple):
+    """This group call has failed. It comes ahead of the messages of any retry. No answer."""
+
+    call: str
 
 
 class MessageLost(NamedTuple):
@@ -468,6 +523,7 @@ Message = (
     | MapSegment
     | Unmap
     | RankReturned
+    | CallAbandoned
     | MessageLost
     | ServiceMessage
 )

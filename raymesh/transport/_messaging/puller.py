@@ -37,13 +37,15 @@ from raymesh.transport._messaging.push_ring import MappedMemory
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._messaging.windows import receive_windows
 from raymesh.transport._net.stream import Stream
-from raymesh.transport._net.wire import Wire
+from raymesh.transport._net.tcp_state import bytes_received, bytes_received_from
 from raymesh.transport._registry import only_if_named
 from raymesh.transport._values.packed import Head, PackedValue
 from raymesh.transport._values.staging import WINDOW, Item, Staged
 
-STALL_TICKS = 12
+STALL_TICKS = 9
 """A transport has failed when it moves nothing for this many ticks while the peer answers."""
+_NOISE = 1024
+"""Bytes in a tick, which a back end's own chatter may reach."""
 _RETRY_DROPPED_TICKS = 60
 _MAX_WITHDRAWALS = 8
 _WINDOW_IN_PLACE = 1024 * 1024 * 1024
@@ -67,12 +69,21 @@ class _Inbound:
     guard: WriteGuard | None = None
     """That of the last pull, whose writes show its progress."""
     writes: int = 0
+    nbytes: int = 0
 
-    def is_stuck(self) -> bool:
-        """Whether it has written nothing since this was last asked, for a reason of its own."""
-        before, self.writes = self.writes, self.guard.writes if self.guard else 0
-        is_queued = isinstance(self.channel, QueueingChannel) and self.channel.is_queued
-        return self.writes == before and not is_queued
+    def is_stuck(self, nbytes: int) -> bool:
+        """Whether nothing has arrived since this was last asked, for a reason of its own.
+
+        `nbytes` is what the back end's own sockets have received in all.
+        """
+        writes = self.guard.writes if self.guard else 0
+        nbytes += 0 if self.stream is None else bytes_received(self.stream.connection)
+        has_moved = writes != self.writes or abs(nbytes - self.nbytes) > _NOISE
+        self.writes = writes
+        self.nbytes = nbytes
+        return not (
+            has_moved or (isinstance(self.channel, QueueingChannel) and self.channel.is_queued)
+        )
 
 
 class Puller:
@@ -111,9 +122,13 @@ class Puller:
         part: str,
         items: list[Item],
         owner: object,
-        guard: WriteGuard,
+        guard: WriteGuard | None,
         device: str = "cpu",
     ) -> None:
+        """Items that are the user's own, those of an `into`, come with a `guard`."""
+        is_into = guard is not None
+        writes = guard or WriteGuard()
+
         async def transfer(inbound: _Inbound, channel: Channel) -> None:
             began = time.perf_counter()
             in_place = part == HEAD or not (terms.staged or Staged in map(type, items))
@@ -123,8 +138,11 @@ class Puller:
             self._local.busy_poll.expect(nbytes)
             if isinstance(owner, PackedValue):
                 owner.stop_unless_intact()  # While the request is on its way.
-            inbound.guard, inbound.writes = guard, guard.writes
-            await receive_windows(channel, inbound.device, items, size, owner, guard)
+            inbound.guard = writes
+            inbound.writes = writes.writes
+            await receive_windows(
+                channel, inbound.device, items, size, owner, writes, is_into=is_into
+            )
             if not is_sent_from_a_copy(items, inbound.device):
                 await inbound.sent.acquire()
             self._peer.count(inbound.name, nbytes)
@@ -144,7 +162,7 @@ class Puller:
     async def pull_head(self, terms: Terms, sizes: HeadSizes) -> tuple[Head, list[Any]]:
         """The head, and the value's large buffers."""
         parts = [unfilled_buffer(size, readonly=readonly) for size, readonly in sizes.parts]
-        await self.pull(terms, HEAD, list(writable_views(parts)), parts, WriteGuard())
+        await self.pull(terms, HEAD, list(writable_views(parts)), parts, None)
         return (parts[0], parts[1]), parts[2:]
 
     async def use_channel(
@@ -223,7 +241,11 @@ class Puller:
         # A peer that holds its GIL doesn't answer, so its silence isn't held against a transport.
         with contextlib.suppress(RaymeshError):
             await self._peer.ask(Ping())
-            stuck = self._active is not None and self._active[0].is_stuck()
+            stuck = False
+            if self._active is not None:
+                inbound = self._active[0]
+                sockets = self._local.sockets.get(inbound.name, ())
+                stuck = inbound.is_stuck(bytes_received_from(self._peer.address.host, sockets))
             self._idle_ticks = self._idle_ticks + 1 if stuck else 0
         self._checking = False
         if self._active is not None and self._idle_ticks >= STALL_TICKS:
@@ -270,8 +292,8 @@ class Puller:
                     transport = await self._local.transport(inbound.name)
                     request = ChannelRequest(inbound.id, inbound.name, inbound.device)
                     inbound.stream = await self._peer.dial(request)
-                    inbound.channel = await transport.connect(
-                        Wire(inbound.stream), device=inbound.device, sending=False
+                    inbound.channel = await self._local.connect(
+                        transport, inbound.stream, inbound.device, sending=False
                     )
                 await use(inbound, inbound.channel)
         finally:

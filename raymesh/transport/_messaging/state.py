@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from raymesh._log import Log
 from raymesh.transport import _registry
-from raymesh.transport._interface import Channel, Host, Transport
+from raymesh.transport._interface import Channel, Host, Transport, WireTransport
 from raymesh.transport._memory.buffers import Pool
 from raymesh.transport._memory.devices import device_uuid
 from raymesh.transport._messaging.negotiation import Abilities, Negotiation, Route, negotiate
@@ -22,6 +22,9 @@ from raymesh.transport._messaging.protocol import (
 )
 from raymesh.transport._net.address import Address
 from raymesh.transport._net.busy_poll import BusyPoll
+from raymesh.transport._net.stream import Stream
+from raymesh.transport._net.tcp_state import open_sockets
+from raymesh.transport._net.wire import Wire
 from raymesh.transport._values.packed import PackedValue
 from raymesh.transport._values.split import splitter
 
@@ -53,8 +56,14 @@ class Service:
     def on_returned(self) -> None:
         """Some peer's part of a run has ended."""
 
+    def on_abandoned(self, call: str) -> None:
+        """That group call has failed, and its code here has been told or has ended."""
+
     def enter_generation(self, generation: int) -> None:
         pass
+
+    def tick(self) -> None:
+        """Every few seconds."""
 
 
 async def _negotiate_here(case: Negotiation) -> Route:
@@ -72,11 +81,15 @@ class LocalState:
     on_transfer: Callable[[str, float], None] = lambda _transport, _seconds: None
     pool: Pool = field(default_factory=Pool)
     busy_poll: BusyPoll = field(default_factory=BusyPoll)
+    explanation_seconds: float = 0.0
+    """How long a refused dial waits for the coordinator to say why that peer has died."""
     received: Counter[str] = field(default_factory=Counter)
     """Bytes, by transport."""
     snapshots: SnapshotHandlers | None = None
     """Only at the endpoint that published values go through."""
     services: list[Service] = field(default_factory=list)
+    sockets: dict[str, set[tuple[int, str]]] = field(default_factory=dict)
+    """By back end, the sockets that its library has opened, whose bytes show its progress."""
     _transports: dict[str, "asyncio.Future[Transport]"] = field(default_factory=dict)
 
     async def abilities(self, device: str) -> Abilities:
@@ -92,3 +105,16 @@ class LocalState:
             loop, backend = asyncio.get_running_loop(), _registry.lookup(name)
             self._transports[name] = loop.run_in_executor(None, backend, self.host)
         return await asyncio.shield(self._transports[name])
+
+    async def connect(
+        self, transport: Transport, stream: Stream, device: str, *, sending: bool
+    ) -> Channel:
+        if isinstance(transport, WireTransport):
+            return await transport.connect(Wire(stream), device=device, sending=sending)
+        before = open_sockets()
+        channel = await transport.connect(Wire(stream), device=device, sending=sending)
+        after = open_sockets()
+        self.sockets[transport.name] = (
+            after & self.sockets.get(transport.name, set()) | after - before
+        )
+        return channel

@@ -5,7 +5,7 @@ While one window is on the channel, a device copies the next one out, or the las
 
 import asyncio
 
-from raymesh.transport._interface import Channel
+from raymesh.transport._interface import Channel, GuardedChannel
 from raymesh.transport._memory.buffers import Window, batches
 from raymesh.transport._memory.devices import synchronize, wait_for_events
 from raymesh.transport._memory.write_guard import WriteGuard
@@ -32,14 +32,22 @@ async def send_windows(
 
 
 async def receive_windows(
-    channel: Channel, device: str, items: list[Item], size: int, owner: object, guard: WriteGuard
+    channel: Channel,
+    device: str,
+    items: list[Item],
+    size: int,
+    owner: object,
+    guard: WriteGuard,
+    *,
+    is_into: bool,
 ) -> None:
+    apart = is_into and not isinstance(channel, GuardedChannel)
     copying: list[StagedWindow] = []  # Holds the stand-ins that a device still reads.
     try:
         for count, batch in enumerate(batches(items, size)):
             if count:
                 await asyncio.sleep(0)
-            window = StagedWindow(batch, device, pinned=True)
+            window = StagedWindow(batch, device, pinned=True, apart=apart)
             await wait_for_events(window.events)
             await channel.recv(Window(window.buffers, owner, guard))
             if window.buffers is not batch:

@@ -13,6 +13,8 @@ class Address(NamedTuple):
     rank: int = -1
 
     def __str__(self) -> str:
+        if not self.group:
+            return f"raymesh's process on port {self.port}"
         return f"rank {self.rank} of group {self.group!r}"
 
 

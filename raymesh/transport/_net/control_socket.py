@@ -6,6 +6,7 @@ from collections import deque
 from collections.abc import Callable
 
 from raymesh._future import FINISHED, Future, finish
+from raymesh.transport._net import tcp_state
 from raymesh.transport._net.frames import FrameParser
 from raymesh.transport._net.stream import hang_up
 
@@ -32,22 +33,29 @@ class ControlSocket:
         self._bodies: deque[bytes] = deque()
         self._unsent: deque[tuple[bytes, Future[None]]] = deque()
         self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(connection.fileno(), self.read)
+        self._loop.add_reader(connection.fileno(), self._on_readable)
 
     def send(self, data: bytes) -> Future[None]:
         """Finishes once the kernel has the frame, so that it outlives this process."""
         if not self._unsent:
             try:
                 count = self._socket.send(data)
-            except OSError:  # Full, or broken, which `_flush` reports.
+            except BlockingIOError:
                 count = 0
+            except OSError:  # `_flush` reports it. uvloop can't watch a socket that was reset.
+                self._loop.call_soon(self._flush)
+                return self._queue(data)
             if count == len(data):
                 return FINISHED
             data = data[count:]
             self._loop.add_writer(self._socket.fileno(), self._flush)
-        sent: Future[None] = Future()
-        self._unsent.append((data, sent))
-        return sent
+        return self._queue(data)
+
+    def silence(self) -> float:
+        return tcp_state.silence(self._socket)
+
+    def has_undelivered(self) -> bool:
+        return bool(self._unsent or tcp_state.bytes_in_flight(self._socket))
 
     def close(self) -> None:
         """Deliver what has arrived, and hang up."""
@@ -74,6 +82,20 @@ class ControlSocket:
         while self._bodies:
             self._on_frame(self, self._bodies.popleft())
         return bool(data)
+
+    def _on_readable(self) -> None:
+        """After a reset, uvloop calls this only once more, although data may precede the error."""
+        if self.read():
+            self._loop.call_soon(self._read_on)
+
+    def _read_on(self) -> None:
+        if self._socket.fileno() >= 0:
+            self._on_readable()
+
+    def _queue(self, data: bytes) -> Future[None]:
+        sent: Future[None] = Future()
+        self._unsent.append((data, sent))
+        return sent
 
     def _flush(self) -> None:
         while self._unsent:

@@ -10,6 +10,7 @@ from collections.abc import Awaitable, Callable
 from raymesh._fork import keep_from_children
 from raymesh._tasks import TaskOwner
 from raymesh.transport._net.stream import Stream
+from raymesh.transport._net.tcp_state import SILENCE_SECONDS, limit_retransmission, tune
 
 HANDSHAKE_TIMEOUT = 3.0
 MAX_UNAUTHENTICATED = 128
@@ -18,7 +19,6 @@ _MAGIC = b"raymesh\x01"
 _NONCE = _PROOF = 32
 _ADMITTED = b"\x01"
 _DIAL_ATTEMPTS = 8
-_CONNECT_TIMEOUT = 30.0
 
 
 def listen(address: str, port: int = 0) -> socket.socket:
@@ -98,7 +98,7 @@ class Listener:
             raise
 
     async def _challenge(self, stream: Stream) -> None:
-        _tune(stream.connection)
+        tune(stream.connection)
         if await stream.read(len(_MAGIC)) != _MAGIC:
             raise PermissionError("not a raymesh connection")
         nonces = await stream.read(_NONCE) + os.urandom(_NONCE)
@@ -123,9 +123,10 @@ async def _dial_once(address: str, port: int, secret: bytes) -> Stream:
     stream = Stream(socket.socket(_family(address)))
     try:
         # The kernel accepts for a busy process, so only a missing host takes this long.
-        async with asyncio.timeout(_CONNECT_TIMEOUT):
+        async with asyncio.timeout(SILENCE_SECONDS):
             await asyncio.get_running_loop().sock_connect(stream.connection, (address, port))
-        _tune(stream.connection)
+        tune(stream.connection)
+        limit_retransmission(stream.connection, SILENCE_SECONDS)
         nonce = os.urandom(_NONCE)
         await stream.write([_MAGIC + nonce])
         reply = await stream.read(_NONCE + _PROOF)
@@ -134,6 +135,7 @@ async def _dial_once(address: str, port: int, secret: bytes) -> Stream:
             raise PermissionError(f"{address}:{port} doesn't know this mesh's secret")
         await stream.write([_proof(secret, b"dialler", nonces)])
         await stream.read(len(_ADMITTED))
+        limit_retransmission(stream.connection, 0)
     except BaseException:
         stream.close()
         raise
@@ -146,12 +148,3 @@ def _proof(secret: bytes, role: bytes, nonces: bytearray) -> bytes:
 
 def _family(address: str) -> socket.AddressFamily:
     return socket.AF_INET6 if ":" in address else socket.AF_INET
-
-
-def _tune(connection: socket.socket) -> None:
-    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # Notices in a minute a cut between two members that can both still reach the coordinator.
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in (("TCP_KEEPIDLE", 30), ("TCP_KEEPINTVL", 10), ("TCP_KEEPCNT", 3)):
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)

@@ -9,11 +9,13 @@ from typing import Any
 
 from raymesh._event_loop import wake
 from raymesh._fork import keep_from_children
+from raymesh.transport._memory.write_guard import WriteGuard
 from raymesh.transport._net.frames import LENGTH, check_length, frame
 
 _IOV_MAX = 1024
 _WAKE_AT = 1024 * 1024
 _SHORT_READ = 16 * 1024
+_UNGUARDED = contextlib.nullcontext()
 
 
 class Stream:
@@ -48,12 +50,15 @@ class Stream:
             except BlockingIOError:
                 await self.writable()
 
-    async def read_into(self, buffers: Sequence[memoryview]) -> None:
-        """Fill all of the buffers."""
+    async def read_into(
+        self, buffers: Sequence[memoryview], guard: WriteGuard | None = None
+    ) -> None:
+        """Fill all of the buffers, for as long as the `guard` allows."""
         rest = [buffer for buffer in buffers if len(buffer)]
         while rest:
             try:
-                count = self.connection.recvmsg_into(rest[:_IOV_MAX])[0]
+                with guard.writing() if guard else _UNGUARDED:
+                    count = self.connection.recvmsg_into(rest[:_IOV_MAX])[0]
             except BlockingIOError:
                 await self.readable(sum(map(len, rest[:_IOV_MAX])))
                 continue

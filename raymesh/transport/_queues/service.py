@@ -1,17 +1,18 @@
 """A member's `put` and `take`. They may be called from any thread."""
 
-import functools
 import itertools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from raymesh._future import FINISHED, Future, before_wait, undo_if_dropped
+from raymesh._future import FINISHED, Future, before_wait, shield
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._messaging import protocol
 from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.frozen import Freezer
 from raymesh.transport._messaging.peer import Peer
 from raymesh.transport._messaging.state import Service
 from raymesh.transport._net.address import Address
+from raymesh.transport._queues.inheritance import Inheritance
 from raymesh.transport._queues.producer import PendingPut, Producer
 from raymesh.transport._queues.taker import PendingTake, Taker
 from raymesh.transport._values.copies import copy_of
@@ -19,33 +20,73 @@ from raymesh.transport._values.copies import copy_of
 
 class QueueService(Service):
     def __init__(self, endpoint: Endpoint, find_matcher: Callable[[], Awaitable[Address]]) -> None:
-        self._endpoint, self._local, self._find_matcher = endpoint, endpoint.local, find_matcher
-        self._producer, self._taker = Producer(endpoint, self._tell), Taker(endpoint, self._tell)
+        self._endpoint = endpoint
+        self._local = endpoint.local
+        self._find_matcher = find_matcher
         self._numbers = itertools.count()
+        self._freezer = Freezer(self._local.pool)
+        self._producer = Producer(endpoint, self._tell)
+        self._taker = Taker(endpoint, self._tell, self._numbers, self._put_back, self._copy_of)
+        self._inheritance = Inheritance(
+            endpoint, self._producer, self._freezer, self._numbers, self._catch_up
+        )
         self._matcher: Peer | None = None
+        self._connecting: Future[None] = FINISHED
         self._checking: Future[None] = FINISHED
         self._untold: list[protocol.ToMatcher] = []
         endpoint.local.services.append(self)
 
-    def put(self, queue: str, value: Any, *, first: bool = False) -> Future[None]:
-        queue, packed = _plain_name(queue), self._local.split(value, message=True)
+    def put(
+        self, queue: str, value: Any, copy: bool = True, call: str = "", *, order: int = 0
+    ) -> Future[None]:
+        """`call` is the group call that makes it, whose retry must not get this value."""
+        if copy not in (True, False):
+            raise ConfigError(f"copy is True or False, not {copy!r:.80}")
+        queue = queue_name(queue)
+        packed = self._local.split(value, message=True)
+        if copy:
+            packed = self._freezer.freeze(packed)
         outcome: Future[None] = Future(("a taker from queue {!r}", queue), self._local.log)
-        packed.pin(outcome)
-        self._producer.start(PendingPut(queue, next(self._numbers), packed, outcome), first=first)
+        if not copy:
+            packed.pin(outcome)
+        put = PendingPut(queue, next(self._numbers), packed, outcome, call, bool(order))
+        self._producer.start(put, protocol.Enqueue(queue, put.number, True, order))
         return outcome
 
-    def take(self, queue: str, into: Any = None) -> Future[Any]:
-        queue = _plain_name(queue)
+    def take(
+        self, queue: str, into: Any = None, call: str = "", after: Future[None] | None = None
+    ) -> Future[Any]:
+        """It begins once `after` has ended."""
+        queue = queue_name(queue)
         target = None if into is None else self._local.split(into, filling=True)
         outcome: Future[Any] = Future(("a value from queue {!r}", queue), self._local.log)
-        if target is None:
-            undo_if_dropped(outcome, self._endpoint.loop)
-        else:
+        if target is not None:
             target.pin(outcome)
-        put_back = functools.partial(self._put_back, queue, target is not None)
-        self._taker.start(PendingTake(queue, next(self._numbers), target, outcome, put_back))
+        self._taker.start(PendingTake(queue, target, outcome, call), after or FINISHED)
         before_wait(outcome, self._local.busy_poll.spin)
         return outcome
+
+    def has_puts(self) -> bool:
+        """Runs on any thread, as does `has_takes`."""
+        return bool(self._producer.unfinished)
+
+    def has_takes(self) -> bool:
+        return bool(self._taker.turns)
+
+    def stop_taking(self) -> None:
+        self._taker.close()
+
+    def seal(self) -> bool:
+        """Begin no more puts. Returns whether there are any to bequeath."""
+        self._producer.is_sealed = True
+        return bool(self._producer.puts)
+
+    def cancel_puts(self) -> None:
+        for put in list(self._producer.unfinished):
+            put.outcome.cancel()
+
+    async def bequeath(self, heir: Address) -> None:
+        await self._inheritance.bequeath(heir)
 
     def on_message(self, peer: Any, message: protocol.ServiceMessage) -> None:
         match message:
@@ -57,20 +98,38 @@ class QueueService(Service):
                 self._producer.on_receipt(peer, message)
             case protocol.ClaimClosed():
                 self._taker.on_claim_closed(peer, message)
-            case protocol.PutFailed():
-                self._producer.on_failed(message)
+            case protocol.Contested():
+                self._taker.on_contested(message)
+            case protocol.Bequest():
+                self._inheritance.on_bequest(peer, message)
+            case protocol.Inherited():
+                self._inheritance.on_inherited(message)
 
     def on_lost(self, member_id: str, reason: str) -> None:
         if self._matcher is not None and member_id == self._matcher.address.id:
-            if self._checking.done() and (self._producer.puts or self._taker.takes):
+            if self._checking.done() and (self._producer.puts or self._taker.turns):
                 self._checking = self._endpoint.tasks.start(self._check(self._matcher, reason))
         else:
             self._producer.on_lost(member_id, reason)
+            self._inheritance.on_lost(member_id, reason)
 
-    def _put_back(self, queue: str, is_in_into: bool, value: Any) -> None:
-        if is_in_into:
-            value = copy_of(self._local.split(value), self._local.host.device_type)
-        self.put(queue, value, first=True)
+    def on_abandoned(self, call: str) -> None:
+        self._producer.on_abandoned(call)
+
+    def tick(self) -> None:
+        self._freezer.trim()
+
+    def _put_back(self, queue: str, order: int, call: str, value: Any) -> None:
+        self.put(queue, value, call=call, order=order)
+
+    def _copy_of(self, value: Any) -> Any:
+        return copy_of(self._local.split(value), self._local.host.device_type)
+
+    async def _catch_up(self) -> None:
+        await shield(self._connecting)
+        if self._matcher is None:
+            raise TransportError("the coordinator's port for queues can't be found")
+        await self._matcher.ask(protocol.Ping())
 
     def _tell(self, message: protocol.ToMatcher) -> None:
         if self._matcher is not None:
@@ -78,7 +137,7 @@ class QueueService(Service):
             return
         self._untold.append(message)
         if len(self._untold) == 1:
-            self._endpoint.tasks.start(self._connect())
+            self._connecting = self._endpoint.tasks.start(self._connect())
 
     async def _connect(self) -> None:
         try:
@@ -105,7 +164,7 @@ class QueueService(Service):
         self._taker.fail_all(error)
 
 
-def _plain_name(queue: object) -> str:
+def queue_name(queue: object) -> str:
     if not (isinstance(queue, str) and 0 < len(queue) <= 1024):
         raise ConfigError(f"a queue's name is a string of 1 to 1,024 characters, not {queue!r:.40}")
     return str.__str__(queue)

@@ -105,14 +105,19 @@ class StagedWindow:
     events: Sequence[Any] = ()
     """Work on a device that must end before the buffers are used or let go."""
 
-    def __init__(self, items: list[Any], device: str, *, pinned: bool) -> None:
+    def __init__(self, items: list[Any], device: str, *, pinned: bool, apart: bool = False) -> None:
+        """With `apart`, every item gets a stand-in."""
         self.buffers = items
         self._stand_ins: list[tuple[Staged, Any]] = []
-        if device == "cpu" and Staged not in map(type, items):
+        if device == "cpu" and not apart and Staged not in map(type, items):
             return
-        if device != "cpu":
-            items = [each if type(each) is Staged else Staged(_as_tensor(each)) for each in items]
-        self.buffers = [each.direct(device) if type(each) is Staged else each for each in items]
+        if device != "cpu" or apart:
+            wrap = _as_array if device == "cpu" else _as_tensor
+            items = [each if type(each) is Staged else Staged(wrap(each)) for each in items]
+        if apart:
+            self.buffers = [None] * len(items)
+        else:
+            self.buffers = [each.direct(device) if type(each) is Staged else each for each in items]
         places = [place for place, buffer in enumerate(self.buffers) if buffer is None]
         if not places:
             return
@@ -212,6 +217,12 @@ def _as_plain_numbers(data: Any) -> Any:
     if data.is_conj() or data.is_neg() or data.itemsize > 8:
         return data
     return data.view(getattr(torch, f"int{8 * data.itemsize}"))
+
+
+def _as_array(view: memoryview) -> Any:
+    import numpy
+
+    return numpy.frombuffer(view, numpy.uint8)
 
 
 def _as_tensor(flat: Any) -> Any:

@@ -16,7 +16,9 @@ from waiting import WAIT, until
 from raymesh import MemberLostError, TransportError
 from raymesh.transport._harness import Remote, echo
 from raymesh.transport._messaging import peer as peers
+from raymesh.transport._messaging import puller
 from raymesh.transport._messaging.protocol import Credit
+from raymesh.transport._net import tcp_state
 
 
 def connections():
@@ -165,3 +167,49 @@ def test_a_send_to_a_member_known_to_be_dead_fails_at_once(ends, size):
     ):
         with pytest.raises(MemberLostError, match="it was killed"):
             sending.result(WAIT)
+
+
+def test_a_transfer_that_moves_any_bytes_has_not_stalled(ends, monkeypatch, caplog):
+    async def trickle(self, buffers):
+        data = memoryview(b"".join(buffers))
+        for part in range(6):  # Each part waits for the next check of progress.
+            await self.wire.write([data[part * len(data) // 6 : (part + 1) * len(data) // 6]])
+            before = len(checks)
+            while len(checks) == before and part < 5:
+                await asyncio.sleep(0.01)
+
+    def note_check(inbound, nbytes):
+        checks.append(is_stuck(inbound, nbytes))
+        return checks[-1]
+
+    checks, is_stuck = [], puller._Inbound.is_stuck
+    monkeypatch.setattr(puller._Inbound, "is_stuck", note_check)
+    monkeypatch.setattr(puller, "STALL_TICKS", 3)
+    backend = scripted(lambda *_: asyncio.sleep(0))
+    channel = asyncio.run(backend(None).connect(None, device="cpu", sending=True))
+    type(channel).send = trickle
+    assert ends.pass_on(block(1, 100_000)).min() == 1
+    assert "stalled" not in caplog.text and ends.route().transport == "scripted"
+
+
+@pytest.mark.parametrize("transport", ["gloo", "nixl"])
+def test_the_bytes_on_a_librarys_own_sockets_count_as_progress(ends, transport, monkeypatch):
+    monkeypatch.setenv("UCX_TLS", "tcp")
+    child = Remote()
+    child.start(echo, ends.a.local.address, transport)
+    ends.a.send(block(1, 5 * MIB), child.address, transport=transport).result(WAIT)
+    assert ends.a.recv(child.address).result(WAIT).min() == 1
+    sockets = ends.a.local.sockets[transport]
+    assert tcp_state.bytes_received_from(child.address.host, sockets) >= 5 * MIB
+    assert not tcp_state.bytes_received_from("127.0.0.2", sockets)
+    child.kill()
+
+
+def test_a_silent_connection_is_dialled_again_and_loses_nothing(ends, monkeypatch):
+    assert ends.pass_on(1) == 1
+    peer = ends.a.peer(ends.b.local.address, dial=False)
+    link, waiting = peer.writing, ends.recv()
+    monkeypatch.setattr(link, "silence", lambda: tcp_state.SILENCE_SECONDS + 1)
+    until(lambda: peer.writing not in (None, link))
+    ends.send(2)
+    assert waiting.result(WAIT) == 2

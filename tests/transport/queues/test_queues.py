@@ -1,6 +1,5 @@
-"""Members and a matcher in this process, each on its own loop, without Ray."""
-
 import asyncio
+import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -8,64 +7,17 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy
 import pytest
 import torch
-from two_ends import MIB, block, on_its_loop
+from local_queues import hold_back
+from two_ends import MIB, block, on_its_loop, scripted
 from waiting import WAIT, until
 
-from raymesh import ConfigError, MemberLostError, TransportError
-from raymesh._event_loop import on_loop
-from raymesh.transport._facade import Matcher, QueueService, Service
-from raymesh.transport._harness import start_endpoint, stop_endpoint
-from raymesh.transport._messaging import protocol
+from raymesh import ConfigError, MemberLostError, Route, TransportError
+from raymesh.transport import _registry
+from raymesh.transport._messaging import frozen, protocol
+from raymesh.transport._messaging.peer import Peer
+from raymesh.transport._queues import reachability
 
 SIZES = pytest.mark.parametrize("size", [16, 9 * MIB], ids=["pushed", "pulled"])
-
-
-class Queues(Service):
-    def __init__(self):
-        self.endpoint, self.members = start_endpoint(), []
-        self.endpoint.local.services.append(self)
-        self.matcher = Matcher(lambda member, message: self.endpoint.peer(member).post(message))
-
-    def on_message(self, peer, message):
-        self.matcher.handle(peer.address, message)
-
-    def member(self):
-        async def find():
-            return self.endpoint.local.address
-
-        self.members.append(me := QueueService(start_endpoint(), find))
-        return me
-
-    def waiting(self, puts, takes):
-        expected = [("q", puts, takes)] if puts or takes else []
-        until(lambda: on_its_loop(self.endpoint, lambda: list(self.matcher.report())) == expected)
-
-    def lose(self, lost):
-        self.members.remove(lost)
-        stop_endpoint(lost._endpoint)
-        for endpoint in [self.endpoint, *(me._endpoint for me in self.members)]:
-            on_loop(endpoint.loop, endpoint.declare_dead, lost._local.address.id, "killed")
-        on_loop(self.endpoint.loop, self.matcher.on_lost, lost._local.address.id)
-
-
-@pytest.fixture
-def queues():
-    yield (queues := Queues())
-    for endpoint in [*(me._endpoint for me in queues.members), queues.endpoint]:
-        stop_endpoint(endpoint)
-
-
-def hold_back(me, kind):
-    """Keeps such messages from a member. Returns them, and a function that lets them through."""
-    held, handle = [], me.on_message
-    me.on_message = lambda *told: held.append(told) if type(told[1]) is kind else handle(*told)
-
-    def release():
-        me.on_message = handle
-        for told in held:
-            handle(*told)
-
-    return held, lambda: on_its_loop(me._endpoint, release)
 
 
 @SIZES
@@ -153,15 +105,6 @@ def test_a_value_whose_await_is_cancelled_as_it_arrives_goes_back(queues):
     assert (producer.take("q").result(WAIT) == 5).all()
 
 
-def test_a_take_that_nobody_can_ask_any_more_gives_its_value_back(queues):
-    producer, taker = queues.member(), queues.member()
-    with pytest.raises(TimeoutError):
-        taker.take("q").result(0)
-    producer.put("q", 42).result(WAIT)
-    assert taker.take("q").result(WAIT) == 42
-    queues.waiting(0, 0)
-
-
 @SIZES
 def test_a_taker_whose_producer_is_lost_gets_the_next_value(queues, size):
     lost, producer, taker = (queues.member() for _ in range(3))
@@ -238,3 +181,172 @@ def test_a_coordinator_out_of_reach_is_named(queues):
     on_its_loop(queues.endpoint, queues.endpoint._listener.close)
     with pytest.raises(TransportError, match=r"queues need port \d+ of the coordinator"):
         me.take("q").result(WAIT)
+
+
+@pytest.mark.parametrize("size", [16, 2 * MIB, 40 * MIB], ids=["small", "pooled", "shared"])
+@pytest.mark.parametrize("filling", [False, True])
+def test_a_put_keeps_the_value_as_it_was_at_the_call(queues, size, filling):
+    producer, taker = queues.member(), queues.member()
+    strided, raw = torch.zeros(6, 4)[::2], bytearray(MIB)
+    value = {"array": block(0, size), "strided": strided, "raw": raw, "list": [0]}
+    value["tied"] = value["array"][:]
+    for fill in range(3):
+        value["array"][:] = raw[-1] = value["list"][0] = fill
+        strided.fill_(fill)
+        producer.put("q", value)
+    raw.clear()  # No view of it is left.
+    for fill in range(3):
+        array = block(9, size)
+        into = {"array": array, "strided": torch.ones(3, 4), "tied": array[:]} if filling else None
+        got = taker.take("q", into).result(WAIT)
+        assert (got["array"] == fill).all() and (got["strided"] == fill).all()
+        assert (got["raw"][-1], got["list"]) == (fill, [fill])
+        assert numpy.shares_memory(got["array"], got["tied"])
+
+
+def test_a_put_without_a_copy_reads_the_value_when_it_is_taken(queues):
+    me, value = queues.member(), block(1)
+    put = me.put("q", value, False)
+    value[:] = 2
+    assert me.take("q").result(WAIT).min() == 2 and put.result(WAIT) is None
+    with pytest.raises(ConfigError, match="copy is True or False"):
+        me.put("q", 1, "no")
+
+
+@pytest.mark.parametrize("can_map", [True, False])
+def test_a_taken_value_is_the_takers_own_while_the_producer_goes_on(queues, monkeypatch, can_map):
+    if not can_map:
+        monkeypatch.setattr(frozen, "map_copy_on_write", lambda _: os.stat("/no such file"))
+    producer, taker = queues.member(), queues.member()
+
+    def pass_on(fill):
+        producer.put("q", torch.full((2 * MIB,), float(fill)))
+        return taker.take("q").result(WAIT)
+
+    kept = [pass_on(fill)[5:] for fill in range(3)]
+    kept[0] += 10
+    for fill in range(3, 12):
+        assert (pass_on(fill) == fill).all()
+    assert [each.unique().tolist() for each in kept] == [[10], [1], [2]]
+    assert bool(taker._endpoint._pullers) != can_map
+    assert len(producer._freezer._spares) <= 6
+
+
+def test_a_taker_without_a_route_leaves_the_values_to_others_and_says_so(queues, monkeypatch):
+    monkeypatch.setattr(reachability, "PATIENCE_SECONDS", 0.0)
+    monkeypatch.setattr(reachability, "_RETRY_SECONDS", 0.01)
+    producer, cut_off, healthy, near = (queues.member() for _ in range(4))
+    dial, ends = Peer.dial, {producer._local.address.id, cut_off._local.address.id}
+
+    async def dial_unless_cut(peer, *arguments):
+        if {peer.address.id, peer._local.address.id} == ends:
+            raise OSError(113, "No route to host")
+        return await dial(peer, *arguments)
+
+    with monkeypatch.context() as cut:
+        cut.setattr(Peer, "dial", dial_unless_cut)
+        puts = [producer.put("q", number) for number in range(3)]
+        with pytest.raises(TransportError, match=r"can't reach rank .*No route to host"):
+            cut_off.take("q").result(WAIT)
+        cut.setattr(reachability, "PATIENCE_SECONDS", WAIT)
+        waiting = cut_off.take("q")
+        near.put("q", "within reach")
+        assert waiting.result(WAIT) == "within reach"
+        waiting = cut_off.take("q")
+        assert [healthy.take("q").result(WAIT) for _ in range(2)] == [0, 1]
+    assert waiting.result(WAIT) == 2
+    assert [put.result(WAIT) for put in puts] == [None] * 3
+
+
+def test_a_taker_whose_transports_all_fail_leaves_the_value_to_others(queues):
+    producer, broken, healthy = (queues.member() for _ in range(3))
+
+    async def no_route(_case):
+        return Route("", "", {"tcp": "it is blocked"})
+
+    broken._local.negotiator = no_route
+    put = producer.put("q", block(3))
+    for _ in range(3):
+        with pytest.raises(TransportError, match="it is blocked"):
+            broken.take("q").result(WAIT)
+    assert healthy.take("q").result(WAIT).min() == 3 and put.result(WAIT) is None
+
+
+def slow_transport(monkeypatch):
+    """Each window waits for a permit. Returns the permits, and the list of the windows begun."""
+    monkeypatch.setattr(_registry, "_backends", dict(_registry._backends))
+    permits, begun = threading.Semaphore(0), []
+
+    async def act(sending, _call):
+        if sending:
+            begun.append(None)
+            while not permits.acquire(blocking=False):
+                await asyncio.sleep(0.001)
+
+    scripted(act)
+    return permits, begun
+
+
+@pytest.mark.parametrize("filling", [False, True])
+def test_takes_that_are_cancelled_faster_than_a_value_travels_get_it(queues, monkeypatch, filling):
+    permits, begun = slow_transport(monkeypatch)
+    producer, taker = queues.member(), queues.member()
+    put = producer.put("q", block(7, 70 * MIB), False)
+    into = block(0, 70 * MIB) if filling else None
+    for _ in range(12):  # The value has five windows, and each take lets one of them through.
+        take, before = taker.take("q", into), len(begun)
+        permits.release()
+        until(lambda take=take, before=before: len(begun) > before or take.done())
+        if not take.cancel():
+            break
+    assert take.result(0).min() == 7 and put.result(WAIT) is None
+
+
+def test_a_value_that_waits_for_a_polling_member_goes_to_one_that_waits_for_it(queues, monkeypatch):
+    permits, begun = slow_transport(monkeypatch)
+    producer, polling, waiting = (queues.member() for _ in range(3))
+    put = producer.put("q", block(7), False)
+    for count in (1, 2):
+        take = polling.take("q")
+        until(lambda count=count: len(begun) == count)
+        assert take.cancel()
+    on_its_loop(polling._endpoint, lambda: polling._taker._paused["q"].expiry.cancel())
+    permits.release(10)
+    assert not put.done() and waiting.take("q").result(WAIT).min() == 7
+    queues.waiting(0, 0)
+
+
+def test_a_leavers_puts_go_to_its_heir_and_keep_their_places(queues):
+    leaver, other, heir, early, late = (queues.member() for _ in range(5))
+    values = [block(0, 9 * MIB), "other's", torch.ones(3), bytearray(b"x" * MIB), Unreadable()]
+    for count, value in enumerate(values, 1):
+        (other if count == 2 else leaver).put("q", value, count != 3)
+        queues.waiting(count, 0)
+    claims, release = hold_back(leaver, protocol.PutClaim)
+    first = early.take("q")
+    until(lambda: claims)
+    assert on_its_loop(leaver._endpoint, leaver.seal)
+    leaver._endpoint.tasks.launch(leaver.bequeath(heir._local.address)).result(WAIT)
+    release()
+    queues.lose(leaver)
+    assert numpy.array_equal(first.result(WAIT), values[0])
+    got = [late.take("q").result(WAIT) for _ in range(3)]
+    assert got[0] == values[1] and torch.equal(got[1], values[2]) and got[2] == values[3]
+    with pytest.raises(ConfigError, match="not installed here"):  # The heir never opened it.
+        late.take("q").result(WAIT)
+    queues.waiting(0, 0)
+
+
+def test_a_value_that_is_on_its_way_as_its_producer_leaves_is_taken_once(queues):
+    leaver, heir, taker = (queues.member() for _ in range(3))
+    receipts, release = hold_back(leaver, protocol.Receipt)
+    leaver.put("q", 1)
+    assert taker.take("q").result(WAIT) == 1
+    until(lambda: receipts)
+    on_its_loop(leaver._endpoint, leaver.seal)
+    bequeathing = leaver._endpoint.tasks.launch(leaver.bequeath(heir._local.address))
+    until(lambda: all(put.is_moving for put in leaver._producer.puts.values()))
+    release()
+    bequeathing.result(WAIT)
+    assert not heir.has_puts()
+    queues.waiting(0, 0)

@@ -1,0 +1,133 @@
+"""A call that runs in a member, and the mesh operations that end with it."""
+
+from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from raymesh._future import FINISHED, Future, abandon, block_anywhere, fail, ignore_failure
+from raymesh.errors import RaymeshError
+
+if TYPE_CHECKING:
+    import asyncio
+
+T = TypeVar("T")
+
+
+class Recallable(Protocol):
+    def recall(self) -> list[Any]: ...
+
+
+@dataclass(eq=False)
+class Call:
+    task: "asyncio.Task[Any] | None" = None
+    plain: bool = False
+    shared: str = ""
+    """The same on every rank of a `group.call`."""
+    counts: dict[int, dict[Any, Any]] = field(default_factory=dict)
+    """Of what it has done together with the other ranks, by generation."""
+    started: bool = False
+    ended: bool = False
+    cancelled: bool = False
+    error: RaymeshError | None = None
+    group_error: RaymeshError | None = None
+    """Like `error`, but only for what needs the other ranks."""
+    waits: dict[Future[Any], bool] = field(default_factory=dict)
+    """Maps each pending operation to True if it needs the other ranks."""
+    receiving: dict[Future[Any], None] = field(default_factory=dict)
+    """Its `recv`s and `take`s that are pending, or whose results may still be asked for."""
+    blocked_on: Future[Any] | None = None
+    batch: Recallable | None = None
+
+    def interrupt(self, error: RaymeshError, *, group_only: bool = False) -> None:
+        """Fail what this call waits for in the mesh, now and from now on. Runs on any thread."""
+        self.group_error = self.group_error or error
+        if not group_only:
+            self.error = self.error or error
+        for wait, in_group in self.waits.copy().items():
+            if in_group or not group_only:
+                # A group call's error is raised in the driver, so its echo here is no news.
+                fail(ignore_failure(wait) if self.shared else wait, error)
+
+    def cancel(self) -> None:
+        """Runs on any thread. An async call's operations end on the loop, after its task."""
+        self.cancelled = True
+        if self.task is None or self.ended:
+            self.cancel_operations()
+        elif (rendezvous := self.blocked_on) is not None:
+            rendezvous.cancel()  # It blocks the loop, which cancelling the task needs.
+
+    def cancel_operations(self) -> None:
+        for operation in self.waits.copy():
+            operation.cancel()
+
+    def end_receiving(self) -> None:
+        """Its code has been left, so the values of its `recv`s and `take`s would reach nobody."""
+        operations = self.receiving.copy()
+        for operation in operations:  # All of these first, or one would get a value that goes back.
+            if not operation.done():
+                error = RaymeshError("the call that made this recv or take has ended")
+                fail(ignore_failure(operation), error)
+        for operation in operations:
+            abandon(operation)
+
+    def watch(self, in_group: bool, operation: Future[Any]) -> None:
+        self.waits[operation] = in_group
+        operation.add_done_callback(self._forget)  # Which keeps this record while it has any.
+        if error := self.group_error if in_group else self.error:
+            fail(operation, error)
+        elif self.cancelled:
+            operation.cancel()
+
+    def _forget(self, operation: Future[Any]) -> None:
+        del self.waits[operation]
+
+
+current: ContextVar[Call | None] = ContextVar("raymesh call", default=None)
+
+
+def current_call() -> Call | None:
+    """`None` also in a task that has outlived its call."""
+    call = current.get()
+    return None if call is None or call.ended else call
+
+
+def current_group_call() -> Call | None:
+    """Also in a task that has outlived it."""
+    call = current.get()
+    return call if call is not None and call.shared else None
+
+
+def interruptible(in_group: bool, start: Callable[..., Future[T]], *args: Any) -> Future[T]:
+    """Start an operation that ends when the running call is interrupted or cancelled."""
+    call = current.get()
+    if call is None or call.ended:
+        return start(*args)
+    # Not even started, since it might meet the calls of a later generation.
+    future: Future[T] = Future() if in_group and call.group_error else start(*args)
+    if future is not FINISHED:
+        call.watch(in_group, future)
+    return future
+
+
+def fail_with_call(in_group: bool, future: Future[Any]) -> None:
+    """The same for an operation that has started."""
+    if call := current_call():
+        call.watch(in_group, future)
+
+
+def watch_other_ranks() -> Future[None]:
+    """Ends when the running call is interrupted or cancelled. Cancel it once it isn't needed."""
+    return ignore_failure(interruptible(True, Future))
+
+
+def block_on(rendezvous: Future[T]) -> T:
+    """Also on the member's loop, since other threads end a rendezvous or interrupt it."""
+    call = current.get() or Call()
+    call.blocked_on = rendezvous
+    if call.cancelled:
+        rendezvous.cancel()
+    try:
+        return block_anywhere(rendezvous)
+    finally:
+        call.blocked_on = None

@@ -1,0 +1,69 @@
+"""A member's last steps before a planned end, so that no value goes with it."""
+
+import asyncio
+import time
+
+import anyio
+
+from raymesh._future import Future, ignore_failure, until_ended
+from raymesh._member.state import MemberState
+from raymesh._messages import DepartureStage
+from raymesh.transport._facade import Address
+
+_ANSWER_SECONDS = 1.0
+"""The driver gets an answer this often, which tells it that the member hasn't frozen."""
+_BRIEF_SECONDS = 2.0
+_PATIENCE_SECONDS = 60.0
+"""The user's code may block the loop. It is waited for this long if it holds values."""
+
+
+class Departure:
+    """Runs on the control thread, since the member's loop may be blocked."""
+
+    def __init__(self, state: MemberState) -> None:
+        self._state = state
+        self._tasks = state.endpoint.tasks
+        self._sealing = ignore_failure(self._tasks.launch(self._seal()))
+        self._bequeathing: Future[None] | None = None
+        self._turn = self._sealing
+        self._turn_asked_at = time.monotonic()
+
+    async def advance(self, heir: Address | None, *, whole_group: bool) -> DepartureStage:
+        """Raises if the puts can't be handed over."""
+        with anyio.move_on_after(_ANSWER_SECONDS):
+            if self._uses_queues() and not self._is_loop_stuck():
+                await until_ended([self._sealing])
+                if self._sealing.result() and heir is None:
+                    return "needs an heir"
+                if heir is not None:
+                    await self._bequeath(heir)
+            while self._state.endpoint.has_undelivered(in_group=not whole_group):
+                await asyncio.sleep(0.002)
+            return "stuck" if self._is_loop_stuck() and self._has_values() else "done"
+        return "under way"
+
+    async def _seal(self) -> bool:
+        self._state.queues.stop_taking()
+        self._state.receives.give_back_all()
+        return self._state.queues.seal()
+
+    async def _bequeath(self, heir: Address) -> None:
+        if self._bequeathing is None:
+            self._bequeathing = self._tasks.launch(self._state.queues.bequeath(heir))
+        await until_ended([self._bequeathing])
+        if (error := self._bequeathing.exception()) is not None:
+            raise error
+
+    def _has_values(self) -> bool:
+        return self._state.queues.has_puts() or bool(self._state.receives.takes)
+
+    def _uses_queues(self) -> bool:
+        return self._sealing.done() or self._has_values() or self._state.queues.has_takes()
+
+    def _is_loop_stuck(self) -> bool:
+        now = time.monotonic()
+        if self._turn.done():
+            self._turn = ignore_failure(self._tasks.launch(asyncio.sleep(0, False)))
+            self._turn_asked_at = now
+        limit = _PATIENCE_SECONDS if self._has_values() else _BRIEF_SECONDS
+        return now - self._turn_asked_at > limit

@@ -1,0 +1,123 @@
+"""A group call that fails or is cancelled leaves nothing for its retry, and no rank waiting."""
+
+import asyncio
+
+import numpy
+import pytest
+from waiting import WAIT, until
+
+import raymesh
+from raymesh import MemberError
+
+
+class Worker:
+    def step(self, number, failing=None):
+        """A ring of messages and queues, with each `recv` and `take` posted early."""
+        me = raymesh.context()
+        self.kept = [me.recv((me.rank - 1) % me.size, tag=tag) for tag in ("small", "large")]
+        self.kept.append(me.take(f"for {me.rank}"))
+        following = (me.rank + 1) % me.size
+        put = me.put(f"for {following}", number)
+        if me.rank == failing:
+            if number % 4:
+                put.result()
+            raise ValueError("a bad batch")
+        me.send(number, following, tag="small").result()
+        me.send(numpy.full(1_000_000, number), following, tag="large").result()
+        return {int(numpy.max(each.result())) for each in self.kept}
+
+
+@pytest.fixture(scope="module")
+def group(mesh):
+    with mesh.spawn(Worker, scale=3).result(WAIT) as group:
+        yield group
+
+
+@pytest.mark.parametrize("waits", [True, False], ids=["retried", "pipelined"])
+def test_the_call_after_a_failed_one_gets_its_own_messages(group, waits):
+    for number in range(0, 18, 2):
+        failed = group.call("step", number, number % 3)
+        if waits:
+            failed.exception(WAIT)
+        assert group.call("step", number + 1).result(WAIT) == [{number + 1}] * 3
+        assert type(failed.exception(WAIT).cause) is ValueError
+
+
+def test_a_rank_that_has_returned_from_a_failed_call_loses_its_pending_operations(group, mesh):
+    def post(worker):
+        me = raymesh.context()
+        if me.rank == 2:
+            me.recv(0, tag="ready").result()
+            raise ValueError
+        if me.rank == 0:
+            worker.pending = [me.recv(1, tag="late"), me.put("left", 1), me.take("nothing")]
+            me.send(None, 2, tag="ready").result()
+
+    async def go_on(worker):
+        me = raymesh.context()
+        if me.rank == 1:
+            await me.send("the retry's", 0, tag="late")
+        if me.rank == 0:
+            return await me.recv(1, tag="late"), [each.done() for each in worker.pending]
+
+    with pytest.raises(MemberError):
+        group.call(post).result(WAIT)
+    assert group.call(go_on).result(WAIT)[0] == ("the retry's", [True] * 3)
+    until(lambda: not mesh.status().result(WAIT).queues)
+
+
+def test_a_member_call_that_raises_leaves_the_message_that_it_had_prefetched(group):
+    def prefetch(worker):
+        me = raymesh.context()
+        worker.early = me.recv(1, tag="kept")
+        me.recv(1, tag="behind it").result()
+        raise ValueError
+
+    def send(_):
+        for tag in ("kept", "behind it"):
+            raymesh.context().send(tag, 0, tag=tag).result()
+
+    group[1].call(send).result(WAIT)
+    assert group[0].call(prefetch).exception(WAIT)
+    assert group[0].call(lambda _: raymesh.context().recv(1, tag="kept")).result(WAIT) == "kept"
+
+
+WAITS = {
+    "recv": lambda me: me.recv(1),
+    "publish": lambda me: me.publish("never", 1, together=True),
+    "fetch": lambda me: me.fetch("never"),
+    "fetch together": lambda me: me.fetch("never", together=True),
+}
+
+
+@pytest.mark.parametrize("name", WAITS)
+@pytest.mark.parametrize("caller", ["group", "member"])
+def test_cancelling_a_plain_call_frees_the_rank_that_waits(group, tmp_path, name, caller):
+    def wait(_):
+        if raymesh.context().rank == 0:
+            waiting = WAITS[name](raymesh.context())
+            (tmp_path / "waiting").touch()
+            waiting.result()
+
+    call = (group if caller == "group" else group[0]).call(wait)
+    until((tmp_path / "waiting").exists)
+    call.cancel()
+    assert group.call("step", 1).result(WAIT) == [{1}] * 3
+
+
+def test_a_cancelled_async_call_is_cancelled_once_and_its_messages_go(group, tmp_path):
+    async def wait(_):
+        me = raymesh.context()
+        await me.send(-1, (me.rank + 1) % me.size, tag="small")
+        try:
+            (tmp_path / f"waiting {me.rank}").touch()
+            await me.recv(0, tag="never")
+        finally:
+            await asyncio.sleep(0.1)
+            (tmp_path / f"clean {me.rank}").touch()
+
+    call = group.call(wait)
+    until(lambda: len(list(tmp_path.iterdir())) == 3)
+    call.cancel()
+    assert group.call("step", 2).result(WAIT) == [{2}] * 3
+    until(lambda: len(list(tmp_path.iterdir())) == 6)
