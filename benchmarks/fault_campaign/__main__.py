@@ -34,12 +34,14 @@ from raymesh.testing import Cluster
 
 
 def plan(count, seed, workloads, kinds):
-    """Each workload's faults. Every pairing comes up once before any does twice."""
+    """Each workload's faults. Every kind comes up, and then every pairing, before any repeats."""
     rng = random.Random(seed)
     pairs = [(w, kind) for w in workloads for kind in kinds if w in FAULTS[kind].workloads]
     chosen = []
     while pairs and len(chosen) < count:
-        chosen += rng.sample(pairs, len(pairs))
+        shuffled = rng.sample(pairs, len(pairs))
+        one_of_each = {kind: (w, kind) for w, kind in shuffled}.values()
+        chosen += dict.fromkeys([*one_of_each, *shuffled])
     return {w: [kind for each, kind in chosen[:count] if each == w] for w in workloads}
 
 

@@ -157,7 +157,7 @@ def kill_member_in_recovery(testbed, rng, member):
     return replaced(testbed, {member.pid, *victims})
 
 
-@fault(LOSS, spares="others", only=("sends", "fetches", "queues", "training", "fsdp"))
+@fault(LOSS, spares="others", only=("sends", "fetches", "queues", "steps", "training", "fsdp"))
 def kill_forked_member(testbed, rng, member):
     child = child_of(testbed, member.pid)
     testbed.progress()
@@ -185,14 +185,41 @@ def reset_at_coordinator(testbed, rng, member):
     time.sleep(SHORT)
 
 
+def order(testbed, behaviour, times):
+    """Has the workload disturb itself, until it has noted that so many times."""
+    mark = testbed.mark()
+    (testbed.folder / behaviour).touch()
+    try:
+        testbed.until(f"{behaviour!r}", lambda: len(testbed.since(mark, behaviour)) >= times)
+    finally:
+        (testbed.folder / behaviour).unlink()
+
+
 @fault(spares="all", only=("sends", "fetches", "queues"))
 def cancel_transfers(testbed, rng, member):
-    mark = testbed.mark()
-    (testbed.folder / "cancel").touch()
+    order(testbed, "cancelled", 5)
+
+
+@fault(spares="all", only=("steps",))
+def fail_calls(testbed, rng, member):
+    order(testbed, "failed", 20)
+
+
+@fault(spares="all", only=("steps",))
+def time_out(testbed, rng, member):
+    order(testbed, "timed out", 10)
+
+
+@fault(spares="all", only=("steps",))
+def close_groups(testbed, rng, member):
+    """Over slow links, so that completed sends are still on their way."""
+    for node in testbed.nodes.values():
+        testbed.cluster.limit_bandwidth(node, 400e6)
     try:
-        testbed.until("the cancellations", lambda: len(testbed.since(mark, "cancelled")) >= 5)
+        order(testbed, "closed a group", 3)
     finally:
-        (testbed.folder / "cancel").unlink()
+        for node in testbed.nodes.values():
+            testbed.cluster.limit_bandwidth(node, None)
 
 
 @fault(spares="all")

@@ -49,8 +49,9 @@ class Journal:
     def stopped(self):
         return (self.folder / "stop").exists()
 
-    def cancelling(self):
-        return (self.folder / "cancel").exists()
+    def is_ordered(self, behaviour):
+        """Some faults are the workload's own doing, for as long as FOLDER/BEHAVIOUR exists."""
+        return (self.folder / behaviour).exists()
 
     def fork_on_request(self):
         """FOLDER/fork-PID makes that process fork a child that only sleeps."""
@@ -177,8 +178,8 @@ def outcomes(futures, journal):
     return results
 
 
-def turns(mesh, journal):
-    group = mesh.spawn(Peer, scale=SCALE, args=(journal,), name="work").result()
+def turns(mesh, journal, cls=Peer):
+    group = mesh.spawn(cls, scale=SCALE, args=(journal,), name="work").result()
     for turn in itertools.count():
         if journal.stopped():
             return
@@ -189,7 +190,7 @@ def turns(mesh, journal):
 
 def sends(mesh, journal):
     for turn, group in turns(mesh, journal):
-        if journal.cancelling():
+        if journal.is_ordered("cancelled"):
             both = (Peer.send_and_cancel, Peer.recv_and_cancel)
             outcomes([member.call(each, turn) for member in group for each in both], journal)
             journal.note("cancelled")
@@ -204,7 +205,7 @@ def fetches(mesh, journal):
     """The members take turns to publish, while all fetch the version before. Then all reshard."""
     newest, readable = 0, False
     for turn, group in turns(mesh, journal):
-        if readable and journal.cancelling():
+        if readable and journal.is_ordered("cancelled"):
             outcomes([member.call(Peer.cancel_fetches, turn, newest) for member in group], journal)
             journal.note("cancelled")
         calls = [group[turn % len(group)].call(Peer.publish, turn)]
@@ -233,13 +234,14 @@ class Queuer:
     def put(self, number):
         token, size = secrets.token_hex(8), SIZES[number % len(SIZES)]
         value = self.journal.payload(size, number)
-        raymesh.context().put("values", (token, number, value)).result()
+        put = raymesh.context().put("values", (token, number, value))
         value[:] = 0
+        put.result()
         return number, token
 
     async def take(self):
         while True:
-            cancelling = self.journal.cancelling()
+            cancelling = self.journal.is_ordered("cancelled")
             try:
                 async with asyncio.timeout(random.random() * 0.03 if cancelling else None):
                     token, number, value = await raymesh.context().take("values")
@@ -278,6 +280,101 @@ def queues(mesh, journal):
         if journal.stopped():
             time.sleep(1)
             return check_ledger(age=0)
+
+
+class Stepper:
+    """Passes values round a ring, by the same tags and queues in every step."""
+
+    def __init__(self, journal):
+        self.journal = journal
+        journal.fork_on_request()
+
+    def step(self, turn, failure=None, polling=False):
+        """`failure` is the rank that raises, and the stage before which it does."""
+        me, payload = raymesh.context(), self.journal.payload
+        before, after = (me.rank - 1) % me.size, (me.rank + 1) % me.size
+
+        def reach(stage):
+            if failure == (me.rank, stage):
+                raise ValueError("a bad batch")
+
+        def ask(kind, size, into=None):
+            if kind == "take":
+                return me.take(f"{size} for {me.rank}", into=into)
+            return me.recv(before, tag=size, into=into)
+
+        def poll(kind, size):
+            into = np.zeros(size // 8, np.uint64) if random.random() < 0.5 else None
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    return ask(kind, size, into).result(random.random() * 0.003)
+
+        wanted = list(itertools.product(("recv", "take"), SIZES))
+        early = [] if polling else [ask(*each) for each in wanted]
+        reach(0)
+        leaving = [me.send(payload(size, turn), after, tag=size) for size in SIZES]
+        leaving += [me.put(f"{size} for {after}", payload(size, turn)) for size in SIZES]
+        reach(1)
+        gathered = me.all_gather(payload(SIZES[1], turn)).result()
+        reach(2)
+        got = [poll(*each) for each in wanted] if polling else [each.result() for each in early]
+        for value, size in zip(
+            got + gathered, [*SIZES, *SIZES] + [SIZES[1]] * me.size, strict=True
+        ):
+            right = np.array_equal(value, payload(size, turn))
+            self.journal.expect(right, f"turn {turn}: {size} bytes of another turn")
+        for each in leaving:
+            each.result()
+        reach(3)
+
+    def produce(self, turn, to):
+        """Returns with its sends completed, and with its puts pending."""
+        for number, size in enumerate(SIZES):
+            raymesh.context().put("bequests", self.journal.payload(size, turn, number))
+        for number in range(50):
+            raymesh.context().send(self.journal.payload(60_000, turn, number), to).result()
+
+    def collect(self, turn, source):
+        me, payload = raymesh.context(), self.journal.payload
+        sent = [payload(60_000, turn, number) for number in range(50)]
+        put = [payload(size, turn, number) for number, size in enumerate(SIZES)]
+        got = [me.recv(source).result() for _ in sent] + [me.take("bequests").result() for _ in put]
+        right = all(map(np.array_equal, got, sent + put))
+        self.journal.expect(right, f"turn {turn}: wrong values from a closed group")
+
+
+def steps(mesh, journal):
+    """Each step must get its own values, whatever has become of the step before."""
+
+    def fail_one(group, turn):
+        if random.random() < 0.5:
+            failure = random.randrange(len(group)), random.randrange(4)
+            error = group.call("step", turn, failure).exception()
+            journal.expect("a bad batch" in str(error), f"a call failed with {error!r}")
+        else:
+            call = group.call("step", turn)
+            time.sleep(random.random() * 0.1)
+            call.cancel()
+        journal.note("failed")
+
+    def close_one(group, turn):
+        with mesh.spawn(Stepper, scale=raymesh.Scale(1, cpus=0), args=(journal,)).result() as brief:
+            collector = random.choice(list(group))
+            brief.call("produce", turn, collector).result()
+        collector.call("collect", turn, brief[0]).result()
+        journal.note("closed a group")
+
+    for turn, group in turns(mesh, journal, Stepper):
+        if journal.is_ordered("failed"):
+            fail_one(group, 2 * turn)
+        if journal.is_ordered("closed a group"):
+            close_one(group, turn)
+        polling = journal.is_ordered("timed out")
+        (results,) = outcomes([group.call("step", 2 * turn + 1, None, polling)], journal)
+        if isinstance(results, list):
+            journal.note("progress")
+            if polling:
+                journal.note("timed out")
 
 
 def train(journal):
@@ -398,7 +495,9 @@ def lightgbm(mesh, journal):
         shutil.rmtree(saved.rename(saved.with_name(f"done-{time.time_ns()}")))
 
 
-WORKLOADS = {work.__name__: work for work in (sends, fetches, queues, training, fsdp, lightgbm)}
+WORKLOADS = {
+    work.__name__: work for work in (sends, fetches, queues, steps, training, fsdp, lightgbm)
+}
 RUNS = ("training", "fsdp", "lightgbm")
 """The workloads that use `mesh.run`."""
 
