@@ -17,14 +17,14 @@ from raymesh._status import plain
 @contextlib.contextmanager
 def connected(address: str | None) -> Iterator[TextIO]:
     """Gives the stream for results. Ray's news of the cluster, which it prints, goes to stderr."""
-    require_linux()
     results = sys.stdout
-    with contextlib.redirect_stdout(sys.stderr), _joined(address):
+    with contextlib.redirect_stdout(sys.stderr), joined(address):
         yield results
 
 
 @contextlib.contextmanager
-def _joined(address: str | None) -> Iterator[None]:
+def joined(address: str | None) -> Iterator[None]:
+    require_linux()
     import ray
 
     if ray.is_initialized():

@@ -6,6 +6,7 @@ from pathlib import Path
 import click
 import pytest
 import ray
+from waiting import WAIT
 
 import raymesh
 from raymesh._connection import connected
@@ -65,4 +66,11 @@ def test_rays_complaint_about_a_runtime_env_loses_its_secrets(monkeypatch):
     )
     with pytest.raises(raymesh.ConfigError, match=r"didn't start.*\*@127.0.0.1/a.zip") as caught:
         raymesh.start(runtime_env={"working_dir": f"nope://id:{SECRET}@127.0.0.1/a.zip"})
+    assert SECRET not in printed(caught)
+
+
+def test_a_groups_refused_runtime_env_loses_its_secrets(mesh):
+    runtime_env = {"py_modules": [f"nope://id:{SECRET}@127.0.0.1/a.zip"]}
+    with pytest.raises(raymesh.ConfigError, match=r"\*@127.0.0.1/a.zip") as caught:
+        mesh.spawn(dict, scale=1, runtime_env=runtime_env).result(WAIT)
     assert SECRET not in printed(caught)

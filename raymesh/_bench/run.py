@@ -17,7 +17,7 @@ from raymesh._bench.payloads import DEFAULT_SIZES, Payload, parse_payload
 from raymesh._bench.result import BenchResult
 from raymesh._bench.row import Row, Scope
 from raymesh._bench.timing import PeerFailed, TransferPath, take_turns
-from raymesh._connection import connected
+from raymesh._connection import joined
 from raymesh._driver.mesh import Mesh, start
 from raymesh._libc import require_linux
 from raymesh._scaling.scale import Scale
@@ -97,7 +97,7 @@ def _cluster(
             for _ in range(2 * hosts):
                 cluster.add_node(env=env, object_store_memory=store)
             address = cluster.address
-        with connected(address):
+        with joined(address):
             yield
 
 
