@@ -127,8 +127,6 @@ def watch_resizing() -> Any:
             return resize(storage, size)
         if size == storage.nbytes():
             return storage
-        if not hasattr(storage, "_swap_data_ptr_"):  # Before torch 2.12.
-            raise ConfigError("a pending send, recv or fetch uses this storage: wait for it first")
         for pin in pins:
             pin.fail()
         with resizing:

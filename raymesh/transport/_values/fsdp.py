@@ -4,8 +4,6 @@ After a forward pass, FSDP2 may keep gathered copies of parameters and compute w
 on. `load_state_dict` drops those copies, and so must anything else that writes to the shards.
 """
 
-# ruff: noqa: SLF001
-
 import functools
 import sys
 from collections.abc import Iterable, Sequence

@@ -1,7 +1,5 @@
 """Finds the FSDP2 models of this process, by torch's private records. It imports none of torch."""
 
-# ruff: noqa: SLF001
-
 import sys
 from collections.abc import Sequence
 from typing import Any

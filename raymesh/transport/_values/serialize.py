@@ -7,7 +7,7 @@ repeats a storage for each view of it.
 import functools
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from raymesh.transport._memory.devices import accelerator_type, synchronize
@@ -53,12 +53,6 @@ def attachment(index: int) -> Any:
     raise pickle.UnpicklingError("a skeleton can't be read without its attachments")
 
 
-def _own_array(rebuild: Callable[..., Any], arguments: tuple[Any, ...]) -> Any:
-    """An array is its receiver's to write to, whatever memory the carrier has put it in."""
-    array = rebuild(*arguments)
-    return array if array.flags.writeable else array.copy(order="K")
-
-
 def byte_array(buffer: Any) -> Any:
     """Carriers move arrays without pickling their bytes."""
     import numpy
@@ -96,10 +90,7 @@ def serializer_class(base: Any) -> Any:
             if isinstance(value, self.attached):
                 self.attachments.append(value)
                 return attachment, (len(self.attachments) - 1,)
-            # Arrays pickle well, and so leave their sender without a copy.
-            if tensors.is_plain_array(value):
-                rebuild, arguments, *state = value.__reduce_ex__(5)
-                return (rebuild, arguments, *state) if state else (_own_array, (rebuild, arguments))
+            # Arrays pickle well, and so reach their readers without a copy.
             if isinstance(value, tensors.array_types()):
                 return NotImplemented
             # A class stays in the skeleton, where the attachments in its code are seen.

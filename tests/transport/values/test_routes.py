@@ -19,12 +19,15 @@ def values(count):
     return [*views, *arrays, bytes(array), bytearray(array), pyarrow.py_buffer(bytes(array))]
 
 
-def assert_alike(got, sent):
+def assert_alike(got, sent, arrays_are_shared=False):
     for ours, theirs in zip(got, sent, strict=True):
         view, original = memoryview(ours), memoryview(theirs)
         assert type(ours) is type(theirs) and view.tobytes() == original.tobytes()
         assert (view.format, view.shape) == (original.format, original.shape)
-        assert view.readonly == (original.readonly and not isinstance(ours, numpy.ndarray))
+        if not isinstance(ours, numpy.ndarray):
+            assert view.readonly == original.readonly
+        elif not arrays_are_shared:
+            assert not view.readonly
 
 
 @pytest.mark.parametrize("count", [4, 100_000])
@@ -34,10 +37,12 @@ def test_buffers_keep_their_types_and_arrays_are_writable(deliver, count):
         deliver(numpy.ones(2), numpy.zeros(2).data)
 
 
-def test_so_they_do_in_a_call_whose_carrier_gives_read_only_memory():
+def test_buffers_keep_their_types_in_a_call_whose_carrier_gives_read_only_memory():
     buffers = []
     pickled = pickle.dumps(
         serialize(values(4), cloudpickle.Pickler, ()), 5, buffer_callback=buffers.append
     )
     carried = pickle.loads(pickled, buffers=[bytes(each) for each in buffers])
-    assert_alike(deserialize(carried, foreign_pieces=True), values(4))
+    got = deserialize(carried, foreign_pieces=True)
+    assert_alike(got, values(4), arrays_are_shared=True)
+    assert not got[4].flags.owndata  # Members on a node share one copy of a large argument.
