@@ -29,6 +29,9 @@ class Heir:
         for member_id, reason in loss.reasons.items():
             self._endpoint.declare_dead(member_id, reason)
 
+    def has_values(self) -> bool:
+        return self._queues.has_puts()
+
     def close(self) -> None:
         self._queues.cancel_puts()
         self._endpoint.close()

@@ -223,6 +223,8 @@ class Session:
             for holder in list(self.lease_holders.values()):
                 closing.start_soon(holder.close, self.failure)
         if self._heir is not None:
+            if self.is_shared and self._heir.has_values():
+                self.log.warning("queued values of this driver's groups end with its mesh")
             self._heir.close()
 
 

@@ -89,7 +89,7 @@ class Context:
     def send(
         self, value: Any, to: int | Member, *, tag: int | str = 0, transport: str | None = None
     ) -> Future[None]:
-        """Send any picklable value. It may be changed again once this has completed."""
+        """Send any picklable value. A large one is read in place until this has completed."""
         address, generation = self._resolve(to)
         in_group = address.group == self._group
         message = value, address, tag, transport, generation, _group_call()
@@ -129,7 +129,7 @@ class Context:
 
         With `together`, every rank calls it, and all get the same version or all fail.
         """
-        return self._state.publishing.fetch(
+        fetching = self._state.publishing.fetch(
             key,
             Published,
             functools.partial(fail_with_call, together),
@@ -140,6 +140,9 @@ class Context:
             cast=cast,
             copy=copy,
         )
+        if together:  # The other ranks depend on it, whether or not this one still does.
+            return fetching
+        return ReceiveHandle(self._state.receives, fetching, (key,), None, fills=True)
 
     def unpublish(self, key: str) -> Future[None]:
         """Free the key everywhere, once its readers are done."""

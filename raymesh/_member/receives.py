@@ -1,4 +1,4 @@
-"""The futures that `recv` and `take` give the user, which consume nothing unless somebody asks.
+"""The futures of `recv`, `take` and `fetch`, whose operations end when the user gives up on them.
 
 A pending operation is held by the inbox or the queue, so it can't tell that its caller has let go.
 The user gets a handle on it instead. Dropping a handle that has timed out ends the operation, and

@@ -1,6 +1,7 @@
 """A group call that fails or is cancelled leaves nothing for its retry, and no rank waiting."""
 
 import asyncio
+import contextlib
 
 import numpy
 import pytest
@@ -121,3 +122,16 @@ def test_a_cancelled_async_call_is_cancelled_once_and_its_messages_go(group, tmp
     call.cancel()
     assert group.call("step", 2).result(WAIT) == [{2}] * 3
     until(lambda: len(list(tmp_path.iterdir())) == 6)
+
+
+def test_a_fetch_that_timed_out_and_was_dropped_writes_nothing_later(group):
+    def poll(_):
+        me, into = raymesh.context(), numpy.zeros(4)
+        with contextlib.suppress(TimeoutError):
+            me.fetch("later", into=into).result(0)
+        me.publish("later", numpy.ones(4)).result()
+        fetched = me.fetch("later").result().value
+        me.unpublish("later").result()  # It waits for any fetch that is under way.
+        return into.sum(), fetched.sum()
+
+    assert group[0].call(poll).result(WAIT) == (0, 4)

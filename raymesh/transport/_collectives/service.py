@@ -165,8 +165,6 @@ class CollectiveService(Service):
         if pending.all_finished is not None:
             self._tell(pending, Finished(pending.place.id))
             await pending.all_finished
-        if pending.packed is not None:
-            pending.packed.buffers = ()  # While it is viewed, a `bytearray` can't be resized.
         return pending.value if keeps_own else values if pending.source is None else values[0]
 
     def _end(self, pending: PendingCollective) -> None:

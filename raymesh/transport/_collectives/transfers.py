@@ -77,11 +77,13 @@ class Transfers:
         if packed.manifest.on_host and nbytes <= min(SMALL_MESSAGE, room):
             pending.part = Carried(packed.head, b"".join(readable(packed.carried())))
             return
-        packed.pin(pending.outcome)
-        pending.packed, pending.part = packed, Direct()
         elsewhere = len(place.node_ids) - place.node_ids.count(place.node_ids[place.rank])
-        if is_broadcast and nbytes * (elsewhere - 1) >= _RELAYED_FROM:
-            pending.part = Relayed(self._publish(pending, value))
+        is_relayed = is_broadcast and nbytes * (elsewhere - 1) >= _RELAYED_FROM
+        pending.part = Relayed(self._publish(pending, value)) if is_relayed else Direct()
+        goes_to_others = not is_relayed and len(place.addresses) > 1
+        if goes_to_others or not is_broadcast or pending.target is not None:
+            # A snapshot, since the call may wait for long for the other ranks.
+            pending.packed = self._local.freezer.freeze_on_device(packed)
 
     def expect(self, pending: PendingCollective, rank: int) -> Future[Any]:
         """The sooner the better: a message that comes before its `recv` is copied twice."""

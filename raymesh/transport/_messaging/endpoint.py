@@ -17,7 +17,7 @@ from raymesh.transport._messaging import protocol
 from raymesh.transport._messaging.inbox import Inbox
 from raymesh.transport._messaging.incoming import PendingRecv
 from raymesh.transport._messaging.negotiation import Route
-from raymesh.transport._messaging.outbox import Outbox
+from raymesh.transport._messaging.outbox import Outbox, frozen_if_small
 from raymesh.transport._messaging.peer import Handlers, Losses, Peer
 from raymesh.transport._messaging.puller import Puller
 from raymesh.transport._messaging.state import LocalState
@@ -79,6 +79,7 @@ class Endpoint:
                 return outcome
         else:
             outcome = Future()
+            packed = frozen_if_small(self.local, packed)
             packed.pin(outcome)
             message = to, packed, tag, generation, call, transport
             self._later(outcome, self._send_for, outcome, *message)
@@ -381,6 +382,7 @@ class Endpoint:
     def _tick(self) -> None:
         self._timer = self.loop.call_later(TICK, self._tick)
         self.local.pool.trim()
+        self.local.freezer.trim()
         if self.local.snapshots is not None:
             self.local.snapshots.trim()
         self._inbox.sweep()
@@ -390,8 +392,6 @@ class Endpoint:
         for peer in list(self._peers.values()):
             self._outbox.trim(peer)
             peer.tick()
-        for service in self.local.services:
-            service.tick()
 
 
 def plain_tag(tag: object) -> int | str:

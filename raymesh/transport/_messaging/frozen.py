@@ -12,8 +12,9 @@ from collections import deque
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from raymesh._future import Future
 from raymesh.transport._memory.buffers import POOLED_FROM, Pool, batches
-from raymesh.transport._memory.devices import synchronize
+from raymesh.transport._memory.devices import devices_of, fence, synchronize
 from raymesh.transport._memory.segments import Segment, map_copy_on_write, new_stamp
 from raymesh.transport._memory.shared import has_spare_descriptors, memory_domain
 from raymesh.transport._memory.threads import copying_threads, run_in_threads
@@ -46,6 +47,9 @@ class FrozenValue(PackedValue):
         self.memory = memory
         self.buffers = buffers
 
+    def pin(self, outcome: Future[Any]) -> None:
+        """Its memory is its own."""
+
 
 class Freezer:
     """Makes frozen values on any thread, and reuses their memory."""
@@ -65,6 +69,18 @@ class Freezer:
             copy(sources, targets)
         else:
             run_in_threads(_copying_jobs(sources, targets), copying_threads())
+        return frozen
+
+    def freeze_on_device(self, packed: PackedValue) -> PackedValue:
+        """For a value that is sent soon: a device's tensors are copied there, on its stream."""
+        if packed.manifest.on_host:
+            return self.freeze(packed)
+        items = list(packed.items)
+        for index in packed.manifest.carried:
+            items[index] = _clone(items[index])
+        devices = devices_of(item.data for item in items if type(item) is Staged)
+        frozen = PackedValue(packed.head, [], items, fence(devices))
+        frozen.buffers = list(map(_frozen_buffer, packed.buffers))
         return frozen
 
     def trim(self) -> None:
@@ -175,6 +191,12 @@ def _copying_jobs(sources: list[Any], targets: list[Any]) -> list[Any]:
 
     pairs = zip(batches(sources, _STEP), batches(targets, _STEP), strict=True)
     return [functools.partial(copy_batch, *pair) for pair in pairs]
+
+
+def _clone(item: Item) -> Item:
+    if isinstance(item, memoryview):
+        return memoryview(bytearray(item))
+    return Staged(item.data.copy() if tensors.is_plain_array(item.data) else item.data.clone())
 
 
 def _frozen_buffer(buffer: memoryview) -> memoryview:

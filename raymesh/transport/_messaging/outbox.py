@@ -52,6 +52,13 @@ def is_sent_from_a_copy(items: list[Item], device: str) -> bool:
     return device == "cpu" and len(items) <= 16 and sum(map(len, items)) <= SMALL_MESSAGE
 
 
+def frozen_if_small(local: LocalState, packed: PackedValue) -> PackedValue:
+    """Few bytes cost nothing to copy, so their sender needn't wait before it changes them."""
+    manifest = packed.manifest
+    is_small = 0 < manifest.nbytes <= SMALL_MESSAGE and manifest.on_host and not packed.buffers
+    return local.freezer.freeze(packed) if is_small else packed
+
+
 @dataclass
 class PendingOffer:
     peer: Peer
@@ -113,6 +120,8 @@ class Outbox:
                 data = ring.put(buffers, nbytes, empty=not peer.credit.outstanding)
         if data is None:
             outcome: Future[None] = Future()
+            if caller is None:
+                packed = frozen_if_small(self._local, packed)
             number = self._offer(PendingOffer(peer, packed, caller or outcome, generation))
             staged = Staged in map(type, packed.items)
             pending = not all(event.query() for event in packed.events)

@@ -11,6 +11,7 @@ from raymesh.transport import _registry
 from raymesh.transport._interface import Channel, Host, Transport, WireTransport
 from raymesh.transport._memory.buffers import Pool
 from raymesh.transport._memory.devices import device_uuid
+from raymesh.transport._messaging.frozen import Freezer
 from raymesh.transport._messaging.negotiation import Abilities, Negotiation, Route, negotiate
 from raymesh.transport._messaging.protocol import (
     Gather,
@@ -62,9 +63,6 @@ class Service:
     def enter_generation(self, generation: int) -> None:
         pass
 
-    def tick(self) -> None:
-        """Every few seconds."""
-
 
 async def _negotiate_here(case: Negotiation) -> Route:
     return negotiate(case)
@@ -91,6 +89,9 @@ class LocalState:
     sockets: dict[str, set[tuple[int, str]]] = field(default_factory=dict)
     """By back end, the sockets that its library has opened, whose bytes show its progress."""
     _transports: dict[str, "asyncio.Future[Transport]"] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self.freezer = Freezer(self.pool)
 
     async def abilities(self, device: str) -> Abilities:
         if device == self.host.device_type != "cpu":

@@ -11,7 +11,7 @@ from typing import Any
 from raymesh._future import Future, all_of, fail, finish, ignore_failure
 from raymesh.errors import RaymeshError, TransportError
 from raymesh.transport._messaging.endpoint import Endpoint
-from raymesh.transport._messaging.frozen import Freezer, FrozenValue
+from raymesh.transport._messaging.frozen import FrozenValue
 from raymesh.transport._messaging.incoming import PendingRecv
 from raymesh.transport._messaging.peer import Peer, lost_error
 from raymesh.transport._messaging.protocol import Bequest, Inherit, Inherited
@@ -26,13 +26,11 @@ class Inheritance:
         self,
         endpoint: Endpoint,
         producer: Producer,
-        freezer: Freezer,
         numbers: "itertools.count[int]",
         catch_up: Callable[[], Awaitable[None]],
     ) -> None:
         self._endpoint = endpoint
         self._producer = producer
-        self._freezer = freezer
         self._numbers = numbers
         self._catch_up = catch_up
         self._awaited: dict[int, tuple[Address, Future[None]]] = {}
@@ -61,7 +59,7 @@ class Inheritance:
             return
         frozen = put.packed
         if not isinstance(frozen, FrozenValue):
-            frozen = self._freezer.freeze(frozen)
+            frozen = self._endpoint.local.freezer.freeze(frozen)
         bequest = Bequest(put.queue, put.number, self._endpoint.local.address.id)
         packed = self._endpoint.local.split(
             (frozen.head, frozen.memory, frozen.buffers), message=True

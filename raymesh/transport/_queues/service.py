@@ -8,7 +8,6 @@ from raymesh._future import FINISHED, Future, before_wait, shield
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._messaging import protocol
 from raymesh.transport._messaging.endpoint import Endpoint
-from raymesh.transport._messaging.frozen import Freezer
 from raymesh.transport._messaging.peer import Peer
 from raymesh.transport._messaging.state import Service
 from raymesh.transport._net.address import Address
@@ -24,12 +23,9 @@ class QueueService(Service):
         self._local = endpoint.local
         self._find_matcher = find_matcher
         self._numbers = itertools.count()
-        self._freezer = Freezer(self._local.pool)
         self._producer = Producer(endpoint, self._tell)
         self._taker = Taker(endpoint, self._tell, self._numbers, self._put_back, self._copy_of)
-        self._inheritance = Inheritance(
-            endpoint, self._producer, self._freezer, self._numbers, self._catch_up
-        )
+        self._inheritance = Inheritance(endpoint, self._producer, self._numbers, self._catch_up)
         self._matcher: Peer | None = None
         self._connecting: Future[None] = FINISHED
         self._checking: Future[None] = FINISHED
@@ -45,10 +41,9 @@ class QueueService(Service):
         queue = queue_name(queue)
         packed = self._local.split(value, message=True)
         if copy:
-            packed = self._freezer.freeze(packed)
+            packed = self._local.freezer.freeze(packed)
         outcome: Future[None] = Future(("a taker from queue {!r}", queue), self._local.log)
-        if not copy:
-            packed.pin(outcome)
+        packed.pin(outcome)
         put = PendingPut(queue, next(self._numbers), packed, outcome, call, bool(order))
         self._producer.start(put, protocol.Enqueue(queue, put.number, True, order))
         return outcome
@@ -115,9 +110,6 @@ class QueueService(Service):
 
     def on_abandoned(self, call: str) -> None:
         self._producer.on_abandoned(call)
-
-    def tick(self) -> None:
-        self._freezer.trim()
 
     def _put_back(self, queue: str, order: int, call: str, value: Any) -> None:
         self.put(queue, value, call=call, order=order)

@@ -166,3 +166,16 @@ def test_a_collective_ends_with_its_generation(group):
     on_its_loop(me.endpoint, lambda: me.endpoint.enter_generation(1))
     for future in (waiting, me.barrier()):
         assert type(future.exception(WAIT)) is TransportError
+
+
+@pytest.mark.parametrize("route", ROUTES)
+def test_a_value_may_change_as_soon_as_its_collective_has_been_called(group, route):
+    hosts, size = ROUTES[route]
+    first, *others = group(hosts)
+    value, into = torch.ones(size), torch.zeros(size)
+    calls = [first.broadcast(value, into=into), first.all_gather(value)]
+    value.zero_()
+    for rank in others:
+        calls += [rank.broadcast(None), rank.all_gather(None)]
+    got = results(calls)
+    assert all(each.min() == 1 for each in [into, *got[::2], *(each[0] for each in got[1::2])])

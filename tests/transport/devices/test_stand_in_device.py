@@ -23,7 +23,7 @@ from stand_in_device import NAME, NcclGroup, Stream, on_host
 from two_ends import MIB, Ends, on_its_loop
 from waiting import WAIT, until
 
-from raymesh import ConfigError, Slice, TransportError
+from raymesh import ConfigError, Future, Slice, TransportError
 from raymesh.transport import _registry
 from raymesh.transport._backends import nccl
 from raymesh.transport._facade import deserialize, serialize
@@ -298,6 +298,7 @@ def test_any_layout_takes_nccl(bench):
 @on_the_device
 def test_a_tensor_on_a_second_gpu_is_never_handed_to_the_first_ones_channel(bench):
     item = staging.Staged(late(1, 8))
+    devices.synchronize(devices.fence([item.data.device]))
     assert item.direct(NAME) is not None
     bench.patch.setattr(staging, "own_device", lambda kind: torch.device(kind, 1))
     window = staging.StagedWindow([item], NAME, pinned=True)
@@ -305,6 +306,22 @@ def test_a_tensor_on_a_second_gpu_is_never_handed_to_the_first_ones_channel(benc
     devices.synchronize(window.events)
     assert window.buffers[0].data_ptr() != item.data.data_ptr()
     assert holds(window.buffers[0].view(torch.float32), 1)
+
+
+@on_the_device
+def test_a_snapshot_has_what_the_stream_had_queued_and_nothing_later(bench):
+    ends = bench.ends()
+    local, sendings = ends.a.local, []
+    for freeze in (local.freezer.freeze, local.freezer.freeze_on_device):
+        value = {"device": late(1, 100_000), "host": torch.ones(8)}
+        frozen = freeze(local.split(value, message=True))
+        value["device"].fill_(2), value["host"].fill_(2)
+        sendings.append(Future())
+        send = functools.partial(ends.a.send_packed, ends.b.local.address, frozen, 0, sendings[-1])
+        on_its_loop(ends.a, send)
+        got = ends.recv().result(WAIT)
+        assert got["device"].device.type == NAME and holds(got["device"], 1)
+        assert got["host"].tolist() == [1] * 8
 
 
 @on_the_device

@@ -31,6 +31,20 @@ def test_the_value_may_change_once_send_completes(ends):
         assert ends.recv().result(WAIT).max() == 1
 
 
+@pytest.mark.parametrize("transport", [None, "tcp"], ids=["pushed", "offered"])
+def test_a_small_value_may_change_as_soon_as_send_returns(ends, transport):
+    def send_three():
+        value = block(0, 64 * 1024)
+        for fill in range(3):
+            value[:] = fill
+            ends.send(value, transport=transport)
+        value[:] = 9
+
+    send_three()
+    on_its_loop(ends.a, send_three)
+    assert [ends.recv().result(WAIT).max() for _ in range(6)] == [0, 1, 2] * 2
+
+
 def test_a_full_inbox_slows_the_sender_but_blocks_no_other_tag(ends, monkeypatch):
     monkeypatch.setattr(inbox, "CAPACITY", 4 * MIB)
     ends.send(block(0, 5 * MIB)).result(WAIT)  # An empty inbox takes any size.

@@ -83,14 +83,16 @@ def test_a_version_that_nobody_holds_keeps_only_its_loss(local_mesh):
 def test_many_keys_leave_descriptors_for_everything_else(local_mesh, copy):
     source, reader = local_mesh.group("a", "a")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    in_use = len(os.listdir("/proc/self/fd"))
+    before = set(os.listdir("/proc/self/fd"))
+    in_use = len(before)
     resource.setrlimit(resource.RLIMIT_NOFILE, ((in_use + 40) * 4 // 3, limits[1]))
     try:
         values = []
         for number in range(30):
             source.publish(str(number), numpy.full(LARGE, number)).result(WAIT)
             values.append(reader.fetch(str(number), copy=copy).result(WAIT).value)
-        assert len(os.listdir("/proc/self/fd")) < in_use + 50
+        # The limit is on a descriptor's number, and earlier tests may have left higher ones.
+        assert max(map(int, set(os.listdir("/proc/self/fd")) - before)) < in_use + 50
     finally:
         resource.setrlimit(resource.RLIMIT_NOFILE, limits)
     assert [set(value[::1000]) for value in values] == [{number} for number in range(30)]
