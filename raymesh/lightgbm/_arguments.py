@@ -1,16 +1,18 @@
 """Checks the arguments of `prepare` and of each fit, in the driver."""
 
 import dataclasses
+import functools
 import os
 import secrets
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Integral
 from pathlib import Path
 from typing import Any
 
 from raymesh.errors import ConfigError, RaymeshError
 from raymesh.lightgbm._data.blocks import ColumnRoles
-from raymesh.lightgbm._data.sources import find_fragments
+from raymesh.lightgbm._data.sources import find_fragments, store_tables
+from raymesh.lightgbm._data.uris import is_uri, shown
 from raymesh.lightgbm._engine.c_api import format_param
 from raymesh.lightgbm._engine.model_text import ModelText
 from raymesh.lightgbm._engine.params import RANKING, TrainParams, read_params
@@ -27,28 +29,38 @@ class DataArguments:
         self._given: tuple[Any, dict[str, Any]] | None = data, valid
         self._is_forgotten = False
 
+    def update(self, **fields: Any) -> None:
+        self.rows = dataclasses.replace(self.rows, **fields)
+
+    def copy_tables(self) -> None:
+        """Copies what is in memory to the object store, so that the caller may then change it."""
+        if self._given is not None:
+            store = functools.partial(store_tables, self.rows.roles)
+            self._given = _for_each_set(store, *self._given)
+
     def locate(self) -> JobRows:
-        """Blocks the first time, to list files and to put tables in the object store."""
+        """Blocks the first time, to list files and to materialize Ray Datasets."""
         if self._is_forgotten:
             raise RaymeshError("this Prepared is closed")
         if self._given is not None:
-            (data, valid), roles = self._given, self.rows.roles
-            self.rows = dataclasses.replace(
-                self.rows,
-                data=(fragments := find_fragments(data, roles, "data")),
-                valid={
-                    name: fragments
-                    if some is data
-                    else find_fragments(some, roles, f"valid_sets[{name!r}]")
-                    for name, some in valid.items()
-                },
-            )
+            data, valid = _for_each_set(find_fragments, *self._given)
+            self.update(data=data, valid=valid)
             self._given = None
         return self.rows
 
     def forget(self) -> None:
         self._is_forgotten = True
-        self.rows = dataclasses.replace(self.rows, data=[], valid={n: [] for n in self.rows.valid})
+        self.update(data=[], valid={name: [] for name in self.rows.valid})
+
+
+def _for_each_set(
+    convert: Callable[[Any, str], Any], data: Any, valid: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    converted = convert(data, "data")
+    return converted, {
+        name: converted if some is data else convert(some, f"valid_sets[{name!r}]")
+        for name, some in valid.items()
+    }
 
 
 def read_data_arguments(
@@ -100,7 +112,7 @@ def read_job(
         params=settings.without("categorical_feature"),
         categorical=_read_categorical("auto", settings) if categorical is None else categorical,
         feval=functions,
-        init_model=_read_model(init_model),
+        init_model=read_init_model(init_model),
         reports_each_round=on_round is not None,
         forced=read_files(settings, {}),
         folds=folds,
@@ -162,13 +174,15 @@ def _read_categorical(given: Any, params: TrainParams) -> list[str | int] | None
     return [int(item) if isinstance(item, Integral) else str(item) for item in given]
 
 
-def _read_model(model: Any) -> ModelText | None:
-    if model is None:
-        return None
+def read_init_model(model: Any) -> ModelText | None:
+    if model is None or isinstance(model, ModelText):
+        return model
     model = getattr(model, "booster", model)  # That of a `TrainResult`.
     if hasattr(model, "model_to_string"):
         text = model.model_to_string(num_iteration=-1)
     elif isinstance(model, str | os.PathLike):
+        if is_uri(model):
+            raise ConfigError(f"init_model takes a local path, not {shown(model)}")
         try:
             text = Path(model).read_text(encoding="utf-8", errors="replace")
         except OSError as error:

@@ -1,17 +1,22 @@
 """Predictions for a Ray Dataset, made by its own tasks."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from raymesh.errors import ConfigError
+from raymesh.lightgbm._data.blocks import ColumnRoles
+from raymesh.lightgbm._data.ray_datasets import absent_columns, refuse_filled_columns
 
 PREDICTION = "prediction"
 
 
-def predict_dataset(result: Any, dataset: Any, keep: Sequence[str], options: dict[str, Any]) -> Any:
+def predict_dataset(
+    predict: Callable[[Any], Any], dataset: Any, roles: ColumnRoles, keep: Sequence[str]
+) -> Any:
+    """`predict` takes one block, and reads the columns of `roles`."""
     import ray
 
     if isinstance(keep, str) or not all(isinstance(name, str) for name in keep):
@@ -20,9 +25,18 @@ def predict_dataset(result: Any, dataset: Any, keep: Sequence[str], options: dic
         raise ConfigError(f"a column named {PREDICTION!r} can't be kept: rename it first")
     kept = list(dict.fromkeys(keep))
     # In the object store, so that it travels once to a node and not with every task.
-    predict = functools.partial(_predict, ray.put(result), kept, options)
-    return dataset.map_batches(
-        lambda batch: predict(batch), batch_format="pyarrow", batch_size=None, zero_copy_batch=True
+    reference = ray.put(predict)
+    absent = absent_columns(dataset)
+
+    def predict_block(block: Any) -> Any:
+        refuse_filled_columns(block, absent, roles)
+        return _predict(reference, kept, block)
+
+    # The copy has settings of its own, so the caller's Dataset stays as it was.
+    ordered = dataset.copy(dataset, _deep_copy=True)
+    ordered.context.execution_options.preserve_order = True
+    return ordered.map_batches(
+        predict_block, batch_format="pyarrow", batch_size=None, zero_copy_batch=True
     )
 
 
@@ -33,12 +47,12 @@ def _fetch(reference: Any) -> Any:
     return ray.get(reference)
 
 
-def _predict(reference: Any, keep: list[str], options: dict[str, Any], batch: Any) -> Any:
+def _predict(reference: Any, keep: list[str], batch: Any) -> Any:
     import pyarrow as pa
 
     if missing := [name for name in keep if name not in batch.column_names]:
         raise ConfigError(f"keep names {missing[0]!r}, but the Dataset has {batch.column_names}")
-    values = np.ascontiguousarray(_fetch(reference).predict(batch, **options))
+    values = np.ascontiguousarray(_fetch(reference)(batch))
     column = pa.array(values.ravel())
     if values.ndim > 1:
         column = pa.FixedSizeListArray.from_arrays(column, values.shape[1])

@@ -13,6 +13,10 @@ from raymesh.lightgbm._data.reading import is_ray_dataset
 from raymesh.lightgbm._engine.arrays import Array, is_sparse
 
 LABEL, WEIGHT, GROUP = "<y>", "<sample_weight>", "<group>"
+_ROLES_BY_NAME = {
+    **dict.fromkeys(("w", "weight", "weights", "sample_weight", "sample_weights"), "weight"),
+    **dict.fromkeys(("group", "groups"), "group"),
+}
 
 
 def as_features(estimator: Any, x: Any, *, reset: bool) -> Any:
@@ -70,26 +74,52 @@ def as_weights(weights: Any, rows: int) -> Array:
     )
 
 
+def class_names(classes: Array) -> list[Any]:
+    """A classifier's classes as a model stores them, which is as text or as numbers."""
+    values = classes.astype(str) if classes.dtype.kind in "mMS" else classes
+    plain = [each.item() if isinstance(each, np.generic) else each for each in values.tolist()]
+    return [each if isinstance(each, str | int | float) else str(each) for each in plain]
+
+
 def query_ids(group: Any, rows: int) -> Array:
     """From LightGBM's sizes of the queries, which follow each other."""
     sizes = np.asarray(group)
-    if sizes.ndim != 1 or sizes.dtype.kind not in "iu" or sizes.sum() != rows or sizes.min() < 0:
+    are_counts = sizes.dtype.kind in "iuf" and (sizes == np.abs(np.floor(sizes))).all()
+    if sizes.ndim != 1 or not are_counts or sizes.sum(dtype=np.float64) != rows:
         raise ConfigError(
             f"group lists the queries' sizes, which must add up to the {rows} rows. For each "
             "row's query id, which also survives a split of the rows, pass qid="
         )
-    return np.repeat(np.arange(len(sizes)), sizes)
+    return np.repeat(np.arange(len(sizes)), sizes.astype(np.int64))
 
 
 class DatasetFunction:
     """An objective or a metric of `(y_true, y_pred[, weight[, group]])`, for `train` to call."""
 
     def __init__(self, function: Callable[..., Any]) -> None:
-        parameters = inspect.signature(function).parameters.values()
         self._function = function
-        self._count = max(2, sum(each.default is each.empty for each in parameters))
         self.__qualname__ = getattr(function, "__qualname__", type(function).__name__)
 
     def __call__(self, predictions: Array, dataset: Any) -> Any:
-        given = dataset.get_label(), predictions, dataset.get_weight(), dataset.get_group()
-        return self._function(*given[: self._count])
+        signature = inspect.signature(self._function)
+        call = signature.bind_partial(dataset.get_label(), predictions)
+        call.apply_defaults()
+        values = {"weight": dataset.get_weight(), "group": dataset.get_group()}
+        for position, parameter in list(enumerate(signature.parameters.values()))[2:]:
+            role = _role_of(parameter, position)
+            if role is None:
+                continue
+            if parameter.kind is parameter.VAR_POSITIONAL:
+                call.arguments[parameter.name] = (values[role],)
+            elif values[role] is not None or parameter.default is parameter.empty:
+                call.arguments[parameter.name] = values[role]
+        return self._function(*call.args, **call.kwargs)
+
+
+def _role_of(parameter: inspect.Parameter, position: int) -> str | None:
+    """Whether a parameter takes the weights or the groups. One such as `gamma=2` takes neither."""
+    by_name = _ROLES_BY_NAME.get(parameter.name)
+    is_unset = parameter.default is None or parameter.default is parameter.empty
+    if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
+        return by_name if is_unset else None  # `functools.partial` may have set it.
+    return by_name or ({2: "weight", 3: "group"}.get(position) if is_unset else None)

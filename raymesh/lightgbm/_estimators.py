@@ -1,9 +1,10 @@
 """`Classifier`, `Regressor` and `Ranker`, for scikit-learn. Only `fit` needs Ray."""
 
 import contextlib
+import itertools
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -21,6 +22,7 @@ from raymesh._public_names import public_in
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._engine.arrays import Array
 from raymesh.lightgbm._engine.c_api import aliases
+from raymesh.lightgbm._engine.model_text import ModelText
 from raymesh.lightgbm._estimator_data import (
     GROUP,
     LABEL,
@@ -30,6 +32,7 @@ from raymesh.lightgbm._estimator_data import (
     as_features,
     as_labels,
     as_weights,
+    class_names,
     count_rows,
     query_ids,
 )
@@ -123,21 +126,31 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
         check_is_fitted(self)
         return self.result_.predict(as_features(self, x, reset=False), **options)
 
-    def _fit(
+    def _fit(self, *arguments: Any) -> Self:
+        """A fit that fails leaves the estimator as it was."""
+        before = dict(vars(self))
+        try:
+            self.result_ = self._train(*arguments)
+        except BaseException:
+            self.__dict__ = before
+            raise
+        return self
+
+    def _train(
         self,
         sets: list[tuple[Any, Any, Any, Any]],
         names: Sequence[str] | None,
         metric: Any,
         categorical: Any,
         init_model: Any,
-    ) -> Self:
+    ) -> Any:
         """Each set has its features, labels, weights and queries. The first is trained on."""
         # Only now, since they import Ray.
         from raymesh.lightgbm._arguments import read_data_arguments
         from raymesh.lightgbm._idle_members import borrowed_members
         from raymesh.lightgbm._prepared import Fitter
 
-        self.__dict__.pop("result_", None)
+        start = _starting_model(init_model)  # This comes first, since it may be this estimator.
         are_trained_on = [x is sets[0][0] and y is sets[0][1] for x, y, *_ in sets[1:]]
         names = names or [
             "training" if same and True not in are_trained_on[:at] else f"valid_{at}"
@@ -147,12 +160,18 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             raise ConfigError(f"eval_names must give each of {len(sets) - 1} sets its own name")
         data = self._data(*sets[0], is_training=True)
         valid = {
-            name: data if same else self._data(*each)
+            name: _with_own_targets(data, *each[2:]) if same else self._data(*each)
             for name, each, same in zip(names, sets[1:], are_trained_on, strict=True)
         }
-        weight, group = (name if name in data[1] else None for name in (WEIGHT, GROUP))
+        given = {name for _, targets in (data, *valid.values()) for name in targets}
+        weight, group = (name if name in given else None for name in (WEIGHT, GROUP))
         columns = None, LABEL, weight, group, None, categorical
         arguments = read_data_arguments(data, valid, *columns, keeps_rows=False)
+        arguments.update(
+            same_as_training=list(itertools.compress(names, are_trained_on)),
+            weighs_training=WEIGHT in data[1],
+            class_names=self._class_names(start),
+        )
         metrics = list(metric) if isinstance(metric, list | tuple) else [metric] if metric else []
         params = self._params([each for each in metrics if not callable(each)])
         feval = [DatasetFunction(each) for each in metrics if callable(each)]
@@ -160,11 +179,10 @@ class _Estimator(BaseEstimator):  # type: ignore[misc]
             mesh = self.mesh or stack.enter_context(raymesh.start())
             members = stack.enter_context(borrowed_members(mesh, self.scale))
             fitter = Fitter(lambda: members, self.scale, arguments)
-            start = getattr(init_model, "result_", None) or getattr(
-                init_model, "booster_", init_model
-            )
-            self.result_ = fitter.train(params, self.n_estimators, feval, start, None).result()
-        return self
+            return fitter.train(params, self.n_estimators, feval, start, None).result()
+
+    def _class_names(self, init_model: ModelText | None) -> list[Any] | None:
+        return None
 
     def _data(
         self, x: Any, y: Any, weights: Any, queries: Any, *, is_training: bool = False
@@ -289,17 +307,22 @@ class Classifier(ClassifierMixin, _Supervised):  # type: ignore[misc]
         several = {"logloss": "multi_logloss", "error": "multi_error"}
         spelled = binary if self.n_classes_ == 2 else several
         params = super()._params([spelled.get(name, name) for name in metrics])
-        if callable(self.objective) and self.n_classes_ > 2:
-            params.setdefault("num_class", self.n_classes_)
+        if self.n_classes_ > 2 or not callable(self.objective):
+            _pop(params, "num_class")  # There is a column for each of `classes_`, and no more.
+        if self.n_classes_ > 2 and callable(self.objective):
+            params["num_class"] = self.n_classes_
         if not (callable(objective := params["objective"]) or _CLASSIFYING.match(objective)):
             raise ConfigError(f"objective={objective!r} gives no probabilities of classes")
         return params
 
-    def _fit(self, sets: Any, names: Any, metric: Any, categorical: Any, init_model: Any) -> Self:
-        earlier = getattr(init_model, "classes_", None)
-        if earlier is not None and not np.array_equal(earlier, np.unique(np.asarray(sets[0][1]))):
-            raise ConfigError(f"y must have the classes of init_model, {earlier}")
-        return super()._fit(sets, names, metric, categorical, init_model)
+    def _class_names(self, init_model: ModelText | None) -> list[Any] | None:
+        names = class_names(self.classes_)
+        if init_model is not None and init_model.labels not in (None, names):
+            raise ConfigError(
+                f"y has the classes {names}, but must have those of init_model, "
+                f"{init_model.labels}, in that order"
+            )
+        return names
 
 
 @public_in("raymesh.lightgbm")
@@ -341,6 +364,31 @@ class Ranker(_Estimator):
         return self._predict(X, options)
 
 
+def _starting_model(given: Any) -> ModelText | None:
+    """An estimator's model gets its classes' names, which LightGBM's and older ones lack."""
+    from raymesh.lightgbm._arguments import read_init_model
+
+    if not isinstance(given, BaseEstimator):
+        return read_init_model(given)
+    model = read_init_model(given.booster_)
+    if model is None or not hasattr(given, "classes_"):
+        return model
+    return model.with_labels(class_names(given.classes_))
+
+
+def _with_own_targets(training: Any, weights: Any, queries: Any) -> Any:
+    """The training set for `eval_set`, with any weights or queries that were given for that."""
+    x, targets = training
+    own = {}
+    if weights is not None:
+        own[WEIGHT] = as_weights(weights, count_rows(x))
+    if queries is not None:
+        own[GROUP] = queries(count_rows(x))
+    if all(np.array_equal(values, targets.get(name)) for name, values in own.items()):
+        return training
+    return x, targets | own
+
+
 def _pop(params: dict[str, Any], name: str) -> Any:
     """Under any of its aliases."""
     found = [params.pop(each) for each in (name, *aliases()[name]) if each in params]
@@ -355,6 +403,10 @@ def _eval_pairs(eval_set: Any) -> list[tuple[Any, Any]]:
 
 
 def _for_each_set(given: Any, pairs: list[Any], name: str) -> list[Any]:
+    if isinstance(given, Mapping) and given.keys() <= set(range(len(pairs))):
+        return [given.get(position) for position in range(len(pairs))]
+    if isinstance(given, Mapping):
+        raise ConfigError(f"the keys of {name} must be positions in eval_set, not {[*given]}")
     if given is not None and len(given) != len(pairs):
         raise ConfigError(f"{name} takes a list with an entry for each of eval_set's {len(pairs)}")
     return [None] * len(pairs) if given is None else list(given)

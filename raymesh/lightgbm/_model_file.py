@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raymesh.errors import ConfigError
+from raymesh.lightgbm._data.uris import is_uri, shown
 
 _FORMAT = "raymesh.lightgbm.model"
 _VERSION = 1
@@ -62,6 +63,8 @@ def _checksum(content: Any) -> str:
 
 
 def _as_path(path: object) -> Path:
-    if not isinstance(path, str | os.PathLike) or "://" in str(path):
-        raise ConfigError(f"a model's file is named by a local path, not {path!r:.80}")
+    if not isinstance(path, str | os.PathLike):
+        raise ConfigError(f"a model's file is named by a path, not by a {type(path).__name__}")
+    if is_uri(path):
+        raise ConfigError(f"a model's file is named by a local path, not {shown(path)}")
     return Path(path).expanduser()

@@ -18,6 +18,7 @@ from raymesh._public_names import public_in
 from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh.errors import ConfigError, MemberError, RaymeshError
 from raymesh.lightgbm._arguments import DataArguments, read_data_arguments, read_folds, read_job
+from raymesh.lightgbm._engine.params import TrainParams
 from raymesh.lightgbm._progress import OnRound, ProgressReporter
 from raymesh.lightgbm._result import TrainResult
 from raymesh.lightgbm._training.job import TrainingJob, load_rows
@@ -147,13 +148,15 @@ class Fitter:
         async def drive() -> Prepared:
             try:
                 rows = await asyncio.to_thread(self._arguments.locate)
-                self.num_rows = await _first_result(members.run(load_rows, [rows]))
+                self.num_rows, checksums = await _first_result(members.run(load_rows, [rows]))
+                self._arguments.update(checksums=checksums)
             except BaseException:
                 await self.close()
                 raise
             return Prepared(self)
 
         members = self._members()
+        self._arguments.copy_tables()
         return driver_tasks().launch(drive(), undo=lambda _: driver_tasks().start(self.close()))
 
     def train(
@@ -202,9 +205,24 @@ class Fitter:
                 # The import takes seconds, which the members' start hides.
                 driver_tasks().start(asyncio.to_thread(importlib.import_module, "lightgbm"))
                 outcome = await _first_result(run)
-            return await asyncio.to_thread(make_result, outcome, *restarts)
+                if progress.stopped_at and outcome.rounds > progress.stopped_at:
+                    outcome = await train_again(located, progress.stopped_at)
+            return await asyncio.to_thread(make_result, outcome, sum(restarts))
+
+        async def train_again(located: TrainingJob, rounds: int) -> Any:
+            """Rank 0 was lost with the request to stop, and its successor heard of it too late."""
+            again = dataclasses.replace(
+                located,
+                id=f"{job.id} again",
+                params=TrainParams(job.params, num_iterations=rounds),
+                reports_each_round=False,
+            )
+            changed: dict[str, Any] = {"checkpoint_dir": None, "on_end": restarts.append}
+            restarts.append(1)
+            return await _first_result(members.run(fit, [again], **(options | changed)))
 
         members, restarts = self._members(), list[int]()
+        self._arguments.copy_tables()
         # On this thread, so that a notebook shows it in the caller's cell.
         progress = ProgressReporter(job.params.rounds, on_round, stop_after)
         return driver_tasks().launch(drive())

@@ -1,6 +1,7 @@
 """What training gives back."""
 
 import dataclasses
+import functools
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,8 +12,10 @@ import numpy as np
 from raymesh._public_names import public_in
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles
+from raymesh.lightgbm._data.booster_intervals import restore_intervals
 from raymesh.lightgbm._data.reading import is_ray_dataset, read_whole
 from raymesh.lightgbm._data.schema import FeatureSchema
+from raymesh.lightgbm._data.vocabulary import UnknownCategories
 from raymesh.lightgbm._dataset_prediction import predict_dataset
 from raymesh.lightgbm._engine.arrays import is_sparse
 from raymesh.lightgbm._model_file import read_model, write_model
@@ -39,6 +42,13 @@ class TrainResult:
     restarts: int
     _schema: FeatureSchema = field(repr=False)
 
+    def __post_init__(self) -> None:
+        restore_intervals(self.booster)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        restore_intervals(self.booster)
+
     @property
     def classes(self) -> list[Any] | None:
         """The labels in the order of the predicted probabilities, unless they are its positions."""
@@ -57,14 +67,26 @@ class TrainResult:
     def predict(self, table: Any, *, keep: Sequence[str] = (), **options: Any) -> Any:
         """`booster.predict` for data as it was trained on. An unknown category counts as null.
 
+        A column of several rows in which the model knows no category is a `ConfigError`.
         A Ray Dataset gives another, with the column `prediction` and those in `keep`.
         """
         if is_ray_dataset(table):
-            return predict_dataset(self, table, keep, options)
+            roles = ColumnRoles(features=tuple(self._schema.names))
+            predict = functools.partial(self._predict, options=options, is_whole=False)
+            return predict_dataset(predict, table, roles, keep)
         if keep:
             raise ConfigError("keep is for a Ray Dataset. Any other table's rows keep their order")
-        blocks = read_whole(table, self._schema.roles_after_training(ColumnRoles()), "the table")
-        parts = [self.booster.predict(self._schema.encode(block), **options) for block in blocks]
+        return self._predict(table, options, is_whole=True)
+
+    def _predict(self, table: Any, options: dict[str, Any], *, is_whole: bool) -> Any:
+        schema = self._schema
+        source = "the table" if is_whole else "a block of the Dataset"
+        unknown = UnknownCategories()
+        parts = [
+            self.booster.predict(schema.encode(block, unknown), **options)
+            for block in read_whole(table, schema.roles_after_training(ColumnRoles()), source)
+        ]
+        unknown.check(schema.vocabularies, source, is_whole=is_whole)
         if not parts:
             one_row = np.zeros((1, len(self._schema.names)))
             return np.asarray(self.booster.predict(one_row, **options))[:0]

@@ -166,7 +166,7 @@ class ScriptedMesh:
         with self.standing_in():
             return raymesh.lightgbm.train(self, params, data, scale=scale, **options).result()
 
-    def run(self, fit, args, *, on_commit=None, on_end=int, **_):
+    def run(self, fit, args, *, on_commit=lambda _: None, on_end=int, **_):
         on_end(len(self.script))
         return asyncio.to_thread(self._run, fit, *args, on_commit)
 
@@ -246,9 +246,9 @@ class Reference:
     """Stands in for what `ray.put` returns."""
 
     def __init__(self, value):
-        self.value = value
+        self.value = transferred(value)
 
     def future(self):
         future = Future()
-        future.set_result(transferred(self.value))
+        future.set_result(self.value)
         return future

@@ -1,5 +1,6 @@
 """The scikit-learn estimators."""
 
+import functools
 import pickle
 import subprocess
 import sys
@@ -10,6 +11,7 @@ import pandas as pd
 import pytest
 from lightgbm_helpers import STORED, labelled, with_categories
 from sklearn.base import clone
+from sklearn.metrics import ndcg_score
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer
@@ -17,7 +19,7 @@ from sklearn.utils.estimator_checks import estimator_checks_generator
 from waiting import until
 
 from raymesh import ConfigError
-from raymesh.lightgbm import Classifier, Ranker, Regressor
+from raymesh.lightgbm import Classifier, Ranker, Regressor, load
 
 FRAME = labelled("multiclass", 600)
 X, Y = FRAME.drop(columns="y"), FRAME["y"]
@@ -117,6 +119,107 @@ def test_a_ranker_takes_the_queries_sizes_or_ids(on):
     assert np.corrcoef(by_size.predict(x), by_id.predict(x))[0, 1] > 0.9
     with pytest.raises(ConfigError, match="must add up to the 600 rows"):
         Ranker(**on).fit(x, frame["y"], group=frame["query"])
+
+
+WEIGHTS = 1 + 8.0 * (Y == 2).to_numpy()
+
+
+@pytest.mark.parametrize("training_weights", [None, WEIGHTS[::-1]])
+@pytest.mark.parametrize("given", [[None, WEIGHTS, WEIGHTS], {1: WEIGHTS, 2: WEIGHTS}])
+def test_each_eval_set_has_its_own_weights(on, training_weights, given):
+    sets = [(X.copy(), Y), (X.copy(), Y), (X, Y)]
+    model = Regressor(**on).fit(X, Y, training_weights, eval_set=sets, eval_sample_weight=given)
+    errors = (model.predict(X) - Y) ** 2
+    weighted = np.average(errors, weights=WEIGHTS)
+    got = {name: metrics["l2"][-1] for name, metrics in model.evals_result_.items()}
+    assert got == pytest.approx(
+        {"valid_0": errors.mean(), "valid_1": weighted, "training": weighted}
+    )
+    alone = Regressor(**on).fit(X, Y, training_weights)
+    np.testing.assert_array_equal(model.predict(X), alone.predict(X))
+
+
+def test_the_training_pair_has_its_own_queries_and_never_stops_a_fit(on):
+    x, y = X[["a", "b"]], Y
+    own = {"eval_set": [(x, y)], "eval_qid": [np.arange(600) // 200]}
+    model = Ranker(**on, eval_at=[200], label_gain=[0, 1, 2]).fit(x, y, group=[2.0] * 300, **own)
+    by_ties = model.predict(x) - 1e-12 * np.arange(600)
+    expected = ndcg_score(y.to_numpy().reshape(3, -1), by_ties.reshape(3, -1))
+    assert model.evals_result_["training"]["ndcg@200"][-1] == pytest.approx(expected)
+    with pytest.raises(ConfigError, match="that it isn't trained on"):
+        model.set_params(early_stopping_rounds=1).fit(x, y, group=[2] * 300, **own)
+
+
+def test_eval_weights_that_are_all_zero_are_refused(on):
+    with pytest.raises(ConfigError, match=r"every weight of .*valid_0.* is zero"):
+        Regressor(**on).fit(X, Y, eval_set=[(X[:9], Y[:9])], eval_sample_weight=[np.zeros(9)])
+
+
+def mean_weight(weight):
+    return "found", np.mean(weight), False
+
+
+@pytest.mark.parametrize(
+    ("metric", "expected"),
+    [
+        (lambda y, p, wt=None: mean_weight(wt), WEIGHTS.mean()),
+        (lambda y, p, weight=1.0: mean_weight(weight), WEIGHTS.mean()),
+        (lambda y, p, *, sample_weight=None: mean_weight(sample_weight), WEIGHTS.mean()),
+        (lambda y, p, k=2, weight=None, **_: mean_weight(k * weight), 2 * WEIGHTS.mean()),
+        (lambda y, p, wt=None, sizes=None: mean_weight(sizes), 300),
+        (lambda y, p, gamma=2.0: mean_weight(gamma), 2),
+        (functools.partial(lambda y, p, weight: mean_weight(weight), weight=5), 5),
+    ],
+)
+def test_a_functions_parameters_get_what_they_ask_for(on, metric, expected):
+    own = {"eval_set": [(X, Y)], "eval_group": [[300, 300]], "eval_metric": metric}
+    model = Ranker(**on).fit(X, Y, WEIGHTS, group=[300, 300], **own)
+    assert model.evals_result_["training"]["found"][-1] == pytest.approx(expected)
+
+
+def test_an_objective_whose_weight_has_a_default_gets_the_weights(on):
+    def squared(y_true, y_pred, weight=None):
+        return (y_pred - y_true) * weight, weight
+
+    ours = Regressor(**on, objective=squared).fit(X, Y, WEIGHTS)
+    built_in = Regressor(**on, boost_from_average=False).fit(X, Y, WEIGHTS)
+    np.testing.assert_allclose(ours.predict(X), built_in.predict(X), atol=1e-5)
+
+
+def test_an_estimator_goes_on_from_itself_and_outlives_a_failed_fit(on):
+    names = np.array(["ant", "bee", "cat"])
+    model = Classifier(**on).fit(X, names[Y])
+    assert model.fit(X, names[Y], init_model=model).booster_.current_iteration() == 20
+    before = model.predict(X)
+    with pytest.raises(ConfigError, match="must have those of init_model"):
+        model.fit(X[["a"]], np.array(["dog", "bee", "cat"])[Y], init_model=model)
+    assert model.n_features_in_ == 7 and (model.predict(X) == before).all()
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [(["ant", "bee", "cat"], ["dog", "bee", "cat"]), ([0, 1, 2], [0, 1, 5])]
+)
+def test_every_form_of_a_classifiers_model_names_its_classes(on, tmp_path, old, new):
+    first = Classifier(**on, num_class=5).fit(X, np.array(old)[Y])
+    assert first.predict_proba(X).shape == (600, 3)
+    first.result_.save(tmp_path / "model.json")
+    first.booster_.save_model(tmp_path / "model.txt")
+    loaded = load(tmp_path / "model.json")
+    assert loaded.classes == (None if old == [0, 1, 2] else old)
+    for start in (first, first.result_, first.booster_, loaded, tmp_path / "model.txt"):
+        second = Classifier(**on).fit(X, np.array(old)[Y], init_model=start)
+        assert second.booster_.current_iteration() == 20
+        with pytest.raises(ConfigError, match="must have those of init_model"):
+            Classifier(**on).fit(X, np.array(new)[Y], init_model=start)
+
+
+def test_a_stock_classifier_goes_on_only_with_its_classes(on):
+    x, old, new = X[["a", "b"]], np.array([*"abc"])[Y], np.array([*"dbc"])[Y]
+    stock = lightgbm.LGBMClassifier(n_estimators=10, verbosity=-1).fit(x, old)
+    for start in (stock, stock.booster_):
+        assert Classifier(**on).fit(x, old, init_model=start).result_.classes == [*"abc"]
+        with pytest.raises(ConfigError, match="init_model"):
+            Classifier(**on).fit(x, new, init_model=start)
 
 
 def test_all_else_imports_without_scikit_learn():

@@ -13,6 +13,7 @@ from waiting import WAIT
 
 import raymesh
 from raymesh import ConfigError, RaymeshError
+from raymesh._driver.loop import driver_tasks
 from raymesh.lightgbm import StopTraining, prepare
 from raymesh.lightgbm._training import folds, setup
 from raymesh.lightgbm._training.kept import kept
@@ -127,6 +128,11 @@ def test_cv_is_the_same_for_any_sharding(warm, objective):
     assert cv(warm, params, shuffled, 3, **options) == expected
 
 
+def test_cv_of_repeated_rows_is_the_same_for_any_sharding(warm):
+    frame = labelled("binary")[["city", "rare", "y"]]
+    assert cv(warm, BINARY, frame.sort_values("y"), 3) == cv(warm, BINARY, frame, 2)
+
+
 def test_cv_goes_on_after_a_resize_and_copes_with_tiny_data(warm):
     params = {"objective": "multiclass"}
     expected = cv(warm, params, frame := labelled("multiclass"), 2)
@@ -158,6 +164,66 @@ def test_cv_gives_what_lightgbm_does_on_the_same_folds(solo, monkeypatch, object
         assert by.groupby("query")["fold"].nunique().max() == 1
     assert cv(solo, params, frame, 1, seed=1, **options) != got
     kept.forget()
+
+
+def test_cv_finds_no_skill_in_coin_flips_whose_rows_repeat(solo):
+    random = np.random.default_rng(0)
+    rows = random.integers(0, 12, (2000, 2)), random.integers(0, 2, 2000)
+    params = {"objective": "binary", "metric": "auc", "learning_rate": 0.5}
+    scores = cv(solo, params, rows, 1)
+    assert scores["valid auc-mean"][-1] == pytest.approx(0.5, abs=0.04)
+    assert cv(solo, params, (rows[0][::-1], rows[1][::-1]), 1) == scores
+    kept.forget()
+
+
+def test_data_that_changes_under_prepare_is_refused_when_it_is_read_again(solo, tmp_path):
+    FRAME.to_parquet(path := tmp_path / "rows.parquet")
+    with solo.standing_in():
+        prepared = prepare(solo, path, scale=1, label="y").result()
+        kept.forget()  # As in a member that has replaced a lost one.
+        assert prepared.train(BINARY, num_boost_round=1).result().num_rows == 2000
+        for changed, message in [
+            (FRAME.assign(y=1 - FRAME["y"]), "has changed since prepare"),
+            (labelled("binary", 3000), "had 2000 rows when it was listed, and has 3000"),
+        ]:
+            changed.to_parquet(path)
+            kept.forget()
+            with pytest.raises(ConfigError, match=message):
+                prepared.train(BINARY).result()
+    kept.forget()
+
+
+def test_arrays_may_change_once_train_has_returned(solo):
+    x, y = FRAME[["a", "b"]].to_numpy(copy=True), FRAME["y"].to_numpy(copy=True)
+    expected = solo.train(BINARY, (x, y), 1)
+    loop_is_free = threading.Event()
+
+    async def hold_the_loop():
+        loop_is_free.wait(WAIT)
+
+    with solo.standing_in():
+        driver_tasks().start(hold_the_loop())
+        fit = raymesh.lightgbm.train(solo, BINARY, (x, y), scale=1, num_boost_round=15)
+        x[:] = y[:] = 0
+        loop_is_free.set()
+        assert_same(fit.result(), expected)
+
+
+@pytest.mark.parametrize("boosting", ["gbdt", "dart"])
+def test_a_stop_counts_even_if_rank_0_is_lost_with_it(solo, boosting):
+    def stop(done, _metrics):
+        seen.append(done)
+        if done == 4:
+            raise StopTraining
+
+    def lose_the_request(*_):
+        raise raymesh.MemberLostError("rank 0 died")
+
+    seen, params = [], BINARY | {"boosting": boosting, "drop_rate": 0.5, "skip_drop": 0}
+    solo.call_rank_0 = lose_the_request
+    result = solo.train(params, FRAME, 1, valid_sets=HELD, on_round=stop)
+    assert_same(result, solo.train(params, FRAME, 1, valid_sets=HELD, num_boost_round=4))
+    assert seen == [1, 2, 3, 4]
 
 
 def test_cv_stops_early_on_the_mean_and_refuses_what_cannot_work(solo):

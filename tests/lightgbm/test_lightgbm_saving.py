@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import pytest
 import ray.data
-from lightgbm_helpers import STORED, SoloMesh, labelled
+from lightgbm_helpers import STORED, SoloMesh, labelled, split
 
 from raymesh import ConfigError
 from raymesh.lightgbm import load
@@ -74,11 +74,37 @@ def test_a_failed_save_leaves_the_old_file(result, tmp_path, monkeypatch):
 
 
 def test_a_ray_dataset_gives_one_and_is_not_read_here(mesh, result):
-    dataset = ray.data.from_pandas([FRAME.assign(id=range(300))[at::2] for at in range(2)])
+    parts = split(FRAME.assign(id=range(300), city=FRAME["city"].mask(FRAME.index < 9, "new")), 9)
+    dataset = ray.data.from_pandas(parts)
     predicted = result.predict(dataset, keep=["id"])
     assert isinstance(predicted, ray.data.Dataset)
-    rows = sorted(predicted.take_all(), key=lambda row: row["id"])
+    assert predicted.context.execution_options.preserve_order
+    assert not dataset.context.execution_options.preserve_order
+    rows = predicted.take_all()
     assert list(rows[0]) == ["id", "prediction"]
-    np.testing.assert_array_equal([row["prediction"] for row in rows], result.predict(FRAME))
+    np.testing.assert_array_equal([row["prediction"] for row in rows], result.predict(parts))
     with pytest.raises(ConfigError, match="keep is for a Ray Dataset"):
         result.predict(FRAME, keep=["a"])
+
+
+# Takes away what macOS or Windows lacks, once the libraries that have builds for them are loaded.
+WITHOUT_LINUX = """
+import ctypes, os, pickle, signal, sys
+import lightgbm, pandas, pyarrow.csv, pyarrow.parquet, sklearn.utils.class_weight, structlog
+
+del signal.SIGRTMIN, signal.SIGRTMAX, os.register_at_fork, os.memfd_create, ctypes.CDLL.__init__
+sys.modules.update(fcntl=None, resource=None, ray=None, torch=None)
+sys.modules.update({"raymesh._libc": None, "raymesh.transport": None})
+import raymesh.lightgbm
+
+model, estimator, rows = sys.argv[1:]
+print(raymesh.lightgbm.load(model).predict(rows).sum().round())
+print(len(pickle.load(open(estimator, "rb")).predict(pandas.read_csv(rows))))
+"""
+
+
+def test_loading_and_predicting_need_nothing_of_linux(tmp_path):
+    FRAME.to_csv(tmp_path / "rows.csv", index=False)
+    files = SAMPLE, STORED / "pickles-0.2/estimator.pickle", tmp_path / "rows.csv"
+    printed = subprocess.check_output([sys.executable, "-c", WITHOUT_LINUX, *files], text=True)
+    assert printed.split() == ["300.0", "300"]

@@ -1,5 +1,7 @@
 """Tables and arrays, cut into blocks that need nothing but NumPy or SciPy."""
 
+import dataclasses
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -16,7 +18,7 @@ from raymesh.lightgbm._data.columns import (
     library_of,
     to_column,
 )
-from raymesh.lightgbm._engine.arrays import Matrix, is_sparse, spans
+from raymesh.lightgbm._engine.arrays import Array, Matrix, is_sparse, spans
 
 _MAX_ROWS = 65_536
 _MAX_CELLS = 1 << 19
@@ -59,7 +61,11 @@ class ColumnRoles:
 
 @dataclass
 class RowBlock:
-    """Some rows of one source. An array's columns have no `names`, and count by position."""
+    """Some rows of one source. An array's columns have no `names`, and count by position.
+
+    `declared` and `exact` are as in `NumericColumn`. Only a text file's block has `null_words`,
+    which are the ways in which the file's columns of numbers write a null.
+    """
 
     source: str
     features: Matrix
@@ -67,6 +73,9 @@ class RowBlock:
     targets: dict[str, NumericColumn] = field(default_factory=dict)
     kinds: dict[str, ColumnKind] = field(default_factory=dict)
     categories: dict[str, list[Any]] = field(default_factory=dict)
+    declared: frozenset[str] = frozenset()
+    exact: dict[str, Array] = field(default_factory=dict)
+    null_words: frozenset[str] | None = None
 
     def __len__(self) -> int:
         return int(self.features.shape[0])
@@ -78,9 +87,28 @@ class RowBlock:
             name: NumericColumn(old.values[span], old.categories)
             for name, old in self.targets.items()
         }
-        return RowBlock(
-            self.source, self.features[span], self.names, targets, self.kinds, self.categories
-        )
+        exact = {name: numbers[span] for name, numbers in self.exact.items()}
+        return dataclasses.replace(self, features=self.features[span], targets=targets, exact=exact)
+
+    def values(self, name: str) -> Array:
+        """A column of a table, as it is stored."""
+        if name in self.targets:
+            return self.targets[name].values
+        column: Array = self.features[:, (self.names or []).index(name)]
+        return column
+
+    def coded(self, name: str) -> NumericColumn:
+        """A column of a table as positions among its distinct values, even if they are numbers."""
+        values = self.values(name)
+        if name in self.targets and self.targets[name].categories:
+            return self.targets[name]
+        if name in self.categories:
+            return NumericColumn(values, self.categories[name])
+        present = ~np.isnan(values)
+        numbers, found = np.unique(self.exact.get(name, values)[present], return_inverse=True)
+        positions = np.full(len(values), np.nan)
+        positions[present] = found
+        return NumericColumn(positions, numbers.tolist())
 
 
 def block_rows(width: int) -> int:
@@ -90,7 +118,9 @@ def block_rows(width: int) -> int:
 def index_columns(schema: Any) -> list[str]:
     """The columns of an Arrow schema that only hold a pandas index."""
     stored = (schema.pandas_metadata or {}).get("index_columns", [])
-    return [name for name in stored if isinstance(name, str)]
+    # Ray Data drops the metadata, and only the name shows an index then.
+    unnamed = [name for name in schema.names if re.fullmatch(r"__index_level_\d+__", name)]
+    return [name for name in stored if isinstance(name, str)] + unnamed
 
 
 def to_blocks(data: Any, roles: ColumnRoles, source: str) -> Iterator[RowBlock]:
@@ -116,7 +146,9 @@ def to_blocks(data: Any, roles: ColumnRoles, source: str) -> Iterator[RowBlock]:
         targets = {name: found[name].decoded() for name in roles.targets if name in found}
         kinds = {name: column.kind for name, column in (found | targets).items()}
         categories = {name: some for name in names or () if (some := found[name].categories)}
-        yield RowBlock(source, features, names, targets, kinds, categories)
+        declared = frozenset(name for name in names or () if found[name].is_declared)
+        exact = {name: ids for name in names or () if (ids := found[name].exact) is not None}
+        yield RowBlock(source, features, names, targets, kinds, categories, declared, exact)
 
 
 def _as_arrow(data: Any) -> Any:

@@ -1,6 +1,8 @@
 """One column of NumPy, pandas or Arrow, as plain numbers."""
 
+import dataclasses
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from decimal import Decimal
 from numbers import Real
@@ -9,8 +11,16 @@ from typing import Any, Literal
 import numpy as np
 
 from raymesh.lightgbm._engine.arrays import Array
+from raymesh.lightgbm._engine.intervals import IntervalText
 
 ColumnKind = Literal["numbers", "text", "numbered categories", "blank"]
+
+NULL_WORDS = frozenset(
+    {"NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "NULL", "null", "NaN", "nan", "-NaN", "-nan"}
+    | {"1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
+)
+"""What programs write for null in a text file, as Arrow lists them."""
+_LARGEST_EXACT = 2**53
 
 
 class UnusableColumnError(Exception):
@@ -19,10 +29,16 @@ class UnusableColumnError(Exception):
 
 @dataclass(frozen=True)
 class NumericColumn:
-    """NaN marks a null. With `categories`, the values are positions in it."""
+    """NaN marks a null. With `categories`, the values are positions in it.
+
+    `is_declared` says that the column had a type for categories. `exact` has whole numbers that
+    are too long for a float, with anything in the place of a null.
+    """
 
     values: Array
     categories: list[Any] | None = None
+    is_declared: bool = False
+    exact: Array | None = None
 
     @property
     def kind(self) -> ColumnKind:
@@ -34,7 +50,26 @@ class NumericColumn:
         """With numbered categories as the numbers that they stand for."""
         if self.kind != "numbered categories":
             return self
-        return NumericColumn(look_up(self.values, np.array(self.categories)))
+        numbers = self.categories or []
+        table = np.array(numbers)
+        if table.dtype.kind in "fO" and all(isinstance(number, int) for number in numbers):
+            fits = min(numbers) >= 0 and max(numbers) < 2**64
+            table = np.array(numbers, np.uint64 if fits else np.float64)
+        missing = np.isnan(self.values)
+        return _with_nulls(table[np.where(missing, 0, self.values).astype(np.intp)], missing)
+
+
+def _with_nulls(numbers: Array, missing: Array | None = None) -> NumericColumn:
+    is_long = numbers.dtype.kind in "iu" and (
+        numbers.max(initial=0) > _LARGEST_EXACT or numbers.min(initial=0) < -_LARGEST_EXACT
+    )
+    values = numbers if missing is None or not missing.any() else np.where(missing, np.nan, numbers)
+    return NumericColumn(values, exact=numbers if is_long else None)
+
+
+def may_be_rounded(floats: Array) -> Array:
+    """Marks the values so large that the type skips whole numbers there."""
+    return np.asarray(np.abs(floats) > 2.0 ** (np.finfo(floats.dtype).nmant + 1))
 
 
 def look_up(positions: Array, table: Array) -> Array:
@@ -69,7 +104,7 @@ def _from_numpy(array: Array) -> NumericColumn:
     if array.ndim != 1:
         raise UnusableColumnError(f"an array of shape {array.shape}")
     if array.dtype.kind in "biuf":
-        return NumericColumn(array)
+        return _with_nulls(array)
     if array.dtype.kind not in "OUST":
         raise UnusableColumnError(f"values of type {array.dtype}")
     seen: dict[Any, int] = {}
@@ -82,12 +117,16 @@ def _from_numpy(array: Array) -> NumericColumn:
 
 def _from_pandas(series: Any) -> NumericColumn:
     if series.dtype.name == "category":
-        return _from_codes(series.array.codes, series.array.categories.tolist())
+        column = _from_codes(series.array.codes, series.array.categories.tolist())
+        return dataclasses.replace(column, is_declared=True)
     if hasattr(series.dtype, "pyarrow_dtype"):
         return _from_arrow(series.array.__arrow_array__())
     if series.dtype.kind in "biuf":
-        if isinstance(series.dtype, np.dtype) or not series.hasnans:
+        if isinstance(series.dtype, np.dtype) or not series.isna().any():
             return _from_numpy(series.to_numpy())
+        if series.dtype.kind in "iu":
+            numbers = series.to_numpy(f"{series.dtype.kind}8", na_value=0)
+            return _with_nulls(numbers, np.asarray(series.isna()))
         return NumericColumn(series.to_numpy(np.float64, na_value=np.nan))
     try:
         codes, categories = series.factorize()
@@ -104,36 +143,49 @@ def _from_arrow(array: Any) -> NumericColumn:
     kind, types = array.type, pa.types
     if array.null_count == len(array):
         return NumericColumn(np.full(len(array), np.nan, np.float32))
-    if types.is_boolean(kind) or types.is_decimal(kind):
-        array = array.cast(pa.float32() if types.is_boolean(kind) else pa.float64())
+    if types.is_boolean(kind):
+        array = array.cast(pa.float32())
+    elif types.is_decimal(kind):
+        array = _from_decimals(array)
     if types.is_integer(array.type) or types.is_floating(array.type):
-        return NumericColumn(_arrow_numbers(array))
+        return _arrow_numbers(array)
     if not types.is_dictionary(kind):
         if not str(kind).removeprefix("large_").startswith(("string", "binary")):
             raise UnusableColumnError(f"values of type {kind}")
         array = array.cast(pa.large_binary() if "binary" in str(kind) else pa.large_string())
         array = array.dictionary_encode()
-    codes = np.nan_to_num(_arrow_numbers(array.indices), nan=-1)
+    codes = np.nan_to_num(_arrow_numbers(array.indices).values, nan=-1)
     values = array.dictionary
     is_cut = getattr(values.type, "extension_name", "") == "pandas.interval"
     categories = values.to_pandas().tolist() if is_cut else values.to_pylist()
-    return _from_codes(codes.astype(np.int64), categories)
+    column = _from_codes(codes.astype(np.int64), categories)
+    return dataclasses.replace(column, is_declared=types.is_dictionary(kind))
 
 
-def _arrow_numbers(array: Any) -> Array:
+def _from_decimals(array: Any) -> Any:
+    """Databases export their ids as decimals without a fraction."""
+    import pyarrow as pa
+
+    for kind in (pa.int64(), pa.uint64()) if array.type.scale == 0 else ():
+        with suppress(pa.ArrowException):
+            return array.cast(kind)
+    return array.cast(pa.float64())
+
+
+def _arrow_numbers(array: Any) -> NumericColumn:
     """`to_numpy`, which would make every member import pandas."""
     validity, data = array.buffers()
     name = {"halffloat": "float16", "float": "float32"}.get(str(array.type), str(array.type))
     span = slice(array.offset, array.offset + len(array))
     values = np.frombuffer(data, name, span.stop)[span]
     if not array.null_count:
-        return values
+        return _with_nulls(values)
     bits = np.unpackbits(
         np.frombuffer(validity, np.uint8)[span.start // 8 :],
         count=span.start % 8 + len(array),
         bitorder="little",
     )
-    return np.where(bits[span.start % 8 :], values, np.nan)
+    return _with_nulls(values, bits[span.start % 8 :] == 0)
 
 
 def _from_codes(codes: Array, dictionary: Sequence[Any]) -> NumericColumn:
@@ -156,9 +208,11 @@ def _category(value: Any) -> str | float | None:
     if isinstance(value, str | int | float):
         return value
     if type(value).__name__ == "Interval":  # Of `pd.cut`.
-        return str(value)
+        return IntervalText(value)
     if isinstance(value, bytes):
         return value.decode(errors="backslashreplace")
+    if isinstance(value, Decimal) and value.is_finite() and abs(value) > _LARGEST_EXACT:
+        return int(value)
     if isinstance(value, Real | Decimal):
         return float(value)
     raise UnusableColumnError(f"values of type {type(value).__name__}")

@@ -1,12 +1,17 @@
 """CSV and TSV files, as Arrow reads them, and refusing those that it would misread."""
 
 import functools
+import math
 import re
-from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles
+from raymesh.lightgbm._data.columns import NULL_WORDS
+from raymesh.lightgbm._data.csv_quotes import check_quotes, refuse_swallowed_rows
+from raymesh.lightgbm._data.uris import as_config_error
+from raymesh.lightgbm._data.vocabulary import PADDED_QUOTES, plain_text
 
 _SUFFIX = re.compile(r"\.(csv|tsv)(\.(gz|bz2|zst|lz4))?$", re.IGNORECASE)
 _PLAIN_NUMBER = r"^\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?\s*$"
@@ -22,22 +27,66 @@ def delimiter_of(path: str) -> str | None:
     return None if found is None else "," if found[1].lower() == "csv" else "\t"
 
 
-def read_columns(filesystem: Any, path: str, roles: ColumnRoles) -> Iterator[dict[str, Any]]:
-    import pyarrow.compute as pc
+def read_columns(
+    filesystem: Any, path: str, roles: ColumnRoles
+) -> tuple[dict[str, Any], frozenset[str]]:
+    """The columns, or none if there are no rows, and how those of numbers write a null.
 
-    table = _read(filesystem, path, roles)
-    _check_header(table.column_names, path, roles)
-    is_empty = [column.is_null() for column in table.columns]
-    table = table.filter(pc.invert(functools.reduce(pc.and_, is_empty)))
+    In a column of text, a word such as NA stays as it is, since it may be a category.
+    """
+    table = _read_rows(filesystem, path, roles)
     # pandas writes its index without a name, and a spreadsheet the columns that were once used.
     names = roles.choose([name for name in table.column_names if name], path)
+    columns = {}
+    null_words: set[str] = set()
     for name in names:
-        _check_column(table[name], name, path, roles)
-    if len(table):
-        yield {name: table[name] for name in names or table.column_names[-1:]}
+        columns[name], words = _typed(table[name], name, path, roles)
+        null_words |= words
+    if not names:  # The rows count even if no column does.
+        columns = {table.column_names[-1]: table.columns[-1]}
+    return columns if len(table) else {}, frozenset(null_words)
 
 
-def _read(filesystem: Any, path: str, roles: ColumnRoles) -> Any:
+def _read_rows(filesystem: Any, path: str, roles: ColumnRoles) -> Any:
+    import pyarrow.compute as pc
+
+    text = set(roles.text or ())
+    table = _read(filesystem, path, text)
+    columns = zip(table.column_names, table.columns, strict=True)
+    misread = {name for name, column in columns if _needs_its_text(column, name, roles)}
+    if misread:
+        del table
+        table = _read(filesystem, path, text | misread)
+    _check_header(table.column_names, path, roles)
+    refuse_swallowed_rows(filesystem, path, delimiter_of(path) or ",", table)
+    if table.num_columns > 1:
+        is_empty = [column.is_null() for column in table.columns]
+        table = table.filter(pc.invert(functools.reduce(pc.and_, is_empty)))
+    return table.rename_columns([_own_name(name, roles) for name in table.column_names])
+
+
+def _needs_its_text(column: Any, name: str, roles: ColumnRoles) -> bool:
+    """Whether the type that Arrow chose loses something, so that the column is read again."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    name = _own_name(name, roles)
+    if name in (roles.text or ()):  # Arrow knows a padded name only with its spaces.
+        return not pa.types.is_string(column.type)
+    if pa.types.is_floating(column.type):
+        # Ids beyond int64 have lost digits, and a column of nothing but "nan" may be a category.
+        largest = pc.max(column).as_py()
+        return bool(2**63 <= largest <= 2**64 or not largest > -math.inf)
+    return name in roles.categorical and pa.types.is_temporal(column.type)
+
+
+def _own_name(name: str, roles: ColumnRoles) -> str:
+    """The spaces around a name count only if the user or the model has them too."""
+    is_wanted = name in (*(roles.features or ()), *roles.targets, *roles.categorical)
+    return name if is_wanted else plain_text(name)
+
+
+def _read(filesystem: Any, path: str, text: set[str]) -> Any:
     import pyarrow as pa
     from pyarrow import csv
 
@@ -46,22 +95,24 @@ def _read(filesystem: Any, path: str, roles: ColumnRoles) -> Any:
         newlines_in_values=True,
         invalid_row_handler=lambda row: "error" if row.text.strip() else "skip",
     )
-    types = dict.fromkeys(roles.text or (), pa.string())
-    converting = csv.ConvertOptions(column_types=types, strings_can_be_null=True)
-    try:
-        with filesystem.open_input_stream(path) as stream:
+    converting = csv.ConvertOptions(
+        column_types=dict.fromkeys(text, pa.string()), null_values=[""], strings_can_be_null=True
+    )
+    problem = f"can't read {path} (every node needs it under that name)"
+    with as_config_error(problem), filesystem.open_input_stream(path) as stream:
+        try:
             table = csv.read_csv(stream, parse_options=parsing, convert_options=converting)
-        table.column_names  # noqa: B018 (they are decoded only now)
-    except UnicodeError:
-        raise _not_utf8(path) from None
-    except OSError as error:
-        raise ConfigError(
-            f"can't read {path} (every node needs it under that name): {error}"
-        ) from None
-    except pa.ArrowException as error:
-        if "\x00" in str(error) or "UTF8" in str(error):
+            table.column_names  # noqa: B018 (they are decoded only now)
+        except UnicodeError:
             raise _not_utf8(path) from None
-        raise ConfigError(f"can't read {path}: {error}. {_expected(path, str(error))}") from None
+        except pa.ArrowInvalid as error:
+            if "\x00" in str(error) or "UTF8" in str(error):
+                raise _not_utf8(path) from None
+            if "straddl" in str(error) or "\n" in str(error):
+                check_quotes(filesystem, path, parsing.delimiter, [])
+            raise ConfigError(
+                f"can't read {path}: {error}. {_expected(path, str(error))}"
+            ) from None
     return table
 
 
@@ -72,34 +123,52 @@ def _check_header(names: list[str], path: str, roles: ColumnRoles) -> None:
     is_unsplit = len(names) == 1 and names[0] not in wanted
     if is_unsplit or (len(names) > 1 and sum(map(bool, names)) <= 1 and not {*names} & {*wanted}):
         raise ConfigError(f"the first row of {path} is {names}. {_expected(path, names[0])}")
-    for name in set(wanted) - set(names):
-        for padded in [each for each in names if each.strip() == name]:
-            raise ConfigError(f"{path} has the column {padded!r}; remove the spaces around it")
 
 
-def _check_column(column: Any, name: str, path: str, roles: ColumnRoles) -> None:
-    """Numbers that Arrow takes for text would silently become categories."""
+def _typed(column: Any, name: str, path: str, roles: ColumnRoles) -> tuple[Any, set[str]]:
+    """The column as numbers or as text. For numbers, it also returns how they write a null."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
     if pa.types.is_binary(column.type):
         raise _not_utf8(path)
-    if not pa.types.is_string(column.type) or name in (roles.text or ()):
-        return
-    if name in (*roles.categorical, roles.group):
-        return
-    values = column.drop_null()
-    distinct = set(values.unique().to_pylist())
-    for padded in sorted(
-        each for each in distinct if each.strip() in distinct and each != each.strip()
-    ):
-        raise ConfigError(
-            f"column {name!r} of {path} has both {padded!r} and {padded.strip()!r}, which would be "
-            "two categories; remove the spaces"
-        )
+    if not pa.types.is_string(column.type):
+        return column, {""} if 0 < column.null_count < len(column) else set()
+    if name in (roles.text or ()):
+        return column, set()  # The model's categories are matched with or without spaces.
+    # The work is done on the distinct values, which are usually few.
+    distinct, counts = column.value_counts().flatten()
+    text = pc.utf8_trim_whitespace(pc.replace_substring_regex(distinct, PADDED_QUOTES, r"\1"))
+    text = _null_where(pc.equal(text, ""), text)
+    is_word = pc.is_in(text, pa.array(sorted(NULL_WORDS)))
+    values = _null_where(is_word, text)
+    if values.null_count < len(values):
+        for kind in (pa.int64(), pa.uint64(), pa.float64(), pa.bool_()):
+            with suppress(pa.ArrowInvalid):
+                numbers = values.cast(kind).take(pc.index_in(column, distinct))
+                return numbers, set(text.filter(is_word).to_pylist())
+    if name not in (*roles.categorical, roles.group):
+        _refuse_written_numbers(values.drop_null(), counts.filter(values.is_valid()), name, path)
+    if name in roles.targets and name != roles.label_name:
+        text = values
+    plain = pa.array([each and plain_text(each) for each in text.to_pylist()], pa.string())
+    return column if plain.equals(distinct) else plain.take(pc.index_in(column, distinct)), set()
+
+
+def _null_where(condition: Any, text: Any) -> Any:
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    return pc.if_else(condition, pa.scalar(None, pa.string()), text)
+
+
+def _refuse_written_numbers(values: Any, counts: Any, name: str, path: str) -> None:
+    """Numbers that Arrow takes for text would silently become categories."""
+    import pyarrow.compute as pc
+
     is_plain = pc.match_substring_regex(values, _PLAIN_NUMBER)
     is_number = pc.or_(is_plain, pc.match_substring_regex(values, _WRITTEN_NUMBER))
-    if len(values) and pc.mean(is_number).as_py() > 0.5:
+    if 2 * counts.filter(is_number).sum(min_count=0).as_py() > counts.sum(min_count=0).as_py():
         odd = (values.filter(pc.invert(is_plain)) or values)[0].as_py()
         raise ConfigError(
             f"column {name!r} of {path} holds numbers, but {odd!r} isn't written as one. Write "

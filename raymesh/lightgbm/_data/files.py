@@ -1,7 +1,8 @@
 """A file of rows with its hive keys, whether it is Parquet or text."""
 
 import posixpath
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -14,9 +15,12 @@ from raymesh._log import Log
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data import csv_text, parquet
 from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock, to_blocks
+from raymesh.lightgbm._data.columns import NULL_WORDS
 from raymesh.lightgbm._data.listing import FileListing, FileLocation, list_files
 
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
+_OTHER_DATA = re.compile(r"\.((csv|tsv|parquet)\.(xz|zip|7z|gz|gzip|zstd|snappy)|orc|avro)$", re.I)
+_NOTE = re.compile(r"\.(md|json|ya?ml|log|pdf|html|png|py|ipynb|sql)$", re.I)
 
 
 @dataclass(frozen=True)
@@ -36,21 +40,36 @@ class DataFile:
         keys = {
             key: self._key(key, roles) for key in roles.choose([*self.keys], self.path, self.outer)
         }
+        null_words = None
+        batches: Iterable[dict[str, Any]]
         if self.rows is None:
-            batches = csv_text.read_columns(self.filesystem, self.path, roles)
+            table, null_words = csv_text.read_columns(self.filesystem, self.path, roles)
+            batches = [table] if table else []
         else:
-            batches = parquet.read_columns(self.filesystem, self.path, roles, span)
+            batches = parquet.read_columns(self.filesystem, self.path, roles, span, self.rows)
         for columns in batches:
             rows = max(map(len, columns.values()))
             for key, value in keys.items():
                 columns.setdefault(key, np.full(rows, value))
-            yield from to_blocks(columns, roles, self.path)
+            for block in to_blocks(columns, roles, self.path):
+                if null_words is not None:
+                    _mark_as_text_file(block, null_words)
+                yield block
 
     def _key(self, key: str, roles: ColumnRoles) -> Any:
         if self.keys[key] is None or roles.text is None:
             return self.keys[key]
         text = _keys_in(self.path)[key]
         return text if key in roles.text else _typed({text})[text]
+
+
+def _mark_as_text_file(block: RowBlock, null_words: frozenset[str]) -> None:
+    """A column with nothing but words such as NA may be text or numbers, as other files show."""
+    block.null_words = null_words
+    targets = {name: column.categories for name, column in block.targets.items()}
+    for name, categories in (block.categories | targets).items():
+        if categories and NULL_WORDS.issuperset(categories):
+            block.kinds[name] = "blank"
 
 
 def find_files(locations: Sequence[FileLocation]) -> list[list[DataFile]]:
@@ -90,8 +109,28 @@ def _without_strays(listing: FileListing, pool: Executor) -> FileListing:
     if not (texts or tables):
         raise ConfigError(f"there is no Parquet, .csv or .tsv file at {listing.root}: {others[:3]}")
     if strays := sorted(set(others) - set(tables)):
+        _refuse_unread_data(strays, texts or tables)
         Log().warning("skipping files that hold no table", count=len(strays), such_as=strays[:3])
     return listing._replace(paths=texts or tables)
+
+
+def _refuse_unread_data(strays: list[str], tables: list[str]) -> None:
+    """A file that is named like the tables holds rows too, unless it only accompanies one."""
+    stems = set(map(_stem, tables))
+    series = {re.sub(r"\d+", "0", posixpath.basename(stem)) for stem in stems}
+    for path in strays:
+        is_in_series = re.sub(r"\d+", "0", posixpath.basename(_stem(path))) in series
+        is_data = is_in_series or _OTHER_DATA.search(path)
+        if is_data and _stem(path) not in stems and not _NOTE.search(path):
+            raise ConfigError(
+                f"{path} seems to hold rows as {tables[0]} does, but isn't Parquet, .csv or .tsv. "
+                "Convert it, or choose the files with a glob"
+            )
+
+
+def _stem(path: str) -> str:
+    folder, name = posixpath.split(path)
+    return posixpath.join(folder, name.partition(".")[0])
 
 
 def _count_rows(filesystem: Any, path: str) -> int | None:

@@ -15,11 +15,14 @@ from urllib.parse import quote
 
 from raymesh._log import Log
 from raymesh.errors import ConfigError
+from raymesh.lightgbm._data.uris import as_config_error, is_uri, shown
 
 FileLocation = str | os.PathLike[str]
 
 # A `?` begins the query only before `option=`. Any other is the glob's.
-_URI = re.compile(r"(?P<host>.*?://[^/?]*)(?P<path>.*?)(?P<query>\?[A-Za-z_]\w*=[^?]*)?", re.DOTALL)
+_URI = re.compile(r"(?P<host>.*?://[^/?]*)(?P<path>.*?)(?P<query>\?[A-Za-z_][\w-]*=.*)?", re.DOTALL)
+# Arrow would take a secret key's start for a port, and its end for a path. Only HDFS has ports.
+_SPLIT_SECRET = re.compile(r"(?!hdfs|viewfs)[^/]*://[^/@?]*:[^/@?]*[/?][^@]*@")
 
 # The folder in which each table format says which files are current, and the reader that obeys it.
 _TABLE_FORMATS = {
@@ -53,23 +56,30 @@ def list_files(locations: Sequence[FileLocation], pool: Executor) -> list[FileLi
     return listings
 
 
-def _list(location: str) -> FileListing:
-    import pyarrow as pa
+def files_under(filesystem: Any, path: str) -> list[str]:
+    with as_config_error(f"can't list {path}"):
+        return _search(filesystem, path).paths
 
-    try:
+
+def _list(location: str) -> FileListing:
+    with as_config_error(f"can't list {shown(location)}", location=location):
         listing = _search(*_resolve(location))
-    except (OSError, pa.ArrowException) as error:
-        raise ConfigError(f"can't list {location}: {error}") from None
     if not listing.paths:
-        raise ConfigError(f"there is no Parquet, .csv or .tsv file at {location}")
+        raise ConfigError(f"there is no Parquet, .csv or .tsv file at {shown(location)}")
     return listing
 
 
 def _resolve(location: str) -> tuple[Any, str]:
     from pyarrow.fs import FileSystem, LocalFileSystem
 
-    if not (uri := _URI.fullmatch(location)):
-        return LocalFileSystem(), os.path.abspath(os.path.expanduser(location))
+    uri = _URI.fullmatch(location)
+    if uri is None and is_uri(location):
+        raise ConfigError(f"{shown(location)} lacks a slash; pass a URI as a str")
+    if uri is None:
+        # Arrow lists files with forward slashes, on Windows too.
+        return LocalFileSystem(), os.path.abspath(os.path.expanduser(location)).replace(os.sep, "/")
+    if _SPLIT_SECRET.match(location):
+        raise ConfigError(f"percent-encode the credentials in {shown(location)}, with %2F for /")
     path = quote(uri["path"], safe="/%")
     filesystem, pattern = FileSystem.from_uri(uri["host"] + path + (uri["query"] or ""))
     return filesystem, pattern.rstrip("/")

@@ -7,6 +7,7 @@ from typing import Any
 
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles, block_rows, index_columns
+from raymesh.lightgbm._data.uris import as_config_error
 
 _MAGIC = b"PAR1"
 _SUFFIXES = (".parquet", ".parq", ".pq")
@@ -16,11 +17,8 @@ def is_parquet(filesystem: Any, path: str) -> bool:
     """Or is meant to be, and damaged. Hive and Impala give their files no suffix."""
     if path.lower().endswith(_SUFFIXES):
         return True
-    try:
-        with filesystem.open_input_file(path) as stream:
-            return bool(stream.read(len(_MAGIC)) == _MAGIC)
-    except OSError as error:
-        raise ConfigError(f"can't read {path}: {error}") from None
+    with as_config_error(f"can't read {path}"), filesystem.open_input_file(path) as stream:
+        return bool(stream.read(len(_MAGIC)) == _MAGIC)
 
 
 def count_rows(filesystem: Any, path: str) -> int:
@@ -28,10 +26,22 @@ def count_rows(filesystem: Any, path: str) -> int:
         return int(file.metadata.num_rows)
 
 
-def read_columns(
-    filesystem: Any, path: str, roles: ColumnRoles, span: slice
-) -> Iterator[dict[str, Any]]:
+def column_names(filesystem: Any, path: str) -> list[str]:
+    """A file without rows counts as having none."""
     with _opened(filesystem, path) as file:
+        return list(file.schema_arrow.names) if file.metadata.num_rows else []
+
+
+def read_columns(
+    filesystem: Any, path: str, roles: ColumnRoles, span: slice, rows: int | None = None
+) -> Iterator[dict[str, Any]]:
+    """`rows` is what `count_rows` gave when the file was divided."""
+    with _opened(filesystem, path) as file:
+        if rows not in (None, file.metadata.num_rows):
+            raise ConfigError(
+                f"{path} had {rows} rows when it was listed, and has {file.metadata.num_rows} "
+                "here and now. Every node needs the same file, unchanged until training ends"
+            )
         schema = file.schema_arrow
         names = roles.choose(schema.names, path, index_columns(schema))
         categories = _numbered_categories(schema)
@@ -57,18 +67,15 @@ def _opened(filesystem: Any, path: str) -> Iterator[Any]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
+    problem = f"can't read {path} as Parquet (every node needs it under that name)"
+    is_named = str(path).lower().endswith(_SUFFIXES)
+    hint = "" if is_named else ". Text is read only from files named .csv or .tsv"
     try:
-        with filesystem.open_input_file(path) as stream:
+        with as_config_error(problem, hint=hint), filesystem.open_input_file(path) as stream:
             if _is_local(filesystem):  # Small buffers keep a large row group from being held whole.
                 yield pq.ParquetFile(stream, buffer_size=1 << 16, pre_buffer=False)
             else:  # Each request takes long, so Arrow joins a row group's into a few.
                 yield pq.ParquetFile(stream, pre_buffer=True)
-    except (OSError, pa.ArrowException) as error:
-        is_named = path.lower().endswith(_SUFFIXES)
-        hint = "" if is_named else ". Text is read only from files named .csv or .tsv"
-        raise ConfigError(
-            f"can't read {path} as Parquet (every node needs it under that name): {error}{hint}"
-        ) from None
     finally:
         pa.default_memory_pool().release_unused()
 

@@ -20,12 +20,12 @@ def read_whole(data: Any, roles: ColumnRoles, source: str) -> Iterator[RowBlock]
 
 def with_files(data: Any, source: str) -> list[tuple[str, Any]]:
     """The partitions, with each location's files in its place."""
-    partitions = list(_partitions(data, source))
-    files = iter(find_files([part for _, part in partitions if _is_location(part)]))
+    parts = list(partitions(data, source))
+    files = iter(find_files([part for _, part in parts if is_location(part)]))
     return [
         (name, each)
-        for name, part in partitions
-        for each in (next(files) if _is_location(part) else [part])
+        for name, part in parts
+        for each in (next(files) if is_location(part) else [part])
     ]
 
 
@@ -33,13 +33,13 @@ def is_ray_dataset(data: Any) -> bool:
     return hasattr(data, "iter_internal_ref_bundles")
 
 
-def _partitions(data: Any, source: str) -> Iterator[tuple[str, Any]]:
+def partitions(data: Any, source: str) -> Iterator[tuple[str, Any]]:
     if isinstance(data, list):
         for position, part in enumerate(data):
-            yield from _partitions(part, f"{source}[{position}]")
+            yield from partitions(part, f"{source}[{position}]")
     else:
         yield source, data
 
 
-def _is_location(part: Any) -> bool:
+def is_location(part: Any) -> bool:
     return isinstance(part, str | os.PathLike)

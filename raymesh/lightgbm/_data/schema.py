@@ -14,6 +14,8 @@ from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock
 from raymesh.lightgbm._data.columns import ColumnKind, look_up
 from raymesh.lightgbm._data.init_model import extended_vocabularies, kept_classes
+from raymesh.lightgbm._data.text_columns import ColumnValues
+from raymesh.lightgbm._data.vocabulary import UnknownCategories, Vocabulary, without_repeats
 from raymesh.lightgbm._engine.arrays import Array, Matrix, is_sparse
 from raymesh.lightgbm._engine.communicator import RankCommunicator
 from raymesh.lightgbm._engine.model_text import ModelText
@@ -26,6 +28,7 @@ class BlockLayout:
     width: int
     names: tuple[str, ...] | None
     kinds: tuple[tuple[str, ColumnKind], ...]
+    null_words: frozenset[str]
 
 
 @dataclass(frozen=True)
@@ -46,16 +49,28 @@ class FeatureSchema:
         text = {name for name, values in columns.items() if values and isinstance(values[0], str)}
         return dataclasses.replace(roles, features=tuple(self.names), text=frozenset(text))
 
-    def encode(self, block: RowBlock) -> Matrix:
+    def encode(self, block: RowBlock, unknown: UnknownCategories) -> Matrix:
         """The block's features in the model's order, with NaN for a value that it doesn't know."""
         matrix = self._arranged(block)
-        if block.names is None or not (self.vocabularies or block.categories):
+        if block.names is None:
+            block = self._category_values_in(block)
+            recoded = set(block.kinds)
+        else:
+            recoded = self.vocabularies.keys() | block.categories.keys()
+        if not recoded:
             return matrix
         matrix = matrix.astype(matrix.dtype if self._fits_float32(block) else np.float64)
         for position, name in enumerate(self.names):
-            if name in self.vocabularies or name in block.categories:
-                matrix[:, position] = self._recoded(block, name, matrix[:, position])
+            if name in recoded:
+                matrix[:, position] = self._recoded(block, name, unknown)
         return matrix
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle leaves out what is cached, and has intervals as plain text."""
+        state = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        state["vocabularies"] = {name: _plain(some) for name, some in self.vocabularies.items()}
+        state["classes"] = self.classes and _plain(self.classes)
+        return state
 
     def _fits_float32(self, block: RowBlock) -> bool:
         small = all(len(vocabulary) <= 2**24 for vocabulary in self.vocabularies.values())
@@ -74,55 +89,91 @@ class FeatureSchema:
                 raise ConfigError(f"{block.source} has no column {name!r}")
         return block.features.take([positions[name] for name in self.names], axis=1)
 
-    def _recoded(self, block: RowBlock, name: str, values: Array) -> Array:
-        kind, vocabulary = block.kinds[name], self.vocabularies.get(name)
-        if kind == "blank":
-            return values
-        if (kind == "text") != bool(vocabulary and isinstance(vocabulary[0], str)):
-            raise ConfigError(
-                f"column {name!r} of {block.source} holds {kind}, unlike the training data"
+    def _category_values_in(self, array: RowBlock) -> RowBlock:
+        """The array as a table whose `kinds` name the columns that don't hold codes yet."""
+        kinds: dict[str, ColumnKind] = {}
+        for name, vocabulary in self._lookups.items():
+            column = array.features[:, [self.names.index(name)]]
+            if vocabulary.in_an_array == "values" and not is_sparse(column):
+                kinds[name] = "numbers"
+                continue
+            codes = column.data if is_sparse(column) else column
+            are_wrong = (codes > np.floor(codes)).any() or (
+                vocabulary.is_text and (codes >= len(vocabulary.categories)).any()
             )
+            if vocabulary.in_an_array != "codes" or are_wrong:
+                raise ConfigError(
+                    f"column {name!r} held categories such as {vocabulary.categories[:3]} in "
+                    "training, and an array doesn't say which of them it holds. Pass a table in "
+                    "which it has the same type, or give the categories' codes to booster.predict"
+                )
+        return dataclasses.replace(array, names=self.names, kinds=kinds)
+
+    def _recoded(self, block: RowBlock, name: str, unknown: UnknownCategories) -> Array | float:
+        kind, vocabulary = block.kinds[name], self._lookups.get(name)
+        where = f"column {name!r} of {block.source}"
+        is_text = vocabulary is not None and vocabulary.is_text
+        if kind == "blank" and not (is_text and name in block.categories):
+            return np.nan
+        if kind != "blank" and (kind == "text") != is_text:
+            raise ConfigError(f"{where} holds {kind}, unlike the training data")
         if vocabulary is None:
-            return look_up(values, np.array(block.categories[name], np.float64))
-        categories = block.categories.get(name)
-        if categories is None:
-            unique, values = np.unique(values, return_inverse=True)
-            categories = unique.tolist()
-        codes = self._codes[name]
-        return look_up(values, np.array([codes.get(category, np.nan) for category in categories]))
+            return look_up(block.values(name), np.array(block.categories[name], np.float64))
+        if kind == "numbers" and name not in block.exact:
+            vocabulary.refuse_rounded(block.values(name), where)
+        column = block.coded(name)
+        if not column.categories:
+            return np.nan
+        codes = vocabulary.codes(column.categories, where)
+        unknown.count(name, column, codes)
+        return look_up(column.values, codes)
 
     @functools.cached_property
-    def _codes(self) -> dict[str, dict[Any, int]]:
-        return {
-            name: {category: code for code, category in enumerate(vocabulary)}
-            for name, vocabulary in self.vocabularies.items()
-        }
+    def _lookups(self) -> dict[str, Vocabulary]:
+        return {name: Vocabulary(categories) for name, categories in self.vocabularies.items()}
 
 
 def agree_on_schema(
     comm: RankCommunicator,
     blocks: Sequence[RowBlock],
     roles: ColumnRoles,
-    categorical: Sequence[str | int],
+    categorical: Sequence[str | int] | None,
     init_model: ModelText | None,
 ) -> FeatureSchema:
+    """`categorical` is None while a later fit may still name columns as categorical."""
     layouts: dict[BlockLayout, str] = {}
     for found in comm.allgather(_layouts(blocks)):
         layouts |= {layout: source for layout, source in found.items() if layout not in layouts}
     if not layouts:
         raise ConfigError("the data has no rows")
     names = _feature_names(layouts, roles, init_model)
+    positions = {name: position for position, name in enumerate(names)}
+    named = {_position(column, positions) for column in categorical or ()}
     kinds = _kinds(layouts)
-    coded = [name for name in names if kinds[name] & {"text", "numbered categories"}]
-    text_label = [roles.label_name] if "text" in kinds[roles.label_name] else []
-    categories = comm.allgather({name: _categories(blocks, name) for name in coded + text_label})
-    vocabularies = {name: _sorted(found[name] for found in categories) for name in categories[0]}
-    classes = vocabularies.pop(roles.label_name, None)
+    coded = [name for name in names if kinds[name].keys() & {"text", "numbered categories"}]
+    arrays = [source for layout, source in layouts.items() if layout.names is None]
+    if coded and arrays:
+        raise ConfigError(
+            f"column {coded[0]!r} holds categories, which the array {arrays[0]} can't; pass tables"
+        )
+    label = roles.label_name
+    values = _all_values(comm, blocks, coded + ([label] if "text" in kinds[label] else []))
+    among_numbers = frozenset[str]().union(*(layout.null_words for layout in layouts))
+    checks_text = categorical is not None and init_model is None
+    vocabularies = {}
+    for name, column in values.items():
+        nulls = column.nulls(among_numbers)
+        vocabularies[name] = _sorted(column.categories | (column.words - nulls))
+        if name == label and nulls:
+            raise ConfigError(f"the label column {name!r} holds a null, written {min(nulls)!r}")
+        is_chosen = name == label or column.is_declared or positions[name] in named
+        if checks_text and "text" in kinds[name] and not is_chosen:
+            column.refuse_if_no_categories(name, kinds[name]["text"])
+    classes = vocabularies.pop(label, None)
     if init_model is not None:
         vocabularies = extended_vocabularies(init_model, names, vocabularies)
-        classes = kept_classes(init_model, classes)
-    positions = {name: position for position, name in enumerate(names)}
-    chosen = {_position(column, positions) for column in [*coded, *categorical]}
+        classes = kept_classes(init_model.class_names, classes)
+    chosen = named | {positions[name] for name in coded}
     return FeatureSchema(names, vocabularies, sorted(chosen), classes)
 
 
@@ -154,7 +205,8 @@ def _layouts(blocks: Sequence[RowBlock]) -> dict[BlockLayout, str]:
     layouts: dict[BlockLayout, str] = {}
     for block in blocks:
         names = None if block.names is None else tuple(block.names)
-        layout = BlockLayout(block.features.shape[1], names, tuple(block.kinds.items()))
+        kinds = tuple(block.kinds.items())
+        layout = BlockLayout(block.features.shape[1], names, kinds, block.null_words or frozenset())
         layouts.setdefault(layout, block.source)
     return layouts
 
@@ -179,7 +231,8 @@ def _feature_names(
     return names
 
 
-def _kinds(layouts: Mapping[BlockLayout, str]) -> dict[str, set[ColumnKind]]:
+def _kinds(layouts: Mapping[BlockLayout, str]) -> dict[str, dict[ColumnKind, str]]:
+    """Maps each column to the kinds that it has, each with the first source of that kind."""
     sources: dict[str, dict[ColumnKind, str]] = defaultdict(dict)
     for layout, source in layouts.items():
         for name, kind in layout.kinds:
@@ -190,29 +243,30 @@ def _kinds(layouts: Mapping[BlockLayout, str]) -> dict[str, set[ColumnKind]]:
             text = found.pop("text")
             kind, source = found.popitem()
             raise ConfigError(f"column {name!r} holds text in {text} but {kind} in {source}")
-    return defaultdict(set, {name: set(found) for name, found in sources.items()})
+    return sources
 
 
-def _categories(blocks: Sequence[RowBlock], name: str) -> set[Any]:
-    categories: set[Any] = set()
-    for block in blocks:
-        if name in block.targets:
-            categories.update(block.targets[name].categories or ())
-        elif name in block.categories:
-            categories.update(block.categories[name])
-        elif block.names and name in block.names:
-            values = block.features[:, block.names.index(name)]
-            categories.update(np.unique(values[~np.isnan(values)]).tolist())
-    return categories
+def _all_values(
+    comm: RankCommunicator, blocks: Sequence[RowBlock], names: list[str]
+) -> dict[str, ColumnValues]:
+    mine = {name: ColumnValues() for name in names}
+    for name, values in mine.items():
+        for block in blocks:
+            values.add(block, name)
+    found = comm.allgather(mine)
+    return {name: ColumnValues.union([each[name] for each in found]) for name in names}
 
 
-def _sorted(shards: Iterable[set[Any]]) -> list[Any]:
-    categories = sorted(set().union(*shards))
+def _sorted(categories: set[Any]) -> list[Any]:
     # A shard with nulls has floats where the others have integers.
-    return [
+    return without_repeats(
         int(category) if isinstance(category, float) and category.is_integer() else category
-        for category in categories
-    ]
+        for category in sorted(categories)
+    )
+
+
+def _plain(categories: list[Any]) -> list[Any]:
+    return [str(each) if isinstance(each, str) else each for each in categories]
 
 
 def _position(column: str | int, positions: Mapping[str, int]) -> int:

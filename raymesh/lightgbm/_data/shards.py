@@ -9,6 +9,7 @@ from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import RowBlock
 from raymesh.lightgbm._data.schema import FeatureSchema, check_codes
 from raymesh.lightgbm._data.targets import TargetReader
+from raymesh.lightgbm._data.vocabulary import UnknownCategories
 from raymesh.lightgbm._engine.arrays import Array, Matrix, hash_rows, mix_bits
 from raymesh.lightgbm._engine.communicator import RankCommunicator
 from raymesh.lightgbm._engine.limits import check_row_count
@@ -60,8 +61,11 @@ def make_shard(
     check_row_count(total, name)
     weighted = training is None or any(found for _, found in summaries)
     parts = []
+    unknown = UnknownCategories()
     while blocks:
-        parts.append(_encode(blocks.pop(0), schema, reader, weighted))
+        parts.append(_encode(blocks.pop(0), schema, reader, weighted, unknown))
+    if training is not None:
+        _check_validation_set(comm, parts, unknown, schema, name)
 
     most = int(total / fewest_rows(reader.params))
     limit = 1 if alone or reader.params.serial_only else min(comm.size, max(most, 1))
@@ -97,9 +101,32 @@ def fewest_rows(params: TrainParams) -> float:
     return 1
 
 
-def _encode(block: RowBlock, schema: FeatureSchema, reader: TargetReader, weighted: bool) -> _Rows:
+def _check_validation_set(
+    comm: RankCommunicator,
+    parts: list[_Rows],
+    unknown: UnknownCategories,
+    schema: FeatureSchema,
+    name: str,
+) -> None:
+    has_weight = any("weight" not in rows or rows["weight"].any() for _, rows in parts)
+    found = comm.allgather((has_weight, unknown))
+    if not any(has_weight for has_weight, _ in found):
+        raise ConfigError(f"every weight of {name} is zero")
+    everywhere = UnknownCategories()
+    for _, some in found:
+        everywhere.include(some)
+    everywhere.check(schema.vocabularies, name, is_whole=True)
+
+
+def _encode(
+    block: RowBlock,
+    schema: FeatureSchema,
+    reader: TargetReader,
+    weighted: bool,
+    unknown: UnknownCategories,
+) -> _Rows:
     rows = reader.read(block, weighted=weighted)
-    matrix = schema.encode(block)
+    matrix = schema.encode(block, unknown)
     check_codes(matrix, schema, block.source)
     numbers = np.column_stack([values for key, values in rows.items() if key != "query"])
     hashes = hash_rows(matrix) + hash_rows(numbers, first_column=matrix.shape[1])

@@ -1,7 +1,7 @@
 """The user's data as fragments that a member can read for itself."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import ray
@@ -11,7 +11,14 @@ import raymesh
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock, to_blocks
 from raymesh.lightgbm._data.files import DataFile
-from raymesh.lightgbm._data.reading import is_ray_dataset, read_whole, with_files
+from raymesh.lightgbm._data.ray_datasets import absent_columns, refuse_filled_columns
+from raymesh.lightgbm._data.reading import (
+    is_location,
+    is_ray_dataset,
+    partitions,
+    read_whole,
+    with_files,
+)
 from raymesh.lightgbm._engine.limits import check_row_count
 
 
@@ -19,13 +26,14 @@ from raymesh.lightgbm._engine.limits import check_row_count
 class StoredFragment:
     """A block, a table or a loader in Ray's object store. Only a loader's rows are unknown.
 
-    `node_id` is the node that is known to have it.
+    `node_id` is the node that is known to have it. `absent` is from `absent_columns`.
     """
 
     source: str
     reference: Any
     rows: int | None
     node_id: str | None = None
+    absent: dict[str, str] = field(default_factory=dict)
 
     def _fetch(self) -> Any:
         if self.node_id in (None, _this_node()) or raymesh.context().generation == 0:
@@ -43,19 +51,39 @@ class StoredFragment:
         elif isinstance(value, RowBlock):
             yield value.part(span)
         else:
-            yield from to_blocks(getattr(value, "iloc", value)[span], roles, self.source)
+            table = getattr(value, "iloc", value)[span]
+            refuse_filled_columns(table, self.absent, roles)
+            yield from to_blocks(table, roles, self.source)
 
 
 Fragment = DataFile | StoredFragment
 
 
-def find_fragments(data: Any, roles: ColumnRoles, source: str) -> list[Fragment]:
-    """Runs in the driver, which reads no file and calls no loader."""
-    partitions = with_files(data, source)
-    # Arrays may be mapped from disk, so they are counted before any is copied.
-    check_row_count(sum(_rows_in_memory(part) for _, part in partitions), source)
+@dataclass(frozen=True)
+class StoredPartition:
+    """A table, an array or a loader once it has been copied, or else why it couldn't be."""
+
+    fragments: list[StoredFragment]
+    error: Exception | None = None
+
+
+def store_tables(roles: ColumnRoles, data: Any, source: str) -> Any:
+    """The data with a `StoredPartition` in the place of each one that the caller could change.
+
+    `find_fragments` raises any error, so that all errors about the data come from the fit's future.
+    """
+    try:
+        # Arrays may be mapped from disk, so they are counted before any is copied.
+        check_row_count(sum(_rows_in_memory(part) for _, part in partitions(data, source)), source)
+        return _stored(data, roles, source)
+    except Exception as error:
+        return StoredPartition([], error)
+
+
+def find_fragments(data: Any, source: str) -> list[Fragment]:
+    """Takes what `store_tables` gave. It runs in the driver, which reads no rows."""
     fragments = [
-        fragment for name, part in partitions for fragment in _fragments(part, roles, name)
+        fragment for name, part in with_files(data, source) for fragment in _fragments(part, name)
     ]
     check_row_count(sum(fragment.rows or 0 for fragment in fragments), source)
     return fragments
@@ -83,23 +111,34 @@ def _rows_in_memory(part: Any) -> int:
     return rows if isinstance(rows, int) else 0  # `to_blocks` refuses a lazy table
 
 
-def _fragments(part: Any, roles: ColumnRoles, source: str) -> Iterator[Fragment]:
+def _stored(part: Any, roles: ColumnRoles, source: str) -> Any:
+    if isinstance(part, list):
+        return [_stored(each, roles, f"{source}[{place}]") for place, each in enumerate(part)]
+    if is_location(part) or is_ray_dataset(part):
+        return part
+    node = _this_node()
+    if callable(part):
+        return StoredPartition([StoredFragment(source, _put_loader(part, source), None, node)])
+    blocks = to_blocks(part, roles, source)
+    return StoredPartition([StoredFragment(source, ray.put(b), len(b), node) for b in blocks])
+
+
+def _fragments(part: Any, source: str) -> Sequence[Fragment]:
     if isinstance(part, DataFile):
-        yield part
-    elif is_ray_dataset(part):
-        yield from _dataset_fragments(part, source)
-    elif callable(part):
-        yield StoredFragment(source, _put_loader(part, source), None, _this_node())
-    else:
-        for block in to_blocks(part, roles, source):
-            yield StoredFragment(source, ray.put(block), len(block), _this_node())
+        return [part]
+    if not isinstance(part, StoredPartition):
+        return list(_dataset_fragments(part, source))
+    if part.error is not None:
+        raise part.error
+    return part.fragments
 
 
 def _dataset_fragments(dataset: Any, source: str) -> Iterator[StoredFragment]:
+    absent = absent_columns(dataset)
     # Materialized first: the members may take the CPUs that its tasks need.
     for bundle in dataset.materialize().iter_internal_ref_bundles():
         for reference, metadata in zip(bundle.block_refs, bundle.metadata, strict=True):
-            yield StoredFragment(f"a block of {source}", reference, metadata.num_rows)
+            yield StoredFragment(f"a block of {source}", reference, metadata.num_rows, None, absent)
 
 
 def _put_loader(loader: Any, source: str) -> Any:

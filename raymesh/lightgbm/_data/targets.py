@@ -1,5 +1,6 @@
 """Labels, weights, queries and initial scores, checked against the objective."""
 
+import itertools
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,9 +8,12 @@ import numpy as np
 
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock
-from raymesh.lightgbm._data.columns import look_up
+from raymesh.lightgbm._data.columns import look_up, may_be_rounded
+from raymesh.lightgbm._data.init_model import kept_classes
+from raymesh.lightgbm._data.vocabulary import Vocabulary
 from raymesh.lightgbm._engine.arrays import Array, mix_bits, stable_hash
 from raymesh.lightgbm._engine.communicator import RankCommunicator
+from raymesh.lightgbm._engine.model_text import ModelText
 from raymesh.lightgbm._engine.params import MULTICLASS, RANKING, TrainParams
 
 _MOST_CLASSES = 10_000
@@ -21,28 +25,37 @@ def numbered_classes(
     blocks: list[RowBlock],
     roles: ColumnRoles,
     params: TrainParams,
-    known: list[Any] | None,
+    init_model: ModelText | None,
 ) -> list[Any] | None:
-    """The classes of whole-number labels that LightGBM wouldn't take as they are, such as 1 and 2.
-
-    `known` are `init_model`'s.
-    """
+    """The classes of whole-number labels that aren't positions, such as 1 and 2, or 200 and 404."""
     if params.objective not in ("binary", *MULTICLASS):
         return None
-    if known and not isinstance(known[0], str):
-        return known
     mine = [np.unique(_numbers(block, roles.label_name, "label")) for block in blocks]
     found = comm.allgather(np.unique(np.concatenate(mine))[:_MOST_CLASSES] if mine else None)
     labels = np.unique(np.concatenate([each for each in found if each is not None]))
-    if params.objective == "binary":
-        capacity, are_positions = 2, bool(np.isin(labels, (-1, 0, 1)).all())
-    else:
-        capacity = int(params.number("num_class", _MOST_CLASSES - 1))
-        are_positions = labels[0] >= 0 and (labels[-1] < capacity or "num_class" not in params)
-    # Where it gives more classes than there are labels, one of them is more likely a mistake.
-    fits = len(labels) == capacity or ("num_class" not in params and 2 <= len(labels) < capacity)
-    if are_positions or not fits or (labels != np.floor(labels.astype(np.float64))).any():
+    if init_model is not None and init_model.class_names is not None:
+        return kept_classes(init_model.class_names, labels.tolist())
+    if (labels != np.floor(labels.astype(np.float64))).any():
         return None
+    if params.objective == "binary":
+        capacity = 2
+        are_positions = len(labels) <= 2 and bool(np.isin(labels, (-1, 0, 1)).all())
+        if labels.tolist() == [-1, 0, 1]:
+            raise ConfigError("the label holds -1, 0 and 1, but binary takes only two classes")
+    else:
+        capacity = int(params.number("num_class", 0))
+        room = capacity or max(len(labels), init_model.classes if init_model else 2)
+        are_positions = labels[0] >= 0 and labels[-1] < room
+    if not capacity and len(labels) >= _MOST_CLASSES:
+        raise ConfigError(
+            f"the label has {_MOST_CLASSES} values or more. If they are classes, number them from "
+            "0 and set num_class. Otherwise use the objective regression"
+        )
+    # If the labels are more or fewer than the classes asked for, one is more likely a mistake.
+    if are_positions or capacity not in (0, len(labels)):
+        return None
+    if init_model is not None and init_model.labels is not None:
+        return kept_classes(init_model.labels, labels.tolist())
     return [int(label) for label in labels]
 
 
@@ -63,8 +76,10 @@ def count_classes(
                 f"the label {label!r} of {next(iter(text), 'the data')} holds text, which needs "
                 f"the objective binary or multiclass, not {objective}"
             )
+        if len(classes) < 2:
+            raise ConfigError(f"the label {label!r} has only one class, {classes[0]!r}")
         capacity = 2 if objective == "binary" else params.number("num_class", len(classes))
-        if not 2 <= len(classes) <= max(capacity, 2):
+        if len(classes) > max(capacity, 2):
             raise ConfigError(
                 f"the label {label!r} has {len(classes)} classes ({str(classes[:5])[1:-1]}), "
                 f"but {objective} is set up for {max(capacity, 2):g}"
@@ -121,19 +136,15 @@ class TargetReader:
 
     def _class_numbers(self, block: RowBlock, classes: list[Any]) -> Array:
         name = self.roles.label_name
-        values = _values(block, name, "label")
-        categories = block.targets[name].categories
-        numbers = {category: number for number, category in enumerate(classes)}
-        if categories is None:
-            unique, values = np.unique(values, return_inverse=True)
-            categories = unique.tolist()
-        for category in categories:
-            if category not in numbers:
-                raise ConfigError(
-                    f"the label {name!r} of {block.source} holds {category!r}, which isn't a class "
-                    "of the training data"
-                )
-        return look_up(values, np.array([numbers[category] for category in categories]))
+        _values(block, name, "label")
+        column, where = block.coded(name), f"the label {name!r} of {block.source}"
+        categories = column.categories or []
+        positions = Vocabulary(classes).codes(categories, where)
+        for category in itertools.compress(categories, np.isnan(positions)):
+            raise ConfigError(
+                f"{where} holds {category!r}, which isn't a class of the training data"
+            )
+        return look_up(column.values, positions)
 
 
 def _values(block: RowBlock, name: str, role: str) -> Array:
@@ -171,4 +182,6 @@ def _query_keys(block: RowBlock, name: str) -> Array:
         )
     if values.dtype.kind == "f":
         _require(values == np.floor(values), values, block, name, "query ids can't be fractions")
+        rule = "a float rounds query ids this large; store them as whole numbers or as text"
+        _require(~may_be_rounded(values), values, block, name, rule)
     return mix_bits(values.astype(np.int64).view(np.uint64))

@@ -18,7 +18,6 @@ import numpy as np
 
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._engine.arrays import Array, Matrix, is_sparse
-from raymesh.transport._facade import PointerTable
 
 _TYPE_CODES = {"float32": 0, "float64": 1, "int32": 2, "int64": 3}
 _RAW_SCORE, _LEAF_INDEX = 1, 2
@@ -53,6 +52,13 @@ def _text(function: str, *args: Any) -> str:
         _call(function, *args, c_int64(len(buffer)), byref(needed), buffer)
         if needed.value <= len(buffer):
             return buffer.value.decode()
+
+
+def _pointers(target: Array, offsets: Array) -> Any:
+    # Imported here, since the transport needs Linux and predicting doesn't.
+    from raymesh.transport._facade import PointerTable
+
+    return PointerTable(target, offsets)
 
 
 def format_param(value: Any) -> str:
@@ -134,7 +140,7 @@ class NativeDataset(_NativeHandle):
         values, counts, sampled_rows = sample
         return cls(
             "DatasetCreateFromSampledColumn",
-            PointerTable(values, np.cumsum(counts) - counts),
+            _pointers(values, np.cumsum(counts) - counts),
             None,  # only bundling reads the values' row numbers
             len(counts),
             counts.astype(np.int32),
@@ -210,7 +216,7 @@ class NativeBooster(_NativeHandle):
     def metrics(self) -> Iterator[tuple[str, float]]:
         count, width = self._count("BoosterGetEvalCounts"), 256
         names = np.zeros(count, f"S{width}")
-        pointers = PointerTable(names, np.arange(count))
+        pointers = _pointers(names, np.arange(count))
         sizes = byref(c_int()), c_size_t(width), byref(c_size_t())
         _call("BoosterGetEvalNames", self.handle, count, *sizes, pointers)
         values = np.empty(count)

@@ -10,6 +10,7 @@ from urllib.parse import quote, unquote
 import numpy as np
 
 from raymesh.lightgbm._engine.arrays import Array
+from raymesh.lightgbm._engine.intervals import IntervalText, parse_interval
 from raymesh.lightgbm._engine.params import NETWORK
 
 _VOCABULARIES = "\npandas_categorical:"
@@ -17,6 +18,12 @@ _NETWORK_LINE = re.compile(rf"^\[({'|'.join(NETWORK)}|time_out): .*\n", re.MULTI
 _PARAMETERS = "\nparameters:\n"
 # A parameter without a value: stock LightGBM skips it in silence, and saves it again.
 _CLASSES_LINE = re.compile(r"\n\[raymesh_classes_v1 (\S+): \]\n")
+# JSON has no intervals, and with a list of their texts stock LightGBM would take each for a null.
+# With one string in the list's place, pandas raises an error that quotes the string.
+_INTERVALS = (
+    "raymesh_intervals_v1: LightGBM's own model text can't hold the intervals of pd.cut. Predict "
+    "with the file of TrainResult.save, or with a pickle of the booster. They are: "
+)
 
 EMPTY_TREE = (
     "num_leaves=1\nnum_cat=0\nsplit_feature=\nsplit_gain=\nthreshold=\ndecision_type=\n"
@@ -41,15 +48,16 @@ class ModelText:
             re.sub(r"\ntree_sizes=.*", "", header).rstrip("\n"),
             [tree.rstrip("\n") + "\n" for tree in trees],
             _NETWORK_LINE.sub("", "".join(tail.partition(_PARAMETERS)[1:])),
-            json.loads(vocabularies or "null") or [],
+            list(map(load_vocabulary, json.loads(vocabularies or "null") or [])),
         )
 
     def text(self) -> str:
         trees = [f"Tree={number}\n{tree}\n\n" for number, tree in enumerate(self.trees)]
         sizes = " ".join(str(len(tree)) for tree in trees)
+        vocabularies = json.dumps(list(map(dump_vocabulary, self.vocabularies)))
         return (
             f"{self.header}\ntree_sizes={sizes}\n\n{''.join(trees)}end of trees\n"
-            f"{self.parameters}{_VOCABULARIES}{json.dumps(self.vocabularies)}\n"
+            f"{self.parameters}{_VOCABULARIES}{vocabularies}\n"
         )
 
     @property
@@ -72,25 +80,36 @@ class ModelText:
     @property
     def categorical(self) -> set[int]:
         """The parameter adds those that had one value only, but not every model has it."""
-        named = _line(self.parameters, "[categorical_feature", ": ").rstrip("]").split(",")
+        named = self.parameter("categorical_feature").split(",")
         binned = set(self.usable_features) - self.numeric_ranges.keys()
         return binned | {int(position) for position in named if position.isdecimal()}
+
+    def parameter(self, name: str) -> str:
+        return _line(self.parameters, f"[{name}", ": ").removesuffix("]")
 
     @property
     def _bins(self) -> list[str]:
         return _line(self.header, "feature_infos").split(" ")
 
     @property
-    def class_names(self) -> list[str] | None:
+    def class_names(self) -> list[Any] | None:
+        """The classes that it was trained on, unless they are unknown or are their positions."""
+        labels = self.labels
+        return None if labels is None or labels == list(range(len(labels))) else labels
+
+    @property
+    def labels(self) -> list[Any] | None:
+        """The classes that it was trained on, if it says so."""
         found = _CLASSES_LINE.search(self.parameters)
         return list(json.loads(unquote(found[1]))) if found else None
 
-    def with_class_names(self, names: list[str] | None) -> "ModelText":
-        if names is None:
+    def with_labels(self, names: list[Any] | None) -> "ModelText":
+        if names is None or self.labels is not None:
             return self
         line = f"[raymesh_classes_v1 {quote(json.dumps(names))}: ]\n"
+        parameters = self.parameters or f"{_PARAMETERS}\nend of parameters\n"
         return dataclasses.replace(
-            self, parameters=self.parameters.replace(_PARAMETERS, _PARAMETERS + line)
+            self, parameters=parameters.replace(_PARAMETERS, _PARAMETERS + line)
         )
 
     @property
@@ -100,6 +119,19 @@ class ModelText:
     @property
     def is_forest(self) -> bool:
         return "\naverage_output\n" in self.header
+
+
+def dump_vocabulary(categories: list[Any]) -> list[Any] | str:
+    has_intervals = any(isinstance(category, IntervalText) for category in categories)
+    if has_intervals and all(map(parse_interval, categories)):
+        return _INTERVALS + "; ".join(categories)
+    return categories
+
+
+def load_vocabulary(stored: list[Any] | str) -> list[Any]:
+    if isinstance(stored, str):
+        return [IntervalText(each) for each in stored.rpartition(": ")[2].split("; ")]
+    return stored
 
 
 def leaf_values(tree: str) -> Array:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from raymesh.errors import ConfigError
+from raymesh.lightgbm._data.init_model import check_assumed_classes
 from raymesh.lightgbm._data.shards import Shard
 from raymesh.lightgbm._engine.arrays import writable
 from raymesh.lightgbm._engine.c_api import NativeDataset, NativeError
@@ -64,6 +65,9 @@ class Boosting:
             state.bias = objective.initial_scores() if averages else [0.0] * params.classes
         self._evaluators = dict(zip(names, map(self._evaluator, shards[1:]), strict=True))
         scores = [starting_scores(shard, state.bias, job.init_model, params) for shard in shards]
+        assumed = setting.template.class_names
+        if assumed and job.init_model is not None and job.init_model.class_names is None:
+            check_assumed_classes(comm, assumed, shards[0].columns["label"], scores[0])
         if 0 < state.rounds < params.rounds:
             committed = dataclasses.replace(setting.template, trees=state.trees)
             scores = list(map(writable, scores))

@@ -22,17 +22,21 @@ class Folds(NamedTuple):
 def assign_folds(comm: RankCommunicator, shard: Shard, folds: Folds, *, stratified: bool) -> Array:
     """Each row's fold. Rows or whole queries are dealt out in turn, in their hashes' order.
 
-    Equal rows may change places with the sharding, which changes no fold's contents.
+    Copies of a row are numbered, and each falls by chance. If they were dealt out evenly, the
+    labels of the rows that are trained on would give away those that are held out. Copies may
+    change places with the sharding, which changes no fold's contents.
     """
     columns, by_query = shard.columns, "query" in shard.columns
     keys, rows = columns["hash"], np.arange(len(shard))
     if by_query:
         keys, rows = np.unique(columns["query"], return_inverse=True)
     strata = columns["label"] if stratified and not by_query else np.zeros(len(keys), np.int8)
-    shuffled = mix_bits(mix_bits(keys + np.uint64(stable_hash("folds", folds.seed))))
     answers = [np.empty(0, np.int32)] * comm.size
-    if found := comm.gather((shuffled, strata)):
-        order = np.lexsort(tuple(map(np.concatenate, zip(*found, strict=True))))
+    if found := comm.gather((keys, strata)):
+        all_keys, all_strata = map(np.concatenate, zip(*found, strict=True))
+        all_keys += mix_bits(mix_bits(_copy_numbers(all_keys)))
+        shuffled = mix_bits(mix_bits(all_keys + np.uint64(stable_hash("folds", folds.seed))))
+        order = np.lexsort((shuffled, all_strata))
         dealt = np.empty(len(order), np.int32)
         dealt[order] = np.arange(len(order)) % folds.nfold
         answers = np.split(dealt, np.cumsum([len(some) for some, _ in found])[:-1])
@@ -41,6 +45,15 @@ def assign_folds(comm: RankCommunicator, shard: Shard, folds: Folds, *, stratifi
         raise ConfigError(f"nfold is {folds.nfold}, but the data has only {count} {things}")
     mine: Array = comm.all_to_all(answers)[0]
     return mine[rows]
+
+
+def _copy_numbers(keys: Array) -> Array:
+    """Numbers the keys of each value from 0 up."""
+    order = np.argsort(keys)
+    in_order = keys[order]
+    numbers = np.empty(len(keys), np.uint64)
+    numbers[order] = np.arange(len(keys)) - np.searchsorted(in_order, in_order)
+    return numbers
 
 
 def part_of(comm: RankCommunicator, shard: Shard, chosen: Array) -> Shard:

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from raymesh.errors import ConfigError
+from raymesh.lightgbm._data.uris import is_uri, shown
 from raymesh.lightgbm._engine.params import TrainParams
 
 BINS, SPLITS = "forcedbins_filename", "forcedsplits_filename"
@@ -22,7 +23,10 @@ def read_files(params: TrainParams, known: Mapping[str, Any]) -> dict[str, Any]:
     """`known`, and the contents of the other files if this node has them."""
     contents = dict(known)
     for name in _SHAPES.keys() - known.keys():
-        if (path := Path(str(params.get(name, "")))).is_file():
+        given = str(params.get(name, ""))
+        if is_uri(given):
+            raise ConfigError(f"{name} takes a local path, not {shown(given)}")
+        if (path := Path(given)).is_file():
             try:
                 contents[name] = json.loads(path.read_bytes())
             except (OSError, ValueError) as error:

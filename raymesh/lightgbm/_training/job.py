@@ -2,14 +2,14 @@
 
 import dataclasses
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import raymesh
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock
-from raymesh.lightgbm._data.init_model import assumption_warnings
+from raymesh.lightgbm._data.init_model import positional_warnings
 from raymesh.lightgbm._data.schema import FeatureSchema, agree_on_schema
 from raymesh.lightgbm._data.shards import Shard, make_shard
 from raymesh.lightgbm._data.sources import Fragment, read_shard
@@ -30,7 +30,11 @@ from raymesh.lightgbm._training.kept import kept
 class JobRows:
     """`same_as_training` names the validation sets that are the training data, and can't stop it.
 
-    `categorical` is None for "auto". With `are_kept`, other fits will follow on the same members.
+    `categorical` is None for "auto". With `are_kept`, other fits will follow on the same members,
+    and `checksums` are those of the rows that `load_rows` found.
+
+    An estimator may weigh only its validation sets, and gives a classifier's labels as positions.
+    `class_names` then says what they stand for.
     """
 
     id: str
@@ -40,6 +44,9 @@ class JobRows:
     are_kept: bool
     data: list[Fragment]
     valid: dict[str, list[Fragment]]
+    checksums: dict[str, str] | None = None
+    weighs_training: bool = True
+    class_names: list[Any] | None = None
 
 
 @dataclass(frozen=True)
@@ -70,24 +77,37 @@ class LoadedJob(NamedTuple):
     warnings: list[str]
 
 
-def load_rows(rows: JobRows) -> int:
-    """Reads the rows, checks them as far as no objective is needed, and counts them."""
+def load_rows(rows: JobRows) -> tuple[int, dict[str, str]]:
+    """Reads the rows, and checks them as far as no objective is needed.
+
+    It returns their count and their checksums.
+    """
     comm = RankCommunicator(raymesh.context())
     blocks = _read(comm, rows, None, rows.roles)
-    schema = agree_on_schema(comm, blocks, rows.roles, rows.categorical or [], None)
+    schema = agree_on_schema(comm, blocks, rows.roles, rows.categorical, None)
     any_objective = TrainParams(objective="custom")
-    return _make_shards(comm, rows, list(rows.valid), blocks, schema, any_objective)[0].total
+    shards = _make_shards(comm, rows, list(rows.valid), blocks, schema, any_objective)
+    checksums = _checksums(comm, rows, schema, shards)
+    if rows.checksums not in (None, checksums):
+        kept.forget()
+        raise ConfigError(
+            "the members had to read the data again, and it has changed since prepare. Call "
+            "prepare again, and leave its files as they are while it is open"
+        )
+    kept.checked_share = _share(comm, rows)
+    return shards[0].total, checksums
 
 
 def load_job(comm: RankCommunicator, job: TrainingJob, *, alone: bool = False) -> LoadedJob:
     """With `alone`, rank 0 gets all the rows."""
     roles, init_model, categorical = job.rows.roles, job.init_model, job.categorical or []
+    if job.rows.checksums and any(comm.allgather(kept.checked_share != _share(comm, job.rows))):
+        load_rows(job.rows)
     blocks = _read(comm, job.rows, None, roles)
     schema = agree_on_schema(comm, blocks, roles, categorical, init_model)
     params, fewest = TrainParams(job.params), init_model.classes if init_model else 1
-    if schema.classes is None:
-        known = init_model.class_names if init_model else None
-        classes = numbered_classes(comm, blocks, roles, params, known)
+    if schema.classes is None and job.rows.class_names is None:
+        classes = numbered_classes(comm, blocks, roles, params, init_model)
         schema = dataclasses.replace(schema, classes=classes)
     params["num_class"] = count_classes(comm, blocks, roles, schema.classes, params, fewest)
     if schema.categorical:
@@ -95,10 +115,8 @@ def load_job(comm: RankCommunicator, job: TrainingJob, *, alone: bool = False) -
     warnings: list[str] = []
     if init_model is not None:
         given = roles.features or next((block.names for block in blocks), None)
-        is_reordered = any(comm.allgather(list(given or schema.names) != schema.names))
-        warnings += assumption_warnings(
-            init_model, params, categorical, schema.classes, is_reordered
-        )
+        if any(comm.allgather(list(given or schema.names) != schema.names)):
+            warnings += positional_warnings(init_model, params, categorical)
         missing = init_model.categorical - set(schema.categorical)
         if job.categorical is None:
             both = sorted([*schema.categorical, *missing])
@@ -111,7 +129,18 @@ def load_job(comm: RankCommunicator, job: TrainingJob, *, alone: bool = False) -
     check_files(params, forced, len(schema.names))
     valid = [] if job.folds else list(job.rows.valid)
     shards = _make_shards(comm, job.rows, valid, blocks, schema, params, alone)
+    if job.rows.class_names not in (None, list(range(max(params.classes, 2)))):
+        schema = dataclasses.replace(schema, classes=job.rows.class_names)
+    if init_model is not None and init_model.class_names is None and schema.classes:
+        warnings.append(
+            f"init_model doesn't name its classes, so they are taken to be {schema.classes}"
+        )
     return LoadedJob(params, schema, shards, forced, warnings)
+
+
+def _share(comm: RankCommunicator, rows: JobRows) -> Hashable:
+    """Names this rank's part of the data."""
+    return rows.id, comm.rank, comm.size
 
 
 def _read(
@@ -123,7 +152,7 @@ def _read(
         fragments = rows.data if name is None else rows.valid[name]
         return list(read_shard(fragments, roles, comm.rank, comm.size))
 
-    return kept.blocks((rows.id, comm.rank, comm.size), name, read) if rows.are_kept else read()
+    return kept.blocks(_share(comm, rows), name, read) if rows.are_kept else read()
 
 
 def _make_shards(
@@ -136,7 +165,11 @@ def _make_shards(
     alone: bool = False,
 ) -> list[Shard]:
     reader = TargetReader(rows.roles, schema.classes, params)
-    shards = [make_shard(comm, blocks, schema, reader, "the data", alone=alone)]
+    training_reader = reader
+    if not rows.weighs_training:
+        unweighted = dataclasses.replace(rows.roles, weight=None)
+        training_reader = dataclasses.replace(reader, roles=unweighted)
+    shards = [make_shard(comm, blocks, schema, training_reader, "the data", alone=alone)]
     largest = max(comm.allgather(len(shards[0])))
     check_score_count(largest, params.classes, "the data", "use more members")
     roles = schema.roles_after_training(rows.roles)
@@ -151,19 +184,26 @@ def fingerprint(
     comm: RankCommunicator, job: TrainingJob, schema: FeatureSchema, shards: list[Shard]
 ) -> dict[str, str]:
     """What a checkpoint must match. It is the same for any order and sharding of the rows."""
-    sums = comm.allgather([int(shard.columns["hash"].sum()) for shard in shards])
-    names = ["data", *(f"valid_sets[{name!r}]" for name in job.rows.valid)][: len(shards)]
-    inputs = {
-        name: f"{shard.total} rows with checksum {sum(parts) % 2**64:016x}"
-        for name, shard, *parts in zip(names, shards, *sums, strict=True)
-    }
-    columns = stable_hash(schema.names, schema.vocabularies, schema.classes)
-    inputs["the set of columns"] = f"{len(schema.names)} features with checksum {columns:016x}"
+    inputs = _checksums(comm, job.rows, schema, shards)
     if job.init_model is not None:
         inputs["init_model"] = f"a model with checksum {stable_hash(job.init_model.trees):016x}"
     if job.feval:
         inputs["feval"] = ", ".join(map(describe_setting, job.feval))
     return inputs
+
+
+def _checksums(
+    comm: RankCommunicator, rows: JobRows, schema: FeatureSchema, shards: list[Shard]
+) -> dict[str, str]:
+    sums = comm.allgather([int(shard.columns["hash"].sum()) for shard in shards])
+    names = ["data", *(f"valid_sets[{name!r}]" for name in rows.valid)][: len(shards)]
+    checksums = {
+        name: f"{shard.total} rows with checksum {sum(parts) % 2**64:016x}"
+        for name, shard, *parts in zip(names, shards, *sums, strict=True)
+    }
+    columns = stable_hash(schema.names, schema.vocabularies, schema.classes)
+    checksums["the set of columns"] = f"{len(schema.names)} features with checksum {columns:016x}"
+    return checksums
 
 
 def _check(job: TrainingJob, params: TrainParams, schema: FeatureSchema) -> None:

@@ -28,6 +28,8 @@ class KeptData:
         self.binned = BinnedRows()
         self.stop_after: tuple[str, int] | None = None
         """A fit, and the round at which `on_round` has stopped it."""
+        self.checked_share: Hashable = None
+        """The share whose blocks are known to hold the rows that `prepare` found."""
         self._pool: tuple[int, Executor] | None = None
         self._share: Hashable = None
         self._blocks: dict[str | None, list[RowBlock]] = {}
@@ -56,6 +58,7 @@ class KeptData:
     def forget(self) -> None:
         self.forget_bins()
         self._blocks.clear()
+        self.checked_share = None
 
 
 kept = KeptData()

@@ -39,7 +39,10 @@ class RoundsReport:
 
 @dataclass(frozen=True)
 class FitOutcome:
+    """`rounds` counts those that shaped the model or its `evals`."""
+
     model: str
+    rounds: int
     schema: FeatureSchema
     best_iteration: int
     num_rows: int
@@ -96,12 +99,15 @@ class _BoostingLoop:
             self._commit()
         if not is_rank_0:
             return None
+        grown = state.rounds
         if (last := self._last_wanted_round()) < state.rounds:
             state.truncate(last)
             self.stopping = self._new_stopping()
             best = self._best()
         best = best or self.stopping.best_so_far()
-        return self._summary(best) if self.job.folds else self._outcome(best)
+        if self.job.folds:
+            return self._summary(best)
+        return self._outcome(best, grown if self.is_dart else state.rounds)
 
     def _new_stopping(self) -> EarlyStopping:
         return EarlyStopping(self.params, () if self.job.folds else self.job.rows.same_as_training)
@@ -164,7 +170,7 @@ class _BoostingLoop:
         metric = self.params.get("metric")
         raise ConfigError(f"cv needs a metric, but metric={metric!r} and feval give none")
 
-    def _outcome(self, best: int) -> FitOutcome:
+    def _outcome(self, best: int, rounds: int) -> FitOutcome:
         bias, init_model, template = self.state.bias, self.job.init_model, self.setup.template
         trees = self.state.trees[: best * len(bias) or None]
         for number in range(len(trees) if template.is_forest else len(bias)):
@@ -173,4 +179,4 @@ class _BoostingLoop:
         vocabularies = list(schema.vocabularies.values())
         model = dataclasses.replace(template, trees=before + trees, vocabularies=vocabularies)
         best = best and best + len(before) // len(bias)
-        return FitOutcome(model.text(), schema, best, self.setup.num_rows, self.state.evals)
+        return FitOutcome(model.text(), rounds, schema, best, self.setup.num_rows, self.state.evals)

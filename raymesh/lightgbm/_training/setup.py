@@ -129,7 +129,12 @@ class FitSetup:
             tiny.set("group", np.ones(rows))
             settings = {"verbosity": -1, "categorical_feature": self.schema.categorical}
             with NativeBooster.create(tiny, self.params.stock | settings) as booster:
-                return ModelText.parse(booster.text()).with_class_names(self.schema.classes)
+                return ModelText.parse(booster.text()).with_labels(self._labels())
+
+    def _labels(self) -> list[Any] | None:
+        if self.schema.classes is None and self.params.objective in ("binary", *MULTICLASS):
+            return list(range(max(self.params.classes, 2)))
+        return self.schema.classes
 
     def _forced_splits(self) -> Any:
         splits = self._forced.get(SPLITS)

@@ -1,5 +1,6 @@
 """Text files, other libraries' frames, stray files and labels of any numbers."""
 
+import csv
 import io
 
 import numpy as np
@@ -35,6 +36,10 @@ def written(folder, name, text, encoding="utf-8"):
         ("index.csv", FRAME.to_csv()),
         ("export.csv", "\ufeff" + TEXT.replace("\n", "\r\n,,,,,,,\r\n\r\n \r\n")),
         ("trailing.csv", TEXT.replace("\n", ",,\n")),
+        ("padded.csv", TEXT.replace(",", ", ")),
+        ("quoted.csv", FRAME.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC).replace(",", ", ")),
+        ("mixed.csv", TEXT.replace(",city 1,", ", city\N{NO-BREAK SPACE}1\0,", 9)),
+        ("from_r.csv", FRAME.to_csv(index=False, na_rep="NA")),
     ],
     ids=lambda each: each[:12].partition(".")[0] if each.count(".") == 1 else "",
 )
@@ -52,8 +57,6 @@ EXPORTS = {
     "a stray word": (FRAME.to_csv(index=False, na_rep="?"), r"'\?' isn't written as one"),
     "title": ("Sales in May\n" + TEXT, "title row"),
     "padded title": ("Sales in May,,,,,,,\n" + TEXT, "title row"),
-    "padded values": (TEXT.replace(",city 1,", ", city 1,", 1), "two categories"),
-    "spaces": (TEXT.replace(",y", ", y"), "remove the spaces"),
 }
 
 
@@ -90,7 +93,7 @@ class Stream:
 
 def test_anything_with_an_arrow_stream(solo, expected):
     table = pa.Table.from_pandas(FRAME)
-    table = table.set_column(5, "city", table["city"].cast(pa.string_view()))
+    table = table.set_column(5, "city", pa.array(table["city"].to_pylist(), pa.string_view()))
     for data in (
         Stream(table),
         table.to_reader(99),
@@ -136,7 +139,44 @@ def test_labels_that_do_not_start_at_0_are_classes(solo, expected):
     assert longer.classes == [1, 2] and longer.predict(FRAME).mean() < expected.mean()
     three = labelled("multiclass").assign(y=lambda frame: frame["y"] + 1)
     assert solo.train({"objective": "multiclass", "num_class": 3}, three, 1).classes == [1, 2, 3]
-    assert solo.train({"objective": "multiclass"}, three, 1).predict(three).shape[1] == 4
+
+
+@pytest.mark.parametrize("labels", [[1, 2, 3], [200, 404, 500], [0, 1, 3], [-5, 0, 2**60 + 1]])
+def test_there_is_a_class_for_each_label_and_no_more(solo, labels):
+    three, params = labelled("multiclass", 300), {"objective": "multiclass"}
+    result = solo.train(params, three.assign(y=np.array(labels)[three["y"]]), 1)
+    assert result.classes == labels
+    np.testing.assert_array_equal(
+        result.predict(three), solo.train(params, three, 1).predict(three)
+    )
+
+
+def test_num_class_or_init_model_makes_labels_positions(solo):
+    three = labelled("multiclass", 300).assign(y=lambda frame: frame["y"] + 1)
+    first = solo.train({"objective": "multiclass", "num_class": 4}, three, 1)
+    second = solo.train({"objective": "multiclass"}, three, 1, init_model=first)
+    assert second.classes is None and second.predict(three).shape[1] == 4
+
+
+def test_labels_that_are_no_set_of_classes_are_refused(solo):
+    x = np.zeros((10_000, 1))
+    for objective, y, message in [
+        ("binary", np.arange(10_000) % 3 - 1, "-1, 0 and 1"),
+        ("multiclass", np.full(10_000, 500), "only one class, 500"),
+        ("multiclass", np.arange(10_000) * 7, "10000 values or more"),
+    ]:
+        with pytest.raises(ConfigError, match=message):
+            solo.train({"objective": objective}, (x, y), 1)
+
+
+@pytest.mark.parametrize("name", ["part-2", "part-2.txt", "more.csv.xz", "more.orc"])
+def test_rows_that_a_folder_has_in_another_format_are_not_skipped(solo, tmp_path, name):
+    for each in ("part-1.csv", "part-1.csv.zip", "notes.txt"):
+        written(tmp_path, each, TEXT)
+    assert solo.train(BINARY, tmp_path, 1).num_rows == 400
+    written(tmp_path, name, TEXT)
+    with pytest.raises(ConfigError, match=f"{name} seems to hold rows"):
+        solo.train(BINARY, tmp_path, 1)
 
 
 def test_a_remote_file_is_read_in_a_few_requests(tmp_path):

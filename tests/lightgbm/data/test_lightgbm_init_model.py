@@ -55,6 +55,30 @@ def test_a_model_without_class_names_goes_on_with_a_warning(solo, caplog):
     assert "init_model doesn't name its classes" in caplog.text
 
 
+@pytest.mark.parametrize(
+    ("objective", "labels"),
+    [("multiclass", ["dog", "bee", "cat"]), ("multiclass", [3, 1, 2]), ("binary", ["b", "b", "a"])],
+)
+def test_classes_that_the_models_scores_contradict_are_refused(solo, objective, labels):
+    positions = TIERS["x"].astype(int)
+    y = positions if objective == "multiclass" else positions // 2
+    params = {"objective": objective, "num_class": 3 if objective == "multiclass" else 1}
+    first = lightgbm.train(params | {"verbosity": -1}, lightgbm.Dataset(TIERS[["x"]], y), 15)
+    renamed = TIERS.assign(y=np.array(labels)[positions])
+    with pytest.raises(ConfigError, match="doesn't name its classes, and they can't be"):
+        solo.train({"objective": objective}, renamed, 1, init_model=first)
+
+
+def test_numbers_are_not_taken_for_a_models_named_classes(solo):
+    first = solo.train(MULTICLASS, TIERS, 1, num_boost_round=1)
+    with pytest.raises(ConfigError, match=r"holds \[0, 1, 2\], but init_model has .*basic"):
+        solo.train(MULTICLASS, TIERS.assign(y=TIERS["x"].astype(int)), 1, init_model=first)
+    numbered = TIERS.assign(y=TIERS["x"].astype(int))
+    first = solo.train(MULTICLASS, numbered, 1, num_boost_round=1)
+    with pytest.raises(ConfigError, match=r"holds \[5\], but init_model has .*\[0, 1, 2\]"):
+        solo.train(MULTICLASS, numbered.replace({"y": {2: 5}}), 1, init_model=first)
+
+
 @pytest.mark.parametrize("origin", ["raymesh", "stock"])
 def test_categorical_codes_stay_categorical(warm, caplog, origin):
     params, chosen = {"min_data_per_group": 10, "verbosity": -1}, {"categorical_feature": ["code"]}
@@ -93,7 +117,7 @@ def test_an_ordered_category_of_a_stock_model_goes_on(solo):
     np.testing.assert_allclose(result.predict(frame, num_iteration=3), first.predict(features))
 
 
-def test_positions_in_another_order_than_the_datas_get_a_warning(solo, caplog):
+def test_positions_in_another_order_than_the_datas_must_be_the_models_own(solo, caplog):
     params = {"monotone_constraints": [1, 0]}
     first = solo.train(params, CODES, 1).booster
     solo.train(params, CODES, 1, init_model=first)
@@ -102,6 +126,9 @@ def test_positions_in_another_order_than_the_datas_get_a_warning(solo, caplog):
     solo.train(params, CODES.iloc[:, ::-1], 1, init_model=first)
 
     assert "positions in monotone_constraints count init_model's columns" in caplog.text
+    for changed, options in [({"mc": [0, 1]}, {}), ({}, {"categorical_feature": [0]})]:
+        with pytest.raises(ConfigError, match="could count the data's columns or init_model's"):
+            solo.train(changed, CODES.iloc[:, ::-1], 1, init_model=first, **options)
 
 
 @pytest.mark.parametrize(

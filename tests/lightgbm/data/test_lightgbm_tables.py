@@ -179,7 +179,8 @@ def test_predict_takes_tables_as_they_come(warm, tmp_path):
     np.testing.assert_array_equal(result.predict(pa.table(FRAME)), expected)
     np.testing.assert_array_equal(result.predict(write(tmp_path, split(FRAME, 9))), expected)
     np.testing.assert_array_equal(result.predict(FRAME.assign(at=pd.Timestamp(0))), expected)
-    unknown, null = (result.predict(FRAME.assign(city=city)) for city in ("Atlantis", None))
+    cities = (FRAME["city"].mask(FRAME["a"] > 0, city) for city in ("Atlantis", None))
+    unknown, null = (result.predict(FRAME.assign(city=city)) for city in cities)
     np.testing.assert_array_equal(unknown, null)
     assert result.predict(FRAME.head(0)).shape == (0,)
     with pytest.raises(ConfigError, match="the table has no column 'b'"):

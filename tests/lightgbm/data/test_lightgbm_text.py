@@ -1,0 +1,110 @@
+"""Text that is no category, words for null, and stray quotes."""
+
+import gzip
+
+import numpy as np
+import pandas as pd
+import pytest
+
+from raymesh import ConfigError
+
+N = np.arange(120)
+DAYS = pd.date_range("2022-01-01", periods=120, freq="25h")
+NO_CATEGORIES = {
+    **{
+        form: DAYS.strftime(form)
+        for form in ("%m/%d/%Y", "%d.%m.%y", "%d-%b-%y", "%B %d, %Y", "%Y/%m/%d %I:%M %p", "%H:%M")
+    },
+    "one day": ["31/01/2024"] * 120,
+    "units": [f"{n} kg" for n in N],
+    "mixed units": [f"{n % 3}.5{'kM'[n % 2]}" for n in N],
+    "currency": [f"EUR {n}" for n in N],
+    "mostly missing": np.where(N % 10 < 8, "?", N.astype(str)),
+}
+
+
+def categories_of(result):
+    return result.booster.pandas_categorical
+
+
+@pytest.mark.parametrize("case", NO_CATEGORIES)
+def test_dates_and_numbers_are_categories_only_on_request(solo, tmp_path, case):
+    frame = pd.DataFrame({"x": NO_CATEGORIES[case], "y": N})
+    frame.to_csv(path := tmp_path / "a.csv", index=False)
+    for data in (path, frame):
+        with pytest.raises(ConfigError, match=r"column 'x' of .* holds (dates|numbers|.*time32)"):
+            solo.train({}, data, 1)
+    expected = [sorted(set(frame["x"]))]
+    assert categories_of(solo.train({}, path, 1, categorical_feature=["x"])) == expected
+    assert categories_of(solo.train({}, frame.astype({"x": "category"}), 1)) == expected
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        [f"{n % 3 + 3}G" for n in N],
+        [f"{n // 6}{'ABCDEF'[n % 6]}" for n in N],
+        [f"{n % 12}-{n % 12 + 5}" for n in N],
+        [f"v1.{n % 20}.{n % 3}" for n in N],
+        DAYS.strftime("%B"),
+    ],
+    ids=["networks", "seats", "ranges", "versions", "months"],
+)
+def test_categories_with_digits_stay_categories(solo, tmp_path, values):
+    pd.DataFrame({"x": values, "y": N}).to_csv(tmp_path / "a.csv", index=False)
+    assert categories_of(solo.train({}, tmp_path, 1)) == [sorted(set(values))]
+
+
+@pytest.mark.parametrize(
+    ("words", "missing_number", "expected"),
+    [
+        (["NA", "EU", "APAC"], "0", ["APAC", "EU", "NA"]),
+        (["NA", "EU", "APAC"], "NA", ["APAC", "EU"]),
+        (["NA", "Oslo", "Lima"], "0", ["Lima", "Oslo"]),
+        (["NA", "Oslo", "Lima"], "", ["Lima", "NA", "Oslo"]),
+        (["N/A", "", "yes"], "0", ["N/A", "yes"]),
+        (["null", "nan", "x"], "null", ["nan", "x"]),
+    ],
+)
+def test_a_word_is_null_where_the_files_say_null_that_way(
+    solo, tmp_path, words, missing_number, expected
+):
+    for label, word in enumerate(words):
+        rows = [f"{word},{missing_number if n % 9 else 1},{label}" for n in range(150)]
+        (tmp_path / f"{label}.csv").write_text("\n".join(["word,n,y", *rows]))
+    result = solo.train({"learning_rate": 1}, tmp_path, 1)
+    assert categories_of(result) == [expected]
+    np.testing.assert_allclose(result.predict(tmp_path), np.repeat([0, 1, 2], 150), atol=1e-5)
+
+
+def test_a_label_na_is_a_class_among_codes_and_else_an_error(solo, tmp_path):
+    pd.DataFrame({"x": N, "y": ["NA", "EU"] * 60}).to_csv(tmp_path / "a.csv", index=False)
+    assert solo.train({"objective": "binary"}, tmp_path, 1).classes == ["EU", "NA"]
+    pd.DataFrame({"x": N, "y": ["NA", "yes"] * 60}).to_csv(tmp_path / "a.csv", index=False)
+    with pytest.raises(ConfigError, match="holds a null, written 'NA'"):
+        solo.train({"objective": "binary"}, tmp_path, 1)
+
+
+@pytest.mark.parametrize("count", [100, 200_000])
+@pytest.mark.parametrize("later", ["box", '"small box', 'box of 12"'])
+def test_a_quote_that_swallows_rows_is_refused(solo, tmp_path, count, later):
+    rows = [f"{n % 2},{n},item" for n in range(count)]
+    rows[10], rows[50] = '0,10,"big box', f"0,50,{later}"
+    text = "\n".join(["y,x,name", *rows])
+    (tmp_path / "a.csv.gz").write_bytes(gzip.compress(text.encode(), 1))
+    with pytest.raises(ConfigError, match=r"line 12 of .* opens a quote that isn't closed"):
+        solo.train({}, tmp_path, 1, features=["x"])
+
+
+def test_values_may_have_lines_and_quotes(solo, tmp_path):
+    notes = ['Main St 1,\nOslo, "N", Norway', '12" box', "a\r\nb"]
+    pd.DataFrame({"y": N, "x": N, "note": notes * 40}).to_csv(tmp_path / "a.csv", index=False)
+    result = solo.train({}, tmp_path, 1)
+    assert result.num_rows == 120 and categories_of(result) == [sorted(notes)]
+
+
+def test_a_null_in_a_file_of_one_column_keeps_its_row(solo, tmp_path):
+    frame = pd.DataFrame({"x": np.where(N % 3, N, np.nan)})
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    result = solo.train({}, (frame, N), 1)
+    np.testing.assert_array_equal(result.predict(tmp_path), result.predict(frame))
