@@ -8,7 +8,7 @@ import numpy as np
 
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles
-from raymesh.lightgbm._data.ray_datasets import absent_columns, refuse_filled_columns
+from raymesh.lightgbm._data.ray_datasets import absent_columns, column_names, refuse_filled_columns
 
 PREDICTION = "prediction"
 
@@ -35,8 +35,9 @@ def predict_dataset(
     # The copy has settings of its own, so the caller's Dataset stays as it was.
     ordered = dataset.copy(dataset, _deep_copy=True)
     ordered.context.execution_options.preserve_order = True
+    # Blocks come as they are, since Ray would pickle pandas' text with nulls to make it Arrow's.
     return ordered.map_batches(
-        predict_block, batch_format="pyarrow", batch_size=None, zero_copy_batch=True
+        predict_block, batch_format=None, batch_size=None, zero_copy_batch=True
     )
 
 
@@ -50,8 +51,9 @@ def _fetch(reference: Any) -> Any:
 def _predict(reference: Any, keep: list[str], batch: Any) -> Any:
     import pyarrow as pa
 
-    if missing := [name for name in keep if name not in batch.column_names]:
-        raise ConfigError(f"keep names {missing[0]!r}, but the Dataset has {batch.column_names}")
+    names = column_names(batch)
+    if missing := [name for name in keep if name not in names]:
+        raise ConfigError(f"keep names {missing[0]!r}, but the Dataset has {names}")
     values = np.ascontiguousarray(_fetch(reference)(batch))
     column = pa.array(values.ravel())
     if values.ndim > 1:

@@ -19,6 +19,8 @@ _WRITTEN_NUMBER = (
     r"^[-+\x{2212}(\s\p{Sc}]*\p{Nd}[\p{Nd}.,'\x{2019}\s\p{Zs}]*([eE][-+]?\d+)?[-)%\p{Sc}]*\s*$"
 )
 """As a spreadsheet shows one: with a decimal comma, separators, a sign of currency or percent."""
+_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|all):?", re.IGNORECASE)
+_FEW = 10
 _SEPARATORS = {";": "semicolons", "\t": "tabs", ",": "commas", "|": "bars"}
 
 
@@ -62,6 +64,7 @@ def _read_rows(filesystem: Any, path: str, roles: ColumnRoles) -> Any:
     if table.num_columns > 1:
         is_empty = [column.is_null() for column in table.columns]
         table = table.filter(pc.invert(functools.reduce(pc.and_, is_empty)))
+    _refuse_totals(table, path)
     return table.rename_columns([_own_name(name, roles) for name in table.column_names])
 
 
@@ -123,6 +126,28 @@ def _check_header(names: list[str], path: str, roles: ColumnRoles) -> None:
     is_unsplit = len(names) == 1 and names[0] not in wanted
     if is_unsplit or (len(names) > 1 and sum(map(bool, names)) <= 1 and not {*names} & {*wanted}):
         raise ConfigError(f"the first row of {path} is {names}. {_expected(path, names[0])}")
+
+
+def _refuse_totals(table: Any, path: str) -> None:
+    """A report's last row may add the others up, and would be trained on as one of them."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    if len(table) < 3:
+        return
+    is_named = False
+    sums = 0
+    for column in table.columns:
+        last = column[-1].as_py()
+        if isinstance(last, str):
+            is_named |= bool(_TOTAL.fullmatch(last.strip()))
+        elif last and (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
+            others = column[:-1]
+            is_sum = math.isclose(last, pc.sum(others).as_py() or 0, rel_tol=1e-6)
+            # Flags and small counts can match by chance.
+            sums += is_sum and (is_named or pc.count_distinct(others).as_py() > _FEW)
+    if sums >= (1 if is_named else 2):
+        raise ConfigError(f"the last row of {path} holds the totals of the others; remove it")
 
 
 def _typed(column: Any, name: str, path: str, roles: ColumnRoles) -> tuple[Any, set[str]]:

@@ -22,7 +22,7 @@ def absent_columns(dataset: Any) -> dict[str, str]:
                 paths = [path for path in paths if path.endswith(tuple(listing.file_extensions))]
             if listing.partition_filter is not None:
                 paths = listing.partition_filter(paths)
-            found = pool.map(_column_names, [filesystem] * len(paths), paths)
+            found = pool.map(_stored_names, [filesystem] * len(paths), paths)
             examples = {names: path for names, path in zip(found, paths, strict=True) if names}
             everywhere = frozenset[str]().union(*examples)
             for names, path in examples.items():
@@ -35,13 +35,17 @@ def refuse_filled_columns(table: Any, absent: dict[str, str], roles: ColumnRoles
     if not absent:
         return
     is_pandas = library_of(table) == "pandas"
-    names = list(table.columns) if is_pandas else table.column_names
-    for name in roles.choose([name for name in names if name in absent], "the Dataset"):
+    names = [name for name in column_names(table) if name in absent]
+    for name in roles.choose(names, "the Dataset"):
         if table[name].hasnans if is_pandas else table[name].null_count:
             raise ConfigError(
                 f"{absent[name]} has no column {name!r}, unlike other files of the Dataset. If "
                 "its rows are meant to have nulls there, pass merge_schema=True to read_parquet"
             )
+
+
+def column_names(block: Any) -> list[str]:
+    return list(block.columns if library_of(block) == "pandas" else block.column_names)
 
 
 def _parquet_listings(dataset: Any) -> Iterator[Any]:
@@ -54,7 +58,7 @@ def _parquet_listings(dataset: Any) -> Iterator[Any]:
                 yield listing
 
 
-def _column_names(filesystem: Any, path: str) -> frozenset[str]:
+def _stored_names(filesystem: Any, path: str) -> frozenset[str]:
     """It is empty for a file without rows, and for one that Ray Data will skip or report."""
     try:
         return frozenset(parquet.column_names(filesystem, path))

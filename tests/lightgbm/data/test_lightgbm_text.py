@@ -96,6 +96,24 @@ def test_a_quote_that_swallows_rows_is_refused(solo, tmp_path, count, later):
         solo.train({}, tmp_path, 1, features=["x"])
 
 
+@pytest.mark.parametrize("name", ["Total", "", "alles"])
+def test_a_row_of_totals_is_refused(solo, tmp_path, name):
+    rows = ["shop,x,y", *(f"a,{n},{n / 10}" for n in N), f"{name},{N.sum()},{N.sum() / 10}"]
+    (tmp_path / "a.csv").write_text("\n".join(rows))
+    with pytest.raises(ConfigError, match="holds the totals"):
+        solo.train({}, tmp_path, 1)
+    (tmp_path / "a.csv").write_text("\n".join([*rows[:-1], f"{name},1,2"]))
+    assert solo.train({}, tmp_path, 1).num_rows == 121
+
+
+def test_a_date_in_the_names_of_folders_is_no_category(solo, tmp_path):
+    frame = pd.DataFrame({"x": N, "y": N, "day": DAYS[:2].strftime("%Y-%m-%d").repeat(60)})
+    frame.to_parquet(tmp_path, partition_cols=["day"])
+    with pytest.raises(ConfigError, match=r"'day' of .* holds dates"):
+        solo.train({}, tmp_path, 1)
+    assert solo.train({}, tmp_path, 1, features=["x"]).num_rows == 120
+
+
 def test_values_may_have_lines_and_quotes(solo, tmp_path):
     notes = ['Main St 1,\nOslo, "N", Norway', '12" box', "a\r\nb"]
     pd.DataFrame({"y": N, "x": N, "note": notes * 40}).to_csv(tmp_path / "a.csv", index=False)
