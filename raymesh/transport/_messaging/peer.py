@@ -111,6 +111,9 @@ class Peer:
         self.writing: ControlSocket | None = None
         self._reading: ControlSocket | None = None
         """The one on which the other end wrote last."""
+        self._carrier: ControlSocket | None = None
+        """The link that has been given every unacknowledged message."""
+        self._is_redialling = False
         self._backlog: list[tuple[Message | PeerMessage, Future[None]]] = []
         self._unacknowledged: deque[bytes] = deque()
         self._acknowledged = 0
@@ -186,12 +189,16 @@ class Peer:
         backlog, self._backlog = self._backlog, []
         for message, sent in backlog:
             self._follow(self.post(message), sent)
+        self._carrier = link
+        self._is_redialling = False
 
     def lose(self, reason: str) -> None:
         """Fail the calls in flight. Later ones dial again, unless the peer is closed."""
         if self.lost is not None:
             return
         links, self._links, self.writing = self._links, [], None
+        self._carrier = None
+        self._is_redialling = False
         for link in links:
             link.close()
         self.lost = self.reason = reason
@@ -235,15 +242,15 @@ class Peer:
         self.acknowledge()
         # TCP takes a quarter of an hour to give up a cut link that has bytes in flight. Dialling
         # again tells such a link from a peer that is merely too busy to read.
-        if self.writing is not None and self.writing.silence() > SILENCE_SECONDS:
+        if self.writing is not None and self.writing.is_stuck():
             self._drop(self.writing)
 
     def has_undelivered(self) -> bool:
         """Whether the other host may lack a message that counts as sent. Runs on any thread."""
-        link = self.writing
-        if link is None:
-            return bool(self._unacknowledged) and self._dialling is not None
-        return bool(self._unacknowledged) and link.has_undelivered()
+        link = self._carrier
+        is_under_way = self._is_redialling or (link is not None and link.has_undelivered())
+        # A link that was replaced meanwhile has said nothing.
+        return bool(self._unacknowledged) and (is_under_way or link is not self._carrier)
 
     def _follow(self, flushed: Future[None], sent: Future[None]) -> Future[None]:
         self._unflushed.add(sent)
@@ -277,6 +284,8 @@ class Peer:
         """Only dialling again tells a broken connection from a dead peer."""
         self._links.remove(link)
         if link is self.writing:
+            self._is_redialling = True
+            self._carrier = None
             self.writing = None
         link.close()
         self.connect()

@@ -2,6 +2,7 @@
 
 import asyncio
 import socket
+import time
 from collections import deque
 from collections.abc import Callable
 
@@ -32,6 +33,8 @@ class ControlSocket:
         self._parser = FrameParser()
         self._bodies: deque[bytes] = deque()
         self._unsent: deque[tuple[bytes, Future[None]]] = deque()
+        self._acknowledged = 0
+        self._moved_at = time.monotonic()
         self._loop = asyncio.get_running_loop()
         self._loop.add_reader(connection.fileno(), self._on_readable)
 
@@ -51,8 +54,14 @@ class ControlSocket:
             self._loop.add_writer(self._socket.fileno(), self._flush)
         return self._queue(data)
 
-    def silence(self) -> float:
-        return tcp_state.silence(self._socket)
+    def is_stuck(self) -> bool:
+        """Whether the other host has long acknowledged nothing. Ask this every few seconds."""
+        now = time.monotonic()
+        acknowledged = tcp_state.bytes_acknowledged(self._socket)
+        if acknowledged != self._acknowledged or not (acknowledged and self.has_undelivered()):
+            self._acknowledged = acknowledged
+            self._moved_at = now
+        return now - self._moved_at >= tcp_state.SILENCE_SECONDS
 
     def has_undelivered(self) -> bool:
         return bool(self._unsent or tcp_state.bytes_in_flight(self._socket))

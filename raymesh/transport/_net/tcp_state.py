@@ -7,16 +7,16 @@ import struct
 from collections.abc import Iterable
 
 SILENCE_SECONDS = 20
-"""A connection on which nothing has arrived for this long counts as broken."""
+"""A connection on which the other host acknowledges nothing for this long counts as broken."""
 
-# Three fields of `struct tcp_info`: last_data_recv, last_ack_recv and bytes_received.
-_INFO = struct.Struct("52xII68xQ")
+# Two fields of `struct tcp_info`: bytes_acked and bytes_received.
+_INFO = struct.Struct("120xQQ")
 _COUNT = struct.Struct("i")
 
 
 def tune(connection: socket.socket) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    # The kernel answers these probes for a busy process, so an idle connection is never silent.
+    # The kernel answers these probes for a busy process, so only a cut ends an idle connection.
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE, SILENCE_SECONDS // 2)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPINTVL, 2)
@@ -28,14 +28,12 @@ def limit_retransmission(connection: socket.socket, seconds: int) -> None:
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
 
 
-def silence(connection: socket.socket) -> float:
-    """The seconds since anything arrived from the other host."""
-    since_data, since_ack, _ = _info(connection)
-    return min(since_data, since_ack) / 1000
+def bytes_acknowledged(connection: socket.socket) -> int:
+    return _info(connection)[0]
 
 
 def bytes_received(connection: socket.socket) -> int:
-    return _info(connection)[2]
+    return _info(connection)[1]
 
 
 def bytes_in_flight(connection: socket.socket) -> int:
@@ -77,8 +75,8 @@ def _name(descriptor: int) -> str:
         return ""
 
 
-def _info(connection: socket.socket) -> tuple[int, int, int]:
+def _info(connection: socket.socket) -> tuple[int, int]:
     try:
         return _INFO.unpack(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size))
     except (OSError, struct.error):  # It is closed, or a sandbox's kernel knows less.
-        return 0, 0, 0
+        return 0, 0

@@ -205,11 +205,18 @@ def test_the_bytes_on_a_librarys_own_sockets_count_as_progress(ends, transport, 
     child.kill()
 
 
-def test_a_silent_connection_is_dialled_again_and_loses_nothing(ends, monkeypatch):
+def test_a_connection_that_takes_no_bytes_is_dialled_again_and_loses_nothing(ends, monkeypatch):
     assert ends.pass_on(1) == 1
-    peer = ends.a.peer(ends.b.local.address, dial=False)
-    link, waiting = peer.writing, ends.recv()
-    monkeypatch.setattr(link, "silence", lambda: tcp_state.SILENCE_SECONDS + 1)
-    until(lambda: peer.writing not in (None, link))
-    ends.send(2)
-    assert waiting.result(WAIT) == 2
+    ends.route()
+    monkeypatch.setattr(tcp_state, "SILENCE_SECONDS", 0.1)
+    peer, resume = ends.a.peer(ends.b.local.address, dial=False), threading.Event()
+    link = peer.writing
+    ends.b.loop.call_soon_threadsafe(resume.wait, WAIT)  # It reads nothing meanwhile.
+    for number in range(60):
+        ends.send(block(number, 60_000))
+    until(lambda: peer.writing is not link)
+    assert peer.has_undelivered()
+    monkeypatch.setattr(tcp_state, "SILENCE_SECONDS", 20)
+    resume.set()
+    assert [ends.recv().result(WAIT).max() for _ in range(60)] == list(range(60))
+    until(lambda: not peer.has_undelivered())
