@@ -19,7 +19,6 @@ from raymesh import _fork
 from raymesh._event_loop import on_loop, wake
 from raymesh._member import payloads
 from raymesh._member.call import Call, Recallable, current
-from raymesh._member.call import watch_other_ranks as watch_other_ranks
 from raymesh._member.failure import failure_of
 from raymesh.errors import ConfigError, RaymeshError
 from raymesh.transport._facade import Endpoint

@@ -3,48 +3,36 @@
 import asyncio
 import bisect
 import contextvars
-import functools
 from collections import deque
 from collections.abc import Callable, Coroutine, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 from raymesh._event_loop import on_loop
-from raymesh._future import fail, is_unattended, try_to_deliver
-from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
-from raymesh.transport._interface import MAPPED_AS
-from raymesh.transport._memory.devices import wait_for_events
+from raymesh._future import fail
+from raymesh.errors import MemberLostError, RaymeshError, TransportError
 from raymesh.transport._memory.write_guard import WriteGuard
+from raymesh.transport._messaging.delivery import Delivery
 from raymesh.transport._messaging.flow_control import CREDIT, FIRST_CREDIT, MESSAGE_OVERHEAD
-from raymesh.transport._messaging.frozen import map_frozen
 from raymesh.transport._messaging.incoming import (
-    NOT_SIMPLE,
     Incoming,
     PendingRecv,
     give_credit,
-    open_at_once,
     size_of,
-    sources_of,
-    unconsumed,
 )
 from raymesh.transport._messaging.peer import Peer, returned_error
 from raymesh.transport._messaging.protocol import (
     Credit,
     Done,
-    HeadSizes,
     Offer,
     Push,
     RankReturned,
-    Terms,
     Withdraw,
 )
 from raymesh.transport._messaging.puller import Puller
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.control_socket import COUNTED_AS
-from raymesh.transport._values.into import match_into
-from raymesh.transport._values.packed import Head, PackedValue, allocate, read_manifest
-from raymesh.transport._values.pieces import RegionError
-from raymesh.transport._values.staging import copy, copy_yielding
+from raymesh.transport._values.packed import read_manifest
 
 CAPACITY = 256 * 1024 * 1024
 _LINGER_FROM = 32 * 1024 * 1024
@@ -68,7 +56,7 @@ class Inbox:
         is_sending_to: Callable[[Peer], bool],
     ) -> None:
         self._local = local
-        self._puller = puller
+        self._delivery = Delivery(local, puller, self._file, self._remove, self._release_sender)
         self._is_sending_to = is_sending_to
         self._loop = asyncio.get_running_loop()
         self._generation = 0
@@ -107,12 +95,12 @@ class Inbox:
         message = Incoming(peer, tag, generation, call, peer.received, head, data, cost)
         is_next = queue.recvs and not queue.messages and generation in (None, self._generation)
         if is_next and call not in self._abandoned and queue.recvs[0].call not in self._abandoned:
-            if (writing := queue.recvs[0].writing) is None:
-                is_delivered = self._deliver_at_once(message, data, queue)
-            else:
-                with writing.lock:
-                    is_delivered = self._deliver_at_once(message, data, queue)
-            if is_delivered:
+
+            def consume() -> None:
+                queue.recvs.popleft()
+                give_credit(peer, cost)
+
+            if self._delivery.try_at_once(message, data, queue.recvs[0], consume):
                 return
         self._file(message)
         if queue.messages:
@@ -288,125 +276,17 @@ class Inbox:
                 continue
             is_direct = recv.into is not None and message.interruptions < _MOST_INTERRUPTIONS
             if message.offer is not None and not is_direct:
-                self._start(message, self._hold(message))
+                self._start(message, self._delivery.hold(message))
             elif recv.into is None or recv.writing is None:
-                self._deliver_now(message, recv)
+                self._delivery.deliver_now(message, recv)
             elif recv.into.events or (message.data is None and is_direct):
                 guard = recv.writing.guard = WriteGuard()
                 if not recv.writing.is_closed:
-                    self._start(message, self._fill(message, recv, recv.into, guard), recv)
+                    self._start(message, self._delivery.fill(message, recv, recv.into, guard), recv)
             else:
                 with recv.writing.lock:
                     if not recv.writing.is_closed:
-                        self._deliver_now(message, recv)
-
-    def _deliver_at_once(self, message: Incoming, data: bytes | memoryview, queue: _Queue) -> bool:
-        recv = queue.recvs[0]
-        if (value := open_at_once(message.head, data, recv)) is NOT_SIMPLE:
-            return False
-
-        def consume() -> None:
-            queue.recvs.popleft()
-            give_credit(message.peer, message.credit)
-
-        return self._hand_over(message, recv, value, recv.into, consume)
-
-    def _deliver_now(self, message: Incoming, recv: PendingRecv) -> None:
-        try:
-            if recv.into is not None:
-                packed = match_into(message.head, recv.into)
-            else:
-                packed = message.held or self._allocate(message.head)
-        except Exception as error:
-            fail(recv.outcome, error)
-            return
-        if message.data or (message.held is not None and recv.into is not None):
-            copy(sources_of(message), packed.carried())
-        self._deliver(message, recv, packed)
-
-    def _deliver(self, message: Incoming, recv: PendingRecv, packed: PackedValue) -> None:
-        packed.buffers = message.buffers
-        try:
-            value = packed.open()
-        except ConfigError as error:
-            # What no `recv` can ever take must not block the messages behind it.
-            if recv.into is None and not isinstance(error, RegionError):
-                self._remove(message)
-            fail(recv.outcome, error)
-            return
-        self._hand_over(message, recv, value, packed, functools.partial(self._remove, message))
-
-    def _hand_over(
-        self,
-        message: Incoming,
-        recv: PendingRecv,
-        value: Any,
-        packed: PackedValue | None,
-        consume: Callable[[], None],
-    ) -> bool:
-        """If another thread has cancelled, `into` is its again, so the message must stay."""
-        source = message
-        recv.sent_in = message.call
-        if recv.into is not None and is_unattended(recv.outcome):
-            # It may be given back much later, when `into` has long had other uses.
-            source = unconsumed(message, packed, self._local.host.device_type)
-            packed = source.held
-        undo = functools.partial(self._put_back, source, packed)
-        is_delivered = try_to_deliver(recv.outcome, value, undo, consume)
-        if is_delivered:
-            message.data = message.held = None
-        return is_delivered
-
-    async def _fill(
-        self, message: Incoming, recv: PendingRecv, into: PackedValue, guard: WriteGuard
-    ) -> None:
-        await self._complete_head(message)
-        try:
-            packed = match_into(message.head, into)
-        except Exception as error:
-            fail(recv.outcome, error)
-            return
-        if message.offer is None:
-            await wait_for_events(packed.events)
-            await copy_yielding(sources_of(message), packed.carried(), guard)
-        else:
-            await self._pull(message.peer, message.offer, packed, guard)
-        packed.stop_unless_intact()
-        if packed.extra_copies:
-            with guard.writing():
-                packed.make_extra_copies()
-        message.task = None
-        self._deliver(message, recv, packed)
-
-    async def _hold(self, message: Incoming) -> None:
-        assert message.offer is not None
-        await self._complete_head(message)
-        shared = message.offer.shared
-        packed = None if shared is None else map_frozen(message.head, shared)
-        if packed is None:
-            packed = self._allocate(message.head)
-            await self._pull(message.peer, message.offer, packed, None)
-        else:
-            message.peer.count(MAPPED_AS, packed.manifest.nbytes)
-        message.held = packed
-        self._release_sender(message)
-
-    async def _complete_head(self, message: Incoming) -> None:
-        if message.offer is not None and isinstance(message.head, HeadSizes):
-            puller = self._puller(message.peer)
-            message.head, message.buffers = await puller.pull_head(message.offer, message.head)
-
-    async def _pull(
-        self, peer: Peer, terms: Terms, packed: PackedValue, guard: WriteGuard | None
-    ) -> None:
-        if packed.events:
-            await wait_for_events(packed.events)
-        puller = self._puller(peer)
-        for part in packed.manifest.by_device:
-            await puller.pull(terms, part, packed.carried(part), packed, guard, part)
-
-    def _allocate(self, head: Head) -> PackedValue:
-        return allocate(head, self._local.host.device_type, self._local.pool)
+                        self._delivery.deliver_now(message, recv)
 
     def _start(
         self, message: Incoming, work: Coroutine[Any, Any, None], recv: PendingRecv | None = None
@@ -473,7 +353,7 @@ class Inbox:
                 continue
             message.room += room
             self._used += room
-            self._start(message, self._hold(message))
+            self._start(message, self._delivery.hold(message))
 
     def _free_room(self, message: Incoming) -> None:
         self._used -= message.room
@@ -498,7 +378,3 @@ class Inbox:
         self._needing_room.pop(message, None)
         self._free_room(message)
         give_credit(peer, message.credit)
-
-    def _put_back(self, message: Incoming, packed: PackedValue | None, _value: Any) -> None:
-        """Make a value that its receiver never saw a message again. Runs on any thread."""
-        on_loop(self._loop, self._file, unconsumed(message, packed, self._local.host.device_type))

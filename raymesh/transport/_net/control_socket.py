@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import Callable
 
 from raymesh._future import FINISHED, Future, finish
-from raymesh.transport._net import tcp_state
 from raymesh.transport._net.frames import FrameParser
 from raymesh.transport._net.stream import hang_up
+from raymesh.transport._net.tcp_state import SILENCE_SECONDS, bytes_acknowledged, bytes_in_flight
 
 COUNTED_AS = "tcp"
 """The transport under which `status` shows the bytes that ride this socket."""
@@ -57,14 +57,14 @@ class ControlSocket:
     def is_stuck(self) -> bool:
         """Whether the other host has long acknowledged nothing. Ask this every few seconds."""
         now = time.monotonic()
-        acknowledged = tcp_state.bytes_acknowledged(self._socket)
+        acknowledged = bytes_acknowledged(self._socket)
         if acknowledged != self._acknowledged or not (acknowledged and self.has_undelivered()):
             self._acknowledged = acknowledged
             self._moved_at = now
-        return now - self._moved_at >= tcp_state.SILENCE_SECONDS
+        return now - self._moved_at >= SILENCE_SECONDS
 
     def has_undelivered(self) -> bool:
-        return bool(self._unsent or tcp_state.bytes_in_flight(self._socket))
+        return bool(self._unsent or bytes_in_flight(self._socket))
 
     def close(self) -> None:
         """Deliver what has arrived, and hang up."""

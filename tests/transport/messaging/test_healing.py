@@ -18,7 +18,7 @@ from raymesh.transport._harness import Remote, echo
 from raymesh.transport._messaging import peer as peers
 from raymesh.transport._messaging import puller
 from raymesh.transport._messaging.protocol import Credit
-from raymesh.transport._net import tcp_state
+from raymesh.transport._net import control_socket, tcp_state
 
 
 def connections():
@@ -208,15 +208,16 @@ def test_the_bytes_on_a_librarys_own_sockets_count_as_progress(ends, transport, 
 def test_a_connection_that_takes_no_bytes_is_dialled_again_and_loses_nothing(ends, monkeypatch):
     assert ends.pass_on(1) == 1
     ends.route()
-    monkeypatch.setattr(tcp_state, "SILENCE_SECONDS", 0.1)
+    monkeypatch.setattr(control_socket, "SILENCE_SECONDS", 0.1)
     peer, resume = ends.a.peer(ends.b.local.address, dial=False), threading.Event()
     link = peer.writing
     ends.b.loop.call_soon_threadsafe(resume.wait, WAIT)  # It reads nothing meanwhile.
     for number in range(60):
         ends.send(block(number, 60_000))
     until(lambda: peer.writing is not link)
-    assert peer.has_undelivered()
-    monkeypatch.setattr(tcp_state, "SILENCE_SECONDS", 20)
+    is_undelivered = peer.has_undelivered()
+    monkeypatch.setattr(control_socket, "SILENCE_SECONDS", 20)
     resume.set()
+    assert is_undelivered
     assert [ends.recv().result(WAIT).max() for _ in range(60)] == list(range(60))
     until(lambda: not peer.has_undelivered())

@@ -1,0 +1,169 @@
+"""Moves a message's bytes to the receive that the inbox has matched it with, and back again."""
+
+import asyncio
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from raymesh._event_loop import on_loop
+from raymesh._future import fail, is_unattended, try_to_deliver
+from raymesh.errors import ConfigError
+from raymesh.transport._interface import MAPPED_AS
+from raymesh.transport._memory.devices import wait_for_events
+from raymesh.transport._memory.write_guard import WriteGuard
+from raymesh.transport._messaging.frozen import map_frozen
+from raymesh.transport._messaging.incoming import (
+    NOT_SIMPLE,
+    Incoming,
+    PendingRecv,
+    open_at_once,
+    sources_of,
+    unconsumed,
+)
+from raymesh.transport._messaging.peer import Peer
+from raymesh.transport._messaging.protocol import (
+    HeadSizes,
+    Terms,
+)
+from raymesh.transport._messaging.puller import Puller
+from raymesh.transport._messaging.state import LocalState
+from raymesh.transport._values.into import match_into
+from raymesh.transport._values.packed import Head, PackedValue, allocate
+from raymesh.transport._values.pieces import RegionError
+from raymesh.transport._values.staging import copy, copy_yielding
+
+_UNLOCKED = contextlib.nullcontext()
+
+
+class Delivery:
+    """It is given the inbox's ways to file a message, to remove one, and to release its sender."""
+
+    def __init__(
+        self,
+        local: LocalState,
+        puller: Callable[[Peer], Puller],
+        file: Callable[[Incoming], None],
+        remove: Callable[[Incoming], None],
+        release_sender: Callable[[Incoming], None],
+    ) -> None:
+        self._local = local
+        self._puller = puller
+        self._file = file
+        self._remove = remove
+        self._release_sender = release_sender
+        self._loop = asyncio.get_running_loop()
+
+    def try_at_once(
+        self,
+        message: Incoming,
+        data: bytes | memoryview,
+        recv: PendingRecv,
+        consume: Callable[[], None],
+    ) -> bool:
+        """For a pushed message that hasn't been filed. Returns whether it was delivered."""
+        with _UNLOCKED if recv.writing is None else recv.writing.lock:
+            if (value := open_at_once(message.head, data, recv)) is NOT_SIMPLE:
+                return False
+            return self._hand_over(message, recv, value, recv.into, consume)
+
+    def deliver_now(self, message: Incoming, recv: PendingRecv) -> None:
+        try:
+            if recv.into is not None:
+                packed = match_into(message.head, recv.into)
+            else:
+                packed = message.held or self._allocate(message.head)
+        except Exception as error:
+            fail(recv.outcome, error)
+            return
+        if message.data or (message.held is not None and recv.into is not None):
+            copy(sources_of(message), packed.carried())
+        self._deliver(message, recv, packed)
+
+    def _deliver(self, message: Incoming, recv: PendingRecv, packed: PackedValue) -> None:
+        packed.buffers = message.buffers
+        try:
+            value = packed.open()
+        except ConfigError as error:
+            # What no `recv` can ever take must not block the messages behind it.
+            if recv.into is None and not isinstance(error, RegionError):
+                self._remove(message)
+            fail(recv.outcome, error)
+            return
+        self._hand_over(message, recv, value, packed, functools.partial(self._remove, message))
+
+    def _hand_over(
+        self,
+        message: Incoming,
+        recv: PendingRecv,
+        value: Any,
+        packed: PackedValue | None,
+        consume: Callable[[], None],
+    ) -> bool:
+        """If another thread has cancelled, `into` is its again, so the message must stay."""
+        source = message
+        recv.sent_in = message.call
+        if recv.into is not None and is_unattended(recv.outcome):
+            # It may be given back much later, when `into` has long had other uses.
+            source = unconsumed(message, packed, self._local.host.device_type)
+            packed = source.held
+        undo = functools.partial(self._put_back, source, packed)
+        is_delivered = try_to_deliver(recv.outcome, value, undo, consume)
+        if is_delivered:
+            message.data = message.held = None
+        return is_delivered
+
+    async def fill(
+        self, message: Incoming, recv: PendingRecv, into: PackedValue, guard: WriteGuard
+    ) -> None:
+        await self._complete_head(message)
+        try:
+            packed = match_into(message.head, into)
+        except Exception as error:
+            fail(recv.outcome, error)
+            return
+        if message.offer is None:
+            await wait_for_events(packed.events)
+            await copy_yielding(sources_of(message), packed.carried(), guard)
+        else:
+            await self._pull(message.peer, message.offer, packed, guard)
+        packed.stop_unless_intact()
+        if packed.extra_copies:
+            with guard.writing():
+                packed.make_extra_copies()
+        message.task = None
+        self._deliver(message, recv, packed)
+
+    async def hold(self, message: Incoming) -> None:
+        assert message.offer is not None
+        await self._complete_head(message)
+        shared = message.offer.shared
+        packed = None if shared is None else map_frozen(message.head, shared)
+        if packed is None:
+            packed = self._allocate(message.head)
+            await self._pull(message.peer, message.offer, packed, None)
+        else:
+            message.peer.count(MAPPED_AS, packed.manifest.nbytes)
+        message.held = packed
+        self._release_sender(message)
+
+    async def _complete_head(self, message: Incoming) -> None:
+        if message.offer is not None and isinstance(message.head, HeadSizes):
+            puller = self._puller(message.peer)
+            message.head, message.buffers = await puller.pull_head(message.offer, message.head)
+
+    async def _pull(
+        self, peer: Peer, terms: Terms, packed: PackedValue, guard: WriteGuard | None
+    ) -> None:
+        if packed.events:
+            await wait_for_events(packed.events)
+        puller = self._puller(peer)
+        for part in packed.manifest.by_device:
+            await puller.pull(terms, part, packed.carried(part), packed, guard, part)
+
+    def _allocate(self, head: Head) -> PackedValue:
+        return allocate(head, self._local.host.device_type, self._local.pool)
+
+    def _put_back(self, message: Incoming, packed: PackedValue | None, _value: Any) -> None:
+        """Make a value that its receiver never saw a message again. Runs on any thread."""
+        on_loop(self._loop, self._file, unconsumed(message, packed, self._local.host.device_type))
