@@ -26,10 +26,7 @@ def network() -> Iterator[None]:
     if not _entered.acquire(blocking=False):
         raise ConfigError("network() can't be entered inside itself; leave it between two fits")
     try:
-        try:
-            me = raymesh.context()
-        except RaymeshError:
-            me = None
+        me = _member()
         if me is None:
             yield
             return
@@ -50,11 +47,23 @@ def network() -> Iterator[None]:
 
 
 def get_network_params() -> dict[str, Any]:
-    """The parameters that join this rank's LightGBM to the others', or `{}` outside `network()`."""
+    """The parameters that join this rank's LightGBM to the others', or `{}` if it has no others."""
     params = dict(_params)  # replaced whole and never changed, so any thread may read it
     if not params:
+        if (me := _member()) is not None and me.size > 1:
+            raise ConfigError(
+                f"get_network_params() is outside network(), so each of the {me.size} ranks would "
+                "train on its own rows. Put the fit inside `with raymesh.lightgbm.network():`"
+            )
         Log().warning("get_network_params() is outside a member's network(): LightGBM trains alone")
     return params
+
+
+def _member() -> "raymesh.Context | None":
+    try:
+        return raymesh.context()
+    except RaymeshError:
+        return None
 
 
 def _detach_boosters() -> None:

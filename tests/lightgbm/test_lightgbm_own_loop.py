@@ -47,7 +47,8 @@ def three_fits(_):
 
             earlier = fit(rank, callbacks=[drop_the_earlier_booster])
         seen.append((params, earlier.predict([[-1, -1], [5, 5]])))
-    assert get_network_params() == {}
+    with pytest.raises(raymesh.ConfigError, match="2 ranks would train on its own rows"):
+        get_network_params()
     return seen
 
 
