@@ -237,6 +237,16 @@ def abandon(future: Future[Any]) -> None:
     future._abandon()
 
 
+def reopen(future: Future[Any]) -> bool:
+    """Make it pending again, unless its result has been asked for. Returns whether it now is."""
+    with _lock:
+        if future._state is not _FINISHED or future._undo is None or future._retrieved:
+            return False
+        future._state = _PENDING
+        future._outcome = future._undo = None
+    return True
+
+
 def is_retrieved(future: Future[Any]) -> bool:
     return future._retrieved
 

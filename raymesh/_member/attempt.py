@@ -13,6 +13,7 @@ from raymesh._member import payloads
 from raymesh._member.call import current_call, interruptible
 from raymesh._member.committer import Committer, Resize, get
 from raymesh._member.position import Position
+from raymesh._member.run_puts import RunPuts
 from raymesh._messages import AttemptReply, AttemptReport
 from raymesh.errors import TransportError
 from raymesh.transport._facade import CommitService
@@ -33,6 +34,7 @@ class Attempt:
     ) -> None:
         self.running = False
         self.commits = Committer(service, me, directory, self._ask_driver, log)
+        self.puts = RunPuts()
         self._on_return = on_return
         self._loop = asyncio.get_running_loop()
         self._log = log

@@ -1,5 +1,7 @@
 """A call that runs in a member, and the mesh operations that end with it."""
 
+import threading
+import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -29,6 +31,8 @@ class Call:
     started: bool = False
     ended: bool = False
     cancelled: bool = False
+    is_abandoned: bool = False
+    """Whether it is part of a group call that has failed or was cancelled."""
     error: RaymeshError | None = None
     group_error: RaymeshError | None = None
     """Like `error`, but only for what needs the other ranks."""
@@ -84,11 +88,13 @@ class Call:
 
 
 current: ContextVar[Call | None] = ContextVar("raymesh call", default=None)
+lent_threads: weakref.WeakKeyDictionary[threading.Thread, Call | None] = weakref.WeakKeyDictionary()
+"""Maps each thread that works for a call, but lacks its context, to that call."""
 
 
 def current_call() -> Call | None:
-    """`None` also in a task that has outlived its call."""
-    call = current.get()
+    """`None` also in a task or a thread that has outlived its call."""
+    call = current.get() or lent_threads.get(threading.current_thread())
     return None if call is None or call.ended else call
 
 
@@ -100,8 +106,7 @@ def current_group_call() -> Call | None:
 
 def interruptible(in_group: bool, start: Callable[..., Future[T]], *args: Any) -> Future[T]:
     """Start an operation that ends when the running call is interrupted or cancelled."""
-    call = current.get()
-    if call is None or call.ended:
+    if (call := current_call()) is None:
         return start(*args)
     # Not even started, since it might meet the calls of a later generation.
     future: Future[T] = Future() if in_group and call.group_error else start(*args)

@@ -81,8 +81,10 @@ class CallRunner:
         """The callers and numbers of cancelled calls that may not have arrived yet."""
         self._group_calls: weakref.WeakValueDictionary[str, Call] = weakref.WeakValueDictionary()
         """Those that run, and those that have left an operation pending or a result unasked."""
-        self._abandoned: dict[str, RaymeshError | None] = {}
-        """The latest abandoned group calls, for those that have yet to arrive."""
+        self._arrived: dict[str, None] = {}
+        """The latest group calls that have come here."""
+        self._overtaken: dict[str, RaymeshError | None] = {}
+        """The group calls that were abandoned before they came."""
         self.in_plain_call = False
         self.is_leaving = False
         """From then on no call is answered, since what it sends or puts would be lost."""
@@ -107,8 +109,11 @@ class CallRunner:
             call.cancel()
         if shared:
             self._group_calls[shared] = call
-            if shared in self._abandoned:
-                self._stop(call, self._abandoned[shared])
+            self._arrived[shared] = None
+            if len(self._arrived) > _REMEMBERED:
+                del self._arrived[next(iter(self._arrived))]
+            if shared in self._overtaken:
+                self._stop(call, self._overtaken.pop(shared))
         try:
             if number > caller.turn:
                 caller.waiting[number] = self._loop.create_future()
@@ -139,7 +144,7 @@ class CallRunner:
             del caller.calls[number]
             if call.cancelled:
                 call.cancel_operations()
-            if call.cancelled or shared in self._abandoned:
+            if call.cancelled or call.is_abandoned:
                 call.end_receiving()
             while self.is_leaving:
                 await asyncio.sleep(3600)
@@ -171,7 +176,7 @@ class CallRunner:
         Whether it runs here, has ended or is yet to come, it must leave nothing for its retry.
         This runs on any thread, and may be repeated.
         """
-        self._abandoned[shared] = error
+        self._overtaken[shared] = error
         if call := self._group_calls.get(shared):
             self._stop(call, error)
         on_loop(self._loop, self._abandon_on_loop, shared)
@@ -187,6 +192,7 @@ class CallRunner:
                     call.interrupt(error, group_only=group_only)
 
     def _stop(self, call: Call, error: RaymeshError | None) -> None:
+        call.is_abandoned = True
         if error is None:
             call.cancel()
         else:
@@ -198,8 +204,10 @@ class CallRunner:
             if call.cancelled:
                 self._cancel_task(call)
             call.end_receiving()
-        if len(self._abandoned) > _REMEMBERED:
-            del self._abandoned[next(iter(self._abandoned.copy()))]
+        if shared in self._arrived:  # Once raised, the error holds the frames of the user's code.
+            self._overtaken.pop(shared, None)
+        elif len(self._overtaken) > _REMEMBERED:
+            del self._overtaken[next(iter(self._overtaken.copy()))]
 
     def _cancel_on_loop(self, caller_id: str, number: int) -> None:
         caller = self._callers[caller_id]

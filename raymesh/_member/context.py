@@ -142,7 +142,8 @@ class Context:
         )
         if together:  # The other ranks depend on it, whether or not this one still does.
             return fetching
-        return ReceiveHandle(self._state.receives, fetching, (key,), None, fills=True)
+        receives, call = self._state.receives, current_call()
+        return ReceiveHandle(receives, fetching, (key,), call, fills=True, consumes=False)
 
     def unpublish(self, key: str) -> Future[None]:
         """Free the key everywhere, once its readers are done."""
@@ -155,7 +156,10 @@ class Context:
         Without `copy`, the value itself is offered, and is read until then.
         """
         _fork.refuse_in_child(self._depth)
-        return interruptible(False, self._state.queues.put, queue, value, copy, _group_call())
+        put, attempt, call = self._state.queues.put, self._state.attempt, current_call()
+        if attempt is not None and attempt.running and call is not None and copy is True:
+            return attempt.puts.follow(put(queue, value), call)
+        return interruptible(False, put, queue, value, copy, _group_call())
 
     def take(self, queue: str, *, into: Any = None) -> Future[Any]:
         """Get the queue's oldest value, from whichever member, filling the tensors of `into`."""
@@ -213,7 +217,9 @@ class Context:
         A sharded state is merged over the ranks, and any other is rank 0's. Without `wait`, it
         returns after a local snapshot, unless the group resizes.
         """
-        self._running("commit").commits.commit(state, metrics, wait)
+        attempt = self._running("commit")
+        attempt.puts.on_commit()  # First, since the commit may become safe even if this raises.
+        attempt.commits.commit(state, metrics, wait)
 
     def restore(self, *, into: Any = None, partial: bool = False) -> Any:
         """The last safe commit, filling the tensors and pieces of `into`, or else `None`.

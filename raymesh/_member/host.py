@@ -27,6 +27,7 @@ from raymesh._member.failure import failure_of
 from raymesh._member.item_batch import ItemBatch
 from raymesh._member.publishing import DirectoryClient
 from raymesh._member.state import MemberState
+from raymesh._member.threads import follow_calls_into_threads
 from raymesh._member.traffic import report_traffic
 from raymesh._messages import Failure
 from raymesh._messages.api import CoordinatorApi, MemberApi
@@ -87,6 +88,7 @@ class MemberHost:
         forbid_blocking()
         keep_ray_from_children()
         _outlive_exits()
+        follow_calls_into_threads()
         self._until_unpickled.enter_context(collector_paused())
         for backend in backends:
             register(backend)

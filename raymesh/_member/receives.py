@@ -25,7 +25,8 @@ from raymesh._future import (
     remove_done_callback,
     set_unattended,
 )
-from raymesh._member.call import Call
+from raymesh._member.call import Call, current_call
+from raymesh.transport._facade import Endpoint
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -40,10 +41,11 @@ _collecting: int | None = None
 class Receives:
     """A member's handles. A *line* names one order of values: a source and a tag, or a queue."""
 
-    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, endpoint: Endpoint) -> None:
         self.takes: dict[Future[Any], None] = {}
         """The takes without `into` whose results the user may still ask for."""
-        self._loop = loop
+        self._endpoint = endpoint
+        self._loop = endpoint.loop
         self._lock = threading.RLock()
         self._timed_out: dict[Hashable, set[Future[Any]]] = {}
         self._gates: dict[Hashable, Future[None]] = {}
@@ -67,6 +69,7 @@ class Receives:
 
     def open_gate(self, line: Hashable) -> None:
         if self._gates:
+            self._end_dropped()
             with self._lock:
                 gate = self._gates.pop(line, None)
             if gate is not None:
@@ -100,6 +103,19 @@ class Receives:
             timed_out = [operation for line in self._timed_out.values() for operation in line]
         for operation in [*timed_out, *self.takes.copy()]:
             abandon(operation)
+
+    def arrival(self, operation: Future[Any], call: Call) -> Future[None]:
+        """What `call` waits on for an earlier call's operation, which must outlast its failure."""
+        arrival: Future[None] = Future()
+
+        def on_end(_: object) -> None:
+            if not self._endpoint.is_abandoned(call.shared):  # Or the value may be its retry's.
+                finish(arrival, None)
+
+        call.watch(False, arrival)
+        operation.add_done_callback(on_end)
+        arrival.add_done_callback(lambda _: remove_done_callback(operation, on_end))
+        return arrival
 
     def catch_up(self) -> None:
         """Let the loop deliver what has arrived, so that even a time-out of 0 gets somewhere."""
@@ -147,14 +163,16 @@ class ReceiveHandle(Future[T]):
         call: Call | None,
         *,
         fills: bool,
+        consumes: bool = True,
     ) -> None:
+        """One that `consumes` a value ends as soon as its call's code has been left by an error."""
         self._receives = receives
         self._operation = operation
         self._line = line
         self._call = call
         self._fills = fills
         self._depth = _fork.depth
-        if call is not None:
+        if call is not None and consumes:
             call.receiving[operation] = None
         if type(line) is str and not fills:
             receives.takes[operation] = None
@@ -174,6 +192,8 @@ class ReceiveHandle(Future[T]):
     def cancel(self) -> bool:
         if is_cancelled := self._operation.cancel():
             self._note_asked()
+        elif not self._fills:  # Its value has come, but the user doesn't want it.
+            self._give_up()
         return is_cancelled
 
     def cancelled(self) -> bool:
@@ -182,7 +202,9 @@ class ReceiveHandle(Future[T]):
     def done(self) -> bool:
         self._receives.open_gate(self._line)
         is_done = self._operation.done()
-        if is_done and self._fills:  # The user may read `into` now, and never ask for the result.
+        if not is_done:  # Polling and then dropping it is a time-out of the user's own.
+            self._give_up()
+        elif self._fills:  # The user may read `into` now, and never ask for the result.
             keep_result(self._operation)
             self._note_asked()
         return is_done
@@ -192,6 +214,9 @@ class ReceiveHandle(Future[T]):
         self._notify(callback)
 
     def __await__(self) -> Generator[Any, None, T]:
+        if (arrival := self._arrival()) is not None:
+            self._receives.open_gate(self._line)
+            return self._await_after(arrival)
         self._begin_await()
         return self._operation.__await__()
 
@@ -213,7 +238,7 @@ class ReceiveHandle(Future[T]):
         if self._has_timed_out or operation in self._receives.takes:
             self._receives.takes.pop(operation, None)
             self._receives.drop(self._line, operation)
-        if call is not None:
+        if call is not None and operation in call.receiving:
             operation.add_done_callback(call.receiving.pop)
 
     def _notify(self, callback: Callable[[Future[T]], object]) -> None:
@@ -224,24 +249,50 @@ class ReceiveHandle(Future[T]):
         remove_done_callback(self._operation, _HandleCallback(callback, self))
 
     def _note_timeout(self) -> None:
-        if not self._is_asked:
+        self._give_up()
+        set_unattended(self._operation, self._has_timed_out)
+
+    def _give_up(self) -> None:
+        if not (self._is_asked or self._has_timed_out):
             self._has_timed_out = True
-            set_unattended(self._operation, True)
             self._receives.note_timeout(self._line, self._operation)
 
+    def _arrival(self) -> Future[None] | None:
+        """Only in another call than the one that made the operation."""
+        call = current_call()
+        if call is self._call or call is None or self._is_asked:
+            return None
+        return self._receives.arrival(self._operation, call)
+
+    def _await_after(self, arrival: Future[None]) -> Generator[Any, None, T]:
+        try:
+            yield from arrival.__await__()
+        except asyncio.CancelledError:
+            call = current_call()
+            if not (call and call.cancelled):
+                abandon(self._operation)
+            raise
+        self._begin_await()
+        return (yield from self._operation.__await__())
+
     def _ask(self, wait: Callable[[float | None], R], timeout: float | None) -> R:
+        arrival = self._arrival()
         try:
             self._receives.open_gate(self._line)
             set_unattended(self._operation, False)
             try:
+                if arrival is not None:
+                    arrival.result(timeout)
                 return wait(timeout)
             except TimeoutError:
                 self._receives.catch_up()
-                if not self._operation.done():
+                if not (arrival or self._operation).done():
                     self._note_timeout()
                     raise
             return wait(None)
         finally:
+            if arrival is not None:
+                arrival.cancel()
             if is_retrieved(self._operation):
                 self._note_asked()
             del self

@@ -8,7 +8,7 @@ from typing import Any
 from raymesh import _fork
 from raymesh._future import Future, fail, finish
 from raymesh._log import Log
-from raymesh._member.call import interruptible
+from raymesh._member.call import current_call, interruptible
 from raymesh._member.position import Position
 from raymesh._messages import RendezvousArrival
 from raymesh._messages.api import CoordinatorApi
@@ -44,8 +44,10 @@ class RendezvousClient:
 
     def _arrive(self, purpose: str, value: Any, wants_port: bool) -> Future[list[Any]]:
         ticket, me = secrets.token_hex(8), self._position()
+        call = current_call()
+        place = me.generation, me.rank, me.size
         arrival = RendezvousArrival(
-            self._member, ticket, purpose, me.generation, me.rank, me.size, value, wants_port
+            self._member, ticket, purpose, *place, value, wants_port, call.shared if call else ""
         )
         future: Future[list[Any]] = Future(f"all {me.size} ranks to reach {purpose}", self._log)
 

@@ -26,7 +26,7 @@ class MemberState:
         self.endpoint = endpoint
         self.publishing = publishing
         self.calls = CallCounter()
-        self.receives = Receives(endpoint.loop)
+        self.receives = Receives(endpoint)
         self.queues = QueueService(endpoint, lambda: coordinator.ask(CoordinatorApi.queue_address))
         self.collectives = collectives
         self.attempt: Attempt | None = None

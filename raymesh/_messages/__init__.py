@@ -221,6 +221,12 @@ class RendezvousArrival:
     size: int
     value: Any
     wants_port: bool
+    call: str = ""
+    """The group call that it is made in. The arrivals of a failed one must not meet its retry's."""
+
+    @property
+    def gathering(self) -> tuple[int, str, str]:
+        return self.generation, self.call, self.purpose
 
 
 # Between the coordinator and an agent

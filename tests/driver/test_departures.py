@@ -1,5 +1,7 @@
 """A member that ends as planned takes no value with it."""
 
+import os
+
 import numpy
 import pytest
 from waiting import WAIT, until
@@ -56,3 +58,21 @@ def test_a_shrink_leaves_the_leavers_puts_in_the_queue(mesh, taker, refreshes):
             until(lambda: has_size(1))
         with rival.result(WAIT):
             assert taker.call("collect", "rollouts", 4).result(WAIT) == offered(2)
+
+
+def test_a_run_that_goes_back_keeps_the_puts_before_its_commit_and_no_others(mesh, taker):
+    def work():
+        me = raymesh.context()
+        if me.restore() is None:
+            before = me.put("steps", numpy.full(1, 1))
+            me.commit("state")
+            if me.generation == 0:
+                me.put("steps", numpy.full(1, -1))
+                me.barrier().result()
+                before.result() if me.rank == 0 else os._exit(1)
+        if me.rank == 0:
+            me.put("steps", numpy.full(1, 2))
+
+    mesh.run(work, scale=2).result(WAIT)
+    assert taker.call("collect", "steps", 2).result(WAIT) == [(1, 1), (2, 1)]
+    until(lambda: not mesh.status().result(WAIT).queues)

@@ -2,6 +2,10 @@
 
 import asyncio
 import contextlib
+import gc
+import threading
+import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy
 import pytest
@@ -135,3 +139,85 @@ def test_a_fetch_that_timed_out_and_was_dropped_writes_nothing_later(group):
         return into.sum(), fetched.sum()
 
     assert group[0].call(poll).result(WAIT) == (0, 4)
+
+
+@pytest.mark.parametrize("way", ["pool", "thread"])
+def test_what_a_failed_call_has_sent_from_another_thread_goes_too(group, way):
+    def step(worker, number):
+        me = raymesh.context()
+
+        def send():
+            for tag in ("value", "sent"):
+                me.send(number, 1, tag=tag).result()
+
+        if me.rank == 0 and way == "pool":
+            worker.pool = getattr(worker, "pool", None) or ThreadPoolExecutor(1)
+            worker.pool.submit(send).result()
+        elif me.rank == 0:
+            (thread := threading.Thread(target=send)).start()
+            thread.join()
+        elif me.rank == 1:
+            me.recv(0, tag="sent").result()
+            return me.recv(0, tag="value").result() if number != 1 else 1 / 0
+
+    results = [group.call(step, number) for number in range(3)]
+    assert results[1].exception(WAIT) and results[2].result(WAIT)[1] == 2
+
+
+@pytest.mark.parametrize("failing", [0, 1], ids=["the sender", "the receiver"])
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_recv_that_an_earlier_call_posted_gets_the_retrys_message(group, failing, is_async):
+    def begin(worker, number, fails):
+        me = raymesh.context()
+        if me.rank == 0 and not (fails and failing == 0):
+            me.send(number, 1, tag="ahead")
+        if me.rank == 0 and fails:
+            me.send(None, 1, tag="sent")
+        if fails and me.rank == failing:
+            return me.recv(0, tag="sent") if me.rank else me.recv(1, tag="waiting")
+        if me.rank == 1 and fails:
+            me.send(None, 0, tag="waiting")
+        return worker.ahead if me.rank == 1 else None
+
+    def plain(worker, number, fails):
+        got = (future := begin(worker, number, fails)) and future.result()
+        return 1 / 0 if fails and raymesh.context().rank == failing else got
+
+    async def on_the_loop(worker, number, fails):
+        got = (future := begin(worker, number, fails)) and await future
+        return 1 / 0 if fails and raymesh.context().rank == failing else got
+
+    def post(worker):
+        worker.ahead = raymesh.context().recv(0, tag="ahead")
+
+    group[1].call(post).result(WAIT)
+    step = on_the_loop if is_async else plain
+    assert type(group.call(step, 1, True).exception(WAIT).cause) is ZeroDivisionError
+    assert group.call(step, 2, False).result(WAIT)[1] == 2
+
+
+def test_a_retrys_rendezvous_meets_no_rank_of_the_failed_call(group):
+    def meet(_, failing):
+        if raymesh.context().rank == failing:
+            raise ValueError
+        with raymesh.context().rendezvous() as addresses:
+            return addresses
+
+    for failing in list(range(3)) * 8:
+        failed = group.call(meet, failing)
+        first, *others = group.call(meet, None).result(WAIT)
+        assert others == [first, first] and failed.exception(WAIT)
+
+
+def test_a_failed_calls_frames_are_not_kept(group):
+    def wait(worker):
+        me, value = raymesh.context(), numpy.ones(4)
+        worker.seen = weakref.ref(value)
+        return me.recv(0, tag="never").result() if me.rank else 1 / 0
+
+    def is_freed(worker):
+        gc.collect()
+        return worker.seen() is None
+
+    assert group.call(wait).exception(WAIT)
+    until(lambda: all(group.call(is_freed).result(WAIT)))

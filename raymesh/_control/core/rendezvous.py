@@ -35,7 +35,7 @@ def arrive(
     if lease.returned and lease.returned[0] == arrival.generation:
         raise returned_error(lease.returned[1], f"reach {arrival.purpose}")
     member.had_rendezvous = True
-    name = arrival.generation, arrival.purpose
+    name = arrival.gathering
     if name in lease.rendezvous and (
         twice := lease.rendezvous[name].participants.get(arrival.rank)
     ):
@@ -59,7 +59,7 @@ def withdraw(state: CoordinatorState, ticket: str) -> None:
 def abort(
     state: CoordinatorState, lease: Lease, error: RaymeshError, before: float = math.inf
 ) -> None:
-    for (generation, _), gathering in list(lease.rendezvous.items()):
+    for (generation, *_), gathering in list(lease.rendezvous.items()):
         for participant in list(gathering.participants.values()) if generation < before else ():
             _fail(state, participant, error)
 
@@ -123,7 +123,7 @@ def _ready(state: CoordinatorState, participant: Participant) -> None:
     gathering.ready += 1
     if gathering.ready < arrival.size:
         return
-    del participant.member.block.lease.rendezvous[arrival.generation, arrival.purpose]
+    del participant.member.block.lease.rendezvous[arrival.gathering]
     gathering.releasing = 1
     for each in gathering.participants.values():
         each.stage = "releasing"
@@ -158,7 +158,7 @@ def _fail(state: CoordinatorState, participant: Participant, error: RaymeshError
     participant.member.node.port_waits.pop(arrival.ticket, None)
     del gathering.participants[arrival.rank]
     if not gathering.participants:
-        del participant.member.block.lease.rendezvous[arrival.generation, arrival.purpose]
+        del participant.member.block.lease.rendezvous[arrival.gathering]
     _end(state, participant, error)
 
 

@@ -136,7 +136,7 @@ class Lease(Timed):
     """The current generation's first."""
     returned: tuple[int, Address] | None = None
     """The latest generation in which a rank's part of a run has ended, and that rank."""
-    rendezvous: dict[tuple[int, str], "Gathering"] = field(default_factory=dict)
+    rendezvous: dict[tuple[int, str, str], "Gathering"] = field(default_factory=dict)
 
     started_at: float | None = None
     considered_at: float = 0.0

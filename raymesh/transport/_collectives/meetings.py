@@ -65,6 +65,8 @@ class CollectiveTable:
             return
         collective.error = abandon.error
         if len(collective.arrivals) < collective.size:
+            for rank, arrive in collective.arrivals.items():
+                collective.arrivals[rank] = arrive._replace(part=None)
             self._failed[abandon.id] = collective
             if len(self._failed) > _REMEMBERED:
                 del self._failed[next(iter(self._failed))]

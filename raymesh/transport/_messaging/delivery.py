@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import functools
-from collections.abc import Callable
-from typing import Any
+import weakref
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
 
 from raymesh._event_loop import on_loop
-from raymesh._future import fail, is_unattended, try_to_deliver
+from raymesh._future import Future, fail, is_unattended, reopen, try_to_deliver
 from raymesh.errors import ConfigError
 from raymesh.transport._interface import MAPPED_AS
 from raymesh.transport._memory.devices import wait_for_events
@@ -36,6 +37,17 @@ from raymesh.transport._values.staging import copy, copy_yielding
 _UNLOCKED = contextlib.nullcontext()
 
 
+class _Prefetch(NamedTuple):
+    """A receive that got the message of another group call than its own, such as the next one."""
+
+    sent_in: str
+    peer: Peer
+    tag: Hashable
+    into: PackedValue | None
+    generation: int | None
+    call: str
+
+
 class Delivery:
     """It is given the inbox's ways to file a message, to remove one, and to release its sender."""
 
@@ -53,6 +65,8 @@ class Delivery:
         self._remove = remove
         self._release_sender = release_sender
         self._loop = asyncio.get_running_loop()
+        self._prefetched: weakref.WeakKeyDictionary[Future[Any], _Prefetch]
+        self._prefetched = weakref.WeakKeyDictionary()
 
     def try_at_once(
         self,
@@ -66,6 +80,14 @@ class Delivery:
             if (value := open_at_once(message.head, data, recv)) is NOT_SIMPLE:
                 return False
             return self._hand_over(message, recv, value, recv.into, consume)
+
+    def take_back(self, call: str) -> Iterator[tuple[Peer, Hashable, PendingRecv]]:
+        """Reopens the receives that have that call's messages but weren't asked, newest first."""
+        for outcome, prefetch in reversed(list(self._prefetched.items())):
+            if prefetch.sent_in == call and reopen(outcome):
+                del self._prefetched[outcome]
+                recv = PendingRecv(outcome, prefetch.into, prefetch.generation, prefetch.call)
+                yield prefetch.peer, prefetch.tag, recv
 
     def deliver_now(self, message: Incoming, recv: PendingRecv) -> None:
         try:
@@ -108,6 +130,10 @@ class Delivery:
             source = unconsumed(message, packed, self._local.host.device_type)
             packed = source.held
         undo = functools.partial(self._put_back, source, packed)
+        if message.call not in ("", recv.call) and not recv.is_promised:
+            terms = recv.into, recv.generation, recv.call
+            prefetch = _Prefetch(message.call, message.peer, message.tag, *terms)
+            self._prefetched[recv.outcome] = prefetch
         is_delivered = try_to_deliver(recv.outcome, value, undo, consume)
         if is_delivered:
             message.data = message.held = None

@@ -174,7 +174,12 @@ class Inbox:
         self._abandoned[call] = None
         if len(self._abandoned) > _REMEMBERED_CALLS:
             del self._abandoned[next(iter(self._abandoned))]
+        reopened = list(self._delivery.take_back(call))
+        for peer, tag, recv in reopened:
+            self._queue(peer, tag).recvs.appendleft(recv)
         self._drop_stale()
+        for peer, tag, _ in reopened:
+            self._match(peer, tag)
 
     def is_abandoned(self, call: str) -> bool:
         return call in self._abandoned

@@ -105,8 +105,8 @@ class Taker:
         self._claims: dict[PutClaim, _Turn] = {}
         self._polled: dict[str, float] = {}
         """Maps each queue that this member polls to when a take of it was last cancelled."""
-        self._paused: dict[str, _Turn] = {}
-        """By queue, the turn that waits for its next take."""
+        self._paused: dict[str, list[_Turn]] = {}
+        """By queue, the turns that wait for a next take."""
         self._is_closed = False
 
     def start(self, take: PendingTake, after: Future[None]) -> None:
@@ -134,7 +134,10 @@ class Taker:
             self._claims[claim] = turn
             self._endpoint.open_tag(claim)
             peer.post(claim)
-            self._receive(turn)
+            if turn.take is None:
+                self._give_to_later_take(turn)
+            else:
+                self._receive(turn)
 
     def on_contested(self, contested: Contested) -> None:
         if turn := self.turns.get(contested.take):
@@ -160,10 +163,9 @@ class Taker:
     def _begin(self, take: PendingTake) -> None:
         if self._is_closed:
             return
-        if turn := self._paused.pop(take.queue, None):
-            assert turn.expiry is not None
-            turn.expiry.cancel()
-            turn.was_continued = True
+        if paused := self._paused.get(take.queue):
+            turn = min(paused, key=lambda each: (each.claim is None, each.order, each.number))
+            self._resume(turn)
         else:
             turn = _Turn(take.queue, next(self._numbers), may_go_on=take.queue in self._polled)
             self.turns[turn.number] = turn
@@ -241,15 +243,45 @@ class Taker:
         turn.take = None
         if not take.outcome.cancelled():
             self._end(turn)
-        elif turn.may_go_on and self._is_only_turn(turn):
-            self._pause(turn)
-        else:
-            if turn.claim is not None:
-                self._note_missed(turn.queue)
-            self._end(turn)
+        elif turn.claim is None or not self._give_to_later_take(turn):
+            self._pause_or_end(turn)
 
-    def _is_only_turn(self, turn: _Turn) -> bool:
-        return all(each is turn or each.queue != turn.queue for each in self.turns.values())
+    def _give_to_later_take(self, turn: _Turn) -> bool:
+        """A take that has begun since gets this turn's value, which is older than its own."""
+        later = (
+            each
+            for each in self.turns.values()
+            if each.take is not None and each.queue == turn.queue and not each.take.is_ending
+            if each.claim is None or each.order > turn.order
+        )
+        if (other := next(later, None)) is None:
+            return False
+        take, other.take = other.take, None
+        assert take is not None
+        if take.receiving is not None:
+            take.receiving.cancel()
+        self._resume(turn)
+        turn.take = take
+        take.turn = turn
+        self._pause_or_end(other)
+        self._receive(turn)
+        return True
+
+    def _pause_or_end(self, turn: _Turn) -> None:
+        if turn.may_go_on:
+            return self._pause(turn)
+        if turn.claim is not None:
+            self._note_missed(turn.queue)
+        self._end(turn)
+
+    def _resume(self, turn: _Turn) -> None:
+        turn.was_continued = True
+        if turn.expiry is not None:
+            turn.expiry.cancel()
+            turn.expiry = None
+            self._paused[turn.queue].remove(turn)
+            if not self._paused[turn.queue]:
+                del self._paused[turn.queue]
 
     def _pause(self, turn: _Turn) -> None:
         def expire() -> None:
@@ -259,7 +291,7 @@ class Taker:
         now = time.monotonic()
         seconds = min(2 * (now - self._polled.get(turn.queue, now)) + 1, _LONGEST_PAUSE)
         self._polled[turn.queue] = now
-        self._paused[turn.queue] = turn
+        self._paused.setdefault(turn.queue, []).append(turn)
         turn.expiry = self._endpoint.loop.call_later(seconds, expire)
 
     def _note_missed(self, queue: str) -> None:
@@ -290,9 +322,7 @@ class Taker:
     ) -> None:
         if self.turns.pop(turn.number, None) is None:
             return
-        if turn.expiry is not None and self._paused.get(turn.queue) is turn:
-            turn.expiry.cancel()
-            del self._paused[turn.queue]
+        self._resume(turn)
         self._close_claim(turn, is_taken=is_taken, error=error)
         self._tell(Dequeue(turn.number, is_taken or error is not None))
         turn.take = None

@@ -29,7 +29,8 @@ class Line:
                 endpoint=self.endpoint,
                 roster=roster,
                 queues=service,
-                receives=Receives(self.endpoint.loop),
+                receives=Receives(self.endpoint),
+                attempt=None,
             )
         )
 
@@ -119,6 +120,23 @@ def test_a_value_is_freed_as_soon_as_its_receiver_drops_it(line, size):
     line.give(1, size)
     value = weakref.ref(line.ask().result(WAIT))
     until(lambda: value() is None)
+
+
+@FILLING
+def test_one_that_was_polled_with_done_and_dropped_gets_nothing(line, filling):
+    into = block(0, 8)
+    assert not line.ask(into if filling else None).done()
+    line.give(1)
+    assert line.next(1) == [1] and not into.any()
+
+
+def test_one_that_was_cancelled_too_late_and_dropped_gives_its_value_back(line):
+    future = line.ask()
+    line.give(1)
+    until(future._operation.done)
+    assert not future.cancel()
+    del future
+    assert line.next(1) == [1]
 
 
 def test_one_that_only_a_collection_frees_gives_its_value_back(line):

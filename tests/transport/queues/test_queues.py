@@ -302,6 +302,21 @@ def test_takes_that_are_cancelled_faster_than_a_value_travels_get_it(queues, mon
     assert take.result(0).min() == 7 and put.result(WAIT) is None
 
 
+def test_a_take_that_began_before_the_last_was_cancelled_gets_that_ones_value(queues, monkeypatch):
+    permits, begun = slow_transport(monkeypatch)
+    producer, taker = queues.member(), queues.member()
+    for fill in (1, 2):
+        producer.put("q", block(fill), False)
+    first = taker.take("q")
+    until(lambda: begun)
+    second = taker.take("q")
+    until(lambda: len(taker._taker._claims) == 2)
+    assert first.cancel()
+    on_its_loop(taker._endpoint, lambda: None)
+    permits.release(10)
+    assert [second.result(WAIT).max(), taker.take("q").result(WAIT).max()] == [1, 2]
+
+
 def test_a_value_that_waits_for_a_polling_member_goes_to_one_that_waits_for_it(queues, monkeypatch):
     permits, begun = slow_transport(monkeypatch)
     producer, polling, waiting = (queues.member() for _ in range(3))
@@ -310,7 +325,7 @@ def test_a_value_that_waits_for_a_polling_member_goes_to_one_that_waits_for_it(q
         take = polling.take("q")
         until(lambda count=count: len(begun) == count)
         assert take.cancel()
-    on_its_loop(polling._endpoint, lambda: polling._taker._paused["q"].expiry.cancel())
+    on_its_loop(polling._endpoint, lambda: polling._taker._paused["q"][0].expiry.cancel())
     permits.release(10)
     assert not put.done() and waiting.take("q").result(WAIT).min() == 7
     queues.waiting(0, 0)
