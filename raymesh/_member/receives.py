@@ -48,6 +48,8 @@ class Receives:
         self._loop = endpoint.loop
         self._lock = threading.RLock()
         self._timed_out: dict[Hashable, set[Future[Any]]] = {}
+        self._unwanted: set[Future[Any]] = set()
+        """Those that were cancelled just after their values had come."""
         self._gates: dict[Hashable, Future[None]] = {}
         self._dropped: deque[tuple[Hashable, Future[Any]]] = deque()
 
@@ -60,6 +62,9 @@ class Receives:
         """
         if not self._timed_out:
             return None
+        with self._lock:
+            unwanted = self._unwanted & self._timed_out.get(line, set())
+        self._dropped.extend((line, operation) for operation in unwanted)
         self._end_dropped()
         with self._lock:
             if line in self._timed_out and line not in self._gates:
@@ -79,9 +84,15 @@ class Receives:
         with self._lock:
             self._timed_out.setdefault(line, set()).add(operation)
 
+    def note_unwanted(self, operation: Future[Any]) -> None:
+        """Its value goes back as soon as a later operation could overtake it."""
+        with self._lock:
+            self._unwanted.add(operation)
+
     def forget(self, line: Hashable, operation: Future[Any]) -> None:
         """The operation can no longer give a value back."""
         with self._lock:
+            self._unwanted.discard(operation)
             self._timed_out.get(line, set()).discard(operation)
             if self._timed_out.get(line):
                 return
@@ -154,6 +165,7 @@ class ReceiveHandle(Future[T]):
 
     _has_timed_out = False
     _is_asked = False
+    _is_seen_done = False
 
     def __init__(
         self,
@@ -192,8 +204,10 @@ class ReceiveHandle(Future[T]):
     def cancel(self) -> bool:
         if is_cancelled := self._operation.cancel():
             self._note_asked()
-        elif not self._fills:  # Its value has come, but the user doesn't want it.
+        elif not (self._fills or self._is_asked):
             self._give_up()
+            if not self._is_seen_done:
+                self._receives.note_unwanted(self._operation)
         return is_cancelled
 
     def cancelled(self) -> bool:
@@ -201,7 +215,7 @@ class ReceiveHandle(Future[T]):
 
     def done(self) -> bool:
         self._receives.open_gate(self._line)
-        is_done = self._operation.done()
+        is_done = self._is_seen_done = self._operation.done()
         if not is_done:  # Polling and then dropping it is a time-out of the user's own.
             self._give_up()
         elif self._fills:  # The user may read `into` now, and never ask for the result.

@@ -130,13 +130,13 @@ def test_one_that_was_polled_with_done_and_dropped_gets_nothing(line, filling):
     assert line.next(1) == [1] and not into.any()
 
 
-def test_one_that_was_cancelled_too_late_and_dropped_gives_its_value_back(line):
+def test_one_that_was_cancelled_too_late_and_never_asked_gives_its_value_back(line):
     future = line.ask()
     line.give(1)
     until(future._operation.done)
     assert not future.cancel()
-    del future
-    assert line.next(1) == [1]
+    line.give(2)
+    assert line.next(2) == [1, 2] and future.cancelled()
 
 
 def test_one_that_only_a_collection_frees_gives_its_value_back(line):
