@@ -106,7 +106,14 @@ def current_group_call() -> Call | None:
 
 def interruptible(in_group: bool, start: Callable[..., Future[T]], *args: Any) -> Future[T]:
     """Start an operation that ends when the running call is interrupted or cancelled."""
-    if (call := current_call()) is None:
+    return start_in(current_call(), in_group, start, args)
+
+
+def start_in(
+    call: Call | None, in_group: bool, start: Callable[..., Future[T]], args: tuple[Any, ...]
+) -> Future[T]:
+    """The same for a caller that has looked the running call up already."""
+    if call is None:
         return start(*args)
     # Not even started, since it might meet the calls of a later generation.
     future: Future[T] = Future() if in_group and call.group_error else start(*args)

@@ -10,7 +10,7 @@ from raymesh import _fork
 from raymesh._accelerators import torch_device
 from raymesh._future import Future
 from raymesh._member.attempt import Attempt
-from raymesh._member.call import block_on, current_call, fail_with_call, interruptible
+from raymesh._member.call import block_on, current_call, fail_with_call, interruptible, start_in
 from raymesh._member.handle import Member, address_of
 from raymesh._member.publishing import Published
 from raymesh._member.receives import ReceiveHandle
@@ -91,18 +91,19 @@ class Context:
     ) -> Future[None]:
         """Send any picklable value. A large one is read in place until this has completed."""
         address, generation = self._resolve(to)
-        in_group = address.group == self._group
-        message = value, address, tag, transport, generation, _group_call()
-        return interruptible(in_group, self._endpoint.send, *message)
+        call = current_call()
+        message = value, address, tag, transport, generation, call.shared if call else ""
+        return start_in(call, address.group == self._group, self._endpoint.send, message)
 
     def recv(self, source: int | Member, *, tag: int | str = 0, into: Any = None) -> Future[Any]:
         """Receive the next value with this source and tag, filling the tensors of `into`."""
         address, generation = self._resolve(source)
         call, receives = current_call(), self._state.receives
-        line = address.id, (tag if type(tag) is int else plain_tag(tag))
-        terms = generation, _group_call(), receives.gate(line)
-        in_group = address.group == self._group
-        receiving = interruptible(in_group, self._endpoint.recv, address, tag, into, *terms)
+        tag = tag if type(tag) is int else plain_tag(tag)
+        line = address.id, tag
+        gate = receives.gate(line) if receives.timed_out else None
+        terms = address, tag, into, generation, call.shared if call else "", gate
+        receiving = start_in(call, address.group == self._group, self._endpoint.recv, terms)
         return ReceiveHandle(receives, receiving, line, call, fills=into is not None)
 
     def publish(

@@ -25,7 +25,7 @@ from raymesh._future import (
     remove_done_callback,
     set_unattended,
 )
-from raymesh._member.call import Call, current_call
+from raymesh._member.call import Call, current, current_call
 from raymesh.transport._facade import Endpoint
 
 T = TypeVar("T")
@@ -42,12 +42,12 @@ class Receives:
     """A member's handles. A *line* names one order of values: a source and a tag, or a queue."""
 
     def __init__(self, endpoint: Endpoint) -> None:
-        self.takes: dict[Future[Any], None] = {}
+        self.takes: dict[Future[Any], bool] = {}
         """The takes without `into` whose results the user may still ask for."""
         self._endpoint = endpoint
         self._loop = endpoint.loop
         self._lock = threading.RLock()
-        self._timed_out: dict[Hashable, set[Future[Any]]] = {}
+        self.timed_out: dict[Hashable, set[Future[Any]]] = {}
         self._unwanted: set[Future[Any]] = set()
         """Those that were cancelled just after their values had come."""
         self._gates: dict[Hashable, Future[None]] = {}
@@ -60,14 +60,12 @@ class Receives:
         the last one has timed out and then got a value, that value must be back before the next
         one looks. So the next one begins when that future is dropped, or when it is used itself.
         """
-        if not self._timed_out:
-            return None
         with self._lock:
-            unwanted = self._unwanted & self._timed_out.get(line, set())
+            unwanted = self._unwanted & self.timed_out.get(line, set())
         self._dropped.extend((line, operation) for operation in unwanted)
         self._end_dropped()
         with self._lock:
-            if line in self._timed_out and line not in self._gates:
+            if line in self.timed_out and line not in self._gates:
                 gate = self._gates[line] = Future()
                 on_loop(self._loop, self._loop.call_later, _GATE_SECONDS, self._expire, line, gate)
             return self._gates.get(line)
@@ -82,7 +80,7 @@ class Receives:
 
     def note_timeout(self, line: Hashable, operation: Future[Any]) -> None:
         with self._lock:
-            self._timed_out.setdefault(line, set()).add(operation)
+            self.timed_out.setdefault(line, set()).add(operation)
 
     def note_unwanted(self, operation: Future[Any]) -> None:
         """Its value goes back as soon as a later operation could overtake it."""
@@ -93,10 +91,10 @@ class Receives:
         """The operation can no longer give a value back."""
         with self._lock:
             self._unwanted.discard(operation)
-            self._timed_out.get(line, set()).discard(operation)
-            if self._timed_out.get(line):
+            self.timed_out.get(line, set()).discard(operation)
+            if self.timed_out.get(line):
                 return
-            self._timed_out.pop(line, None)
+            self.timed_out.pop(line, None)
         self.open_gate(line)
 
     def drop(self, line: Hashable, operation: Future[Any]) -> None:
@@ -111,7 +109,7 @@ class Receives:
     def give_back_all(self) -> None:
         """The member is leaving, so nobody will ask for these values any more."""
         with self._lock:
-            timed_out = [operation for line in self._timed_out.values() for operation in line]
+            timed_out = [operation for line in self.timed_out.values() for operation in line]
         for operation in [*timed_out, *self.takes.copy()]:
             abandon(operation)
 
@@ -187,7 +185,7 @@ class ReceiveHandle(Future[T]):
         if call is not None and consumes:
             call.receiving[operation] = None
         if type(line) is str and not fills:
-            receives.takes[operation] = None
+            receives.takes[operation] = True
 
     def result(self, timeout: float | None = None) -> T:
         try:
@@ -228,14 +226,14 @@ class ReceiveHandle(Future[T]):
         self._notify(callback)
 
     def __await__(self) -> Generator[Any, None, T]:
-        if (arrival := self._arrival()) is not None:
-            self._receives.open_gate(self._line)
-            return self._await_after(arrival)
-        self._begin_await()
+        if self._receives.timed_out or current.get() is not self._call:
+            return self._await_with_care()
+        self._is_asked = True  # A cancelled `await` gives its value back by itself.
         return self._operation.__await__()
 
     def send(self, value: Any, /) -> Any:
-        self._begin_await()
+        self._receives.open_gate(self._line)
+        self._note_asked()
         return self._operation.send(value)
 
     def throw(self, error: Any, *details: Any) -> Any:
@@ -249,10 +247,14 @@ class ReceiveHandle(Future[T]):
             return
         operation, call = self._operation, self._call
         # A take without `into` has no use but its result, so it needs no time-out to end here.
-        if self._has_timed_out or operation in self._receives.takes:
-            self._receives.takes.pop(operation, None)
+        is_take = self._receives.takes.pop(operation, False)
+        if not self._is_asked and (self._has_timed_out or is_take):
             self._receives.drop(self._line, operation)
-        if call is not None and operation in call.receiving:
+        if call is None or operation not in call.receiving:
+            return
+        if is_retrieved(operation):
+            del call.receiving[operation]
+        else:
             operation.add_done_callback(call.receiving.pop)
 
     def _notify(self, callback: Callable[[Future[T]], object]) -> None:
@@ -278,15 +280,17 @@ class ReceiveHandle(Future[T]):
             return None
         return self._receives.arrival(self._operation, call)
 
-    def _await_after(self, arrival: Future[None]) -> Generator[Any, None, T]:
-        try:
-            yield from arrival.__await__()
-        except asyncio.CancelledError:
-            call = current_call()
-            if not (call and call.cancelled):
-                abandon(self._operation)
-            raise
-        self._begin_await()
+    def _await_with_care(self) -> Generator[Any, None, T]:
+        self._receives.open_gate(self._line)
+        if (arrival := self._arrival()) is not None:
+            try:
+                yield from arrival.__await__()
+            except asyncio.CancelledError:
+                call = current_call()
+                if not (call and call.cancelled):
+                    abandon(self._operation)
+                raise
+        self._note_asked()
         return (yield from self._operation.__await__())
 
     def _ask(self, wait: Callable[[float | None], R], timeout: float | None) -> R:
@@ -310,11 +314,6 @@ class ReceiveHandle(Future[T]):
             if is_retrieved(self._operation):
                 self._note_asked()
             del self
-
-    def _begin_await(self) -> None:
-        """A cancelled `await` gives its value back by itself."""
-        self._receives.open_gate(self._line)
-        self._note_asked()
 
     def _note_asked(self) -> None:
         self._is_asked = True

@@ -6,6 +6,7 @@ import mmap
 import operator
 import re
 import struct
+import weakref
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,6 +21,10 @@ _BYTES_HEADER = struct.Struct("Pnn")
 """What lies before the data of a `bytes` object: its type, its size, and -1 for a hash."""
 _OBJECT_STORE = re.compile(rb"/plasma\w{6} \(deleted\)$")
 
+_proved: dict[int, "weakref.ref[Any]"] = {}
+"""By id, the live storages that are known to be writable. Asking the kernel takes microseconds,
+and `numpy()` alone keeps a storage from being resized."""
+
 
 class _Mapping(NamedTuple):
     span: range
@@ -29,10 +34,16 @@ class _Mapping(NamedTuple):
 
 def are_writable(storages: list[Any]) -> bool:
     """Torch has no flag for it. A storage that can be resized is its own allocation, though."""
-    if all(map(_IS_RESIZABLE, storages)):
+    if all(map(_IS_RESIZABLE, storages)) or all(map(_proved.__contains__, map(id, storages))):
         return True
-    foreign = (each for each in storages if not each.resizable() and each.device.type == "cpu")
-    return all(_is_writable(each.data_ptr(), each.nbytes()) for each in foreign)
+    for storage in storages:
+        is_foreign = not storage.resizable() and storage.device.type == "cpu"
+        if id(storage) not in _proved:
+            if is_foreign and not _is_writable(storage.data_ptr(), storage.nbytes()):
+                return False
+            forget = functools.partial(_proved.pop, id(storage))
+            _proved[id(storage)] = weakref.ref(storage, forget)
+    return True
 
 
 def is_writable_array(array: Any) -> bool:

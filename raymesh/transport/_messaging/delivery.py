@@ -1,8 +1,8 @@
 """Moves a message's bytes to the receive that the inbox has matched it with, and back again."""
 
 import asyncio
-import contextlib
 import functools
+import pickle
 import weakref
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
@@ -11,14 +11,13 @@ from raymesh._event_loop import on_loop
 from raymesh._future import Future, fail, is_unattended, reopen, try_to_deliver
 from raymesh.errors import ConfigError
 from raymesh.transport._interface import MAPPED_AS
+from raymesh.transport._memory.buffers import scatter
 from raymesh.transport._memory.devices import wait_for_events
 from raymesh.transport._memory.write_guard import WriteGuard
 from raymesh.transport._messaging.frozen import map_frozen
 from raymesh.transport._messaging.incoming import (
-    NOT_SIMPLE,
     Incoming,
     PendingRecv,
-    open_at_once,
     sources_of,
     unconsumed,
 )
@@ -34,7 +33,8 @@ from raymesh.transport._values.packed import Head, PackedValue, allocate
 from raymesh.transport._values.pieces import RegionError
 from raymesh.transport._values.staging import copy, copy_yielding
 
-_UNLOCKED = contextlib.nullcontext()
+Origin = tuple[Peer, Hashable, int | None, str, int, Head]
+"""The first fields of an `Incoming`, which costs more to make."""
 
 
 class _Prefetch(NamedTuple):
@@ -70,16 +70,36 @@ class Delivery:
 
     def try_at_once(
         self,
-        message: Incoming,
+        origin: Origin,
         data: bytes | memoryview,
         recv: PendingRecv,
         consume: Callable[[], None],
     ) -> bool:
-        """For a pushed message that hasn't been filed. Returns whether it was delivered."""
-        with _UNLOCKED if recv.writing is None else recv.writing.lock:
-            if (value := open_at_once(message.head, data, recv)) is NOT_SIMPLE:
+        """The commonest deliveries of a push, at a fraction of the general path's cost.
+
+        The message must be of the receive's own group call, or of none.
+        """
+        _, _, _, call, _, head = origin
+        into = recv.into
+        outcome = recv.outcome
+        recv.sent_in = call
+        undo = functools.partial(self._put_back_pushed, origin, into)
+        if into is None or recv.writing is None:
+            if head[1] or outcome.done():
                 return False
-            return self._hand_over(message, recv, value, recv.into, consume)
+            try:
+                value = pickle.loads(head[0])
+            except (Exception, SystemExit):  # The general path reports it.
+                return False
+            return try_to_deliver(outcome, value, undo, consume)
+        if recv.busy or not into.is_simple or head != into.head or is_unattended(outcome):
+            return False
+        with recv.writing.lock:
+            if recv.writing.is_closed or not into.is_intact():
+                return False
+            scatter(memoryview(data), into.items)
+            into.mark_written()
+            return try_to_deliver(outcome, into.value, undo, consume)
 
     def take_back(self, call: str) -> Iterator[tuple[Peer, Hashable, PendingRecv]]:
         """Reopens the receives that have that call's messages but weren't asked, newest first."""
@@ -193,3 +213,6 @@ class Delivery:
     def _put_back(self, message: Incoming, packed: PackedValue | None, _value: Any) -> None:
         """Make a value that its receiver never saw a message again. Runs on any thread."""
         on_loop(self._loop, self._file, unconsumed(message, packed, self._local.host.device_type))
+
+    def _put_back_pushed(self, origin: Origin, into: PackedValue | None, value: Any) -> None:
+        self._put_back(Incoming(*origin), into, value)

@@ -92,16 +92,18 @@ class Inbox:
             peer.moved[transport] += nbytes
             self._local.received[transport] += nbytes
         queue = self._queue(peer, tag)
+        if queue.recvs and not queue.messages and generation in (None, self._generation):
+            recv = queue.recvs[0]
+            if call in (recv.call, "") and recv.call not in self._abandoned:
+
+                def consume() -> None:
+                    queue.recvs.popleft()
+                    give_credit(peer, cost)
+
+                origin = peer, tag, generation, call, peer.received, head
+                if self._delivery.try_at_once(origin, data, recv, consume):
+                    return
         message = Incoming(peer, tag, generation, call, peer.received, head, data, cost)
-        is_next = queue.recvs and not queue.messages and generation in (None, self._generation)
-        if is_next and call not in self._abandoned and queue.recvs[0].call not in self._abandoned:
-
-            def consume() -> None:
-                queue.recvs.popleft()
-                give_credit(peer, cost)
-
-            if self._delivery.try_at_once(message, data, queue.recvs[0], consume):
-                return
         self._file(message)
         if queue.messages:
             message.data = bytes(data)  # Out of the ring, which the sender may reuse.

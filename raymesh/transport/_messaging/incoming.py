@@ -1,23 +1,19 @@
 """A message at its receiver, and the receive that waits for one."""
 
 import asyncio
-import pickle
 import threading
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from raymesh._future import Future, before_end
-from raymesh.transport._memory.buffers import scatter
 from raymesh.transport._memory.devices import synchronize
 from raymesh.transport._memory.write_guard import WriteGuard
 from raymesh.transport._messaging.peer import Peer
 from raymesh.transport._messaging.protocol import Credit, HeadSizes, Terms
 from raymesh.transport._values.copies import items_in
-from raymesh.transport._values.packed import Head, PackedValue, allocate, read_manifest
+from raymesh.transport._values.packed import PackedValue, allocate, read_manifest
 from raymesh.transport._values.staging import Item, copy
-
-NOT_SIMPLE = object()
 
 
 @dataclass(eq=False, slots=True)
@@ -103,24 +99,6 @@ class PendingRecv:
 
     def has_ended(self) -> bool:
         return self.outcome.done() or (self.writing is not None and self.writing.is_closed)
-
-
-def open_at_once(head: Head, data: bytes | memoryview, recv: PendingRecv) -> Any:
-    """The two commonest deliveries, at a fraction of the general path's cost."""
-    into = recv.into
-    if recv.has_ended() or recv.busy:
-        return NOT_SIMPLE
-    if into is None:
-        if not head[1]:
-            try:
-                return pickle.loads(head[0])
-            except (Exception, SystemExit):  # The general path reports it.
-                return NOT_SIMPLE
-    elif into.is_simple and head == into.head and into.is_intact():
-        scatter(memoryview(data), into.items)
-        into.mark_written()
-        return into.value
-    return NOT_SIMPLE
 
 
 def unconsumed(message: Incoming, packed: PackedValue | None, device_type: str) -> Incoming:

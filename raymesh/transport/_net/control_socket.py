@@ -36,6 +36,7 @@ class ControlSocket:
         self._acknowledged = 0
         self._moved_at = time.monotonic()
         self._loop = asyncio.get_running_loop()
+        self._may_stop_watching = not isinstance(self._loop, asyncio.BaseEventLoop)
         self._loop.add_reader(connection.fileno(), self._on_readable)
 
     def send(self, data: bytes) -> Future[None]:
@@ -94,7 +95,7 @@ class ControlSocket:
 
     def _on_readable(self) -> None:
         """After a reset, uvloop calls this only once more, although data may precede the error."""
-        if self.read():
+        if self.read() and self._may_stop_watching:
             self._loop.call_soon(self._read_on)
 
     def _read_on(self) -> None:

@@ -104,12 +104,17 @@ class StagedWindow:
 
     events: Sequence[Any] = ()
     """Work on a device that must end before the buffers are used or let go."""
+    _views: Sequence[memoryview] = ()
+    """The items, where all are plain host memory and have stand-ins all the same."""
 
     def __init__(self, items: list[Any], device: str, *, pinned: bool, apart: bool = False) -> None:
         """With `apart`, every item gets a stand-in."""
         self.buffers = items
         self._stand_ins: list[tuple[Staged, Any]] = []
-        if device == "cpu" and not apart and Staged not in map(type, items):
+        if device == "cpu" and Staged not in map(type, items):
+            if apart:
+                self._views = items
+                self.buffers = _stand_ins_for(items)
             return
         if device != "cpu" or apart:
             wrap = _as_array if device == "cpu" else _as_tensor
@@ -136,7 +141,11 @@ class StagedWindow:
 
     def exchange(self, *, writing: bool) -> None:
         """Begin to fill the stand-ins from the items, or the items from them when `writing`."""
-        if self._stand_ins:
+        if self._views:
+            pairs = (self._views, self.buffers) if writing else (self.buffers, self._views)
+            for target, source in zip(*pairs, strict=True):
+                _copier.copy(target, source)
+        elif self._stand_ins:
             operands = [each for item, flat in self._stand_ins for each in (item.data, flat)]
             with queueing(operands) as devices:
                 try:
@@ -217,6 +226,14 @@ def _as_plain_numbers(data: Any) -> Any:
     if data.is_conj() or data.is_neg() or data.itemsize > 8:
         return data
     return data.view(getattr(torch, f"int{8 * data.itemsize}"))
+
+
+def _stand_ins_for(views: list[memoryview]) -> list[memoryview]:
+    import numpy
+
+    ends = list(itertools.accumulate(map(len, views)))
+    memory = numpy.empty(ends[-1], numpy.uint8).data
+    return list(map(memory.__getitem__, map(slice, [0, *ends], ends)))
 
 
 def _as_array(view: memoryview) -> Any:

@@ -13,7 +13,7 @@ from waiting import WAIT, until
 import raymesh
 from raymesh._member.call import Call, current
 from raymesh._member.receives import Receives
-from raymesh.transport._messaging import incoming
+from raymesh.transport._messaging import delivery
 
 
 class Line:
@@ -225,14 +225,14 @@ def test_a_services_message_that_comes_after_its_tag_was_closed_is_dropped(ends)
 
 
 def test_cancel_waits_for_a_pushed_message_that_is_being_written(ends, monkeypatch):
-    writing, resume, scatter = threading.Event(), threading.Event(), incoming.scatter
+    writing, resume, scatter = threading.Event(), threading.Event(), delivery.scatter
 
     def slow_scatter(*arguments):
         writing.set()
         resume.wait(WAIT)
         scatter(*arguments)
 
-    monkeypatch.setattr(incoming, "scatter", slow_scatter)
+    monkeypatch.setattr(delivery, "scatter", slow_scatter)
     receiving = ends.recv(into=(into := block(0, 100)))
     ends.route()
     ends.send(block(1, 100))
