@@ -42,7 +42,7 @@ async def _wait_for_departure(
     """Returns why some of its values are lost, if they are."""
     heir: Address | None = None
     limit = LOSS_TIMEOUT
-    while session.failure is None or session.is_shared:
+    while session.has_receivers:
         stage = None
         with anyio.move_on_after(limit):
             stage = await actor.ask(MemberApi.depart, heir, whole_group)

@@ -59,8 +59,8 @@ class Session:
         self.lease_holders: dict[str, LeaseHolder] = {}
         self.failure: RaymeshError | None = None
         self.depth = _fork.depth
-        self.is_shared = shared
-        """Whether other drivers' groups may outlast this one's."""
+        self._is_shared = shared
+        self._is_closing = False
         self._heir: Heir | None = None
         self._renewed_at = 0.0
         self._connection = _connection()
@@ -72,6 +72,12 @@ class Session:
     def connected(self) -> bool:
         """Calling Ray after its shutdown would start a new one."""
         return _connection() == self._connection
+
+    @property
+    def has_receivers(self) -> bool:
+        """Whether any member may outlast a group that is closed now, and so want its values."""
+        others_go_on = self._is_shared and self._is_closing
+        return self.connected and (self.failure is None or others_go_on)
 
     @property
     def is_inherited(self) -> bool:
@@ -115,6 +121,7 @@ class Session:
         return await self.coordinator.ask(CoordinatorApi.status)
 
     async def close(self) -> None:
+        self._is_closing = self.failure is None
         self._polling.cancel()
         await self._end(RaymeshError(f"mesh {self.settings.mesh!r} is closed"))
         await self.tasks.wait_until_idle()
@@ -223,7 +230,7 @@ class Session:
             for holder in list(self.lease_holders.values()):
                 closing.start_soon(holder.close, self.failure)
         if self._heir is not None:
-            if self.is_shared and self._heir.has_values():
+            if self.has_receivers and self._heir.has_values():
                 self.log.warning("queued values of this driver's groups end with its mesh")
             self._heir.close()
 

@@ -187,7 +187,7 @@ class GroupSupervisor:
 
     async def _close(self, failure: RaymeshError | None) -> None:
         actors = self.actors + self._joiners
-        if self.session.connected:
+        if self.session.has_receivers:
             await see_off(actors, self.session, whole_group=True)
         for actor in actors:
             actor.lose("its group was closed", planned=True, failure=failure)

@@ -82,8 +82,9 @@ def test_agents_come_and_go_and_a_frozen_node_is_lost_for_good(cluster, mesh):
         os.kill(agent, fault)
         until(lambda agent=agent: node_status(mesh, node).agent_pid not in (None, agent))
         until(lambda agent=agent: is_gone(agent))
-    causes = [each.reason for each in status(mesh).decisions if "died (Ray says: " in each.reason]
-    assert len(causes) == 1 and "agent" in causes[0] and "ray.kill" not in causes[0]
+    death = f"agent of node {node.node_id[:8]} died (Ray says: "
+    causes = [each.reason for each in status(mesh).decisions if death in each.reason]
+    assert len(causes) == 1 and "ray.kill" not in causes[0]
     assert group.refresh().result(WAIT) is group
 
     waiting = here.call(wait_for_rank, there.rank)

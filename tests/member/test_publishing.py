@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from copy import deepcopy
 from pathlib import Path
 
 import numpy
@@ -131,7 +132,8 @@ def test_into_is_filled_in_place(group, key, size):
 def test_a_mismatch_names_its_place_and_spoils_no_later_fetch(group, key, rank, changes):
     group[0].call(publish, key, 4).result(WAIT)
     with pytest.raises(ConfigError, match=r"\['b'\]"):
-        group[rank].call(lambda _: fetch(_, key, into=value_of(0) | changes)).result(WAIT)
+        # Copied, since arrays that come through Ray are read-only.
+        group[rank].call(lambda _: fetch(_, key, into=value_of(0) | deepcopy(changes))).result(WAIT)
     assert group[rank].call(lambda _: fetch(_, key, into=value_of(0))).result(WAIT) == (1, {4})
 
 
@@ -212,19 +214,19 @@ def test_tensors_arrive_as_in_a_message_and_freed_ones_are_refused(group, key):
     group[2].call(round_trip).result(WAIT)
 
 
-def test_an_argument_can_be_filled_and_a_tensor_in_rays_object_store_cant(group, key):
+def test_a_tensor_in_rays_object_store_is_refused_as_into(group, key):
     def fill(_, argument, stored):
         import torch
 
         me = raymesh.context()
         me.publish(key, torch.ones(LARGE, dtype=torch.float64)).result()
-        me.fetch(key, into=torch.from_numpy(argument)).result()
-        with pytest.raises(ConfigError, match="read-only"):
-            me.fetch(key, into=torch.from_numpy(ray.get(stored)))
-        return argument.min(), ray.get(stored).max()
+        for array in (argument, ray.get(stored)):
+            with pytest.raises(ConfigError, match="read-only"):
+                me.fetch(key, into=torch.from_numpy(array))
+        return argument.max(), ray.get(stored).max()
 
     zeros = numpy.zeros(LARGE)
-    assert group[2].call(fill, zeros, ray.put(zeros)).result(WAIT) == (1, 0)
+    assert group[2].call(fill, zeros, ray.put(zeros)).result(WAIT) == (0, 0)
 
 
 def test_a_lost_publisher_fails_fetches_until_its_group_is_refreshed_or_closed(mesh, group, key):
