@@ -59,6 +59,7 @@ def test_a_full_inbox_slows_the_sender_but_blocks_no_other_tag(ends, monkeypatch
 
 def test_small_messages_are_bounded_too_and_stay_in_order(ends, monkeypatch):
     monkeypatch.setattr(inbox, "CAPACITY", MIB)
+    ends.route()  # Or the first grant of credit could come late, and go to the last sends.
     sends = [ends.send((number, block(0, 32 * 1024))) for number in range(400)]
     ends.route()  # Its answer follows every offer.
     assert not sends[-1].done()
