@@ -112,6 +112,7 @@ def test_values_of_public_classes():
     values = unpickled("values")
     assert_same(values["slice"], raymesh.Slice(np.arange(6).reshape(2, 3).T, [1, 0], [4, 2]))
     assert values["scale"] == Scale(4, 12, cpus=0, tpu=TpuSlice("v6e", "4x4"))
+    assert type(values["scale"].stuck_timeout) is float
     assert values["patient_scale"] == Scale(2, stuck_timeout=5.0)
     assert values["ability"] == Ability(problem="no port")
     assert values["host"] == Host("127.0.0.1", "cuda", "GPU-8f2a")

@@ -30,7 +30,6 @@ from raymesh._messages.api import CoordinatorApi, MemberApi
 from raymesh._scaling.scale import (
     DoubledSlice,
     bundle_of,
-    keeps_busy_members,
     max_size,
     plain_scale,
     size_step,
@@ -137,9 +136,7 @@ class GroupSupervisor:
                     return self._current
                 cause = after or next((actor.error() for actor in self.actors if actor.lost), None)
                 if cause is not None and not checked:
-                    await self._replace_stuck(
-                        cause, keep_busy=keeps_busy_members(self.scale) and not restart
-                    )
+                    await self._replace_stuck(cause, keep_busy=not restart)
                     checked = True
                 await self._until(lambda: self._is_viable() and self._has_replacements())
                 # Shielded, since members that have moved on can't move back.

@@ -30,11 +30,9 @@ class DoubledSlice(TpuSlice):
     """One whose hosts count two of Ray's `TPU` resources to a chip, as v7x's may."""
 
 
-class _Default(float):
-    """Tells a default from the same number given explicitly."""
+_Default = float
+"""Release 0.2 pickled the default `stuck_timeout` as an instance of this name."""
 
-
-_STUCK_TIMEOUT = _Default(5.0)
 _RESOURCE_NAME = re.compile(r"(?!node:__internal_implicit_resource_).{1,1024}", re.DOTALL)
 """Any other makes Ray abort the coordinator or a raylet."""
 _MOST_MEMBERS = 20_000  # Ray takes seconds over a larger placement group, while everybody waits.
@@ -62,7 +60,7 @@ class Scale:
     grace: float = 60.0
     timeout: float = 300.0
     tpu: TpuSlice | None = None
-    stuck_timeout: float = _STUCK_TIMEOUT
+    stuck_timeout: float = 5.0
 
     def __post_init__(self) -> None:
         if self.max is None:
@@ -153,11 +151,6 @@ def plain_scale(scale: Scale) -> Scale:
 
 
 # These are functions because a property of a public class would be public too.
-
-
-def keeps_busy_members(scale: Scale) -> bool:
-    """Whether a refresh lets calls go on that can't be stuck on a lost member."""
-    return isinstance(scale.stuck_timeout, _Default)
 
 
 def max_size(scale: Scale) -> int:

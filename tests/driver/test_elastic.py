@@ -1,6 +1,5 @@
 import concurrent.futures
 import ctypes
-import dataclasses
 import gc
 import os
 import signal
@@ -18,7 +17,6 @@ import raymesh
 from raymesh import ConfigError, MemberError, MemberLostError, Scale
 from raymesh._messages import LeaseRequest
 from raymesh._messages.api import CoordinatorApi
-from raymesh._scaling.scale import keeps_busy_members
 
 
 class Keeper:
@@ -28,6 +26,11 @@ class Keeper:
 
 def tokens(group):
     return group.call(lambda keeper: keeper.token).result(WAIT)
+
+
+def meet(_):
+    with raymesh.context().rendezvous():
+        pass
 
 
 def refreshed_to(size, group):
@@ -61,6 +64,7 @@ def test_refresh_replaces_the_lost_and_the_stuck(mesh):
 
     with mesh.spawn(Keeper, scale=Scale(3, stuck_timeout=1)).result(WAIT) as group:
         assert group.refresh().result(WAIT) is group
+        group.call(meet).result(WAIT)
         before, survivor = tokens(group), group[2]
         group[2].call(leave_mail).result(WAIT)
         stuck = group[1].call(lambda _: time.sleep(3600))
@@ -334,10 +338,6 @@ def test_a_checkpoint_dir_resumes_and_has_one_writer(mesh, tmp_path):
 
 
 def test_refresh_spares_a_busy_member_unless_it_may_be_waiting_on_the_others(mesh, tmp_path):
-    def meet(_):
-        with raymesh.context().rendezvous():
-            pass
-
     def work(_, outsider):
         me = raymesh.context()
         (tmp_path / "working").touch()
@@ -348,7 +348,7 @@ def test_refresh_spares_a_busy_member_unless_it_may_be_waiting_on_the_others(mes
         me.send("trajectory", to=outsider).result()
         return me.rank
 
-    scale = Scale(2, stuck_timeout=type(Scale(2).stuck_timeout)(0.5))  # The default, only shorter.
+    scale = Scale(2, stuck_timeout=0.5)
     spawning = mesh.spawn(object, scale=1)
     with mesh.spawn(Keeper, scale=scale).result(WAIT) as group, spawning.result(WAIT) as learners:
         busy = group[1]
@@ -369,11 +369,6 @@ def test_refresh_spares_a_busy_member_unless_it_may_be_waiting_on_the_others(mes
         assert busy not in list(group.refresh().result(WAIT))
         with pytest.raises(MemberLostError, match="stuck"):
             stuck.result(WAIT)
-
-
-def test_an_explicit_stuck_timeout_is_told_from_the_default():
-    assert keeps_busy_members(dataclasses.replace(Scale(2), cpus=2))
-    assert not keeps_busy_members(Scale(2, stuck_timeout=5.0))
 
 
 def test_a_survivor_with_another_rank_loads_its_new_rows(mesh, tmp_path):
