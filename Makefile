@@ -2,14 +2,18 @@ PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --no-loadscope-reorder
 
-.PHONY: bench gpu-check quick quick-uvloop test lint compiled
+.PHONY: bench quick-benchmarks gpu-check quick quick-uvloop test lint compiled
 
 bench: compiled
 	$(BIN)/raymesh bench $(ARGS)
 
+# Every benchmark at tiny sizes, to show that it still runs.
+quick-benchmarks: compiled
+	$(BIN)/python -m benchmarks --quick $(ARGS)
+
 # In your own environment if there is no .venv, since that has the torch that fits your GPUs.
 gpu-check:
-	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/gpu_check.py $(ARGS)
+	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/_gpu_check.py $(ARGS)
 
 quick: compiled
 	$(PYTEST) --dist loadscope -m 'not cluster and not slow' $(ARGS)

@@ -21,7 +21,7 @@ from pathlib import Path
 import psutil
 
 import benchmarks
-from benchmarks._figures import Result, Skip, results
+from benchmarks._figures import Result, Skip, results, skip
 from benchmarks._processes import local_mesh, offline
 
 FORMAT_VERSION = 1
@@ -104,6 +104,18 @@ def requested(parser, words, quick):
     return wanted
 
 
+def left_out(module, options):
+    """The choices and the flags that a benchmark's quick options have turned off."""
+    for option, value in module.QUICK.items():
+        if options[option] != value:
+            continue
+        if value is False:
+            yield option
+        for choice in getattr(module, "CHOICES", {}).get(option, ()):
+            if choice not in value:
+                yield choice
+
+
 class Runner(ExitStack):
     """Runs benchmarks one after another. Quick ones on one node share a mesh, which it keeps."""
 
@@ -140,6 +152,9 @@ class Runner(ExitStack):
         hosts = result.options.get("hosts", False)
         if self.quick and isinstance(module.QUICK, str):
             raise Skip(module.QUICK)
+        if self.quick:
+            for part in left_out(module, result.options):
+                skip(part, "it takes too long for a quick run")
         if self.quick and takes_mesh(result.name) and not hosts:
             self.shared_mesh = self.shared_mesh or self.enter_context(local_mesh())
             module.run(self.shared_mesh, **result.options)

@@ -1,6 +1,6 @@
 """How a benchmark times its work, and reports what it found and what it left out."""
 
-import importlib.util
+import importlib
 import statistics
 from dataclasses import dataclass, field
 
@@ -48,15 +48,17 @@ def report_times(subject, times, *, against):
 def skip(part, reason):
     """Notes a part of the benchmark that didn't run."""
     results[-1].skipped.append({"name": part, "reason": reason})
-    print(f"  {part}: skipped, since {reason}", flush=True)
+    print(f"  {part}: skipped: {reason}", flush=True)
 
 
-def is_installed(peer, *modules):
-    """Whether a peer's modules are there. If they aren't, the peer is noted as skipped."""
-    missing = [name for name in modules if importlib.util.find_spec(name) is None]
-    if missing:
-        skip(peer, f"{missing[0]} isn't installed: it comes with the `peers` extra")
-    return not missing
+def is_installed(peer, module):
+    """Whether a peer's module can be imported. If it can't, the peer is noted as skipped."""
+    try:
+        importlib.import_module(module)
+    except ImportError as error:
+        skip(peer, f"it needs the `peers` extra ({error})")
+        return False
+    return True
 
 
 def medians(ways, seconds):
@@ -79,5 +81,6 @@ def in_members(group, method, *args):
 
 
 def median_of_each(runs):
-    """The median under each key of several dictionaries."""
-    return {key: statistics.median(run[key] for run in runs) for key in runs[0]}
+    """The median under each key of several dictionaries, over those that have the key."""
+    keys = dict.fromkeys(key for run in runs for key in run)
+    return {key: statistics.median(run[key] for run in runs if key in run) for key in keys}

@@ -88,6 +88,14 @@ def _prepare_process(env):
     return os.getpid()
 
 
+def mesh_pids(mesh):
+    """The processes of a mesh apart from its members, by name."""
+    status = mesh.status().result()
+    pids = {"the driver": os.getpid(), "the coordinator": status.coordinator_pid}
+    agents = [node.agent_pid for node in status.nodes if node.agent_pid]
+    return pids | {f"agent {number}": pid for number, pid in enumerate(agents)}
+
+
 def usage(pid=None):
     """What a process holds, by unit."""
     process = psutil.Process(pid)
@@ -102,6 +110,10 @@ def peak_mib(pid="self"):
     """The most memory that a process has had resident, shared memory included."""
     lines = Path(f"/proc/{pid}/status").read_text().splitlines()
     return next(int(line.split()[1]) for line in lines if line.startswith("VmHWM")) / 1024
+
+
+def reset_peak():
+    Path("/proc/self/clear_refs").write_text("5")
 
 
 def cpu_seconds(pid):

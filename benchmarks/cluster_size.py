@@ -1,92 +1,63 @@
-"""How `start`, `spawn` and the coordinator's load grow with the number of nodes.
-
-    python benchmarks/cluster_size.py [--nodes 2,20] [--runs 3]
+"""How `start`, `spawn` and the coordinator's load grow with the number of real nodes.
 
 All nodes share this machine's cores, so processes that real nodes start side by side queue here.
 """
 
-import argparse
-import logging
-import statistics
 import time
 
-import psutil
 import ray
 
 import raymesh
-from raymesh.testing import Cluster
+from benchmarks._figures import median_of_each, report
+from benchmarks._processes import connected_cluster, cpu_seconds, usage
 
-IDLE_SECONDS = 20
-FIGURES = (
-    "`start` returns (s)",
-    "every agent is up (s)",
-    "`spawn`, one member a node (s)",
-    "bare Ray actors, one a node (s)",
-    "coordinator's CPU time for the spawn (s)",
-    "coordinator with the group idle (% of a core)",
-    "coordinator's memory (MiB)",
-)
+QUICK = {"nodes": (1,), "runs": 1, "idle_seconds": 0.2}
 
 
 @ray.remote(num_cpus=1)
 class Bare:
-    async def ping(self):
-        pass
+    async def node_id(self):
+        return ray.get_runtime_context().get_node_id()
 
 
-def bare_spawn(nodes):
-    began = time.perf_counter()
-    actors = [Bare.remote() for _ in range(nodes)]
-    ray.get([actor.ping.remote() for actor in actors])
-    return time.perf_counter() - began
-
-
-def cpu_seconds(process):
-    return sum(process.cpu_times()[:2])
-
-
-def measure(nodes):
+def measure(nodes, idle_seconds):
+    """Maps each figure's name and unit to its value."""
+    figures = {}
     began = time.perf_counter()
     with raymesh.start() as mesh:
-        started = time.perf_counter() - began
+        figures["start returns", "s"] = time.perf_counter() - began
         while sum(bool(node.agent_pid) for node in mesh.status().result().nodes) < nodes:
             if time.perf_counter() > began + 300:
                 raise TimeoutError(str(mesh.status().result()))
             time.sleep(0.1)
-        agents = time.perf_counter() - began
-        coordinator = psutil.Process(mesh.status().result().coordinator_pid)
+        figures["every agent is up", "s"] = time.perf_counter() - began
 
-        began, used = time.perf_counter(), cpu_seconds(coordinator)
-        group = mesh.spawn(object, scale=nodes).result()
-        spawned, effort = time.perf_counter() - began, cpu_seconds(coordinator) - used
-        load = coordinator.cpu_percent(IDLE_SECONDS)
-        memory = coordinator.memory_info().rss / 2**20
-        group.close()
-        time.sleep(1)
-        return started, agents, spawned, bare_spawn(nodes), effort, load, memory
+        coordinator = mesh.status().result().coordinator_pid
+        used = cpu_seconds(coordinator)
+        began = time.perf_counter()
+        with mesh.spawn(object, scale=nodes).result() as group:
+            figures["spawn, one member a node", "s"] = time.perf_counter() - began
+            figures["the coordinator's CPU time for it", "s"] = cpu_seconds(coordinator) - used
+            assert len({member.node_id for member in group}) == nodes
+            used = cpu_seconds(coordinator)
+            time.sleep(idle_seconds)
+            load = (cpu_seconds(coordinator) - used) / idle_seconds
+            figures["the coordinator with the group idle", "% of a core"] = 100 * load
+            figures["the coordinator's memory", "MiB"] = usage(coordinator)["MiB"]
+
+        time.sleep(min(idle_seconds, 1))  # The members' processes are ending.
+        began = time.perf_counter()
+        actors = [Bare.remote() for _ in range(nodes)]
+        assert len(set(ray.get([actor.node_id.remote() for actor in actors]))) == nodes
+        figures["bare Ray actors, one a node", "s"] = time.perf_counter() - began
+    return figures
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--nodes", default="2,20")
-    parser.add_argument("--runs", type=int, default=3)
-    options = parser.parse_args()
-    sizes = sorted(map(int, options.nodes.split(",")))
-
-    columns = []
-    with Cluster(num_cpus=1) as cluster:
-        ray.init(cluster.address, logging_level=logging.ERROR)
-        for size in sizes:
+def run(*, nodes=(2, 20), runs=3, idle_seconds=20.0):
+    with connected_cluster(num_cpus=1) as cluster:
+        for size in sorted(nodes):
             while len(ray.nodes()) < size:
                 cluster.add_node(num_cpus=1)
-            runs = [measure(size) for _ in range(options.runs)]
-            columns.append([statistics.median(values) for values in zip(*runs, strict=True)])
-    print("| |", " | ".join(f"{size} nodes" for size in sizes), "| Growth |")
-    print("|---" * (len(sizes) + 2) + "|")
-    for figure, *values in zip(FIGURES, *columns, strict=True):
-        growth = f"{values[-1] / values[0]:.1f}x" if values[0] else "-"
-        print(f"| {figure} |", " | ".join(f"{value:.3g}" for value in values), f"| {growth} |")
-
-
-if __name__ == "__main__":
-    main()
+            figures = median_of_each([measure(size, idle_seconds) for _ in range(runs)])
+            for (name, unit), value in figures.items():
+                report(f"a cluster of {size}: {name}", value, unit)

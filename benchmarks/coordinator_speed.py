@@ -1,17 +1,14 @@
 """The time that the coordinator's core takes on large simulated clusters. It needs no Ray cluster.
 
-    python benchmarks/coordinator_speed.py [--nodes 1000,10000] [--runs 3]
-
 Each node has room for four members, and one is spare. An episode counts every step from its first
 event until the groups have settled, apart from those that an idle mesh takes too. The garbage
 collector is paused, since most objects are the simulator's.
 """
 
-import argparse
-import statistics
 import sys
 from pathlib import Path
 
+from benchmarks._figures import median_of_each, report_times
 from raymesh import Scale
 from raymesh._collector import collector_paused
 from raymesh._control.core import events
@@ -23,6 +20,7 @@ from simulator.ray_model import DETECTION_SECONDS
 from simulator.uniform_cluster import start_uniform_cluster
 from simulator.world import World
 
+QUICK = {"nodes": (10, 20), "runs": 1}
 LAYOUTS = {
     "Two fixed groups": lambda members: [Scale(members // 2)] * 2,
     "One elastic group": lambda members: [Scale(1, members)],
@@ -30,19 +28,13 @@ LAYOUTS = {
         Scale(10, 40, priority=number % 3) for number in range(members // 40)
     ],
 }
-FIGURES = (
-    "An idle pass",
-    "An idle second",
-    "All members arrive",
-    "One node dies",
-    "Half the nodes die",
-    "The longest step",
-)
 
 
 class Timer:
     def __init__(self, world):
-        self.world, self.longest, self._rested_at = world, 0.0, 0.0
+        self.world = world
+        self.longest = 0.0
+        self._rested_at = 0.0
         self.reset()
         world.observers.append(self._observe)
 
@@ -82,36 +74,29 @@ def measure(nodes, layout):
         return len(ranks) == 4 * nodes
 
     groups = [driver.spawn(scale, 1.0) for scale in LAYOUTS[layout](4 * nodes)]
-    arrival = episode(1, are_full)
+    times = {"all members arrive": episode(1, are_full)}
     world.run(15)
     episode(10, are_full)
-    idle = max(timer.idle_passes), (timer.routine + timer.busy) / 10
+    times["the longest idle pass"] = max(timer.idle_passes)
+    times["an idle second"] = (timer.routine + timer.busy) / 10
     ray.kill(next(node for node in workers if node.groups))
-    one = episode(DETECTION_SECONDS + 5, are_full)
+    times["one node dies"] = episode(DETECTION_SECONDS + 5, are_full)
     for node in workers[1::2]:
         ray.kill(node)
-    half = episode(DETECTION_SECONDS + 15, lambda: not world.state.unhealthy)
+    times["half the nodes die"] = episode(DETECTION_SECONDS + 15, lambda: not world.state.unhealthy)
     assert len(world.state.members) <= 4 * sum(node.listed for node in workers)
-    return *idle, arrival, one, half, timer.longest
+    times["the longest step"] = timer.longest
+    return times
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--nodes", default="1000,10000")
-    parser.add_argument("--runs", type=int, default=3)
-    options = parser.parse_args()
-    sizes = sorted(map(int, options.nodes.split(",")))
+def run(*, nodes=(1000, 10_000), runs=3):
     for layout in LAYOUTS:
-        runs = {size: [] for size in sizes}
-        for size in sizes * options.runs:
+        results = {size: [] for size in nodes}
+        for size in nodes * runs:
             with collector_paused():
-                runs[size].append(measure(size, layout))
-        columns = [map(statistics.median, zip(*each, strict=True)) for each in runs.values()]
-        print(f"{layout}, in ms at {options.nodes} nodes")
-        for figure, *values in zip(FIGURES, *columns, strict=True):
-            cells = "".join(f"{1e3 * value:10.1f}" for value in values)
-            print(f"  {figure:<22}{cells}{values[-1] / values[0]:8.1f}x", flush=True)
-
-
-if __name__ == "__main__":
-    main()
+                results[size].append(measure(size, layout))
+        columns = {f"{size:,} nodes": median_of_each(each) for size, each in results.items()}
+        smallest = f"{min(nodes):,} nodes"
+        for figure in columns[smallest]:
+            times = {name: column[figure] for name, column in columns.items()}
+            report_times(f"{layout}, {figure}", times, against=smallest)

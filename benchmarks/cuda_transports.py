@@ -1,29 +1,27 @@
 """CUDA tensors between two plain processes, without Ray: each back end, and a device copy.
 
-Usage: python benchmarks/cuda_transports.py [DEVICE]
-
-DEVICE is cuda by default; cpu runs the same code on host tensors.
+`--device cpu` runs the same code on host tensors.
 """
 
 import statistics
-import sys
 import time
+from contextlib import ExitStack
 
 import torch
 
+from benchmarks._figures import Skip, report, skip, time_rounds
 from raymesh import ConfigError, TransportError
+from raymesh._bench.payloads import parse_payload
 from raymesh.transport import available
 from raymesh.transport._harness import Remote
 
-PAYLOADS = {"4 KiB": (1, 2**12), "1 MiB": (1, 2**20), "1,000 x 4 KiB": (1000, 2**12)}
-PAYLOADS |= {"64 MiB": (1, 2**26), "512 MiB": (8, 2**26)}
+QUICK = {"device": "cpu", "sizes": ("4KiB", "1MiB")}
 ROUNDS = 15
 
 
 def tensors(endpoint, payload, fill):
-    count, size = PAYLOADS[payload]
     device = endpoint.local.host.device_type
-    return [torch.full((size,), fill, dtype=torch.uint8, device=device) for _ in range(count)]
+    return [torch.full(shape, float(fill), device=device) for shape in payload.shapes]
 
 
 def probe(endpoint, peer, transport):
@@ -64,41 +62,41 @@ def send(endpoint, peer, payload, transport):
 
 def copy(endpoint, payload):
     sources, targets = tensors(endpoint, payload, 7), tensors(endpoint, payload, 0)
-    times = []
-    for _ in range(ROUNDS):
-        start = time.perf_counter()
+
+    def one_round():
         for source, target in zip(sources, targets, strict=True):
             target.copy_(source)
         if sources[0].is_cuda:
             torch.cuda.synchronize()
-        times.append(time.perf_counter() - start)
-    return statistics.median(times)
+
+    return statistics.median(time_rounds(one_round, ROUNDS))
 
 
-def main(device="cuda"):
-    if device == "cuda" and not torch.cuda.is_available():
-        return print("skipped: needs a CUDA device, found 0")
-    sender = Remote(device=device)
-    receiver = Remote(device=device, gpu=int(torch.cuda.device_count() > 1))
-    print(sender.call(route, receiver.address))
+def measure(sender, receiver, payloads):
+    print(f"  {sender.call(route, receiver.address)}")
     usable = [None]
     for transport in available():
         try:
             sender.call(probe, receiver.address, transport)
             usable.append(transport)
         except (ConfigError, TransportError) as error:
-            print(f"{transport} skipped: {error}")
-    for payload in PAYLOADS:
-        print(f"{payload}: copy on the device {1e3 * sender.call(copy, payload):.3f} ms")
+            skip(transport, str(error))
+    for payload in payloads:
+        report(f"{payload.name}: a copy on the device", 1e3 * sender.call(copy, payload), "ms")
         for transport in usable:
             receiver.start(receive, sender.address, payload)
             seconds = sender.call(send, receiver.address, payload, transport)
-            if not receiver.result():
-                sys.exit(f"{transport} delivered wrong bytes")
-            print(f"  {transport or 'negotiated':<12}{1e3 * seconds:10.3f} ms")
-    for remote in (sender, receiver):
-        remote.kill()
+            assert receiver.result(), f"{transport} delivered wrong bytes"
+            report(f"{payload.name}: {transport or 'auto'}", 1e3 * seconds, "ms")
 
 
-if __name__ == "__main__":
-    main(*sys.argv[1:])
+def run(*, device="cuda", sizes=("4KiB", "1MiB", "1000x4KiB", "64MiB", "8x64MiB")):
+    if device == "cuda" and not torch.cuda.is_available():
+        raise Skip("torch finds no CUDA device")
+    payloads = [parse_payload(size) for size in sizes]
+    with ExitStack() as stack:
+        sender = Remote(device=device)
+        stack.callback(sender.kill)
+        receiver = Remote(device=device, gpu=int(torch.cuda.device_count() > 1))
+        stack.callback(receiver.kill)
+        measure(sender, receiver, payloads)

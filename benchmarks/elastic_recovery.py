@@ -1,18 +1,11 @@
 """Seconds until the next training step after a start, a killed node and an added node.
 
-    python benchmarks/elastic_recovery.py [--runs 3] [--sides raymesh,ray-train,ray-train-tuned]
-
 Three one-CPU nodes, 2 to 3 workers, a small FSDP2 model whose shards are saved with Adam's at each
 step, and a resize interval of 1 s on every side. Each run has its own process and cluster; the
-sides take turns. Ray Train comes with the `peers` extra.
+sides take turns.
 """
 
-import argparse
-import json
-import os
-import statistics
-import subprocess
-import sys
+import itertools
 import tempfile
 import threading
 import time
@@ -26,9 +19,10 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 
 import raymesh
-from raymesh.testing import Cluster
+from benchmarks._figures import is_installed, median_of_each, report
+from benchmarks._processes import connected_cluster, new_process
 
-EVENTS = ("the start", "a node killed", "a node added")
+QUICK = {"sides": ("raymesh",), "runs": 1, "settle_seconds": 0.5}
 PATIENCE = 240
 # With the defaults Ray Train polls every 2 s, and waits a minute for a worker on the dead node,
 # which Ray itself gives up only after five checks that are 3 s apart.
@@ -45,19 +39,22 @@ def steps(folder, restore, save):
     size = dist.get_world_size()
     model = torch.nn.Sequential(*(torch.nn.Linear(512, 512) for _ in range(4)))
     fully_shard(model, mesh=init_device_mesh("cpu", (size,)))
-    optimizer, step = torch.optim.Adam(model.parameters()), 0
+    optimizer = torch.optim.Adam(model.parameters())
+    step = 0
 
     def current():
         weights, moments = get_state_dict(model, optimizer)
         return {"model": weights, "optimizer": moments, "step": step}
 
-    if state := restore(current()):
+    state = restore(current())
+    if state:
         step = state["step"]
         set_state_dict(
             model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
         )
     while True:
-        dist.all_reduce(stop := torch.tensor(int((folder / "stop").exists())))
+        stop = torch.tensor(int((folder / "stop").exists()))
+        dist.all_reduce(stop)
         if stop:
             return
         model(torch.randn(8, 512)).square().mean().backward()
@@ -115,82 +112,52 @@ def prepare_ray_train(folder):
 
 
 SIDES = {
-    "raymesh": (prepare_raymesh, {}),
-    "ray-train": (prepare_ray_train, {}),
-    "ray-train-tuned": (prepare_ray_train, TUNING),
+    "raymesh": prepare_raymesh,
+    "ray-train": prepare_ray_train,
+    "ray-train-tuned": prepare_ray_train,
 }
+CHOICES = {"sides": tuple(SIDES)}
 
 
-def measure(side, folder):
-    import ray
-
-    (folder / "steps").touch()
-
-    def until_step(since, sizes):
+def measure(side, folder, settle_seconds):
+    def until_step(since, sizes, *, at_least=1):
+        """The seconds from `since` until a step on one of these numbers of workers."""
         while time.time() < since + PATIENCE and job.is_alive():
-            for line in (folder / "steps").read_text().splitlines():
+            for line in (folder / "steps").read_text().split("\n")[:-1]:
                 moment, size, step = line.split()
-                if float(moment) > since and int(size) in sizes:
+                if float(moment) > since and int(size) in sizes and int(step) >= at_least:
                     assert since == start or int(step) > 1, f"{side} began again from nothing"
                     return float(moment) - since
             time.sleep(0.1)
         raise RuntimeError(f"{side} made no step on {sizes} workers")
 
-    with Cluster(num_cpus=0) as cluster:
+    def after(change, size):
+        time.sleep(settle_seconds)
+        began = time.time()
+        change()
+        return until_step(began, (size,))
+
+    (folder / "steps").touch()
+    with connected_cluster(num_cpus=0) as cluster:
         nodes = [cluster.add_node(num_cpus=1) for _ in range(3)]
-        ray.init(cluster.address)
-        job = threading.Thread(target=SIDES[side][0](folder), daemon=True)
+        job = threading.Thread(target=SIDES[side](folder), daemon=True)
         start = time.time()
         job.start()
-        times = [until_step(start, (2, 3))]
-        until_step(start, (3,))
-        for change, size in ((lambda: cluster.kill_node(nodes[-1]), 2), (cluster.add_node, 3)):
-            time.sleep(3)
-            began = time.time()
-            change()
-            times.append(until_step(began, (size,)))
+        times = {"the start": until_step(start, (2, 3))}
+        until_step(start, (3,), at_least=2)  # The first step has then been saved.
+        times["a node killed"] = after(lambda: cluster.kill_node(nodes[-1]), 2)
+        times["a node added"] = after(cluster.add_node, 3)
         (folder / "stop").touch()
         job.join(PATIENCE)
-        ray.shutdown()
-    (folder / "times").write_text(json.dumps(times))
+    return times
 
 
-def run_apart(side):
-    with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, __file__, "--measure", side, folder]
-        done = subprocess.run(command, env=os.environ | SIDES[side][1], capture_output=True)
-        if done.returncode:
-            sys.exit(f"{side} failed:\n{done.stderr.decode()[-4000:]}")
-        return json.loads(Path(folder, "times").read_text())
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--sides", default=",".join(SIDES))
-    parser.add_argument("--measure", nargs=2, help=argparse.SUPPRESS)
-    options = parser.parse_args()
-    if options.measure:
-        return measure(options.measure[0], Path(options.measure[1]))
-
-    results = {side: [] for side in options.sides.split(",")}
-    if unknown := results.keys() - SIDES.keys():
-        parser.error(f"unknown sides {sorted(unknown)}; there are {', '.join(SIDES)}")
-    for _ in range(options.runs):
-        for side, runs in results.items():
-            runs.append(run_apart(side))
-            print(side, *(f"{seconds:.1f} s" for seconds in runs[-1]), file=sys.stderr)
-    print("| Until the next step, from |", " | ".join(results), "|")
-    print("|---" * (len(results) + 1) + "|")
-    for index, event in enumerate(EVENTS):
-        medians = {side: statistics.median(r[index] for r in rs) for side, rs in results.items()}
-        ours = medians.get("raymesh")
-        cells = [
-            f"{seconds:.1f} s" + (f" ({seconds / ours:.1f}x)" if ours and side != "raymesh" else "")
-            for side, seconds in medians.items()
-        ]
-        print(f"| {event} |", " | ".join(cells), "|")
-
-
-if __name__ == "__main__":
-    main()
+def run(*, sides=CHOICES["sides"], runs=3, settle_seconds=3.0):
+    results = {side: [] for side in sides if side == "raymesh" or is_installed(side, "ray.train")}
+    for _, side in itertools.product(range(runs), results):
+        env = TUNING if side == "ray-train-tuned" else {}
+        with tempfile.TemporaryDirectory() as folder, new_process(env) as call:
+            results[side].append(call(measure, side, Path(folder), settle_seconds))
+    for side, times in results.items():
+        for event, seconds in median_of_each(times).items():
+            report(f"{side}: from {event}", seconds, "s")

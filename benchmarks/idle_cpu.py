@@ -1,64 +1,46 @@
-"""The CPU that each process of an idle mesh uses, also after transfers over each back end.
-
-Usage: python benchmarks/idle_cpu.py
-"""
+"""The CPU that each process of an idle mesh uses, also after transfers over each back end."""
 
 import os
 import time
+from contextlib import ExitStack
 
-import psutil
+import numpy as np
 import ray
-import torch
-from _harness import local_ray, report
 
 import raymesh
+from benchmarks._figures import MIB, report, skip
+from benchmarks._processes import cpu_seconds, mesh_pids
 
-SECONDS = 15
+QUICK = {"transports": ("shm",), "seconds": 0.3}
+CHOICES = {"transports": ("shm", "tcp", "gloo", "nixl")}
 
 
 class Idler:
     async def exchange(self, transport):
         me = raymesh.context()
-        other = 1 - me.rank
-        sent = me.send(torch.ones(2**20), to=other, transport=transport)
-        assert (await me.recv(other)).all()
+        sent = me.send(np.ones(4 * MIB, np.uint8), to=1 - me.rank, transport=transport)
+        assert (await me.recv(1 - me.rank)).all()
         await sent
 
-
-class Bare:
     async def pid(self):
         return os.getpid()
 
 
-def percent_of_a_core(processes):
-    def used():
-        return [sum(process.cpu_times()[:2]) for process in processes]
-
-    time.sleep(2)
-    before = used()
-    time.sleep(SECONDS)
-    return [100 * (end - start) / SECONDS for start, end in zip(before, used(), strict=True)]
-
-
-def main():
-    with local_ray(), raymesh.start() as mesh:
-        bare = ray.remote(Bare).remote()
-        names = {ray.get(bare.pid.remote()): "bare", os.getpid(): "the driver"}
-        missing = raymesh.transport.available()
-        for transport in (name for name in ("shm", "tcp", "gloo", "nixl") if not missing[name]):
-            group = mesh.spawn(Idler, scale=2).result()
+def run(mesh, *, transports=CHOICES["transports"], seconds=15.0):
+    bare = ray.remote(Idler).remote()
+    pids = {"a bare async actor": ray.get(bare.pid.remote())}
+    missing = raymesh.transport.available()
+    with ExitStack() as groups:
+        for transport in transports:
+            if missing[transport]:
+                skip(transport, missing[transport])
+                continue
+            group = groups.enter_context(mesh.spawn(Idler, scale=2).result())
             group.call(Idler.exchange, transport).result()
-            names |= {member.pid: f"rank {member.rank} after {transport}" for member in group}
-        for process in psutil.Process().children(recursive=True):
-            title = " ".join(process.cmdline()).strip()
-            if title.startswith(("ray::Coordinator", "ray::Agent")):
-                names[process.pid] = title.partition(".")[0]
-
-        baseline, *percents = percent_of_a_core([psutil.Process(pid) for pid in names])
-        for name, percent in zip(list(names.values())[1:], percents, strict=True):
-            detail = f"a bare async actor: {baseline:.2f}%"
-            report(f"idle CPU of {name}", percent, "%", detail=detail)
-
-
-if __name__ == "__main__":
-    main()
+            pids |= {f"rank {member.rank} after {transport}": member.pid for member in group}
+        pids |= mesh_pids(mesh)
+        time.sleep(min(seconds, 2))  # The processes finish the work of their start.
+        before = {name: cpu_seconds(pid) for name, pid in pids.items()}
+        time.sleep(seconds)
+        for name, pid in pids.items():
+            report(name, 100 * (cpu_seconds(pid) - before[name]) / seconds, "% of a core")

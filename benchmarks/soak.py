@@ -1,23 +1,19 @@
 """Whether memory, threads and file descriptors stay flat under long use.
 
-    python benchmarks/soak.py [--messages 100000] [--versions 1000] [--cycles 50]
-
-Each phase runs in five equal parts. The first warms pools and caches up; growth is counted from
-its end to the end of the last, for every process. Exits with 1 if one grows past the limits.
+Each phase runs in equal --parts. The first warms pools and caches up; growth is counted from
+its end to the end of the last, for every process. It fails if one grows past the limits.
 """
 
-import argparse
 import gc
-import sys
 import time
 
 import numpy as np
-import psutil
 
 import raymesh
-from raymesh.testing import Cluster
+from benchmarks._figures import report
+from benchmarks._processes import mesh_pids, usage
 
-PARTS = 5
+QUICK = {"messages": 600, "versions": 10, "cycles": 2, "parts": 2}
 LIMITS = {"MiB": 16, "threads": 4, "descriptors": 4}
 # Mostly small messages; one in fifty takes the route for bulk.
 SIZES = (*[64] * 25, *[4096] * 24, 1 << 20)
@@ -66,55 +62,34 @@ def cycle(mesh, residents, count):
         visit.result()
         group.call(Worker.pass_on, len(SIZES)).result()
         group.close()
+    time.sleep(1)  # Sockets may still be closing.
 
 
-def usage(mesh, residents):
+def read_all(mesh, residents):
     gc.collect()
     residents.call(lambda _: gc.collect()).result()
-    time.sleep(1)  # for sockets that are closing
-    status = mesh.status().result()
-    pids = {"driver": None, "coordinator": status.coordinator_pid}
-    pids |= {f"member {member.rank}": member.pid for member in residents}
-    hosts = {member.node_id for member in residents}
-    pids |= {f"agent {n.node_id[:4]}": n.agent_pid for n in status.nodes if n.node_id in hosts}
-    processes = {name: psutil.Process(pid) for name, pid in pids.items()}
-    return {
-        name: np.array([process.memory_info().rss >> 20, process.num_threads(), process.num_fds()])
-        for name, process in processes.items()
+    pids = mesh_pids(mesh) | {f"member {member.rank}": member.pid for member in residents}
+    return {name: usage(pid) for name, pid in pids.items()}
+
+
+def run(mesh, *, messages=100_000, versions=1000, cycles=50, parts=5):
+    phases = {
+        "messages": (messages, lambda n: residents.call(Worker.pass_on, -(-n // 3)).result()),
+        "versions": (versions, lambda n: residents.call(Worker.share, n).result()),
+        "cycles of spawn and close": (cycles, lambda n: cycle(mesh, residents, n)),
     }
-
-
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--messages", type=int, default=100_000)
-    parser.add_argument("--versions", type=int, default=1000)
-    parser.add_argument("--cycles", type=int, default=50)
-    totals = vars(parser.parse_args())
-
     leaks = []
-    with Cluster(num_cpus=5) as cluster, raymesh.start(cluster.address) as mesh:
-        residents = mesh.spawn(Worker, scale=3).result()
-        phases = {
-            "messages": lambda count: residents.call(Worker.pass_on, -(-count // 3)).result(),
-            "versions": lambda count: residents.call(Worker.share, count).result(),
-            "cycles": lambda count: cycle(mesh, residents, count),
-        }
-        print("| Phase | Process |", " | ".join(LIMITS), "|\n|---|---|---|---|---|")
-        for phase, run in phases.items():
-            readings = []
-            for _ in range(PARTS if totals[phase] else 0):
-                run(-(-totals[phase] // PARTS))
-                readings.append(usage(mesh, residents))
-            for name in readings[0] if readings else ():
-                series = np.array([reading[name] for reading in readings]).T
-                cells = (", ".join(map(str, values)) for values in series)
-                print(f"| {totals[phase]} {phase} | {name} |", " | ".join(cells), "|", flush=True)
-                for (unit, limit), values in zip(LIMITS.items(), series, strict=True):
-                    if values[-1] - values[0] > limit:
-                        leaks.append(f"{name} grew by {values[-1] - values[0]} {unit} ({phase})")
-    print("\n".join(leaks) or "flat")
-    sys.exit(bool(leaks))
-
-
-if __name__ == "__main__":
-    main()
+    with mesh.spawn(Worker, scale=3).result() as residents:
+        for phase, (total, work) in phases.items():
+            work(-(-total // parts))
+            first = read_all(mesh, residents)
+            for _ in range(parts - 1):
+                work(-(-total // parts))
+            last = read_all(mesh, residents)
+            for unit, limit in LIMITS.items():
+                growth = {name: last[name][unit] - first[name][unit] for name in first}
+                worst = max(growth, key=growth.get)
+                report(f"{total:,} {phase}: the most that a process grows", growth[worst], unit)
+                if growth[worst] > limit:
+                    leaks.append(f"{worst} grew by {growth[worst]:.0f} {unit} over the {phase}")
+    assert not leaks, "; ".join(leaks)

@@ -17,10 +17,10 @@ from pathlib import Path
 
 import psutil
 import ray
-import workloads
-from testbed import HANG, Violation, is_running
 
 import raymesh
+from benchmarks.fault_campaign import workloads
+from benchmarks.fault_campaign.testbed import HANG, Violation, is_running
 
 FAULTS = {}
 LOSS = "MemberLostError"

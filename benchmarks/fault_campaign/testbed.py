@@ -11,9 +11,9 @@ from pathlib import Path
 
 import psutil
 import ray
-import workloads
 
 import raymesh
+from benchmarks.fault_campaign import workloads
 from raymesh._driver.directory import read_status
 
 HANG = 90

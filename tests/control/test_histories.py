@@ -1,4 +1,4 @@
-"""The core against a model of Ray. `benchmarks/coordinator_histories.py` runs many more seeds."""
+"""The core against a model of Ray. The `coordinator_histories` benchmark runs many more seeds."""
 
 import inspect
 import textwrap

@@ -1,8 +1,7 @@
 """Runs every CUDA test and the CUDA benchmark, without Ray, and writes one report.
 
-Usage: python benchmarks/gpu_check.py [REPORT]
-
-It exits with 1 if a step fails, or if torch finds no GPU.
+`make gpu-check [ARGS=REPORT]` runs this file. It exits with 1 if a step fails, or if torch
+finds no GPU.
 """
 
 import contextlib
@@ -31,7 +30,7 @@ for index in range(torch.cuda.device_count()):
 STEPS = {
     "GPUs": [*PYTHON, "-c", DESCRIBE],
     "Tests": [*PYTHON, "-m", "pytest", "-v", "--tb=short", "-m", "cuda", *TESTS],
-    "Benchmark": [*PYTHON, "benchmarks/cuda_transports.py"],
+    "Benchmark": [*PYTHON, "-m", "benchmarks", "cuda_transports"],
 }
 STEP_SECONDS = 1800
 

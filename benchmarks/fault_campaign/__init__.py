@@ -1,17 +1,13 @@
 """Injects seeded faults into running workloads, and checks what comes of each. Needs root.
 
-    python benchmarks/fault_campaign [--faults 100] [--seed 0] [--workloads A,B] [--kinds A,B]
-
 The seed fixes the order of the faults, their targets, lengths and delays, though not the exact
-instruction that they meet. Exits with 1 after any hang, wrong byte, lost commit, unexpected error,
+instruction that they meet. It fails after any hang, wrong byte, lost commit, unexpected error,
 needless restart or leftover.
 """
 
-import argparse
 import contextlib
 import functools
 import itertools
-import logging
 import random
 import re
 import shutil
@@ -25,12 +21,15 @@ from collections import defaultdict
 from pathlib import Path
 
 import psutil
-import ray
-from faults import FAULTS
-from testbed import Testbed, Violation
-from workloads import RUNS, SCALE, WORKLOADS
 
-from raymesh.testing import Cluster
+from benchmarks._figures import report
+from benchmarks._processes import connected_cluster
+from benchmarks.fault_campaign.faults import FAULTS
+from benchmarks.fault_campaign.testbed import Testbed, Violation
+from benchmarks.fault_campaign.workloads import RUNS, SCALE, WORKLOADS
+
+QUICK = "a fault takes seconds to recover from, and the test suite has a short campaign"
+CHOICES = {"workloads": tuple(WORKLOADS), "kinds": tuple(FAULTS)}
 
 
 def plan(count, seed, workloads, kinds):
@@ -95,7 +94,7 @@ def check_events(testbed, mark, allowed, from_disk=False):
             raise Violation(f"lost commits: step {event['step']} restored after {promised}")
 
 
-def episode(testbed, workload, kinds, report):
+def episode(testbed, workload, kinds, outcomes):
     """Works through `kinds` on one driver, up to the first violation."""
     kind = "start"
     try:
@@ -103,25 +102,26 @@ def episode(testbed, workload, kinds, report):
         while kinds:
             kind = kinds.pop(0)
             rng = random.Random(f"{testbed.seed} {workload} {len(kinds)}")
-            report.passed(workload, kind, strike(testbed, kind, rng))
+            outcomes.passed(workload, kind, strike(testbed, kind, rng))
         kind, mark = "close", testbed.mark()
         testbed.end((testbed.folder / "stop").touch)
         check_events(testbed, mark, None)
         check_events(testbed, 0, ".", from_disk=True)  # also the time between the faults
     except Violation as violation:
-        report.failed(workload, kind, violation, testbed)
+        outcomes.failed(workload, kind, violation, testbed)
     finally:
         testbed.kill_driver()
 
 
-class Report:
+class Outcomes:
     def __init__(self):
-        self.pauses, self.violations = defaultdict(list), []
+        self.pauses = defaultdict(list)
+        self.violations = []
         self.say = functools.partial(print, file=sys.stdout, flush=True)
 
     def passed(self, workload, kind, pause):
         self.pauses[kind].append(pause)
-        self.say(f"ok      {workload:9} {kind:24} paused {pause:4.1f} s")
+        self.say(f"  ok      {workload:9} {kind:24} paused {pause:4.1f} s")
 
     def failed(self, workload, kind, violation, testbed):
         self.violations.append(violation)
@@ -129,21 +129,22 @@ class Report:
         for name in ("events", "driver.log"):
             shutil.copy(testbed.folder / name, kept)
         (kept / "status").write_text(str(testbed.status()))
-        self.say(f"FAILED  {workload:9} {kind:24} {violation}\n        see {kept}")
+        self.say(f"  FAILED  {workload:9} {kind:24} {violation}\n          see {kept}")
 
-    def summary(self):
-        print("\n| Fault | Survived | Pause, median | Longest |\n|---|---|---|---|")
+    def summarize(self):
         for kind, pauses in sorted(self.pauses.items()):
-            median = statistics.median(pauses)
-            print(f"| {kind} | {len(pauses)} | {median:.1f} s | {max(pauses):.1f} s |")
-        survived = sum(map(len, self.pauses.values()))
-        print(f"\n{survived} faults survived, {len(self.violations)} violations")
+            report(f"{kind}: the median pause", statistics.median(pauses), "s")
+            report(f"{kind}: the longest pause", max(pauses), "s")
+        report("survived", sum(map(len, self.pauses.values())), "faults")
+        report("found", len(self.violations), "violations")
 
 
 @contextlib.contextmanager
 def fresh_testbed(seed):
-    with tempfile.TemporaryDirectory() as folder, Cluster(hosts=True, num_cpus=0) as cluster:
-        ray.init(cluster.address, logging_level=logging.ERROR, log_to_driver=False)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        connected_cluster(hosts=True, num_cpus=0) as cluster,
+    ):
         signal.signal(signal.SIGTERM, lambda *_: sys.exit("terminated"))  # to unmount the disk
         disk = Path(folder, "disk")
         disk.mkdir()
@@ -156,27 +157,18 @@ def fresh_testbed(seed):
             subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-def main():
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("--faults", type=int, default=100)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--workloads", default=",".join(WORKLOADS), help="default: %(default)s")
-    parser.add_argument("--kinds", default=",".join(FAULTS), help="default: %(default)s")
-    options = parser.parse_args()
-    workloads, kinds = options.workloads.split(","), options.kinds.split(",")
-    if unknown := (set(workloads) - WORKLOADS.keys()) | (set(kinds) - FAULTS.keys()):
-        parser.error(f"no such workload or fault: {sorted(unknown)}")
-
-    remaining, report = plan(options.faults, options.seed, workloads, kinds), Report()
+def run(*, faults=100, seed=0, workloads=CHOICES["workloads"], kinds=CHOICES["kinds"]):
+    remaining = plan(faults, seed, workloads, kinds)
+    if not any(remaining.values()):
+        raise ValueError("none of these kinds of fault applies to any of these workloads")
+    outcomes = Outcomes()
     while any(remaining.values()):
-        known = len(report.violations)
-        with fresh_testbed(options.seed) as testbed:
-            for workload, faults in remaining.items():
-                if faults and len(report.violations) == known:  # else the cluster is in doubt
-                    episode(testbed, workload, faults, report)
-    report.summary()
-    sys.exit(bool(report.violations))
-
-
-if __name__ == "__main__":
-    main()
+        known = len(outcomes.violations)
+        with fresh_testbed(seed) as testbed:
+            for workload, planned in remaining.items():
+                # After a violation the cluster is in doubt, so the rest gets a new one.
+                if planned and len(outcomes.violations) == known:
+                    episode(testbed, workload, planned, outcomes)
+    outcomes.summarize()
+    if outcomes.violations:
+        raise outcomes.violations[0]
