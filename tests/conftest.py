@@ -1,6 +1,7 @@
 """What every test shares: an offline Ray, pickling by value, a cluster and a mesh."""
 
 import functools
+import gc
 import importlib.util
 import os
 import runpy
@@ -70,6 +71,20 @@ def choose_event_loops(on_uvloop):
         runpy.run_path(str(folder / "sitecustomize.py"))
         paths = filter(None, [str(folder), os.environ.get("PYTHONPATH")])
         os.environ["PYTHONPATH"] = os.pathsep.join(paths)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """The libraries make a million objects, which no later search of the heap needs to visit.
+
+    raymesh searches it whenever a process group ends, and so does every full collection.
+    """
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.hookimpl(tryfirst=True)
