@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     from raymesh._member.publishing import Published
     from raymesh._scaling.scale import Scale, TpuSlice
     from raymesh._status import Status
+    from raymesh._values.slices import Slice
     from raymesh.transport import Route
-    from raymesh.transport._facade import Slice
 
 __all__ = [
     "BenchResult",
@@ -70,7 +70,7 @@ _HOMES = {
     "Published": "_member.publishing",
     "Route": "transport",
     "Scale": "_scaling.scale",
-    "Slice": "transport._facade",
+    "Slice": "_values.slices",
     "Status": "_status",
     "TpuSlice": "_scaling.scale",
     "BenchResult": "_bench.result",

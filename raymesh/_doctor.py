@@ -15,7 +15,8 @@ from raymesh._driver.mesh import Mesh
 from raymesh._member.context import context
 from raymesh._scaling.scale import Scale
 from raymesh.errors import RaymeshError, TransportError
-from raymesh.transport._facade import Host, available, lookup
+from raymesh.transport._interface import Host
+from raymesh.transport._registry import available, lookup
 
 _PAYLOAD_BYTES = 4 << 20
 

@@ -19,6 +19,9 @@ _MOVED: dict[str, dict[str, str]] = {
     "lightgbm._native": {"NativeError": "lightgbm._engine.c_api:NativeError"},
     "lightgbm._schema": {"Schema": "lightgbm._data.schema:FeatureSchema"},
     "transport._negotiate": {"Route": "transport._messaging.negotiation:Route"},
+    "transport._values.packed": {"load_class": "_values.packed:load_class"},
+    "transport._values.pieces": {"RegionError": "_values.pieces:RegionError"},
+    "transport._values.slices": {"Slice": "_values.slices:Slice"},
 }
 """By old module and old name, where each class is now."""
 

@@ -19,6 +19,8 @@ from waiting import WAIT, until
 
 import raymesh
 
+pytest_plugins = ["local_fixtures"]
+
 TESTS = Path(__file__).parent
 
 # Each process takes the next group when it is nearly done with its own, so the longest come first.

@@ -5,7 +5,10 @@ from pathlib import Path
 
 from waiting import WAIT
 
-from raymesh.transport._facade import CommitService, distinct_skeletons, divide_ownership, orders
+from raymesh._commits import orders
+from raymesh._commits.parts import divide_ownership
+from raymesh._commits.service import CommitService
+from raymesh._publishing.requests import distinct_skeletons
 
 
 def service_of(member):

@@ -12,7 +12,9 @@ from waiting import WAIT
 
 from raymesh import Published, RaymeshError
 from raymesh._event_loop import on_loop
-from raymesh.transport._facade import Directory, PublishingService, Together, splitter
+from raymesh._publishing.directory import Directory
+from raymesh._publishing.service import PublishingService, Together
+from raymesh._values.split import splitter
 from raymesh.transport._harness import start_endpoint, stop_endpoint
 
 

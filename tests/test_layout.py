@@ -13,9 +13,9 @@ ROOT = Path(raymesh.__file__).parent
 SOURCES = {path.relative_to(ROOT).as_posix(): path.read_text() for path in ROOT.rglob("*.py")}
 
 ONLY_IN = {
-    r"data_ptr|__array_interface__|from_address|\.ctypes\.data": ("transport/_memory/",),
+    r"data_ptr|__array_interface__|from_address|\.ctypes\.data": ("_memory/",),
     r"import ctypes": (
-        "transport/_memory/",
+        "_memory/",
         # These call C functions, with buffers that ctypes itself holds.
         "_libc.py",
         "_fork.py",

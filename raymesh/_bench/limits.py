@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from raymesh._bench.timing import time_rounds
-from raymesh.transport._facade import usable_cores
+from raymesh._memory.threads import usable_cores
 
 _TIMEOUT = 300.0
 _STEP = 4 * 1024 * 1024

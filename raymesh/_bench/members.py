@@ -11,7 +11,7 @@ from raymesh._bench.payloads import Payload, TensorHolder
 from raymesh._bench.timing import TransferPath
 from raymesh._member.context import context
 from raymesh.errors import ConfigError, TransportError
-from raymesh.transport._facade import Route
+from raymesh.transport._messaging.negotiation import Route
 
 if TYPE_CHECKING:
     from raymesh._driver.group import Group

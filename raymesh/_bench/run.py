@@ -23,7 +23,7 @@ from raymesh._libc import require_linux
 from raymesh._scaling.scale import Scale
 from raymesh.errors import ConfigError, TransportError
 from raymesh.testing import Cluster
-from raymesh.transport._facade import available, lookup
+from raymesh.transport._registry import available, lookup
 
 _CPUS = 0.01  # Two members fit on a node with one CPU.
 _NIXL_HINT = "nixl isn't installed on the members: pip install 'raymesh[nixl]'"

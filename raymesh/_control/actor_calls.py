@@ -23,7 +23,9 @@ from raymesh._messages.deaths import rays_cause, why_ended
 from raymesh._messages.liveness import until_dead
 from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
-from raymesh.transport._facade import Address, Stream, dial
+from raymesh.transport._net.address import Address
+from raymesh.transport._net.handshake import dial
+from raymesh.transport._net.stream import Stream
 
 _Agent: Any = ray.remote(Agent)
 _DIAL_SECONDS = 3.0

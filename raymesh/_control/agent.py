@@ -17,7 +17,9 @@ from raymesh._messages import Heartbeat
 from raymesh._messages.api import AgentApi
 from raymesh._tasks import TaskOwner
 from raymesh.errors import CapacityError
-from raymesh.transport._facade import Listener, Stream, sweep_socket_paths
+from raymesh.transport._backends.shm import sweep_socket_paths
+from raymesh.transport._net.handshake import Listener
+from raymesh.transport._net.stream import Stream
 
 # Above Ray's worker ports. Below Kubernetes' NodePorts, and those that Linux gives to outgoing
 # connections, which could take one between its release and its use.

@@ -39,7 +39,8 @@ from raymesh._messages.api import CoordinatorApi
 from raymesh._status import DecisionStatus, Status
 from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
-from raymesh.transport._facade import Address, Negotiation, Route, negotiate
+from raymesh.transport._messaging.negotiation import Negotiation, Route, negotiate
+from raymesh.transport._net.address import Address
 
 _LONGEST_STEP = 2.0
 _AGENT_START_SECONDS = 5.0

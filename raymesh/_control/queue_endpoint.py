@@ -10,15 +10,12 @@ from raymesh._control.core.events import QueueRequest
 from raymesh._control.core.instructions import TellMember
 from raymesh._log import Log
 from raymesh._messages import Loss
-from raymesh.transport._facade import (
-    Address,
-    BusyPoll,
-    Endpoint,
-    Host,
-    LocalState,
-    Service,
-    ToMatcher,
-)
+from raymesh.transport._interface import Host
+from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.protocol import ToMatcher
+from raymesh.transport._messaging.state import LocalState, Service
+from raymesh.transport._net.address import Address
+from raymesh.transport._net.busy_poll import BusyPoll
 
 _KILL_SECONDS = 5.0
 

@@ -7,13 +7,14 @@ from typing import NamedTuple
 
 import anyio
 
+from raymesh._commits import orders
 from raymesh._driver.checkpoints import METADATA, Checkpoints
 from raymesh._driver.replicas import Replicas, give_order
 from raymesh._future import FINISHED, Future, shield, until_ended, waiting
 from raymesh._log import Log
+from raymesh._publishing.requests import distinct_skeletons
 from raymesh._tasks import TaskOwner, in_thread
 from raymesh.errors import MemberLostError, RaymeshError, TransportError
-from raymesh.transport._facade import distinct_skeletons, orders
 
 _PAUSE_FACTOR = 9
 """So that waiting for the disk takes at most a tenth of the time."""

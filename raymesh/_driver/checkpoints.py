@@ -2,10 +2,10 @@
 
 An unsharded commit is a file `commit-<number>.ckpt`. Its first line is a JSON object with `format`,
 `size` and `crc32`, and the rest is the pickled state that those two describe. Format 1 has torch's
-own pickling in it, and format 2 the tensors' bare bytes: see `transport/_values/stored_state.py`.
+own pickling in it, and format 2 the tensors' bare bytes: see `_values/stored_state.py`.
 
 A sharded commit, format 3, is a directory of such a name. Its file `index` has the same first line,
-and then JSON that lists the other files: see `transport/_commits/part_files.py`.
+and then JSON that lists the other files: see `_commits/part_files.py`.
 """
 
 import contextlib
@@ -21,10 +21,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from raymesh._commits import orders
 from raymesh._fork import keep_from_children
 from raymesh._log import Log
+from raymesh._values.documents import digest_of
 from raymesh.errors import ConfigError
-from raymesh.transport._facade import digest_of, orders
 
 FORMAT, SHARDED_FORMAT = 2, 3
 METADATA = ".metadata"

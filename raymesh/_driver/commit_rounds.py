@@ -8,6 +8,8 @@ from typing import Any
 
 import ray
 
+from raymesh._commits import orders
+from raymesh._commits.parts import divide_ownership, is_sharded
 from raymesh._driver.generation import Generation
 from raymesh._driver.last_commit import LastCommit
 from raymesh._driver.replicas import Replicas, unwrapped
@@ -25,15 +27,10 @@ from raymesh._future import (
 )
 from raymesh._messages import Accepted, AttemptReply, AttemptReport, Commit, SafeCommit
 from raymesh._messages.api import MemberApi
+from raymesh._publishing.requests import distinct_skeletons
 from raymesh._tasks import TaskOwner, in_thread
+from raymesh._values.stored_state import StoredState
 from raymesh.errors import ConfigError, MemberLostError, TransportError
-from raymesh.transport._facade import (
-    StoredState,
-    distinct_skeletons,
-    divide_ownership,
-    is_sharded,
-    orders,
-)
 
 
 class CommitRounds:

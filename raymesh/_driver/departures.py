@@ -10,7 +10,7 @@ from raymesh._driver.session import Session
 from raymesh._future import waiting
 from raymesh._messages.api import CoordinatorApi, MemberApi
 from raymesh.errors import MemberLostError, RaymeshError
-from raymesh.transport._facade import Address
+from raymesh.transport._net.address import Address
 
 _PATIENCE_SECONDS = 60.0
 """For a member that has values, and whose code holds the GIL."""

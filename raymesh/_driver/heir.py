@@ -6,7 +6,12 @@ from raymesh._log import Log
 from raymesh._messages import Loss
 from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.coordinator_link import CoordinatorLink
-from raymesh.transport._facade import Address, BusyPoll, Endpoint, Host, LocalState, QueueService
+from raymesh._queues.service import QueueService
+from raymesh.transport._interface import Host
+from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.state import LocalState
+from raymesh.transport._net.address import Address
+from raymesh.transport._net.busy_poll import BusyPoll
 
 
 class Heir:

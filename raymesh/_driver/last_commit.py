@@ -7,6 +7,8 @@ from typing import Any
 
 import ray
 
+from raymesh._commits import orders
+from raymesh._commits.placement import dispensable
 from raymesh._driver.checkpoint_writer import CheckpointWriter
 from raymesh._driver.checkpoints import Checkpoints, ShardedCheckpoint
 from raymesh._driver.member_actor import MemberActor
@@ -15,8 +17,8 @@ from raymesh._future import all_of, waiting
 from raymesh._log import Log
 from raymesh._messages import Commit
 from raymesh._tasks import TaskOwner, in_thread
+from raymesh._values.stored_state import StoredState
 from raymesh.errors import MemberLostError, RaymeshError
-from raymesh.transport._facade import StoredState, dispensable, orders
 
 
 class LastCommit:

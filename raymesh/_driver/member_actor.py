@@ -30,7 +30,9 @@ from raymesh._redaction import without_secrets
 from raymesh._scaling.scale import Scale, bundle_of
 from raymesh._tasks import TaskOwner, in_thread
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError
-from raymesh.transport._facade import Address, Transport, lost_error
+from raymesh.transport._interface import Transport
+from raymesh.transport._messaging.peer import lost_error
+from raymesh.transport._net.address import Address
 
 P = ParamSpec("P")
 T = TypeVar("T")

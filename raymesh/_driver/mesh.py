@@ -31,7 +31,7 @@ from raymesh._redaction import without_secrets
 from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh._status import Status
 from raymesh.errors import ConfigError
-from raymesh.transport._facade import registered_by_user
+from raymesh.transport._registry import registered_by_user
 
 _lock = threading.RLock()
 _open: list["Mesh"] = []

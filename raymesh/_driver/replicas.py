@@ -4,11 +4,13 @@ import asyncio
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
+from raymesh._commits import orders
+from raymesh._commits.placement import plan_copies
 from raymesh._driver.member_actor import LOSS_TIMEOUT, MemberActor, ping_members
 from raymesh._future import Future, fail, finish, ignore_failure
 from raymesh._messages.api import MemberApi
 from raymesh.errors import MemberLostError, RaymeshError
-from raymesh.transport._facade import Holding, orders, plan_copies
+from raymesh.transport._messaging.protocol import Holding
 
 T = TypeVar("T")
 

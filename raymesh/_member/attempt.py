@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from raymesh._commits.service import CommitService
 from raymesh._event_loop import on_loop
 from raymesh._future import Future, finish
 from raymesh._log import Log
@@ -16,7 +17,6 @@ from raymesh._member.position import Position
 from raymesh._member.run_puts import RunPuts
 from raymesh._messages import AttemptReply, AttemptReport
 from raymesh.errors import TransportError
-from raymesh.transport._facade import CommitService
 
 _BROKEN_GLOO = re.compile(r"gloo/transport/.*(Connection (closed|reset)|Broken pipe)")
 

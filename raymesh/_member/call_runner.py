@@ -21,7 +21,7 @@ from raymesh._member import payloads
 from raymesh._member.call import Call, Recallable, current
 from raymesh._member.failure import failure_of
 from raymesh.errors import ConfigError, RaymeshError
-from raymesh.transport._facade import Endpoint
+from raymesh.transport._messaging.endpoint import Endpoint
 
 _REMEMBERED = 4096
 _GENERATORS = (types.GeneratorType, types.AsyncGeneratorType)

@@ -24,7 +24,7 @@ from raymesh._messages.deaths import is_death, why_ended
 from raymesh._messages.liveness import is_alive
 from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, MemberError, RaymeshError, TransportError
-from raymesh.transport._facade import Losses, lost_error
+from raymesh.transport._messaging.peer import Losses, lost_error
 
 _CALLER = secrets.token_hex(8)
 _callees: dict[str, "Callee"] = {}

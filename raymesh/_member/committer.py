@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import ray
 from ray.cloudpickle import CloudPickler
 
+from raymesh._commits.service import CommitService, DescribedState
 from raymesh._event_loop import refuse_to_block
 from raymesh._future import FINISHED, Future, chain, finish
 from raymesh._log import Log
@@ -22,8 +23,9 @@ from raymesh._messages import (
     SafeCommit,
     TakenPart,
 )
+from raymesh._values.contents import holds_pieces
+from raymesh._values.stored_state import dump_state
 from raymesh.errors import ConfigError, RaymeshError, TransportError
-from raymesh.transport._facade import CommitService, DescribedState, dump_state, holds_pieces
 
 T = TypeVar("T")
 

@@ -16,8 +16,12 @@ from raymesh._member.publishing import Published
 from raymesh._member.receives import ReceiveHandle
 from raymesh._member.state import MemberState
 from raymesh._public_names import public
+from raymesh._publishing.service import Together
+from raymesh._queues.service import queue_name
 from raymesh.errors import ConfigError
-from raymesh.transport._facade import Address, Route, Together, plain_tag, queue_name
+from raymesh.transport._messaging.endpoint import plain_tag
+from raymesh.transport._messaging.negotiation import Route
+from raymesh.transport._net.address import Address
 
 if TYPE_CHECKING:
     import torch

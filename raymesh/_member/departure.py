@@ -8,7 +8,7 @@ import anyio
 from raymesh._future import Future, ignore_failure, until_ended
 from raymesh._member.state import MemberState
 from raymesh._messages import DepartureStage
-from raymesh.transport._facade import Address
+from raymesh.transport._net.address import Address
 
 _ANSWER_SECONDS = 1.0
 """The driver gets an answer this often, which tells it that the member hasn't frozen."""

@@ -12,7 +12,7 @@ from ray import cloudpickle
 from raymesh._messages import Failure
 from raymesh._public_names import prints_as_its_base
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError, TransportError
-from raymesh.transport._facade import Address
+from raymesh.transport._net.address import Address
 
 _RUNNERS = {str(Path(__file__).with_name(name)) for name in ("call_runner.py", "item_batch.py")}
 _ADVICE = {

@@ -7,7 +7,7 @@ from raymesh._future import Future
 from raymesh._member.callee import Callee, callee_of, is_lost
 from raymesh._messages import MemberFacts
 from raymesh._public_names import public
-from raymesh.transport._facade import Address
+from raymesh.transport._net.address import Address
 
 T = TypeVar("T")
 

@@ -15,7 +15,10 @@ from ray.cloudpickle import CloudPickler
 
 from raymesh import _messages as messages
 from raymesh._accelerators import read_binding
+from raymesh._collectives.service import CollectiveService
 from raymesh._collector import collector_paused
+from raymesh._commits import orders
+from raymesh._commits.service import CommitService
 from raymesh._event_loop import forbid_blocking, on_loop, run_forever
 from raymesh._log import Log
 from raymesh._member import context, main_thread, payloads
@@ -29,27 +32,20 @@ from raymesh._member.publishing import DirectoryClient
 from raymesh._member.state import MemberState
 from raymesh._member.threads import follow_calls_into_threads
 from raymesh._member.traffic import report_traffic
+from raymesh._memory.shared import memory_domain
 from raymesh._messages import Failure
 from raymesh._messages.api import CoordinatorApi, MemberApi
 from raymesh._messages.coordinator_link import CoordinatorLink
 from raymesh._messages.liveness import keep_ray_from_children
+from raymesh._publishing.requests import Release, TakeOver
+from raymesh._publishing.service import PublishingService
+from raymesh._values.split import splitter
 from raymesh.errors import RaymeshError, TransportError
-from raymesh.transport._facade import (
-    Address,
-    CollectiveService,
-    CommitService,
-    Endpoint,
-    Host,
-    LocalState,
-    PublishingService,
-    Release,
-    TakeOver,
-    Transport,
-    memory_domain,
-    orders,
-    register,
-    splitter,
-)
+from raymesh.transport._interface import Host, Transport
+from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.state import LocalState
+from raymesh.transport._net.address import Address
+from raymesh.transport._registry import register
 
 F = TypeVar("F", bound=Callable[..., Any])
 

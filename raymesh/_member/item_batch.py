@@ -13,7 +13,7 @@ from raymesh._member import payloads
 from raymesh._member.call import current_call
 from raymesh._member.call_runner import pack_result
 from raymesh._member.failure import failure_of
-from raymesh.transport._facade import Address
+from raymesh.transport._net.address import Address
 
 BATCH_SECONDS = 0.01
 """No item is started after this long. The driver gives the rest to whoever is free."""

@@ -7,7 +7,7 @@ import ray
 from ray.actor import ActorHandle
 from ray.cloudpickle import CloudPickler
 
-from raymesh.transport._facade import deserialize, serialize
+from raymesh._values.serialize import deserialize, serialize
 
 _ATOMS = frozenset({type(None), bool, float, str})
 _LOADS_A_NAME = b"\x93"  # Pickle's STACK_GLOBAL.

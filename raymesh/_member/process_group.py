@@ -16,7 +16,9 @@ from raymesh._member import torch_state
 from raymesh._member.position import Position
 from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, TransportError
-from raymesh.transport._facade import has_nccl_group, host_store, interface_of
+from raymesh.transport._backends.nccl import has_nccl_group
+from raymesh.transport._backends.torch_groups import host_store
+from raymesh.transport._net.address import interface_of
 
 _BACKENDS = {"cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
 _PATIENCE, _PATIENCE_AFTER_FAILURE = 60.0, 1.0

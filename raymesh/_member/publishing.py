@@ -6,13 +6,15 @@ import pickle
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
+from raymesh._collectives.transfers import RankPlace
 from raymesh._member.call import current_group_call, fail_with_call
 from raymesh._member.position import Position
 from raymesh._messages import Roster
 from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.coordinator_link import CoordinatorLink
 from raymesh._public_names import public
-from raymesh.transport._facade import RankPlace, Request, Together
+from raymesh._publishing.requests import Request
+from raymesh._publishing.service import Together
 
 T = TypeVar("T")
 

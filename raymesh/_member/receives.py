@@ -26,7 +26,7 @@ from raymesh._future import (
     set_unattended,
 )
 from raymesh._member.call import Call, current, current_call
-from raymesh.transport._facade import Endpoint
+from raymesh.transport._messaging.endpoint import Endpoint
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -1,5 +1,6 @@
 """What a member's actor and its `Context` share."""
 
+from raymesh._collectives.service import CollectiveService
 from raymesh._member.attempt import Attempt
 from raymesh._member.position import Position
 from raymesh._member.process_group import ProcessGroup
@@ -9,7 +10,9 @@ from raymesh._member.rendezvous import RendezvousClient
 from raymesh._messages import MemberFacts, Roster
 from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.coordinator_link import CoordinatorLink
-from raymesh.transport._facade import CollectiveService, Endpoint, PublishingService, QueueService
+from raymesh._publishing.service import PublishingService
+from raymesh._queues.service import QueueService
+from raymesh.transport._messaging.endpoint import Endpoint
 
 
 class MemberState:

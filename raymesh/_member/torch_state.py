@@ -4,7 +4,7 @@ import gc
 import sys
 from typing import Any
 
-from raymesh.transport._facade import disown
+from raymesh._values.pieces import disown
 
 _STALE = "this DeviceMesh is from before this member's rank changed; make a new one"
 

@@ -9,7 +9,8 @@ from raymesh._messages import Traffic
 from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.coordinator_link import CoordinatorLink
 from raymesh._status import RouteStatus
-from raymesh.transport._facade import Endpoint, Route
+from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.negotiation import Route
 
 _REPORT_INTERVAL = 1.0
 

@@ -5,10 +5,13 @@ from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from raymesh._accelerators import Binding
+from raymesh._commits import orders
+from raymesh._publishing.requests import Release, TakeOver
 from raymesh._scaling.scale import Scale, TpuSlice
 from raymesh._status import RouteStatus
 from raymesh.errors import ConfigError, RaymeshError
-from raymesh.transport._facade import Address, Holding, Release, TakeOver, orders
+from raymesh.transport._messaging.protocol import Holding
+from raymesh.transport._net.address import Address
 
 NAMESPACE = "raymesh"
 COORDINATOR_PREFIX = "coordinator:"

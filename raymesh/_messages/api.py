@@ -4,9 +4,12 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from raymesh import _messages as messages
+from raymesh._commits import orders
 from raymesh._status import Status
 from raymesh.errors import RaymeshError
-from raymesh.transport._facade import Address, Negotiation, Route, Transport, orders
+from raymesh.transport._interface import Transport
+from raymesh.transport._messaging.negotiation import Negotiation, Route
+from raymesh.transport._net.address import Address
 
 
 class CoordinatorApi(Protocol):

@@ -12,7 +12,8 @@ from raymesh._messages import RETRIES
 from raymesh._messages.actor_ref import ActorRef
 from raymesh._messages.api import MemberApi
 from raymesh._tasks import in_thread
-from raymesh.transport._facade import Address, is_listening
+from raymesh.transport._net.address import Address
+from raymesh.transport._net.handshake import is_listening
 
 
 def keep_ray_from_children(owned: Any = None) -> None:

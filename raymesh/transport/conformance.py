@@ -19,11 +19,11 @@ import torch
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
+from raymesh._memory.addresses import start_of
 from raymesh.errors import ConfigError, MemberLostError
 from raymesh.transport import _registry
 from raymesh.transport._harness import PATIENCE, Remote, echo, start_endpoint, stop_endpoint
 from raymesh.transport._interface import Host, Transport
-from raymesh.transport._memory.addresses import start_of
 
 __all__ = ["Conformance"]
 

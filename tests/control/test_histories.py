@@ -12,8 +12,8 @@ from simulator.world import World
 from raymesh import Scale
 from raymesh._control.core import blocks, leases, members, nodes, offers, rendezvous, scaler
 from raymesh._control.core.instructions import RemoveBlock
+from raymesh._publishing.versions import VersionRecord
 from raymesh._scaling import allocate
-from raymesh.transport._publishing.versions import VersionRecord
 
 
 @pytest.mark.parametrize("first", range(0, 300, 50))

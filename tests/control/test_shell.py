@@ -22,7 +22,7 @@ from raymesh._control.mailboxes import Mailboxes
 from raymesh._log import Log
 from raymesh._messages import Loss, SlotOffer
 from raymesh._tasks import TaskOwner
-from raymesh.transport._facade import Address
+from raymesh.transport._net.address import Address
 
 LOOPBACK = "127.0.0.1"
 

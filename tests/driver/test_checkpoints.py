@@ -15,7 +15,7 @@ from waiting import until
 from raymesh import ConfigError
 from raymesh._driver.checkpoints import FORMAT, Checkpoints
 from raymesh._log import Log
-from raymesh.transport._values.stored_state import load_state
+from raymesh._values.stored_state import load_state
 
 STORED = Path(__file__).parents[1] / "stored"
 

@@ -1,4 +1,4 @@
-"""`publish` and `fetch` on Ray, on one host. tests/transport/publishing has the rest."""
+"""`publish` and `fetch` on Ray, on one host. tests/publishing has the rest."""
 
 import os
 import signal

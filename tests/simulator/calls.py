@@ -3,8 +3,9 @@
 from raymesh import RaymeshError, TransportError
 from raymesh._control.core import events
 from raymesh._messages import RendezvousArrival
-from raymesh.transport._facade import Holding, Release
-from raymesh.transport._publishing import requests
+from raymesh._publishing import requests
+from raymesh._publishing.requests import Release
+from raymesh.transport._messaging.protocol import Holding
 
 KEY = "weights"
 

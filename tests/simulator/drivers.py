@@ -10,7 +10,7 @@ from raymesh import RaymeshError
 from raymesh import _messages as messages
 from raymesh._control.core import events, instructions
 from raymesh._scaling.scale import size_step
-from raymesh.transport._facade import Address
+from raymesh.transport._net.address import Address
 
 
 class Drivers:

@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from raymesh import _messages as messages
+from raymesh._publishing.requests import Request
 from raymesh._scaling.nodes import NodeResources
 from raymesh.errors import RaymeshError
-from raymesh.transport._facade import Address, Request, ToMatcher
+from raymesh.transport._messaging.protocol import ToMatcher
+from raymesh.transport._net.address import Address
 
 
 class AgentId(NamedTuple):

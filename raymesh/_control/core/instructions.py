@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from raymesh import _messages as messages
 from raymesh._control.core.events import AgentId
 from raymesh._scaling.demand import PlacementRequest
-from raymesh.transport._facade import Address, FromMatcher
+from raymesh.transport._messaging.protocol import FromMatcher
+from raymesh.transport._net.address import Address
 
 
 class Respond(NamedTuple):

@@ -14,7 +14,7 @@ from raymesh._control.core.instructions import (
 )
 from raymesh._control.core.state import Block, CoordinatorState, MemberRecord
 from raymesh.errors import RaymeshError
-from raymesh.transport._facade import lost_error, returned_error
+from raymesh.transport._messaging.peer import lost_error, returned_error
 
 
 def join(state: CoordinatorState, arrival: messages.MemberArrival) -> None:

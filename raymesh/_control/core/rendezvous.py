@@ -17,7 +17,7 @@ from raymesh._control.core.state import (
 )
 from raymesh._messages import RendezvousArrival
 from raymesh.errors import RaymeshError, TransportError
-from raymesh.transport._facade import returned_error
+from raymesh.transport._messaging.peer import returned_error
 
 _CANCELLED = "the rendezvous was cancelled"
 

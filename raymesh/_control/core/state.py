@@ -14,12 +14,15 @@ from typing import Any, Literal
 from raymesh import _messages as messages
 from raymesh._control.core.events import AgentId
 from raymesh._control.core.instructions import Instruction, Post, Record, Respond, TellMember
+from raymesh._publishing.directory import Directory
+from raymesh._queues.matcher import Matcher
 from raymesh._scaling.demand import PlacementRequest
 from raymesh._scaling.nodes import NodeResources
 from raymesh._scaling.scale import Scale
 from raymesh._status import RouteStatus
 from raymesh.errors import RaymeshError
-from raymesh.transport._facade import Address, Directory, Losses, Matcher
+from raymesh.transport._messaging.peer import Losses
+from raymesh.transport._net.address import Address
 
 SlotId = tuple[str, int, str]
 Health = Literal["idle", "alive", "silent", "lost"]

@@ -56,7 +56,7 @@ def _text(function: str, *args: Any) -> str:
 
 def _pointers(target: Array, offsets: Array) -> Any:
     # Imported here, since the transport needs Linux and predicting doesn't.
-    from raymesh.transport._facade import PointerTable
+    from raymesh._memory.pointers import PointerTable
 
     return PointerTable(target, offsets)
 

@@ -15,10 +15,10 @@ import time
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
+from raymesh._memory.devices import empty_bytes, own_device
 from raymesh.transport._backends.libraries import environment
 from raymesh.transport._backends.torch_groups import TIMEOUT, GroupChannel, TorchBackend
 from raymesh.transport._interface import Ability, Channel, Host, OptInAbility, QueueingChannel
-from raymesh.transport._memory.devices import empty_bytes, own_device
 from raymesh.transport._net.address import interface_of
 from raymesh.transport._net.wire import Wire
 

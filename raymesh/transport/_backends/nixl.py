@@ -20,13 +20,13 @@ from typing import Any, NamedTuple
 
 from raymesh._fork import keep_from_children
 from raymesh._log import Log
+from raymesh._memory.addresses import USER_SPACE, Regions, regions_of
+from raymesh._memory.arena import SLOT, SLOTS, Arena
+from raymesh._memory.buffers import batches
 from raymesh._tasks import TaskOwner, defer_cancellation
 from raymesh.transport._backends import rdma
 from raymesh.transport._backends.libraries import default_environment, is_installed
 from raymesh.transport._interface import Ability, Channel, Host, Transport
-from raymesh.transport._memory.addresses import USER_SPACE, Regions, regions_of
-from raymesh.transport._memory.arena import SLOT, SLOTS, Arena
-from raymesh.transport._memory.buffers import batches
 from raymesh.transport._net.address import interface_of
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.wire import Wire, stream_of

@@ -21,6 +21,12 @@ import time
 from collections.abc import Sequence
 
 from raymesh._libc import libc
+from raymesh._memory.addresses import starts_of_buffers
+from raymesh._memory.buffers import batches, gather, scatter
+from raymesh._memory.copier import Copier
+from raymesh._memory.remote import RemoteReader, why_refused
+from raymesh._memory.shared import SHM_DIRECTORY, memory_domain, reserve
+from raymesh._memory.write_guard import WriteGuard
 from raymesh.transport._interface import (
     Ability,
     Channel,
@@ -30,12 +36,6 @@ from raymesh.transport._interface import (
     SharingChannel,
     WireTransport,
 )
-from raymesh.transport._memory.addresses import starts_of_buffers
-from raymesh.transport._memory.buffers import batches, gather, scatter
-from raymesh.transport._memory.copier import Copier
-from raymesh.transport._memory.remote import RemoteReader, why_refused
-from raymesh.transport._memory.shared import SHM_DIRECTORY, memory_domain, reserve
-from raymesh.transport._memory.write_guard import WriteGuard
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.wire import Wire
 

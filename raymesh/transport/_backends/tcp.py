@@ -9,8 +9,8 @@ import contextlib
 import os
 from collections.abc import Sequence
 
+from raymesh._memory.addresses import lend_to_pipe
 from raymesh.transport._interface import Ability, Channel, GuardedChannel, Host, WireTransport
-from raymesh.transport._memory.addresses import lend_to_pipe
 from raymesh.transport._net.stream import Stream, advance
 from raymesh.transport._net.wire import Wire, stream_of
 

@@ -9,10 +9,10 @@ from datetime import timedelta
 from typing import Any
 
 from raymesh._future import Future, fail, finish
+from raymesh._memory.buffers import batches, gather, scatter
+from raymesh._memory.devices import copying, empty_bytes, own_device
 from raymesh._tasks import defer_cancellation
 from raymesh.transport._interface import Channel, Host, Transport
-from raymesh.transport._memory.buffers import batches, gather, scatter
-from raymesh.transport._memory.devices import copying, empty_bytes, own_device
 from raymesh.transport._net.handshake import listen
 from raymesh.transport._net.wire import Wire
 

@@ -9,11 +9,15 @@ from typing import Any, NamedTuple
 
 from raymesh._event_loop import on_loop
 from raymesh._future import Future, fail, is_unattended, reopen, try_to_deliver
+from raymesh._memory.buffers import scatter
+from raymesh._memory.devices import wait_for_events
+from raymesh._memory.write_guard import WriteGuard
+from raymesh._values.into import match_into
+from raymesh._values.packed import Head, PackedValue, allocate
+from raymesh._values.pieces import RegionError
+from raymesh._values.staging import copy, copy_yielding
 from raymesh.errors import ConfigError
 from raymesh.transport._interface import MAPPED_AS
-from raymesh.transport._memory.buffers import scatter
-from raymesh.transport._memory.devices import wait_for_events
-from raymesh.transport._memory.write_guard import WriteGuard
 from raymesh.transport._messaging.frozen import map_frozen
 from raymesh.transport._messaging.incoming import (
     Incoming,
@@ -28,10 +32,6 @@ from raymesh.transport._messaging.protocol import (
 )
 from raymesh.transport._messaging.puller import Puller
 from raymesh.transport._messaging.state import LocalState
-from raymesh.transport._values.into import match_into
-from raymesh.transport._values.packed import Head, PackedValue, allocate
-from raymesh.transport._values.pieces import RegionError
-from raymesh.transport._values.staging import copy, copy_yielding
 
 Origin = tuple[Peer, Hashable, int | None, str, int, Head]
 """The first fields of an `Incoming`, which costs more to make."""

@@ -11,6 +11,7 @@ from raymesh import _fork
 from raymesh._event_loop import on_loop, running_loop
 from raymesh._future import FINISHED, Future, before_wait, chain, fail, watch
 from raymesh._tasks import TaskOwner
+from raymesh._values.packed import PackedValue
 from raymesh.errors import ConfigError, TransportError
 from raymesh.transport import _registry
 from raymesh.transport._messaging import protocol
@@ -24,7 +25,6 @@ from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.address import Address
 from raymesh.transport._net.handshake import Listener
 from raymesh.transport._net.stream import Stream
-from raymesh.transport._values.packed import PackedValue
 
 TICK = 5.0
 

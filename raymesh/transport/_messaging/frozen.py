@@ -13,14 +13,14 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from raymesh._future import Future
-from raymesh.transport._memory.buffers import POOLED_FROM, Pool, batches
-from raymesh.transport._memory.devices import devices_of, fence, synchronize
-from raymesh.transport._memory.segments import Segment, map_copy_on_write, new_stamp
-from raymesh.transport._memory.shared import has_spare_descriptors, memory_domain
-from raymesh.transport._memory.threads import copying_threads, run_in_threads
-from raymesh.transport._values import tensors
-from raymesh.transport._values.packed import Head, Manifest, PackedValue, allocate, read_manifest
-from raymesh.transport._values.staging import WINDOW, Item, Staged, copy, copy_item
+from raymesh._memory.buffers import POOLED_FROM, Pool, batches
+from raymesh._memory.devices import devices_of, fence, synchronize
+from raymesh._memory.segments import Segment, map_copy_on_write, new_stamp
+from raymesh._memory.shared import has_spare_descriptors, memory_domain
+from raymesh._memory.threads import copying_threads, run_in_threads
+from raymesh._values import tensors
+from raymesh._values.packed import Head, Manifest, PackedValue, allocate, read_manifest
+from raymesh._values.staging import WINDOW, Item, Staged, copy, copy_item
 
 _SHARED_FROM = 4 * 1024 * 1024
 _STEP = 4 * 1024 * 1024

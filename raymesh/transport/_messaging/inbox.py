@@ -10,8 +10,9 @@ from typing import Any
 
 from raymesh._event_loop import on_loop
 from raymesh._future import fail
+from raymesh._memory.write_guard import WriteGuard
+from raymesh._values.packed import read_manifest
 from raymesh.errors import MemberLostError, RaymeshError, TransportError
-from raymesh.transport._memory.write_guard import WriteGuard
 from raymesh.transport._messaging.delivery import Delivery
 from raymesh.transport._messaging.flow_control import CREDIT, FIRST_CREDIT, MESSAGE_OVERHEAD
 from raymesh.transport._messaging.incoming import (
@@ -32,7 +33,6 @@ from raymesh.transport._messaging.protocol import (
 from raymesh.transport._messaging.puller import Puller
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.control_socket import COUNTED_AS
-from raymesh.transport._values.packed import read_manifest
 
 CAPACITY = 256 * 1024 * 1024
 _LINGER_FROM = 32 * 1024 * 1024

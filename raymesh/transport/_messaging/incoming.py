@@ -7,13 +7,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from raymesh._future import Future, before_end
-from raymesh.transport._memory.devices import synchronize
-from raymesh.transport._memory.write_guard import WriteGuard
+from raymesh._memory.devices import synchronize
+from raymesh._memory.write_guard import WriteGuard
+from raymesh._values.copies import items_in
+from raymesh._values.packed import PackedValue, allocate, read_manifest
+from raymesh._values.staging import Item, copy
 from raymesh.transport._messaging.peer import Peer
 from raymesh.transport._messaging.protocol import Credit, HeadSizes, Terms
-from raymesh.transport._values.copies import items_in
-from raymesh.transport._values.packed import PackedValue, allocate, read_manifest
-from raymesh.transport._values.staging import Item, copy
 
 
 @dataclass(eq=False, slots=True)

@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from raymesh._event_loop import on_loop
 from raymesh._future import FINISHED, Future, fail, finish
+from raymesh._memory.addresses import writable_views
+from raymesh._memory.devices import wait_for_events
+from raymesh._memory.shared import reserve
+from raymesh._values.packed import Head, PackedValue
+from raymesh._values.staging import Item, Staged, readable
 from raymesh.errors import RaymeshError
 from raymesh.transport._interface import Channel, SharingChannel
-from raymesh.transport._memory.addresses import writable_views
-from raymesh.transport._memory.devices import wait_for_events
-from raymesh.transport._memory.shared import reserve
 from raymesh.transport._messaging import push_ring
 from raymesh.transport._messaging.flow_control import CREDIT, MESSAGE_OVERHEAD
 from raymesh.transport._messaging.frozen import FrozenValue
@@ -41,8 +43,6 @@ from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._messaging.windows import send_windows
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._registry import only_if_named
-from raymesh.transport._values.packed import Head, PackedValue
-from raymesh.transport._values.staging import Item, Staged, readable
 
 _MAX_HEAD = 1024 * 1024
 

@@ -9,12 +9,12 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, Generic, NamedTuple, TypeVar, get_args
 
+from raymesh._memory.strided import View
+from raymesh._values.packed import Head
 from raymesh.errors import RaymeshError
-from raymesh.transport._memory.strided import View
 from raymesh.transport._messaging.frozen import SharedPlace
 from raymesh.transport._messaging.negotiation import Abilities, Route
 from raymesh.transport._net.address import Address
-from raymesh.transport._values.packed import Head
 
 T = TypeVar("T")
 
@@ -179,15 +179,6 @@ class Holding(NamedTuple):
     """Names its memory, if that is shared."""
     layout: str
     """The digest of its layout."""
-
-
-class Chunk(NamedTuple):
-    """The unit in which a snapshot's bytes cross the network."""
-
-    nbytes: int
-    width: int
-    """The size of most of its elements."""
-    views: tuple[View, ...]
 
 
 class ReadChunks(NamedTuple):

@@ -9,10 +9,12 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from raymesh._memory.addresses import unfilled_buffer, writable_views
+from raymesh._memory.write_guard import WriteGuard
+from raymesh._values.packed import Head, PackedValue
+from raymesh._values.staging import WINDOW, Item, Staged
 from raymesh.errors import RaymeshError, TransportError
 from raymesh.transport._interface import Channel, QueueingChannel, SharingChannel
-from raymesh.transport._memory.addresses import unfilled_buffer, writable_views
-from raymesh.transport._memory.write_guard import WriteGuard
 from raymesh.transport._messaging import push_ring
 from raymesh.transport._messaging.negotiation import Negotiation, Route
 from raymesh.transport._messaging.outbox import is_sent_from_a_copy
@@ -39,8 +41,6 @@ from raymesh.transport._messaging.windows import receive_windows
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.tcp_state import bytes_received, bytes_received_from
 from raymesh.transport._registry import only_if_named
-from raymesh.transport._values.packed import Head, PackedValue
-from raymesh.transport._values.staging import WINDOW, Item, Staged
 
 STALL_TICKS = 9
 """A transport has failed when it moves nothing for this many ticks while the peer answers."""

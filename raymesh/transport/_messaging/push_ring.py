@@ -4,7 +4,7 @@ import mmap
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from raymesh.transport._memory.buffers import gather
+from raymesh._memory.buffers import gather
 from raymesh.transport._messaging.flow_control import CREDIT
 
 LARGEST = CREDIT

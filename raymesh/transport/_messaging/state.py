@@ -7,10 +7,12 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 from raymesh._log import Log
+from raymesh._memory.buffers import Pool
+from raymesh._memory.devices import device_uuid
+from raymesh._values.packed import PackedValue
+from raymesh._values.split import splitter
 from raymesh.transport import _registry
 from raymesh.transport._interface import Channel, Host, Transport, WireTransport
-from raymesh.transport._memory.buffers import Pool
-from raymesh.transport._memory.devices import device_uuid
 from raymesh.transport._messaging.frozen import Freezer
 from raymesh.transport._messaging.negotiation import Abilities, Negotiation, Route, negotiate
 from raymesh.transport._messaging.protocol import (
@@ -26,8 +28,6 @@ from raymesh.transport._net.busy_poll import BusyPoll
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.tcp_state import open_sockets
 from raymesh.transport._net.wire import Wire
-from raymesh.transport._values.packed import PackedValue
-from raymesh.transport._values.split import splitter
 
 
 class SnapshotHandlers(Protocol):

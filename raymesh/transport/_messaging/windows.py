@@ -5,11 +5,11 @@ While one window is on the channel, a device copies the next one out, or the las
 
 import asyncio
 
+from raymesh._memory.buffers import Window, batches
+from raymesh._memory.devices import synchronize, wait_for_events
+from raymesh._memory.write_guard import WriteGuard
+from raymesh._values.staging import Item, StagedWindow
 from raymesh.transport._interface import Channel, GuardedChannel
-from raymesh.transport._memory.buffers import Window, batches
-from raymesh.transport._memory.devices import synchronize, wait_for_events
-from raymesh.transport._memory.write_guard import WriteGuard
-from raymesh.transport._values.staging import Item, StagedWindow
 
 
 async def send_windows(

@@ -9,7 +9,7 @@ from typing import Any
 
 from raymesh._event_loop import wake
 from raymesh._fork import keep_from_children
-from raymesh.transport._memory.write_guard import WriteGuard
+from raymesh._memory.write_guard import WriteGuard
 from raymesh.transport._net.frames import LENGTH, check_length, frame
 
 _IOV_MAX = 1024

@@ -23,9 +23,9 @@ from two_ends import MIB, block, on_its_loop
 from waiting import WAIT, until
 
 from raymesh._libc import libc
+from raymesh._memory import remote
 from raymesh.transport._backends import shm
 from raymesh.transport._harness import Remote, echo
-from raymesh.transport._memory import remote
 from raymesh.transport._messaging import endpoint, push_ring
 from raymesh.transport._messaging.puller import STALL_TICKS, Puller
 

@@ -24,13 +24,13 @@ from two_ends import MIB, Ends, on_its_loop
 from waiting import WAIT, until
 
 from raymesh import ConfigError, Future, Slice, TransportError
+from raymesh._memory import devices
+from raymesh._values import staging
+from raymesh._values.serialize import deserialize, serialize
 from raymesh.transport import _registry
 from raymesh.transport._backends import nccl
-from raymesh.transport._facade import deserialize, serialize
 from raymesh.transport._harness import Remote, start_endpoint, stop_endpoint
-from raymesh.transport._memory import devices
 from raymesh.transport._messaging import puller, state
-from raymesh.transport._values import staging
 
 BODIES = {}
 

@@ -17,10 +17,10 @@ from waiting import WAIT, until
 from raymesh import ConfigError, TransportError
 from raymesh._future import has_failed
 from raymesh._tasks import defer_cancellation
+from raymesh._values.packed import PackedValue
 from raymesh.transport._backends import shm
 from raymesh.transport._harness import Remote, start_endpoint, stop_endpoint
 from raymesh.transport._messaging import flow_control, inbox, outbox, puller
-from raymesh.transport._values.packed import PackedValue
 
 
 def test_the_value_may_change_once_send_completes(ends):

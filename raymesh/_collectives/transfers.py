@@ -1,0 +1,169 @@
+"""One rank's part in a collective, and how the values of a broadcast or a gather reach it."""
+
+import asyncio
+import copy
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from raymesh._future import Future, all_of, fail, failure_in, ignore_failure
+from raymesh._memory.devices import wait_for_events
+from raymesh._publishing.service import PublishingService
+from raymesh._values.copies import items_in, value_of
+from raymesh._values.packed import PackedValue
+from raymesh._values.staging import readable
+from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.incoming import IntoLock, PendingRecv
+from raymesh.transport._messaging.negotiation import SMALL_MESSAGE
+from raymesh.transport._messaging.protocol import Carried, CollectiveId, Direct, Relayed, ValuePart
+from raymesh.transport._net.address import Address
+
+_CARRIED_IN_ALL = 2 * 1024 * 1024
+"""A verdict must fit in a frame."""
+_RELAYED_FROM = 4 * 1024 * 1024
+"""The bytes that relays must save the source's link, to pay for a snapshot and a plan."""
+
+
+class RankPlace(NamedTuple):
+    """Which collective of which ranks a call is."""
+
+    id: CollectiveId
+    rank: int
+    addresses: Sequence[Address]
+    node_ids: Sequence[str]
+
+
+@dataclass(eq=False)
+class PendingCollective:
+    place: RankPlace
+    call: str
+    outcome: Future[Any]
+    source: int | None = None
+    """That of a broadcast."""
+    value: Any = None
+    packed: PackedValue | None = None
+    part: ValuePart | None = None
+    into: Any = None
+    target: PackedValue | None = None
+    """`into`, split."""
+    writing: IntoLock | None = None
+    steps: list[Future[Any]] = field(default_factory=list)
+    """They end with it."""
+    receiving: dict[int, Future[Any]] = field(default_factory=dict)
+    all_finished: Future[None] | None = None
+    is_settled: bool = False
+    """Whether rank 0 knows how it ends."""
+
+    def step(self, future: Future[Any]) -> Future[Any]:
+        self.steps.append(ignore_failure(future))
+        if self.outcome.done():
+            future.cancel()
+        return future
+
+
+class Transfers:
+    def __init__(self, endpoint: Endpoint, publishing: PublishingService) -> None:
+        self._endpoint, self._local, self._publishing = endpoint, endpoint.local, publishing
+        self._free_keys: list[str] = []
+        self._numbers = itertools.count()
+
+    def offer(self, pending: PendingCollective, value: Any) -> None:
+        """On the caller's thread: decides how this rank's value will travel."""
+        packed = self._local.split(value, message=True)
+        place, is_broadcast = pending.place, pending.source is not None
+        nbytes = packed.manifest.nbytes + sum(map(len, [*packed.head, *packed.buffers]))
+        room = _CARRIED_IN_ALL // (1 if is_broadcast else len(place.addresses)) - 64
+        if packed.manifest.on_host and nbytes <= min(SMALL_MESSAGE, room):
+            pending.part = Carried(packed.head, b"".join(readable(packed.carried())))
+            return
+        elsewhere = len(place.node_ids) - place.node_ids.count(place.node_ids[place.rank])
+        is_relayed = is_broadcast and nbytes * (elsewhere - 1) >= _RELAYED_FROM
+        pending.part = Relayed(self._publish(pending, value)) if is_relayed else Direct()
+        goes_to_others = not is_relayed and len(place.addresses) > 1
+        if goes_to_others or not is_broadcast or pending.target is not None:
+            # A snapshot, since the call may wait for long for the other ranks.
+            pending.packed = self._local.freezer.freeze_on_device(packed)
+
+    def expect(self, pending: PendingCollective, rank: int) -> Future[Any]:
+        """The sooner the better: a message that comes before its `recv` is copied twice."""
+        if rank not in pending.receiving:
+            place = pending.place
+            recv = PendingRecv(Future(), pending.target, is_promised=True)
+            pending.receiving[rank] = pending.step(recv.outcome)
+            self._endpoint.recv_pending(place.addresses[rank], place.id, recv)
+        return pending.receiving[rank]
+
+    async def exchange(
+        self, pending: PendingCollective, parts: dict[int, ValuePart], wanted: Sequence[int]
+    ) -> list[Any]:
+        """Sends this rank's value, and gives those of the `wanted` ranks."""
+        moving = [*self._send(pending, pending.place.rank in wanted)]
+        values: dict[int, Future[Any]] = {}
+        if pending.target is not None:
+            await wait_for_events(pending.target.events)
+            pending.target.stop_unless_intact()
+        for rank in wanted:
+            if isinstance(part := parts[rank], Relayed) and rank != pending.place.rank:
+                fetch = self._publishing.fetch(part.key, _value, _ignore, into=pending.into)
+                values[rank] = pending.step(fetch)
+            elif not isinstance(part, Carried):
+                values[rank] = self.expect(pending, rank)
+        await all_of([*moving, *values.values()])
+        return [
+            values[rank].result() if rank in values else self._open(pending, parts[rank])
+            for rank in wanted
+        ]
+
+    def _open(self, pending: PendingCollective, part: ValuePart) -> Any:
+        assert isinstance(part, Carried)
+        arguments = part.head, items_in(*part), self._local.host.device_type
+        if pending.writing is None:
+            return value_of(*arguments, None)
+        with pending.writing.lock:
+            if pending.writing.is_closed:
+                raise asyncio.CancelledError  # The call has its outcome, so this task only ends.
+            return value_of(*arguments, pending.target)
+
+    def _send(self, pending: PendingCollective, to_itself: bool) -> list[Future[Any]]:
+        if pending.packed is None:
+            return []
+        place, size = pending.place, len(pending.place.addresses)
+        ranks = [] if isinstance(pending.part, Relayed) else [*range(1, size)]
+        sends = []
+        for offset in ranks + [0] * to_itself:  # From the next rank on, so that none is swamped.
+            sends.append(pending.step(Future()))
+            to = place.addresses[(place.rank + offset) % size]
+            self._endpoint.send_packed(to, copy.copy(pending.packed), place.id, sends[-1])
+        return sends
+
+    def _publish(self, pending: PendingCollective, value: Any) -> str:
+        """Under a key that holds nothing else, since a fetch gets the newest version."""
+        try:
+            key = self._free_keys.pop()
+        except IndexError:
+            key = f"broadcast {next(self._numbers)} of member {self._local.address.id}"
+        listed = ignore_failure(self._publishing.publish(key, value, transient=True))
+
+        def on_listed(_: object) -> None:
+            if error := failure_in(listed):
+                fail(pending.outcome, error)
+            pending.outcome.add_done_callback(unpublish)
+
+        def unpublish(_: object) -> None:
+            ignore_failure(self._publishing.unpublish(key)).add_done_callback(reuse)
+
+        def reuse(freed: Future[None]) -> None:
+            if failure_in(freed) is None:
+                self._free_keys.append(key)
+
+        listed.add_done_callback(on_listed)
+        return key
+
+
+def _value(value: Any, _version: int) -> Any:
+    return value
+
+
+def _ignore(_future: Future[Any]) -> None:
+    pass

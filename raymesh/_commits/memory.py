@@ -1,0 +1,62 @@
+"""The snapshots of a member's commits. Those of the one before last become the next one's."""
+
+import contextlib
+from collections.abc import Iterator
+
+from raymesh._memory.segments import new_stamp
+from raymesh._publishing.plan_cache import Outdated
+from raymesh._publishing.snapshots import Snapshot, SnapshotStore
+
+KEY = ""
+"""In the store, where no published key is empty."""
+_SLACK = 1.05
+
+
+class CommitMemory:
+    """Any thread may call it."""
+
+    def __init__(self, store: SnapshotStore) -> None:
+        self.kept: int | None = None
+        self._latest = 0
+        self._store = store
+
+    @contextlib.contextmanager
+    def filling(self, commit: int | None, size: int) -> Iterator[Snapshot]:
+        """A new snapshot. It is freed if the block fails, or if it is for no commit."""
+        spares = [each for each in self._store.of_key(KEY) if each.is_spare]
+        fitting = [each for each in spares if size <= each.segment.size <= _SLACK * size]
+        if not fitting:
+            self._free(spares)
+        snapshot = self._store.allocate(KEY, fitting[0].slot if fitting else new_stamp(), "", size)
+        try:
+            yield snapshot
+            if commit is not None:
+                snapshot.version = commit
+                if self._is_over(commit):
+                    raise Outdated
+        except BaseException:
+            snapshot.version = 0
+            raise
+        finally:
+            if not snapshot.version:  # A receive that was cut short may still write to it.
+                self._free([snapshot])
+            self._store.done(snapshot)
+
+    def keep_only(self, commit: int | None, latest: int) -> None:
+        if latest < self._latest:
+            return
+        self.kept, self._latest = commit, latest
+        snapshots = [each for each in self._store.of_key(KEY) if each.version]
+        over = [each for each in snapshots if self._is_over(each.version)]
+        spares = sum(each.version == commit for each in snapshots)
+        over.sort(key=lambda each: -each.version)
+        self._store.release([each.id for each in over[:spares]], lasting=True)
+        self._free(over[spares:])
+
+    def _is_over(self, commit: int) -> bool:
+        return commit <= self._latest and commit != self.kept
+
+    def _free(self, snapshots: list[Snapshot]) -> None:
+        for snapshot in snapshots:
+            snapshot.reusable = False
+        self._store.release([each.id for each in snapshots])

@@ -1,0 +1,170 @@
+"""The directory's record of one key: its versions, its readers, and who waits for it.
+
+A version's parts stay until its last reader has left. After that they stay for a while if a host
+on a slow link has nothing newer, since its next version can then come as a delta.
+"""
+
+import copy
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+from raymesh._publishing.meetings import Meeting, NotYet
+from raymesh._publishing.requests import Locate
+from raymesh._publishing.versions import Arrangement, VersionRecord
+from raymesh._values.documents import Document
+from raymesh.errors import MemberLostError
+from raymesh.transport._net.address import Address
+
+_BASES = 2
+_BASE_SECONDS = 600.0
+_EXPLANATION_SECONDS = 0.5
+"""A reader can find a holder gone before the reason is known here."""
+
+
+@dataclass
+class _Wait:
+    wanted: int
+    incomplete: int
+    excused: MemberLostError | None
+    explained_by: float | None = None
+
+
+@dataclass(eq=False)
+class KeyRecord:
+    name: str
+    number: int = 0
+    versions: dict[int, VersionRecord] = field(default_factory=dict)
+    newest: VersionRecord | None = None
+    loss: MemberLostError | None = None
+    """That of a publisher of the newest version."""
+    replaced: bool = False
+    """Whether the publisher's group has moved on since its loss, so that another may follow."""
+    announced: dict[str, tuple[int, tuple[str, ...]]] = field(default_factory=dict)
+    """The last few answers to `Announce`, by snapshot, since a request may be repeated."""
+    sparse: bool = True
+    readers: dict[str, int] = field(default_factory=dict)
+    users: set[str] = field(default_factory=set)
+    waiting: dict[Meeting, _Wait] = field(default_factory=dict)
+    explaining: dict[Meeting, None] = field(default_factory=dict)
+    """Those of `waiting` that wait for the reason for a loss."""
+    unpublishing: dict[int | None, int] = field(default_factory=dict)
+    """By ticket, the last version that must be gone. Nobody waits for the ticket `None`."""
+    calls: set[Meeting] = field(default_factory=set)
+    """The calls that have named the key. Some may have ended since the last tick."""
+    transient: bool = False
+    """Whether the key goes with its publisher."""
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether only the number of its last version is worth keeping."""
+        return not (self.versions or self.calls or self.unpublishing or self.loss)
+
+    def arrangement_like(self, layouts: list[Document], *, together: bool) -> Arrangement | None:
+        known = self.newest and self.newest.arrangement
+        return known if known and (known.layouts, known.together) == (layouts, together) else None
+
+    def version_for(self, meeting: Meeting, arrivals: list[Locate], now: float) -> VersionRecord:
+        """Raises `NotYet`, or the reason why there will be none."""
+        if (wait := self.waiting.get(meeting)) is None:
+            for earlier in self.versions.values():
+                earlier.readers.discard(meeting)
+            wait = self.waiting[meeting] = _Wait(
+                max(each.min_version for each in arrivals),
+                max(each.incomplete for each in arrivals),
+                self.loss if self.replaced else None,
+            )
+        version = self.newest
+        if version is None or version.number < wait.wanted:
+            is_over = self.loss is not wait.excused or wait.wanted <= self.number
+            if self.loss is not None and is_over:
+                raise copy.copy(self.loss)
+        elif version.number != wait.incomplete:
+            del self.waiting[meeting]
+            version.readers.add(meeting)
+            return version
+        elif self.loss is not None:
+            raise copy.copy(self.loss)
+        elif not version.shrunk:
+            wait.explained_by = wait.explained_by or now + _EXPLANATION_SECONDS
+            if now >= wait.explained_by:
+                raise self._unreachable(version, arrivals)
+            self.explaining[meeting] = None
+        raise NotYet
+
+    def wake(self) -> None:
+        for meeting in self.waiting:
+            meeting.wake()
+
+    def on_lost(self, member: str, reason: str, *, shrinking: bool) -> None:
+        self.users.remove(member)
+        self.readers.pop(member, None)
+        if self.transient and self.newest and member in self.newest.publishers:
+            self.unpublish(None)
+        for version in self.versions.values():
+            before = version.shrunk, self.loss
+            took_parts, publisher = version.forget(member, reason), version.publishers.get(member)
+            if shrinking and (version.arrangement.together or not took_parts):
+                version.shrunk |= took_parts
+            elif publisher and version is self.newest and self.loss is None:
+                self.loss = self._gone(version, publisher, reason)
+            if (version.shrunk, self.loss) != before:
+                self.wake()
+
+    def on_closed(self, group: str, reason: str) -> None:
+        self.replaced |= self.loss is not None and self.loss.group == group
+        if self.newest and self.newest.publisher.group == group:
+            self.loss = self.loss or self._gone(self.newest, self.newest.publisher, reason)
+            self.replaced = True
+            self.wake()
+            if self.transient:
+                self.unpublish(None)
+
+    def unpublish(self, ticket: int | None) -> None:
+        self.unpublishing[ticket] = self.number
+        self.newest = self.loss = None
+        for version in self.versions.values():
+            version.replaced_at = -_BASE_SECONDS
+
+    def drop_if_lost(self) -> bool:
+        """Drops a newest version that nobody holds any more. Its loss stays, for the readers."""
+        if not (self.loss and self.newest) or self.newest.holdings():
+            return False
+        self.newest = None
+        return True
+
+    def drop_unused(self, now: float) -> defaultdict[str, list[str]]:
+        """Returns the snapshots that are free now, by member."""
+        released, bases = defaultdict(list), 0
+        for version in reversed(list(self.versions.values())):
+            if version is self.newest or version.is_in_use():
+                continue
+            if (
+                bases < _BASES
+                and self.newest is not None
+                and version.arrangement is self.newest.arrangement
+                and now - version.replaced_at < _BASE_SECONDS
+                and any(record.wants_deltas for record in version.copies.values())
+            ):
+                bases += 1
+                continue
+            del self.versions[version.number]
+            for holding in version.holdings():
+                released[holding.holder.id].append(holding.snapshot)
+        return released
+
+    def _gone(self, version: VersionRecord, holder: Address, reason: str) -> MemberLostError:
+        verb = "published" if holder.id in version.publishers else "kept"
+        return MemberLostError(
+            f"{holder}, which {verb} version {version.number} of {self.name!r}, is lost "
+            f"({reason}), and no other member holds what was asked for. Publish the key again.",
+            holder.group,
+            holder.rank,
+        )
+
+    def _unreachable(self, version: VersionRecord, arrivals: list[Locate]) -> MemberLostError:
+        for rank, reason in version.lost.items():
+            return self._gone(version, version.parts[rank].holding.holder, reason)
+        holders = [part.holding.holder for part in version.parts]
+        unreachable = set().union(*(each.unreachable for each in arrivals))
+        found = [each for each in holders if each.id in unreachable]
+        return self._gone(version, (found or holders)[0], "it cannot be reached")

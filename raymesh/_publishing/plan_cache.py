@@ -1,0 +1,122 @@
+"""Keeps a member's layouts and plans for as long as they are used."""
+
+import threading
+import time
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+from raymesh._collector import collector_paused
+from raymesh._publishing.requests import DirectoryLink, GetDocuments, Version
+from raymesh._tasks import in_thread
+from raymesh._values.catalog import Catalog, merge
+from raymesh._values.documents import Document, digest_of
+from raymesh._values.plan import ShareLayout
+
+T = TypeVar("T")
+
+_IDLE_SECONDS = 3600.0
+
+
+class Outdated(Exception):
+    """What a fetch was told has changed since, so it starts again."""
+
+
+class Memo:
+    """The results that were used last. Any thread may call it."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+        self._results: dict[Hashable, Any] = {}
+        self._lock = threading.Lock()
+
+    def get(self, name: Hashable) -> Any:
+        with self._lock:
+            if (result := self._results.pop(name, None)) is not None:
+                self._results[name] = result
+        return result
+
+    def keep(self, name: Hashable, result: T) -> T:
+        with self._lock:
+            self._results[name] = result
+            if len(self._results) > self._size:
+                del self._results[next(iter(self._results))]
+        return result
+
+    def compute(self, name: Hashable, function: Callable[[], T]) -> T:
+        result: T | None = self.get(name)
+        if result is not None:
+            return result
+        with collector_paused():
+            return self.keep(name, function())
+
+    async def compute_aside(self, name: Hashable, function: Callable[[], T]) -> T:
+        """On a thread, since a plan for many tensors would keep the loop from serving."""
+        result: T | None = self.get(name)
+        return await in_thread(lambda: self.compute(name, function)) if result is None else result
+
+
+class KeyCache:
+    """What a member remembers of one key."""
+
+    def __init__(self, key: str, directory: DirectoryLink) -> None:
+        self.used_at = 0.0
+        self.published = Memo(2)
+        self.probes = Memo(2)
+        self.targets = Memo(64)
+        """The layouts of `into`s, of which a reader may have one for each layer."""
+        self.selections = Memo(64)
+        self.link_rate: float | None = None
+        """In bytes a second, as last measured from other hosts."""
+        self._key = key
+        self._directory = directory
+        self._catalogs = Memo(2)
+
+    async def catalog_of(self, version: Version) -> tuple[Catalog, Memo]:
+        layouts = tuple([part.holding.layout for part in version.parts])
+        return await self.catalog(layouts, together=version.together)
+
+    async def catalog(self, layouts: tuple[str, ...], *, together: bool) -> tuple[Catalog, Memo]:
+        """With the plans that were made from it."""
+        known: tuple[Catalog, Memo] | None = self._catalogs.get((layouts, together))
+        if known is not None:
+            return known
+        documents = await self.documents(tuple(set(layouts)))
+
+        def build() -> tuple[Catalog, Memo]:
+            opened = {document.digest: document.read() for document in documents}
+            digest = digest_of(repr((layouts, together)).encode())
+            return merge(digest, [opened[each] for each in layouts], together=together), Memo(1024)
+
+        return await self._catalogs.compute_aside((layouts, together), build)
+
+    async def share(self, plans: Memo, digest: str) -> ShareLayout:
+        known: ShareLayout | None = plans.get(digest)
+        if known is not None:
+            return known
+        (document,) = await self.documents((digest,))
+        return await plans.compute_aside(digest, lambda: ShareLayout.read(document))
+
+    async def documents(self, digests: tuple[str, ...]) -> list[Document]:
+        documents = await self._directory.ask(GetDocuments(self._key, digests))
+        if documents is None:
+            raise Outdated
+        return documents
+
+
+class PlanCache:
+    def __init__(self, directory: DirectoryLink) -> None:
+        self._directory = directory
+        self._keys: dict[str, KeyCache] = {}
+
+    def __getitem__(self, key: str) -> KeyCache:
+        cache = self._keys.get(key) or self._keys.setdefault(key, KeyCache(key, self._directory))
+        cache.used_at = time.monotonic()
+        return cache
+
+    def forget(self, key: str) -> None:
+        self._keys.pop(key, None)
+
+    def trim(self) -> None:
+        for key, cache in list(self._keys.items()):
+            if time.monotonic() - cache.used_at > _IDLE_SECONDS:
+                self.forget(key)

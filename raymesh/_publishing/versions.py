@@ -1,0 +1,199 @@
+"""The directory's record of one version: its parts, the hosts' shares, and their copies."""
+
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+
+from raymesh._publishing.meetings import Meeting
+from raymesh._publishing.relays import Relay, choose_sources
+from raymesh._publishing.requests import AddShares, BeginCopy, Located, Part, Share, Version
+from raymesh._values.catalog import Summary
+from raymesh._values.documents import Document
+from raymesh.transport._messaging.protocol import Holding
+from raymesh.transport._net.address import Address
+
+_UPSTREAM = 4
+
+
+@dataclass
+class HostShares:
+    """They outlast a version, so that the member with the earlier copy makes the next."""
+
+    keepers: dict[str, tuple[Document, Address]] = field(default_factory=dict)
+    revision: int = 0
+
+
+@dataclass(eq=False)
+class Arrangement:
+    """What stays the same from version to version while the publishers' layouts do."""
+
+    layouts: list[Document]
+    together: bool
+    summary: Summary
+    hosts: defaultdict[str, HostShares] = field(default_factory=lambda: defaultdict(HostShares))
+    keeps_on: dict[str, str] = field(default_factory=dict)
+    """The host of each member that has kept a share."""
+
+
+@dataclass(eq=False)
+class CopyRecord:
+    request: BeginCopy
+    sources: list[list[Holding]]
+    relays: dict[str, Relay]
+    """By selection."""
+    complete: bool = False
+    wants_deltas: bool = False
+
+    @property
+    def holding(self) -> Holding:
+        return self.request.holding
+
+
+@dataclass(eq=False)
+class VersionRecord:
+    number: int
+    parts: tuple[Part, ...]
+    arrangement: Arrangement
+    needed: frozenset[int]
+    """The parts that have something which no lower one has."""
+    lost: dict[int, str] = field(default_factory=dict)
+    """With the reason, by part."""
+    shrunk: bool = False
+    copies: dict[str, CopyRecord] = field(default_factory=dict)
+    readers: set[Meeting] = field(default_factory=set)
+    replaced_at: float = 0.0
+
+    def __post_init__(self) -> None:
+        self.publisher = self.parts[0].holding.holder
+        self.publishers = {part.holding.holder.id: part.holding.holder for part in self.parts}
+        self.stand_ins: set[str] = set()
+        """The members of other groups that have taken a part over."""
+        self._ranks = {part.holding.holder.id: [rank] for rank, part in enumerate(self.parts)}
+        """By member, the parts that it has held."""
+        self._former: dict[int, list[Holding]] = {}
+        """By part, where it was before it moved. Readers may still be on their way there."""
+        self._copied: dict[str, list[str]] = {}
+        """By member, the copies that it has begun."""
+
+    def is_in_use(self) -> bool:
+        self.readers = {each for each in self.readers if each.error is None}
+        return bool(self.readers) or not all(each.complete for each in self.copies.values())
+
+    def holdings(self) -> list[Holding]:
+        parts = [self.parts[rank].holding for rank in sorted(self.needed - self.lost.keys())]
+        former = [holding for each in self._former.values() for holding in each]
+        return parts + former + [each.holding for each in self.copies.values()]
+
+    def places(self, rank: int) -> list[Holding]:
+        return [self.parts[rank].holding, *self._former.get(rank, ())]
+
+    def held_by(self, members: Collection[str]) -> list[int]:
+        """The parts for which readers are sent to these members."""
+        return sorted(
+            {
+                rank
+                for member in members
+                for rank in self._ranks.get(member, ())
+                if rank in self.needed and self.parts[rank].holding.holder.id == member
+            }
+            - self.lost.keys()
+        )
+
+    def copies_of(self, member: str) -> list[CopyRecord]:
+        return [self.copies[name] for name in self._copied.get(member, ()) if name in self.copies]
+
+    def move(self, rank: int, holding: Holding) -> None:
+        if self.lost.pop(rank, None) is None:
+            self._former.setdefault(rank, []).append(self.parts[rank].holding)
+        self._ranks.setdefault(holding.holder.id, []).append(rank)
+        if holding.holder.group != self.publisher.group:
+            self.stand_ins.add(holding.holder.id)
+        self._relist(rank, holding)
+
+    def describe(self, host: str, unreachable: Collection[str]) -> Located:
+        missing = self.needed.intersection([*self.lost, *self.held_by(unreachable)])
+        complete = {
+            each.holding.layout: each.holding
+            for each in (self.copies.values() if missing else ())
+            if each.complete and each.holding.holder.id not in unreachable
+        }
+        shares = self.arrangement.hosts.get(host) or HostShares()
+        usable = tuple(
+            Share(layout, keeper, layout in [c.holding.layout for c in self.copies_of(keeper.id)])
+            for layout, (_, keeper) in shares.keepers.items()
+            if keeper.id not in unreachable
+        )
+        together = self.arrangement.together
+        version = Version(self.number, together, self.parts, missing, tuple(complete.values()))
+        return Located(version, usable, shares.revision)
+
+    def add_shares(self, request: AddShares) -> bool:
+        shares = self.arrangement.hosts[request.host]
+        held = {each.layout for each in self.describe(request.host, ()).shares if each.held}
+        if shares.revision != request.revision or held.intersection(request.replaced):
+            return False
+        shares.revision += 1
+        for layout in request.replaced:
+            shares.keepers.pop(layout, None)
+        self.arrangement.keeps_on[request.keeper.id] = request.host
+        shares.keepers |= {each.digest: (each, request.keeper) for each in request.shares}
+        return True
+
+    def has_share(self, holding: Holding) -> bool:
+        """Not once a neighbour has replaced it, which a reader may have missed."""
+        return holding.layout in self.arrangement.hosts[holding.host].keepers
+
+    def begin_copy(
+        self, request: BeginCopy, base: int, load: Counter[str], slow: Collection[str]
+    ) -> None:
+        """`base` is the request's, if it is worth a chain of its own."""
+        live = {
+            each.snapshot for each in self.holdings() if each.holder.id not in request.unreachable
+        }
+        copy = CopyRecord(request, [], {})
+        for selection in request.selections:
+            digest = selection.document.digest
+            relays = [
+                each.relays[digest]
+                for each in self.copies.values()
+                if digest in each.relays and each.holding.snapshot in live
+            ]
+            origin = selection.origin if selection.origin.snapshot in live else None
+            host = request.holding.host
+            sources, depth = choose_sources(selection, origin, relays, load, slow, host, base)
+            if sources:
+                load[sources[0].host] += selection.nbytes
+                upstream = tuple(sources[:_UPSTREAM])
+                copy.relays[digest] = Relay(request.holding, request.base, upstream, depth)
+            copy.sources.append(sources)
+        self.copies[request.holding.snapshot] = copy
+        self._copied.setdefault(request.holding.holder.id, []).append(request.holding.snapshot)
+
+    def count_load(self, load: Counter[str]) -> None:
+        for copy in self.copies.values():
+            for selection, sources in zip(copy.request.selections, copy.sources, strict=True):
+                if sources and not copy.complete:
+                    load[sources[0].host] += selection.nbytes
+
+    def forget(self, member: str, reason: str) -> bool:
+        """Returns whether a part is lost with it."""
+        for name in self._copied.pop(member, ()):
+            self.copies.pop(name, None)
+        if host := self.arrangement.keeps_on.pop(member, None):
+            shares = self.arrangement.hosts[host]
+            shares.keepers = {k: v for k, v in shares.keepers.items() if v[1].id != member}
+        before = len(self.lost)
+        for rank in self._ranks.pop(member, ()):
+            former = [each for each in self._former.pop(rank, ()) if each.holder.id != member]
+            if self.parts[rank].holding.holder.id == member:
+                if former:
+                    self._relist(rank, former.pop())
+                else:
+                    self.lost[rank] = reason
+            if former:
+                self._former[rank] = former
+        return len(self.lost) > before
+
+    def _relist(self, rank: int, holding: Holding) -> None:
+        part = self.parts[rank]._replace(holding=holding)
+        self.parts = (*self.parts[:rank], part, *self.parts[rank + 1 :])

@@ -1,0 +1,171 @@
+"""A member's pending puts. Each value goes to one claimant at a time, until one has taken it."""
+
+import copy
+import functools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from raymesh._event_loop import Signal, on_loop
+from raymesh._future import Future, fail, failure_in, finish, ignore_failure
+from raymesh._values.packed import PackedValue
+from raymesh.errors import MemberLostError, RaymeshError
+from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.peer import Peer, lost_error
+from raymesh.transport._messaging.protocol import (
+    ClaimClosed,
+    Dequeue,
+    PutClaim,
+    Receipt,
+    ToMatcher,
+)
+
+
+@dataclass(eq=False, slots=True)
+class PendingPut:
+    queue: str
+    number: int
+    packed: PackedValue
+    outcome: Future[None]
+    call: str = ""
+    """The group call that made it. The value is dropped if that call is abandoned."""
+    is_given_back: bool = False
+    claims: deque[tuple[Peer, PutClaim]] = field(default_factory=deque)
+    """The first is being served. A later one has overtaken the first one's `Receipt`."""
+    sending: Future[None] | None = None
+    is_taken: bool = False
+    is_moving: bool = False
+    """Whether an heir is getting the value, so that no claim may be served here."""
+
+
+class Producer:
+    def __init__(self, endpoint: Endpoint, tell: Callable[[ToMatcher], None]) -> None:
+        self._endpoint = endpoint
+        self._tell = tell
+        self.puts: dict[int, PendingPut] = {}
+        self.unfinished: set[PendingPut] = set()
+        """With those that have yet to reach the loop. Any thread may read it."""
+        self.is_sealed = False
+        """The member is leaving, so a later put never begins."""
+        self._changed = Signal()
+
+    def start(self, put: PendingPut, announcement: ToMatcher) -> None:
+        """Runs on any thread."""
+
+        def on_end(_: object) -> None:
+            if (sending := put.sending) is not None:
+                sending.cancel()  # Now, since a value that wasn't copied may be changed next.
+            on_loop(self._endpoint.loop, self._end, put)
+
+        self.unfinished.add(put)
+        put.outcome.add_done_callback(on_end)
+        on_loop(self._endpoint.loop, self._begin, put, announcement)
+
+    def on_claim(self, peer: Peer, claim: PutClaim) -> None:
+        if (put := self.puts.get(claim.put)) is None:
+            peer.post(ClaimClosed(claim, has_ended=True))
+            return
+        put.claims.append((peer, claim))
+        if len(put.claims) == 1:
+            self._serve(put)
+
+    def on_receipt(self, peer: Peer, receipt: Receipt) -> None:
+        claim = receipt.claim
+        put = self.puts.get(claim.put)
+        if put is None or (peer, claim) not in put.claims:
+            return
+        if receipt.error is not None:
+            fail(put.outcome, receipt.error)
+        elif receipt.is_taken:
+            put.claims.remove((peer, claim))
+            put.is_taken = True
+            put.packed.buffers = ()  # While it is viewed, a `bytearray` can't be resized.
+            finish(put.outcome, None)
+        else:
+            self._drop_claim(put, peer, claim)
+
+    def on_lost(self, member_id: str, reason: str) -> None:
+        for put in [each for each in self.puts.values() if each.claims]:
+            for place, (peer, claim) in enumerate(list(put.claims)):
+                if peer.address.id != member_id:
+                    continue
+                if not place and put.sending is not None:
+                    self._fail(put, lost_error(peer.address, reason))
+                    break
+                self._drop_claim(put, peer, claim)
+                peer.post_when_connected(ClaimClosed(claim, has_ended=False))
+
+    def on_abandoned(self, call: str) -> None:
+        """The call's own puts end with it. Those that were given back here belong to no call."""
+        for put in [each for each in self.puts.values() if each.is_given_back]:
+            if put.call == call:
+                put.outcome.cancel()
+
+    async def withhold(self, put: PendingPut) -> bool:
+        """Serve no more claims, and wait for the one under way. Returns whether the put is left."""
+        put.is_moving = True
+        while put.sending is not None and put.number in self.puts:
+            await self._changed.wait()
+        return put.number in self.puts
+
+    def forget(self, put: PendingPut) -> None:
+        """An heir has the put. Its future stays pending, or the caller would go on putting."""
+        self._end(put)
+
+    def fail_all(self, error: RaymeshError) -> None:
+        for put in list(self.puts.values()):
+            fail(put.outcome, error)
+
+    def _begin(self, put: PendingPut, announcement: ToMatcher) -> None:
+        if put.is_given_back and self._endpoint.is_abandoned(put.call):
+            put.outcome.cancel()
+        if not (put.outcome.done() or self.is_sealed):
+            self.puts[put.number] = put
+            self._tell(announcement)
+
+    def _serve(self, put: PendingPut) -> None:
+        if put.is_moving:
+            return
+        peer, claim = put.claims[0]
+        sending: Future[None] = ignore_failure(Future())
+        put.sending = sending
+        sending.add_done_callback(functools.partial(self._on_sent, put))
+        if not put.outcome.done():
+            # A copy, since the outbox lets go of its buffers, and there may be another claimant.
+            packed = copy.copy(put.packed)
+            self._endpoint.send_packed(peer.address, packed, claim, sending, put.call)
+
+    def _on_sent(self, put: PendingPut, sending: Future[Any]) -> None:
+        """The taker hears of any other failure too, and its receipt leaves the value for others."""
+        if isinstance(error := failure_in(sending), MemberLostError):
+            self._fail(put, error)
+
+    def _fail(self, put: PendingPut, error: MemberLostError) -> None:
+        text = f"a value of queue {put.queue!r} may or may not have been taken, since {error}"
+        fail(put.outcome, MemberLostError(text, error.group, error.rank))
+
+    def _drop_claim(self, put: PendingPut, peer: Peer, claim: PutClaim) -> None:
+        is_first = put.claims[0] == (peer, claim)
+        put.claims.remove((peer, claim))
+        if is_first:
+            self._stop_sending(put)
+            if put.claims:
+                self._serve(put)
+
+    def _stop_sending(self, put: PendingPut) -> None:
+        sending, put.sending = put.sending, None
+        if sending is not None:
+            sending.cancel()
+        self._changed.fire()
+
+    def _end(self, put: PendingPut) -> None:
+        self.unfinished.discard(put)
+        if self.puts.pop(put.number, None) is None:
+            return
+        self._stop_sending(put)
+        while put.claims:
+            peer, claim = put.claims.popleft()
+            peer.post(ClaimClosed(claim, has_ended=True))
+        if not put.is_taken:
+            self._tell(Dequeue(put.number, False))
