@@ -161,6 +161,13 @@ def pytest_runtest_teardown(nextitem):
             _common.close()
 
 
+@pytest.fixture(scope="module", autouse=True)
+def small_heap():
+    """Does what `pytest_collection` does, for the libraries that earlier files have imported."""
+    gc.collect()
+    gc.freeze()
+
+
 _common = ExitStack()
 
 

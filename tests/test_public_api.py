@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import functools
 import inspect
 import subprocess
 import sys
@@ -24,8 +25,6 @@ PROTOCOLS = {
     *("__enter__", "__exit__", "__aenter__", "__aexit__", "__await__", "__aiter__", "__iter__"),
     *("__len__", "__getitem__", "__contains__", "__call__", "_repr_html_"),
 }
-SOURCES = [ast.parse(path.read_text()) for path in ROOT.glob("raymesh/**/*.py")]
-CLASSES = [node for source in SOURCES for node in source.body if isinstance(node, ast.ClassDef)]
 
 
 def signature(function):
@@ -38,9 +37,13 @@ def own_bases(cls):
     return [base for base in cls.__mro__ if base.__module__.startswith("raymesh")]
 
 
+@functools.cache
 def definition(cls):
     """`inspect` would look for it in the module of its public name."""
-    return next(node for node in CLASSES if node.name == cls.__name__)
+    sources = (path.read_text() for path in ROOT.glob("raymesh/**/*.py"))
+    likely = (ast.parse(source) for source in sources if f"class {cls.__name__}" in source)
+    classes = (node for module in likely for node in module.body if isinstance(node, ast.ClassDef))
+    return next(node for node in classes if node.name == cls.__name__)
 
 
 def attributes(cls):

@@ -114,11 +114,22 @@ def test_an_error_from_a_member_is_still_of_both_kinds(name, cause):
         assert str(error).startswith("rank 1 of group 'pair' raised") and str(cause) in str(error)
 
 
-@pytest.mark.parametrize("path", sorted(PICKLES.iterdir()), ids=lambda path: path.stem)
-def test_a_process_that_has_not_imported_raymesh_loads_it(path):
-    program = "import pickle, sys; print(repr(pickle.load(sys.stdin.buffer)))"
-    shown = subprocess.check_output([sys.executable, "-c", program], input=path.read_bytes())
-    assert shown.decode() == f"{unpickled(path.stem)!r}\n"
+# Each file gets a fork of its own, which shares only the imports of other libraries.
+LOAD_EACH = """
+import anyio, asyncio, numpy, os, pickle, structlog, sys
+
+for path in sys.argv[1:]:
+    if not os.fork():
+        print(repr(pickle.load(open(path, "rb"))), flush=True)
+        os._exit(0)
+    assert os.wait()[1] == 0, path
+"""
+
+
+def test_a_process_that_has_not_imported_raymesh_loads_each():
+    paths = sorted(PICKLES.iterdir())
+    shown = subprocess.check_output([sys.executable, "-c", LOAD_EACH, *paths], text=True)
+    assert shown == "".join(f"{unpickled(path.stem)!r}\n" for path in paths)
 
 
 def test_a_loaded_scale_is_checked_like_a_new_one():

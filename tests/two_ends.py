@@ -35,6 +35,12 @@ def on_its_loop(endpoint, function):
     return endpoint.tasks.launch(step()).result(WAIT)
 
 
+def tick(endpoint):
+    """Brings the endpoint's next tick forward to now. Call this on its loop."""
+    endpoint._timer.cancel()
+    endpoint._tick()
+
+
 def block(fill, size=MIB):
     return numpy.full(size, fill, numpy.uint8)
 

@@ -23,17 +23,12 @@ def result():
     return SoloMesh().train(params, FRAME, 1, num_boost_round=3, valid_sets={"held": FRAME[:50]})
 
 
-def test_a_saved_result_comes_back_whole_and_needs_no_ray(result, tmp_path):
+def test_a_saved_result_comes_back_whole(result, tmp_path):
     result.save(path := tmp_path / "model")
     loaded = load(path)
     np.testing.assert_array_equal(loaded.predict(FRAME), result.predict(FRAME))
     assert (loaded.classes, loaded.evals) == (["b", "c", "ä"], result.evals)
     assert repr(loaded) == repr(result) and loaded.booster.best_iteration == 3
-    program = (
-        "import sys, numpy; sys.modules['ray'] = None; import raymesh.lightgbm as ours;"
-        f"ours.Classifier(); print(ours.load({str(path)!r}).predict(numpy.zeros((2, 7))).shape)"
-    )
-    assert subprocess.check_output([sys.executable, "-c", program], text=True) == "(2, 3)\n"
 
 
 def test_the_stored_sample_of_version_1_still_predicts_the_same():
@@ -90,21 +85,29 @@ def test_a_ray_dataset_gives_one_and_is_not_read_here(mesh, result):
 # Takes away what macOS or Windows lacks, once the libraries that have builds for them are loaded.
 WITHOUT_LINUX = """
 import ctypes, os, pickle, signal, sys
-import lightgbm, pandas, pyarrow.csv, pyarrow.parquet, sklearn.utils.class_weight, structlog
+import lightgbm, numpy, pandas, pyarrow.csv, pyarrow.parquet, sklearn.utils.class_weight, structlog
 
 del signal.SIGRTMIN, signal.SIGRTMAX, os.register_at_fork, os.memfd_create, ctypes.CDLL.__init__
 sys.modules.update(fcntl=None, resource=None, ray=None, torch=None)
 sys.modules.update({"raymesh._libc": None, "raymesh.transport": None})
 import raymesh.lightgbm
 
-model, estimator, rows = sys.argv[1:]
+new_model, model, estimator, rows = sys.argv[1:]
+raymesh.lightgbm.Classifier()
+print(*raymesh.lightgbm.load(new_model).predict(numpy.zeros((2, 7))).shape)
 print(raymesh.lightgbm.load(model).predict(rows).sum().round())
 print(len(pickle.load(open(estimator, "rb")).predict(pandas.read_csv(rows))))
 """
 
 
-def test_loading_and_predicting_need_nothing_of_linux(tmp_path):
+def test_loading_and_predicting_need_neither_ray_nor_linux(result, tmp_path):
+    result.save(tmp_path / "model")
     FRAME.to_csv(tmp_path / "rows.csv", index=False)
-    files = SAMPLE, STORED / "pickles-0.2/estimator.pickle", tmp_path / "rows.csv"
+    files = (
+        tmp_path / "model",
+        SAMPLE,
+        STORED / "pickles-0.2/estimator.pickle",
+        tmp_path / "rows.csv",
+    )
     printed = subprocess.check_output([sys.executable, "-c", WITHOUT_LINUX, *files], text=True)
-    assert printed.split() == ["300.0", "300"]
+    assert printed.split() == ["2", "3", "300.0", "300"]

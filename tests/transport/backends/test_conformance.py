@@ -4,18 +4,22 @@ from raymesh.transport._registry import lookup
 from raymesh.transport.conformance import Conformance
 
 
+@pytest.mark.usefixtures("warm_children")
 class TestShm(Conformance):
     transport = lookup("shm")
 
 
+@pytest.mark.usefixtures("warm_children")
 class TestTcp(Conformance):
     transport = lookup("tcp")
 
 
+@pytest.mark.usefixtures("warm_children")
 class TestGloo(Conformance):
     transport = lookup("gloo")
 
 
+@pytest.mark.usefixtures("warm_children")
 class TestNixl(Conformance):
     transport = lookup("nixl")
 
@@ -31,6 +35,7 @@ class NixlAsOnRdma(lookup("nixl")):
         return super().register(kind, span, device_index)
 
 
+@pytest.mark.usefixtures("warm_children")
 class TestNixlArenas(Conformance):
     transport = NixlAsOnRdma
 

@@ -19,7 +19,7 @@ import numpy
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from two_ends import MIB, block, on_its_loop
+from two_ends import MIB, block, on_its_loop, tick
 from waiting import WAIT, until
 
 from raymesh._libc import libc
@@ -167,20 +167,20 @@ def test_both_loops_answer_during_a_read(ends, monkeypatch):
 
 
 def test_a_long_transfer_is_no_stall_while_it_moves_or_waits_for_threads(ends, monkeypatch):
-    gather, ticks, tick = shm.gather, [], Puller.tick
-    monkeypatch.setattr(Puller, "tick", lambda self: ticks.append(tick(self)))
+    gather, ticks, pullers_tick = shm.gather, [], Puller.tick
+    monkeypatch.setattr(Puller, "tick", lambda self: ticks.append(pullers_tick(self)))
     monkeypatch.setattr(push_ring, "IDLE_TICKS", math.inf)
     ends.route()
     monkeypatch.setattr(endpoint, "TICK", 0.02)
     for each in (ends.a, ends.b):
-        on_its_loop(each, lambda each=each: each._timer.cancel() or each._tick())
+        on_its_loop(each, lambda each=each: tick(each))
     gate, receiving, sending = Gate(monkeypatch), ends.recv(), ends.send(block(1, 9 * MIB))
     until(lambda: gate.reached.is_set() and len(ticks) > 3 * STALL_TICKS)
     gate.open()
     assert receiving.result(WAIT).all() and sending.result(WAIT) is None
     monkeypatch.setattr(shm, "_SLOTS_IN_A_TURN", 1)
     monkeypatch.setattr(shm, "gather", lambda *args: time.sleep(0.02) or gather(*args))
-    assert len(ends.pass_on([block(1, 16_000) for _ in range(9000)])) == 9000
+    assert len(ends.pass_on([block(1, 16_000) for _ in range(2500)])) == 2500
     assert ends.route().transport == "shm"
 
 

@@ -36,7 +36,7 @@ BODIES = {}
 
 
 @pytest.fixture(scope="module")
-def child():
+def child(warm_children):
     child = Remote()
     child.call(device.install)
     yield child

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy
 import pytest
 import torch
-from two_ends import MIB, block, on_its_loop, scripted
+from two_ends import MIB, block, on_its_loop, scripted, tick
 from waiting import WAIT, until
 
 from raymesh import ConfigError, TransportError
@@ -383,13 +383,18 @@ def test_an_idle_pair_gives_its_shared_memory_back(ends):
     def mapped():
         return Path("/proc/self/maps").read_text().count("memfd:raymesh")
 
+    def mapped_after_a_tick():
+        for each in (ends.a, ends.b):
+            on_its_loop(each, lambda each=each: tick(each))
+        return mapped()
+
     gc.collect()
     before = mapped()
     for _ in range(2):
         for fill in range(4):
             assert ends.pass_on(block(fill)).min() == fill
         assert mapped() > before
-        until(lambda: mapped() <= before)
+        until(lambda: mapped_after_a_tick() <= before)
 
 
 def test_a_tag_counts_by_its_value_whatever_its_class(ends):

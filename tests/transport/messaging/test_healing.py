@@ -10,7 +10,7 @@ import threading
 import numpy
 import psutil
 import pytest
-from two_ends import MIB, block, on_its_loop, scripted
+from two_ends import MIB, block, on_its_loop, scripted, tick
 from waiting import WAIT, until
 
 from raymesh import MemberLostError, TransportError
@@ -62,6 +62,7 @@ def test_resets_lose_repeat_and_reorder_nothing(ends, seed):
     until(lambda: len(ends.a.peer(ends.b.local.address, dial=False)._unacknowledged) < 10)
 
 
+@pytest.mark.usefixtures("warm_children")
 @pytest.mark.parametrize("transport", ["tcp", "gloo", "nixl"])
 def test_a_back_end_works_again_after_its_connections_broke(ends, transport, monkeypatch, caplog):
     monkeypatch.setenv("UCX_TLS", "tcp")
@@ -175,6 +176,7 @@ def test_a_transfer_that_moves_any_bytes_has_not_stalled(ends, monkeypatch, capl
         for part in range(6):  # Each part waits for the next check of progress.
             await self.wire.write([data[part * len(data) // 6 : (part + 1) * len(data) // 6]])
             before = len(checks)
+            ends.b.loop.call_soon_threadsafe(tick, ends.b)
             while len(checks) == before and part < 5:
                 await asyncio.sleep(0.01)
 
@@ -192,6 +194,7 @@ def test_a_transfer_that_moves_any_bytes_has_not_stalled(ends, monkeypatch, capl
     assert "stalled" not in caplog.text and ends.route().transport == "scripted"
 
 
+@pytest.mark.usefixtures("warm_children")
 @pytest.mark.parametrize("transport", ["gloo", "nixl"])
 def test_the_bytes_on_a_librarys_own_sockets_count_as_progress(ends, transport, monkeypatch):
     monkeypatch.setenv("UCX_TLS", "tcp")
