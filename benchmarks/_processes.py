@@ -34,11 +34,16 @@ def offline():
         yield
 
 
+def require_root():
+    if os.geteuid() != 0:
+        raise Skip("test hosts are network namespaces, which need root")
+
+
 @contextmanager
 def connected_cluster(*, hosts=False, **head_options):
     """A test cluster, with this process as its driver."""
-    if hosts and os.geteuid() != 0:
-        raise Skip("test hosts are network namespaces, which need root")
+    if hosts:
+        require_root()
     import ray
 
     # A member then imports only what its own class needs, which often leaves out torch.

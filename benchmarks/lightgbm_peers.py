@@ -114,7 +114,8 @@ SIDES = {
     "dask": with_dask,
     "one-process": with_one_process,
 }
-NEEDS = {"ray-train": "ray.train", "ray-train-own-reads": "ray.train", "dask": "distributed"}
+# Ray Data reads files only where aiohttp is installed.
+NEEDS = {"ray-train": "aiohttp", "ray-train-own-reads": "ray.train", "dask": "distributed"}
 CHOICES = {"sides": tuple(SIDES)}
 
 

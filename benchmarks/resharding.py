@@ -13,7 +13,7 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.tensor import Shard, distribute_tensor, init_device_mesh
 
 import raymesh
-from benchmarks._figures import medians, report_times, time_rounds
+from benchmarks._figures import medians, report, report_times, time_rounds
 from raymesh._bench.payloads import parse_payload
 
 QUICK = {"size": "4x64KiB", "seconds": 0.01}
@@ -93,4 +93,6 @@ def run(mesh, *, size="gpt2", seconds=3.0):
             assert trainers.call(Rank.checksums).result() == engine.call(Rank.checksums).result()
         ways = {"raymesh": with_raymesh, "dcp": with_checkpoint, "bare copies": with_bare_copies}
         times = medians({name: partial(rounds, way) for name, way in ways.items()}, seconds)
+        bare = times.pop("bare copies")
         report_times(size, times, against="raymesh")
+        report(f"{size}: raymesh / bare copies", times["raymesh"] / bare, "x")

@@ -9,10 +9,10 @@ from collections import defaultdict
 
 import raymesh
 from benchmarks._figures import median_of_each, report, skip
+from benchmarks._processes import require_root
 from raymesh._bench.payloads import DEFAULT_SIZES
 
 QUICK = {"sizes": ("4KiB", "1MiB"), "runs": 1, "seconds": 0.01, "peers": False}
-NODE_OPTIONS = {"object_store_memory": 2**31}  # Room for three copies of GPT-2.
 
 
 def speed_ratios(rows):
@@ -24,16 +24,16 @@ def speed_ratios(rows):
                 yield f"{ours.payload}: speed of auto / {name}", ours.throughput / best
 
 
-def run(mesh, *, sizes=DEFAULT_SIZES, runs=3, seconds=1.0, peers=True, hosts=False):
-    scope = "between nodes" if hosts else "within a node"
+def run(*, sizes=DEFAULT_SIZES, runs=3, seconds=1.0, peers=True, hosts=False):
+    if hosts:
+        require_root()
     times = []
     ratios = defaultdict(list)
     for _ in range(runs):
-        # It runs on the mesh's Ray, and raises if a path changes any byte.
-        result = raymesh.bench(sizes=sizes, peers=peers, seconds=seconds)
-        rows = [row for row in result.rows if row.scope == scope]
-        times.append({f"{row.payload}: {row.path}": row.median_seconds for row in rows})
-        for name, ratio in speed_ratios(rows):
+        # It starts a cluster, and raises if a path changes any byte.
+        result = raymesh.bench(sizes=sizes, peers=peers, seconds=seconds, hosts=hosts)
+        times.append({f"{row.payload}: {row.path}": row.median_seconds for row in result.rows})
+        for name, ratio in speed_ratios(result.rows):
             ratios[name].append(ratio)
     for note in result.notes:
         if not note.startswith("There is one node"):
