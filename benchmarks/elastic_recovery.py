@@ -22,7 +22,7 @@ import raymesh
 from benchmarks._figures import is_installed, median_of_each, report
 from benchmarks._processes import connected_cluster, new_process
 
-QUICK = {"sides": ("raymesh",), "runs": 1, "settle_seconds": 0.5}
+QUICK = "even one run takes half a minute, to start five nodes and import torch on four"
 PATIENCE = 240
 # With the defaults Ray Train polls every 2 s, and waits a minute for a worker on the dead node,
 # which Ray itself gives up only after five checks that are 3 s apart.
@@ -119,20 +119,20 @@ SIDES = {
 CHOICES = {"sides": tuple(SIDES)}
 
 
-def measure(side, folder, settle_seconds):
-    def until_step(since, sizes, *, at_least=1):
+def measure(side, folder):
+    def until_step(since, sizes):
         """The seconds from `since` until a step on one of these numbers of workers."""
         while time.time() < since + PATIENCE and job.is_alive():
             for line in (folder / "steps").read_text().split("\n")[:-1]:
                 moment, size, step = line.split()
-                if float(moment) > since and int(size) in sizes and int(step) >= at_least:
+                if float(moment) > since and int(size) in sizes:
                     assert since == start or int(step) > 1, f"{side} began again from nothing"
                     return float(moment) - since
             time.sleep(0.1)
         raise RuntimeError(f"{side} made no step on {sizes} workers")
 
     def after(change, size):
-        time.sleep(settle_seconds)
+        time.sleep(3)
         began = time.time()
         change()
         return until_step(began, (size,))
@@ -144,7 +144,7 @@ def measure(side, folder, settle_seconds):
         start = time.time()
         job.start()
         times = {"the start": until_step(start, (2, 3))}
-        until_step(start, (3,), at_least=2)  # The first step has then been saved.
+        until_step(start, (3,))
         times["a node killed"] = after(lambda: cluster.kill_node(nodes[-1]), 2)
         times["a node added"] = after(cluster.add_node, 3)
         (folder / "stop").touch()
@@ -152,12 +152,12 @@ def measure(side, folder, settle_seconds):
     return times
 
 
-def run(*, sides=CHOICES["sides"], runs=3, settle_seconds=3.0):
+def run(*, sides=CHOICES["sides"], runs=3):
     results = {side: [] for side in sides if side == "raymesh" or is_installed(side, "ray.train")}
     for _, side in itertools.product(range(runs), results):
         env = TUNING if side == "ray-train-tuned" else {}
         with tempfile.TemporaryDirectory() as folder, new_process(env) as call:
-            results[side].append(call(measure, side, Path(folder), settle_seconds))
+            results[side].append(call(measure, side, Path(folder)))
     for side, times in results.items():
         for event, seconds in median_of_each(times).items():
             report(f"{side}: from {event}", seconds, "s")

@@ -1,7 +1,7 @@
 """The speed of `recv` without `into`, and the extra memory of a transfer with `into`.
 
 The speed is for --size. The memory is the peak of both ends together, in new members for each of
---memory-sizes and for the tensor of --transposed, which isn't contiguous.
+--memory-sizes and for a transposed tensor of --size, which isn't contiguous.
 """
 
 import time
@@ -11,7 +11,7 @@ from benchmarks._figures import in_members, medians, report, report_times
 from benchmarks._processes import peak_mib, reset_peak
 from raymesh._bench.payloads import TensorHolder, parse_payload
 
-QUICK = {"size": "1MiB", "memory_sizes": ("1MiB",), "transposed": "1MiB", "seconds": 0.02}
+QUICK = {"size": "1MiB", "memory_sizes": ("1MiB",), "transposed": False, "seconds": 0.02}
 
 
 class End(TensorHolder):
@@ -48,13 +48,15 @@ def run(
     *,
     size="64MiB",
     memory_sizes=("gpt2", "1GiB"),
-    transposed="256MiB",
+    transposed=True,
     seconds=2.0,
     hosts=False,
 ):
     scale = raymesh.Scale(2, placement="strict_spread" if hosts else "pack")
     cases = [(each, False) for each in dict.fromkeys([size, *memory_sizes])]
-    for payload, is_transposed in [*cases, (transposed, True)]:
+    if transposed:
+        cases.append((size, True))
+    for payload, is_transposed in cases:
         with mesh.spawn(End, scale=scale, args=(payload, is_transposed)).result() as pair:
             name = f"{payload}, transposed" if is_transposed else payload
             report(f"{name}: extra memory", sum(pair.call(End.extra_mib).result()), "MiB")

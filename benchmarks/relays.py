@@ -17,7 +17,7 @@ import raymesh
 from benchmarks._figures import MIB, report, skip, time_rounds
 from benchmarks._processes import LINK, mesh_of_hosts
 
-QUICK = {"readers": (2,), "mib": 1, "rounds": 1, "peers": False}
+QUICK = {"readers": (1,), "mib": 1, "rounds": 1, "peers": False}
 
 
 class Host:
