@@ -10,13 +10,17 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from local_mesh import LocalMesh
+from ray.cloudpickle import CloudPickler
 from samples import STORED
 from stored import awkward
 
 import raymesh
 from raymesh import ConfigError, MemberError, Scale, TpuSlice, TransportError
+from raymesh._commits.restoring import restore_unsharded
 from raymesh._driver.checkpoints import Checkpoints
 from raymesh._log import Log
+from raymesh._values.split import splitter
+from raymesh._values.stored_state import dump_state, with_plain_leaves
 from raymesh.transport import Ability, Host
 
 FOLDER = STORED / "awkward-0.2"
@@ -27,10 +31,14 @@ def unpickled(name):
     return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
 
 
-def restored(name, tmp_path, into=None):
-    directory = shutil.copytree(FOLDER / name, tmp_path / name)
+def newest_state(name, tmp_path):
+    directory = shutil.copytree(FOLDER / name, tmp_path / name, dirs_exist_ok=True)
     with contextlib.closing(Checkpoints(directory, Log())) as files:
-        stored = files.load().state
+        return files.load().state
+
+
+def restored(name, tmp_path, into=None):
+    stored = newest_state(name, tmp_path)
     with contextlib.closing(LocalMesh()) as mesh:
         (me,) = mesh.group("a")
         if not isinstance(stored, bytes):
@@ -74,6 +82,20 @@ def test_an_unsharded_checkpoint(tmp_path):
     assert [str(placement) for placement in replicated.placements] == ["R"]
     assert_same(replicated.to_local(), awkward.WHOLE)
     assert_holds(state, awkward.state() | {"bytes": awkward.LARGE_BYTES})
+
+
+@pytest.mark.parametrize("from_a_file", [False, True])
+def test_an_unsharded_commit_fills_tensors_in_place(tmp_path, from_a_file):
+    state = restored("checkpoint-v2", tmp_path)
+    commit = dump_state(state, CloudPickler).copied()
+    if from_a_file:
+        commit = newest_state("checkpoint-v2", tmp_path)
+    into = {"expanded": torch.zeros(4, 3), "by_value": type(state["by_value"])()}
+    into["by_value"].tensor = torch.zeros(2)
+    target = splitter(CloudPickler, numbered=True)(into, filling=True)
+    restore_unsharded(with_plain_leaves(commit, CloudPickler), target, partial=True, threads=1)
+    assert into["expanded"].tolist() == [[0, 1, 2]] * 4
+    assert into["by_value"].tensor.tolist() == [1, 1]
 
 
 def test_a_sharded_checkpoint(tmp_path):

@@ -23,7 +23,7 @@ from raymesh._values.capture import fill_snapshot, plan_snapshot
 from raymesh._values.layout import Layout
 from raymesh._values.packed import PackedValue
 from raymesh._values.split import splitter
-from raymesh._values.stored_state import StoredState, dump_state, load_state
+from raymesh._values.stored_state import StoredState, load_state, with_plain_leaves
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._messaging.protocol import Holding
 
@@ -86,10 +86,8 @@ class CommitService:
     ) -> Any:
         if into is None and not isinstance(commit, ShardedState):
             return load_state(commit)
-        if isinstance(commit, bytes):  # From a file, in which arrays may not be leaves.
-            stored = dump_state(load_state(commit), self._pickler)
-            assert stored is not None
-            commit = stored
+        if not isinstance(commit, ShardedState):
+            commit = with_plain_leaves(commit, self._pickler)
         threads = copying_threads(local_size)
         try:
             with collector_paused():

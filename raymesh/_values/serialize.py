@@ -76,6 +76,9 @@ def _filled(head: Head, data: Sequence[Any]) -> PackedValue:
 @functools.cache
 def serializer_class(base: Any) -> Any:
     class Serializer(splitter_class(base)):  # type: ignore[misc]
+        keeps_overlaps = True
+        """Whether an expanded tensor travels as the memory under it, and not as a leaf."""
+
         def __init__(
             self, attached: tuple[type, ...], buffers: list[pickle.PickleBuffer] | None
         ) -> None:
@@ -96,6 +99,7 @@ def serializer_class(base: Any) -> Any:
             # A class stays in the skeleton, where the attachments in its code are seen.
             if isinstance(value, type):
                 return self.fall_back(value)
-            return tensor_kinds.reduce_overlapping(value) or super().reducer_override(value)
+            overlapping = self.keeps_overlaps and tensor_kinds.reduce_overlapping(value)
+            return overlapping or super().reducer_override(value)
 
     return Serializer

@@ -53,10 +53,12 @@ class StoredState:
         return StoredState, (self.skeleton, self.manifest, self.data)
 
 
-def dump_state(state: Any, base: Any) -> StoredState | None:
+def dump_state(state: Any, base: Any, *, keeps_overlaps: bool = True) -> StoredState | None:
     """Over the state's own memory. `None` if it has a piece that isn't all of its tensor."""
+    serializer = _state_serializer(base)((), None)
+    serializer.keeps_overlaps = keeps_overlaps
     try:
-        packed = _state_serializer(base)((), None).split(state)
+        packed = serializer.split(state)
     except (_PieceFound, SliceError):
         return None
     data = list(map(byte_array, carried_bytes(packed)))
@@ -72,6 +74,18 @@ def load_state(stored: StoredState | bytes) -> Any:
     return loader.load()
 
 
+def with_plain_leaves(stored: StoredState | bytes, base: Any) -> StoredState:
+    """The same state with a leaf for each tensor and array, as `restore(into=)` needs it.
+
+    A file's arrays may not be leaves, and an expanded tensor's leaf is the memory under it.
+    """
+    if isinstance(stored, StoredState) and b"_overlapping" not in bytes(stored.skeleton):
+        return stored
+    plain = dump_state(load_state(stored), base, keeps_overlaps=False)
+    assert plain is not None
+    return plain
+
+
 def joined_state(skeleton: bytes, manifest: bytes, data: Sequence[Any]) -> Any:
     return deserialize([skeleton, manifest, data, None, []], foreign_pieces=False)
 
@@ -84,6 +98,9 @@ class _PieceFound(Exception):
 def _state_serializer(base: Any) -> Any:
     class StateSerializer(serializer_class(base)):  # type: ignore[misc]
         def reducer_override(self, value: Any) -> Any:
+            # `restore(into=)` outlines the skeleton, which needs a script's classes set apart.
+            if isinstance(value, type):
+                return self.reduce_class(value)
             if not tensors.is_plain_array(value):
                 return super().reducer_override(value)
             reduced = self.add(value)
