@@ -45,8 +45,9 @@ class Timer:
     def _observe(self, event, instructed):
         seconds, state = self.world.step_seconds, self.world.state
         has_rebalanced, self._rested_at = state.rested_at != self._rested_at, state.rested_at
+        news = event.message if isinstance(event, events.Received) else event
         is_periodic = isinstance(
-            event, events.Pass | events.HeartbeatHeard | events.NodesRead | Renewal
+            news, events.Pass | events.HeartbeatHeard | events.NodesRead | Renewal
         )
         if is_periodic and not has_rebalanced and len(instructed) <= 1:
             self.routine += seconds

@@ -16,7 +16,7 @@ import numpy as np
 import ray
 
 import raymesh
-from benchmarks._figures import MIB, in_members, medians, report, skip, time_rounds, timed
+from benchmarks._figures import MIB, in_members, medians, report, time_rounds, timed
 from benchmarks._processes import new_process, usage
 
 QUICK = {"seconds": 0.02, "joins": 5, "mib": 1}
@@ -154,21 +154,16 @@ def run(mesh, *, seconds=2.0, joins=1000, mib=64):
         ways = {BARE: timed(lambda: ray.get(actor.noop.remote()))}
         for name, operation in OPERATIONS.items():
             ways[name] = in_members(pair, Rank.repeat, operation)
-        has_guests = hasattr(raymesh, "join")
-        if has_guests:
-            ticket = mesh.invite("visitor")
-            pair[0].call(Rank.publish_large, mib).result()
-            ways["join and leave"] = partial(guest, join_and_leave, ticket)
-            ways[f"fetch of {mib} MiB by a guest"] = partial(guest, fetch_as_guest, ticket, mib)
-            ways[f"fetch of {mib} MiB by a member"] = lambda rounds: (
-                pair[1].call(Rank.fetch_large, rounds, mib).result()
-            )
+        ticket = mesh.invite("visitor")
+        pair[0].call(Rank.publish_large, mib).result()
+        ways["join and leave"] = partial(guest, join_and_leave, ticket)
+        ways[f"fetch of {mib} MiB by a guest"] = partial(guest, fetch_as_guest, ticket, mib)
+        ways[f"fetch of {mib} MiB by a member"] = lambda rounds: (
+            pair[1].call(Rank.fetch_large, rounds, mib).result()
+        )
         with committing(mesh, pair[0]) as ways["commit"]:
             times = medians(ways, seconds)
         bare = times.pop(BARE)
         report(BARE, 1e3 * bare, "ms")
         report_in_calls(times, bare)
-        if has_guests:
-            report_growth(mesh, guest, ticket, joins)
-        else:
-            skip("guests", "this raymesh has no `join`")
+        report_growth(mesh, guest, ticket, joins)

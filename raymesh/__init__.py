@@ -20,13 +20,14 @@ if TYPE_CHECKING:
     from raymesh._as_completed import as_completed
     from raymesh._bench.result import BenchResult
     from raymesh._bench.run import bench
+    from raymesh._client.guest import Guest, join
     from raymesh._driver.group import Group
     from raymesh._driver.mesh import Mesh, start
     from raymesh._future import Future
     from raymesh._member.context import Context, context
     from raymesh._member.each import each
     from raymesh._member.handle import Member
-    from raymesh._member.publishing import Published
+    from raymesh._publishing.service import Published
     from raymesh._scaling.scale import Scale, TpuSlice
     from raymesh._status import Status
     from raymesh._values.slices import Slice
@@ -39,6 +40,7 @@ __all__ = [
     "Context",
     "Future",
     "Group",
+    "Guest",
     "Member",
     "MemberError",
     "MemberLostError",
@@ -55,6 +57,7 @@ __all__ = [
     "bench",
     "context",
     "each",
+    "join",
     "start",
 ]
 
@@ -65,9 +68,10 @@ _HOMES = {
     "Context": "_member.context",
     "Future": "_future",
     "Group": "_driver.group",
+    "Guest": "_client.guest",
     "Member": "_member.handle",
     "Mesh": "_driver.mesh",
-    "Published": "_member.publishing",
+    "Published": "_publishing.service",
     "Route": "transport",
     "Scale": "_scaling.scale",
     "Slice": "_values.slices",
@@ -78,6 +82,7 @@ _HOMES = {
     "each": "_member.each",
     "bench": "_bench.run",
     "context": "_member.context",
+    "join": "_client.guest",
     "start": "_driver.mesh",
 }
 

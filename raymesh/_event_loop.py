@@ -62,6 +62,36 @@ def run_forever(loop: asyncio.AbstractEventLoop) -> None:
             return loop.run_forever()
 
 
+def start_loop(
+    name: str, on_closed: Callable[[], object] = lambda: None
+) -> asyncio.AbstractEventLoop:
+    """A new loop on a thread of its own. Once it is stopped, it closes."""
+    loop = asyncio.new_event_loop()
+
+    def run() -> None:
+        try:
+            run_forever(loop)
+            loop.close()
+        finally:
+            on_closed()
+
+    threading.Thread(target=run, name=name, daemon=True).start()
+    return loop
+
+
+def stop_when_idle(loop: asyncio.AbstractEventLoop, seconds: float = 10.0) -> None:
+    """Call this on the loop, after cancelling its tasks. They get `seconds` to clean up."""
+
+    def look(_ended: object = None) -> None:
+        if tasks := asyncio.all_tasks(loop):
+            tasks.pop().add_done_callback(look)
+        else:
+            loop.call_soon(loop.stop)  # The last tasks' done callbacks have yet to run.
+
+    loop.call_later(seconds, loop.stop)
+    loop.call_soon(look)
+
+
 def forbid_blocking() -> None:
     """Mark this thread as one that runs a raymesh event loop."""
     _thread.unblockable = _fork.depth

@@ -31,6 +31,7 @@ class Future(Coroutine[Any, Any, T]):
     _undo: Callable[[T], object] | None = None
     """Takes back a result whose await was cancelled before it could deliver it."""
     _is_unattended = False
+    _is_awaited = False
     _before_end: Callable[[], object] | None = None
     _before_wait: "Callable[[Future[Any]], object] | None" = None
 
@@ -113,9 +114,11 @@ class Future(Coroutine[Any, Any, T]):
     # `as_completed` uses the next three, which the future of a `recv` or `take` overrides.
 
     def _notify(self, callback: Callable[["Future[T]"], object]) -> None:
+        self._is_awaited = True
         self.add_done_callback(callback)
 
     def _stop_notifying(self, callback: Callable[["Future[T]"], object]) -> None:
+        self._is_awaited = False
         remove_done_callback(self, callback)
 
     def _note_timeout(self) -> None:
@@ -171,6 +174,7 @@ class Future(Coroutine[Any, Any, T]):
         def release(_: object) -> None:
             lock.release()
 
+        self._is_awaited = True
         self.add_done_callback(release)
         try:
             opened = lock.acquire(
@@ -183,6 +187,7 @@ class Future(Coroutine[Any, Any, T]):
             with _lock:
                 if self._state is _PENDING:
                     self._callbacks.remove(release)
+                    self._is_awaited = False
                     raise TimeoutError(f"{self!r} didn't end in {timeout:g} s, and goes on")
 
     def _waiter(self) -> "asyncio.Future[None]":
@@ -197,6 +202,7 @@ class Future(Coroutine[Any, Any, T]):
             elif not waiter.done():
                 waiter.set_result(None)
 
+        self._is_awaited = True
         self.add_done_callback(on_done)
         return waiter
 
@@ -245,6 +251,11 @@ def reopen(future: Future[Any]) -> bool:
         future._state = _PENDING
         future._outcome = future._undo = None
     return True
+
+
+def is_awaited(future: Future[Any]) -> bool:
+    """Whether a thread or a task waits for it, rather than going on with other work."""
+    return future._is_awaited
 
 
 def is_retrieved(future: Future[Any]) -> bool:

@@ -15,7 +15,7 @@ _MOVED: dict[str, dict[str, str]] = {
         "_MemberConfigError": "_member.failure:_MemberConfigError",
         "_MemberTransportError": "_member.failure:_MemberTransportError",
     },
-    "_member.weights": {"Published": "_member.publishing:Published"},
+    "_member.weights": {"Published": "_publishing.service:Published"},
     "lightgbm._native": {"NativeError": "lightgbm._engine.c_api:NativeError"},
     "lightgbm._schema": {"Schema": "lightgbm._data.schema:FeatureSchema"},
     "transport._negotiate": {"Route": "transport._messaging.negotiation:Route"},

@@ -28,8 +28,9 @@ class NodeStatus:
 @dataclass(frozen=True)
 class MemberStatus:
     rank: int | None
-    """`None` while the member is joining."""
+    """`None` while a member is joining."""
     node_id: str
+    """For a guest, its IP address."""
     pid: int
     devices: tuple[str, ...]
     state: str
@@ -50,6 +51,8 @@ class GroupStatus:
     members: tuple[MemberStatus, ...]
     commit: CommitStatus | None = None
     """The last safe one, in a group of `mesh.run`."""
+    guests: bool = False
+    """Whether the group was invited, so that its members are guests."""
 
 
 @dataclass(frozen=True)
@@ -146,7 +149,12 @@ class Status:
     def _tables(self) -> Iterator[tuple[str, list[Sequence[object]]]]:
         """Each table's title and rows, the column names first."""
         yield "Nodes", [_NODE_COLUMNS, *map(_node_row, self.nodes)]
-        yield "Members", [_MEMBER_COLUMNS, *(r for g in self.groups for r in _member_rows(g))]
+        for title, columns, guests in (
+            ("Members", _MEMBER_COLUMNS, False),
+            ("Guests", _GUEST_COLUMNS, True),
+        ):
+            groups = [group for group in self.groups if group.guests == guests]
+            yield title, [columns, *(row for group in groups for row in _member_rows(group))]
         commits = [(g.name, c.number, f"{c.age:.0f} s") for g in self.groups if (c := g.commit)]
         yield "Commits", [_COMMIT_COLUMNS, *commits]
         yield "Leases", [_LEASE_COLUMNS, *map(_lease_row, self.leases)]
@@ -176,6 +184,7 @@ def _html_row(tag: str, row: Sequence[object]) -> str:
 
 _NODE_COLUMNS = ("node", "address", "state", "agent", "resources", "labels")
 _MEMBER_COLUMNS = ("group", "generation", "rank", "state", "node", "pid", "devices")
+_GUEST_COLUMNS = ("group", "generation", "rank", "state", "address", "pid", "devices")
 _COMMIT_COLUMNS = ("group", "last safe commit", "age")
 _LEASE_COLUMNS = (
     *("group", "requester", "size", "reserved", "each holds"),
@@ -201,7 +210,8 @@ def _member_rows(group: GroupStatus) -> Iterator[Sequence[object]]:
     if not group.members:
         yield group.name, group.generation, None, "no members", None, None, None
     for member in group.members:
-        process = member.node_id[:8], member.pid, ",".join(member.devices)
+        where = member.node_id if group.guests else member.node_id[:8]
+        process = where, member.pid, ",".join(member.devices)
         yield group.name, group.generation, member.rank, member.state, *process
 
 

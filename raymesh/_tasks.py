@@ -101,7 +101,8 @@ class TaskOwner:
             self.loop.call_soon_threadsafe(self._begin, operation)
         except RuntimeError as error:
             operation.work.close()
-            fail(operation.outcome, RaymeshError(f"the operation can't start: {error}"))
+            problem = self._error or RaymeshError(f"the operation can't start: {error}")
+            fail(operation.outcome, problem)
 
     def _begin(self, operation: _Operation) -> None:
         if self.closed:

@@ -27,10 +27,10 @@ def carry_out(member, order):
 def commit(ranks, states, number=1):
     """Each part's copy goes to the next rank. `states` may make each one as it is asked for."""
     state = orders.ShardedState([], [])
-    for me, own, keeper in zip(ranks, states, [*ranks[1:], ranks[0]], strict=True):
+    for me, own, neighbour in zip(ranks, states, [*ranks[1:], ranks[0]], strict=True):
         described = service_of(me).describe(own)
         holding = service_of(me).take(number, described, 1)
-        copy = carry_out(keeper, orders.CopyPart(number, described.part.size, [holding]))
+        copy = carry_out(neighbour, orders.CopyPart(number, described.part.size, [holding]))
         state.parts.append(described.part)
         state.holdings.append([holding, copy])
     for me in ranks:

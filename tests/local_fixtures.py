@@ -7,13 +7,13 @@ from two_ends import Ends
 
 from raymesh.transport import _registry
 from raymesh.transport._harness import stop_endpoint
-from raymesh.transport._messaging import endpoint as _endpoint
+from raymesh.transport._messaging import switchboard
 
 
 @pytest.fixture
 def ends(monkeypatch):
     monkeypatch.setattr(_registry, "_backends", dict(_registry._backends))
-    monkeypatch.setattr(_endpoint, "TICK", 0.5)
+    monkeypatch.setattr(switchboard, "TICK", 0.5)
     ends = Ends()
     yield ends
     stop_endpoint(ends.a)
@@ -29,7 +29,5 @@ def local_mesh(monkeypatch):
 
 
 @pytest.fixture
-def queues():
-    queues = Queues()
-    yield queues
-    queues.close()
+def queues(local_mesh):
+    return Queues(local_mesh)

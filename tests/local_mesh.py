@@ -1,123 +1,184 @@
-"""Publishing members and their directory in this process, each on its own loop, without Ray."""
+"""Real clients and the coordinator's real core in this process, without Ray."""
 
 import asyncio
-import concurrent.futures
-import itertools
-import pickle
 import secrets
+import threading
 import time
+from types import SimpleNamespace
 
 import pytest
 from waiting import WAIT
 
-from raymesh import Published, RaymeshError
-from raymesh._event_loop import on_loop
-from raymesh._publishing.directory import Directory
-from raymesh._publishing.service import PublishingService, Together
-from raymesh._values.split import splitter
-from raymesh.transport._harness import start_endpoint, stop_endpoint
+from raymesh import RaymeshError
+from raymesh._client.client import Client
+from raymesh._client.operations import Operations
+from raymesh._client.ticket import Ticket
+from raymesh._control.core import events, instructions
+from raymesh._control.core.report import status_of
+from raymesh._control.core.state import CoordinatorState, DriverRecord
+from raymesh._control.core.step import step
+from raymesh._control.links import Links
+from raymesh._event_loop import start_loop, stop_when_idle
+from raymesh._group.roster import Roster
+from raymesh._link import Access
+from raymesh._messages import DriverListening, Loss, Settings
+from raymesh._messages.guests import Invite
+from raymesh.transport._interface import Host
+from raymesh.transport._messaging.protocol import Ping
+from raymesh.transport._messaging.state import LocalState
+from raymesh.transport._net.address import Address
+from raymesh.transport._net.busy_poll import BusyPoll
+
+LOOPBACK = "127.0.0.1"
 
 
-def sent(value):
-    return pickle.loads(pickle.dumps(value))
+def run_on(loop, function):
+    async def call():
+        return function()
+
+    return asyncio.run_coroutine_threadsafe(call(), loop).result(WAIT)
+
+
+class State(CoordinatorState):
+    def staying(self, group):
+        return [key for key, each in self.members.items() if each.address.group == group]
 
 
 class LocalMesh:
-    def __init__(self, device="cpu"):
-        self.endpoint = start_endpoint(device)
-        self.members = {}
-        self.skipped = 0.0
-        self.directory = Directory(self)
-        self.answers, self.tickets = {}, itertools.count()
-        self.endpoint.tasks.start(self._keep_ticking())
+    """Its members need no lease or node. Guests join it as they join any mesh."""
 
-    def group(self, *hosts):
+    def __init__(self, device="cpu", node_timeout=3600.0):
+        self.device, self.members, self.skipped, self.driver = device, {}, 0.0, None
+        self.state = State(Settings("local", node_timeout, 60.0))
+        self.directory = self.state.directory
+        self._stopped = threading.Event()
+        self.loop = start_loop("local coordinator", self._stopped.set)
+        self.links = self.run(self._listen)
+        self.access = Access("local", self.links.local.address, self.links.local.secret)
+
+    def group(self, *hosts, name=None):
         """A member for each, where those of one name count as sharing a host."""
-        name = secrets.token_hex(4)
-        ranks = [LocalMember(self, name, r, len(hosts), host) for r, host in enumerate(hosts)]
-        self.run(lambda: self.directory.on_generation(name, 0, [each.address for each in ranks]))
+        name = name or secrets.token_hex(4)
+        ranks = [LocalMember(self, name, rank, host) for rank, host in enumerate(hosts)]
+        for me in ranks:
+            record = SimpleNamespace(address=me.address, routes={}, label=str(me.address))
+            self.run(lambda me=me, record=record: self._admit(me, self.state.members, record))
+        results(me.client.link.request(Ping()) for me in ranks)
+        self.enter_generation(ranks, 0)
         return ranks
 
-    def run(self, function):
-        async def step():
-            return function()
+    def enter_generation(self, ranks, generation, entering=None):
+        addresses = tuple(me.address._replace(rank=rank) for rank, me in enumerate(ranks))
+        ports = tuple(me.endpoint.local.address.port for me in ranks)
+        roster = Roster(generation, addresses, ports, tuple(me.service.state.host for me in ranks))
+        for me in entering or ranks:
+            run_on(me.main.loop, lambda me=me: me.client.enter_generation(roster))
+        self.run(lambda: self.directory.on_generation(addresses[0].group, addresses))
 
-        return self.endpoint.tasks.launch(step()).result(WAIT)
+    def invite(self, name="guests", size=1):
+        if self.driver is None:
+            driver = self.driver = LocalMember(self, "", -1, "driver")
+            record = DriverRecord(driver.id, "the test")
+            self.run(lambda: self._admit(driver, self.state.drivers, record))
+            driver.client.link.request(DriverListening(driver.address)).result(WAIT)
+        terms = self.driver.client.link.request(Invite(secrets.token_hex(8), name, size))
+        return Ticket(self.access, terms.result(WAIT)).write()
+
+    def run(self, function):
+        """On the coordinator's loop, and with whatever it makes the core instruct."""
+
+        def act():
+            self.state.now = self._now()
+            outcome = function()
+            self._step(events.Pass())
+            return outcome
+
+        return run_on(self.loop, act)
+
+    def status(self):
+        return self.run(lambda: status_of(self.state, self.state.now, 0, ()))
 
     def settle(self):
         """Until every member has dealt with what the directory has posted."""
-        self.run(lambda: None)
-        results(me.endpoint.tasks.launch(asyncio.sleep(0)) for me in self.members.values())
+        self.links.tasks.launch(self.links.until_taken(list(self.members))).result(WAIT)
 
     def tick(self, seconds):
         self.skipped += seconds
         self.run(self.directory.tick)
 
     def lose(self, member, *, shrinking=False):
+        def tell():
+            state = self.state
+            del state.members[member.id]
+            state.losses.add(member.id, "killed")
+            state.emit(instructions.CloseLink(member.id, "killed"))
+            state.emit(instructions.PostToAll(Loss({member.id: "killed"})))
+            state.queues.on_lost(member.id)
+            state.directory.on_lost(member.address, "killed", shrinking=shrinking)
+
         member.stop()
-        self.run(lambda: self.directory.on_lost(member.address, "killed", shrinking=shrinking))
+        self.run(tell)
+
+    def hand_over(self, *leavers):
+        def evacuate(ticket):
+            self.directory.evacuate([each.id for each in leavers], ticket)
+            return events.Pass()
+
+        self.run(lambda: self.links.ask_core(evacuate)).result(WAIT)
 
     def close(self):
         for member in list(self.members.values()):
             member.stop()
-        stop_endpoint(self.endpoint)
+        if not self._stopped.is_set():
+            run_on(self.loop, lambda: (self.links.close(), stop_when_idle(self.loop)))
+            assert self._stopped.wait(WAIT)
 
-    def ask(self, act):
-        """`act` is given a ticket. As with Ray, it goes on if its caller is cancelled."""
-        ticket, answer = next(self.tickets), concurrent.futures.Future()
-        answer.set_running_or_notify_cancel()
-        self.answers[ticket] = answer
-        on_loop(self.endpoint.loop, act, ticket)
-        return answer
+    def _listen(self):
+        address = Address(secrets.token_hex(8), LOOPBACK, 0)
+        local = LocalState(address, Host(LOOPBACK), secrets.token_bytes(32))
+        local.busy_poll = BusyPoll(0.0)
+        return Links(local, self._step)
 
-    # What the directory asks of its owner
+    def _admit(self, me, records, record):
+        records[me.id] = record
+        self.state.emit(instructions.OpenLink(me.id))
 
-    @property
-    def now(self):
+    def _now(self):
         return time.monotonic() + self.skipped
 
-    def post(self, member, event):
-        if found := self.members.get(member):
-            on_loop(found.endpoint.loop, found.service.on_event, sent(event))
+    def _step(self, event):
+        for instruction in step(self.state, event, self._now()):
+            match instruction:
+                case instructions.Respond(ticket, outcome, ()):
+                    self.links.respond(ticket, outcome)
+                case instructions.Respond():
+                    self.links.tasks.start(self._respond_later(instruction))
+                case instructions.WakeAt(due):
+                    self.loop.call_later(due - self._now(), self._step, events.Pass())
+                case _ if isinstance(instruction, instructions.LinkInstruction):
+                    self.links.carry_out(instruction)
 
-    def answer(self, ticket, outcome, after=()):
-        async def deliver(outcome):
-            for found in filter(None, map(self.members.get, after)):
-                await found.endpoint.tasks.launch(asyncio.sleep(0))
-            answer = self.answers.pop(ticket)
-            failed = isinstance(outcome, RaymeshError)
-            (answer.set_exception if failed else answer.set_result)(outcome)
-
-        self.endpoint.tasks.start(deliver(sent(outcome)))
-
-    def staying(self, group):
-        return [key for key, each in self.members.items() if each.address.group == group]
-
-    async def _keep_ticking(self):
-        while True:
-            await asyncio.sleep(0.1)
-            if self.directory.needs_tick:
-                self.directory.tick()
+    async def _respond_later(self, respond):
+        await self.links.until_taken(respond.after)
+        self.links.respond(respond.ticket, respond.outcome)
 
 
-class LocalMember:
-    def __init__(self, mesh, group, rank, size, host):
-        self._mesh, self._size, self._counts = mesh, size, {}
-        self.id = secrets.token_hex(8)
-        like = mesh.endpoint.local
-        starting = PublishingService.start(like, splitter(numbered=True), self)
-        self.service = starting.result(WAIT)
-        self.service.state.host, self.endpoint = host, self.service.endpoint
-        local = self.endpoint.local
-        self.address = local.address = local.address._replace(id=self.id, group=group, rank=rank)
+class LocalMember(Operations):
+    """`main` is its main endpoint, and `endpoint` the one that published values go through."""
+
+    def __init__(self, mesh, group, rank, host):
+        self._mesh, self.id, self._stopped = mesh, secrets.token_hex(8), threading.Event()
+        address = Address(self.id, LOOPBACK, 0, group, rank)
+        gpu = None if mesh.device == "cpu" else "0"
+        opening = Client.open(mesh.access, address, Host(LOOPBACK, mesh.device, gpu))
+        loop = start_loop("local member", self._stopped.set)
+        client = self.client = asyncio.run_coroutine_threadsafe(opening, loop).result(WAIT)
+        super().__init__(client, lambda: None)
+        self.address, self.main = client.address, client.endpoint
+        self.service, self.endpoint = client.publishing, client.service_endpoint
+        self.service.state.host = host
+        self.main.local.explanation_seconds = self.endpoint.local.explanation_seconds = 0.0
         mesh.members[self.id] = self
-
-    def publish(self, key, value, *, together=False, **options):
-        return self.service.publish(key, value, self._together(together), **options)
-
-    def fetch(self, key, *, together=False, **options):
-        ranks = self._together(together)
-        return self.service.fetch(key, Published, lambda _: None, together=ranks, **options)
 
     def received(self, source=None):
         """In bytes, from one member or from all."""
@@ -128,23 +189,14 @@ class LocalMember:
         return set(self.service.state.store._segments)
 
     def stop(self):
+        def close():
+            self.client.queues.cancel_puts()
+            self.client.close(RaymeshError("the member was stopped"))
+            stop_when_idle(self.main.loop)
+
         if self._mesh.members.pop(self.id, None):
-            stop_endpoint(self.endpoint)
-
-    async def ask(self, request):
-        return await asyncio.wrap_future(self._submit(request))
-
-    def tell(self, request):
-        self._submit(request)
-
-    def _submit(self, request):
-        if self.id not in self._mesh.members:
-            return concurrent.futures.Future()
-        request = sent(request)
-        return self._mesh.ask(lambda ticket: self._mesh.directory.handle(ticket, self.id, request))
-
-    def _together(self, together):
-        return Together(0, self._size, 1, "", self._counts) if together else None
+            self.main.loop.call_soon_threadsafe(close)
+            assert self._stopped.wait(WAIT) and self.client.closed.wait(WAIT)
 
 
 def results(futures):

@@ -73,7 +73,9 @@ def test_a_status_with_every_part():
     fields = json.loads(json.dumps(dataclasses.asdict(status)))
     fields["leases"][0]["expires_in"] = STATUS["leases"][0]["expires_in"]  # Read a moment apart.
     assert fields.pop("published") == fields.pop("queues") == []
-    assert [group.pop("commit") for group in fields["groups"]] == [None]
+    assert [(group.pop("commit"), group.pop("guests")) for group in fields["groups"]] == [
+        (None, False)
+    ]
     assert {node.pop("deadline") for node in fields["nodes"]} == {None}
     assert all(fields.values()) and fields == STATUS
     assert [member.rank for member in status.members] == [0, 1]

@@ -1,1 +1,1 @@
-"""`barrier`, `broadcast` and `all_gather`, agreed through rank 0."""
+"""`barrier`, `broadcast` and `all_gather`."""

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from raymesh._publishing.protocol import Holding
 from raymesh._values.documents import Document
 from raymesh._values.tiles import Tile
-from raymesh.transport._messaging.protocol import Holding
 
 T = TypeVar("T")
 

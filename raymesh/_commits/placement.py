@@ -9,15 +9,15 @@ M = TypeVar("M", bound=Hashable)
 _COPIES = 2
 
 
-def plan_copies(holders: Sequence[Collection[M]], keepers: Mapping[M, str]) -> list[tuple[int, M]]:
-    """The copies that give each part two of `keepers`, on two nodes if they have as many.
+def plan_copies(holders: Sequence[Collection[M]], stayers: Mapping[M, str]) -> list[tuple[int, M]]:
+    """The copies that give each part two of `stayers`, on two nodes if they have as many.
 
-    `keepers` has each one's node. On equal nodes, each gets the part of its like on the one before.
+    `stayers` has each one's node. On equal nodes, each gets the part of its like on the one before.
     """
-    members = sorted(keepers, key=lambda member: keepers[member])
+    members = sorted(stayers, key=lambda member: stayers[member])
     position = {member: index for index, member in enumerate(members)}
-    nodes = Counter(keepers.values())
-    places: Sequence[object] = [keepers[each] for each in members] if len(nodes) > 1 else members
+    nodes = Counter(stayers.values())
+    places: Sequence[object] = [stayers[each] for each in members] if len(nodes) > 1 else members
     shift = max(nodes.values()) if len(nodes) > 1 else 1
     held = [[position[member] for member in each if member in position] for each in holders]
     counts = Counter(index for each in held for index in each)

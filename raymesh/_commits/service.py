@@ -17,6 +17,7 @@ from raymesh._memory.segments import Segment
 from raymesh._memory.threads import copying_threads
 from raymesh._publishing.copying import copy_part
 from raymesh._publishing.plan_cache import Outdated
+from raymesh._publishing.protocol import Holding
 from raymesh._publishing.state import PublishingState
 from raymesh._tasks import in_thread
 from raymesh._values.capture import fill_snapshot, plan_snapshot
@@ -25,7 +26,6 @@ from raymesh._values.packed import PackedValue
 from raymesh._values.split import splitter
 from raymesh._values.stored_state import StoredState, load_state, with_plain_leaves
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
-from raymesh.transport._messaging.protocol import Holding
 
 T = TypeVar("T")
 

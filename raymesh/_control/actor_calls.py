@@ -1,7 +1,8 @@
-"""Carries out the core's instructions about agents, members and drivers, as calls through Ray."""
+"""Carries out the core's instructions about agents, members and drivers."""
 
 import asyncio
 import contextlib
+import pickle
 import secrets
 from collections.abc import Callable
 from concurrent import futures
@@ -9,23 +10,24 @@ from typing import Any, NamedTuple, assert_never
 
 import anyio
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from raymesh import _messages as messages
 from raymesh._control.agent import Agent
 from raymesh._control.core import events, instructions
+from raymesh._control.links import Links
 from raymesh._control.node_reader import NodeReader
-from raymesh._future import FINISHED, Future
-from raymesh._messages import CONCURRENCY, NAMESPACE, Heartbeat
+from raymesh._future import FINISHED, Future, ignore_failure, shield
+from raymesh._messages import CONCURRENCY, NAMESPACE
 from raymesh._messages.actor_ref import ActorRef
 from raymesh._messages.api import AgentApi, MemberApi
 from raymesh._messages.deaths import rays_cause, why_ended
 from raymesh._messages.liveness import until_dead
 from raymesh._tasks import TaskOwner
-from raymesh.errors import RaymeshError
+from raymesh.errors import CapacityError, RaymeshError
+from raymesh.transport._messaging.peer import Peer
 from raymesh.transport._net.address import Address
-from raymesh.transport._net.handshake import dial
-from raymesh.transport._net.stream import Stream
 
 _Agent: Any = ray.remote(Agent)
 _DIAL_SECONDS = 3.0
@@ -35,21 +37,20 @@ _CAUSE_SECONDS = 2.0
 
 class _AgentLink(NamedTuple):
     started: asyncio.Future[ActorRef[AgentApi]]
-    asked: asyncio.Queue[instructions.AskHeartbeat]
-    listening: Future[None]
+    peer: Future[Peer]
 
 
 class ActorCalls:
     def __init__(
         self,
         mesh: str,
-        secret: bytes,
+        links: Links,
         tasks: TaskOwner,
         report: Callable[[events.CoreEvent], None],
         nodes: NodeReader,
     ) -> None:
         self._mesh, self._tasks, self._report = mesh, tasks, report
-        self._secret = secret
+        self._links = links
         self._nodes = nodes
         self._reached: set[str] = set()
         self._thread = futures.ThreadPoolExecutor(1, "raymesh-actors")
@@ -61,26 +62,24 @@ class ActorCalls:
         match instruction:
             case instructions.StartAgent(agent, address):
                 started = asyncio.wrap_future(self._thread.submit(self._start, agent.node, address))
-                asked: asyncio.Queue[instructions.AskHeartbeat] = asyncio.Queue()
-                listening = self._tasks.start(self._listen(agent, address, started, asked))
-                self._agents[agent] = _AgentLink(started, asked, listening)
+                peer = ignore_failure(self._tasks.launch(self._connect(started)))
+                self._agents[agent] = _AgentLink(started, peer)
             case instructions.StopAgent(agent):
                 link = self._agents.pop(agent)
-                link.listening.cancel()
+                if not link.peer.cancel() and link.peer.exception() is None:
+                    self._links.declare_dead(link.peer.result().address.id, "it was stopped")
                 # An earlier kill would become the cause that Ray gives.
                 explaining = self._explaining.pop(agent, FINISHED)
                 explaining.add_done_callback(lambda _: link.started.add_done_callback(self._stop))
-            case instructions.AskHeartbeat(agent):
-                self._agents[agent].asked.put_nowait(instruction)
             case instructions.CheckPort(member, node):
                 if member.host in self._reached:  # Or a firewall's refusal would pass for a death.
                     self._tasks.start(self._check_port(member, node))
             case instructions.KillMember(actor):
-                self._thread.submit(ray.kill, actor)
+                self._thread.submit(ray.kill, pickle.loads(actor))
             case instructions.WatchMember() | instructions.WatchDriver() | instructions.Probe():
                 self._tasks.start(self._watch(instruction))
             case _:
-                self._tasks.start(self._call(self._agents[instruction.agent].started, instruction))
+                self._tasks.start(self._call(self._agents[instruction.agent].peer, instruction))
 
     async def until_killed(self) -> None:
         await asyncio.wrap_future(self._thread.submit(lambda: None))
@@ -99,64 +98,41 @@ class ActorCalls:
         if started.exception() is None:
             self._thread.submit(ray.kill, started.result().handle)
 
-    async def _listen(
-        self,
-        agent: events.AgentId,
-        address: str,
-        started: asyncio.Future[ActorRef[AgentApi]],
-        asked: asyncio.Queue[instructions.AskHeartbeat],
-    ) -> None:
-        """A heartbeat through Ray costs ten times as much, so it is only for a closed port."""
-        stream = None
-        try:
-            actor = await asyncio.shield(started)
-            with contextlib.suppress(OSError, RayTaskError):
-                port = await actor.submit(AgentApi.listen, self._secret)
-                with anyio.fail_after(_DIAL_SECONDS):
-                    stream = await dial(address, port, self._secret)
-                self._reached.add(address)
-            while True:
-                _, delay, pids = await asked.get()
-                try:
-                    beat = await _heartbeat(actor, stream, delay, pids)
-                except OSError:  # It may only be a broken connection, unless a dial is refused.
-                    assert stream is not None
-                    stream.close()
-                    stream = await dial(address, port, self._secret)
-                    asked.put_nowait(instructions.AskHeartbeat(agent, 0.0, pids))
-                    continue
-                self._report(events.HeartbeatHeard(agent, beat))
-        except (RayError, OSError):
-            self._fail(agent)
-        finally:
-            if stream is not None:
-                stream.close()
+    async def _connect(self, started: asyncio.Future[ActorRef[AgentApi]]) -> Peer:
+        actor = await asyncio.shield(started)
+        address = await actor.submit(AgentApi.listen, self._links.local.secret)
+        return self._links.trust(self._links.peer(address))
 
-    def _fail(self, agent: events.AgentId) -> None:
+    def _fail(self, agent: events.AgentId, error: Exception) -> None:
         if agent in self._agents and agent not in self._explaining:
             started = self._agents[agent].started
-            self._explaining[agent] = self._tasks.start(self._explain(agent, started))
+            self._explaining[agent] = self._tasks.start(self._explain(agent, started, error))
         self._report(events.AgentFailed(agent))
 
     async def _explain(
-        self, agent: events.AgentId, started: asyncio.Future[ActorRef[AgentApi]]
+        self, agent: events.AgentId, started: asyncio.Future[ActorRef[AgentApi]], seen: Exception
     ) -> None:
         """Ask Ray why an agent has failed. Its replacement doesn't wait for the answer."""
         with contextlib.suppress(OSError), anyio.move_on_after(_CAUSE_SECONDS):
             try:
                 actor = await asyncio.shield(started)
-                await actor.submit(AgentApi.heartbeat, 0.0, [])
+                await actor.submit(AgentApi.ping)
             except RayError as error:
                 if cause := rays_cause(error):
                     self._report(events.AgentDied(agent, cause))
+            else:
+                self._links.local.log.warning(
+                    "an agent lives, but its port can't be reached: open all ports between nodes",
+                    error=str(seen),
+                )
 
-    async def _call(
-        self, started: asyncio.Future[ActorRef[AgentApi]], call: instructions.AgentCall
-    ) -> None:
+    async def _call(self, connected: Future[Peer], call: instructions.AgentCall) -> None:
         try:
-            event = await _outcome_of(await started, call)
-        except RayError:
-            return self._fail(call.agent)
+            peer = await shield(connected)
+            event = await _outcome_of(peer, call)
+        except (RayError, RaymeshError) as error:
+            return self._fail(call.agent, error)
+        self._reached.add(peer.address.host)
         if event is not None:
             self._report(event)
 
@@ -177,7 +153,9 @@ class ActorCalls:
         match watch:
             case instructions.WatchMember(arrival):
                 try:
-                    await until_dead(ActorRef(arrival.actor), lambda: arrival.facts.address)
+                    await until_dead(
+                        ActorRef(pickle.loads(arrival.actor)), lambda: arrival.facts.address
+                    )
                 except RayError as error:
                     self._report(events.MemberEnded(arrival.facts.address.id, why_ended(error)))
             case instructions.WatchDriver(driver, attachment):
@@ -186,7 +164,7 @@ class ActorCalls:
                 self._report(events.DriverMissing(driver.driver, attachment))
             case instructions.Probe(node, actor):
                 with contextlib.suppress(RayError):
-                    await ActorRef[MemberApi](actor).submit(MemberApi.ping)
+                    await ActorRef[MemberApi](pickle.loads(actor)).submit(MemberApi.ping)
                     self._report(events.ProbeAnswered(node))
 
 
@@ -200,35 +178,19 @@ async def _is_refused(host: str, port: int) -> bool:
     return False
 
 
-async def _heartbeat(
-    actor: ActorRef[AgentApi], stream: Stream | None, delay: float, pids: list[int]
-) -> Heartbeat:
-    if stream is None:
-        return await actor.submit(AgentApi.heartbeat, delay, pids)
-    await stream.send((delay, pids))
-    beat: Heartbeat = await stream.recv()
-    return beat
-
-
-async def _outcome_of(
-    actor: ActorRef[AgentApi], call: instructions.AgentCall
-) -> events.CoreEvent | None:
+async def _outcome_of(peer: Peer, call: instructions.AgentCall) -> events.CoreEvent | None:
     match call:
-        case instructions.ReservePort(agent, ticket):
+        case instructions.AskHeartbeat(agent, delay, pids):
+            return events.HeartbeatHeard(agent, await peer.ask(messages.GetHeartbeat(delay, pids)))
+        case instructions.FindPort(agent, request):
             try:
-                return events.PortReserved(agent, ticket, await actor.submit(AgentApi.reserve_port))
-            except RayTaskError as error:
-                if isinstance(error.cause, RaymeshError):
-                    return events.PortReserved(agent, ticket, error.cause)
-                problem = RaymeshError(f"a node's agent couldn't reserve a port: {error.cause}")
-                return events.PortReserved(agent, ticket, problem)
-        case instructions.ReleasePort(agent, ticket, port):
-            await actor.submit(AgentApi.release_port, port)
-            return events.PortReleased(agent, ticket)
+                return events.PortFound(agent, request, await peer.ask(messages.GetPort()))
+            except CapacityError as error:
+                return events.PortFound(agent, request, error)
         case instructions.WatchProcess(_, pid):
-            await actor.submit(AgentApi.watch, pid)
+            await peer.ask(messages.Watch(pid))
         case instructions.KillProcess(_, pid):
-            await actor.submit(AgentApi.kill, pid)
+            await peer.ask(messages.Kill(pid))
         case _:
             assert_never(call)
     return None

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import os
 import random
+import secrets
 import signal
 import socket
 import time
@@ -12,17 +13,20 @@ from typing import TYPE_CHECKING
 
 import psutil
 
+from raymesh import _messages as messages
 from raymesh._log import Log
 from raymesh._messages import Heartbeat
 from raymesh._messages.api import AgentApi
-from raymesh._tasks import TaskOwner
 from raymesh.errors import CapacityError
 from raymesh.transport._backends.shm import sweep_socket_paths
-from raymesh.transport._net.handshake import Listener
-from raymesh.transport._net.stream import Stream
+from raymesh.transport._interface import Host
+from raymesh.transport._messaging.state import LocalState
+from raymesh.transport._messaging.switchboard import Switchboard
+from raymesh.transport._net.address import Address
+from raymesh.transport._net.busy_poll import BusyPoll
 
 # Above Ray's worker ports. Below Kubernetes' NodePorts, and those that Linux gives to outgoing
-# connections, which could take one between its release and its use.
+# connections, which could take one before it is used.
 _PORTS = range(20_000, 30_000)
 _LOOK_INTERVAL = 1.0
 _SWEEP_INTERVAL = 60.0
@@ -34,7 +38,6 @@ class Agent:
         self._address = address
         self._family = socket.AF_INET6 if ":" in address else socket.AF_INET
         self._ports = deque(random.sample(_PORTS, len(_PORTS)))
-        self._held: dict[int, socket.socket] = {}
         self._watched: dict[int, psutil.Process] = {}
         self._leaders: set[int] = set()
         """The watched processes that have a process group of their own."""
@@ -44,13 +47,23 @@ class Agent:
     def __repr__(self) -> str:
         return self._title
 
-    async def heartbeat(self, delay: float, pids: list[int]) -> Heartbeat:
-        """Answers after `delay`, or once a process is stopped or goes on.
+    async def listen(self, secret: bytes) -> Address:
+        address = Address(secrets.token_hex(8), self._address, 0)
+        log = Log(agent=self._address)
+        local = LocalState(address, Host(self._address), secret, log, busy_poll=BusyPoll(0.0))
+        link = self._switchboard = Switchboard(local)
+        link.answer(messages.GetHeartbeat, lambda _, asked: self._beat(asked.delay, asked.pids))
+        link.answer(messages.GetPort, lambda _peer, _asked: self.find_port())
+        link.answer(messages.Watch, lambda _, asked: self._watch(asked.pid))
+        link.answer(messages.Kill, lambda _, asked: self._kill(asked.pid))
+        return local.address
 
-        One is nearly always pending, so a death shows at once.
-        """
+    async def ping(self) -> None:
+        pass
+
+    async def _beat(self, delay: float, pids: list[int]) -> Heartbeat:
         for pid in pids:
-            await self.watch(pid)
+            self._watch(pid)
         deadline, before = time.monotonic() + delay, self._stopped
         while True:
             await asyncio.sleep(min(deadline - time.monotonic(), _LOOK_INTERVAL))
@@ -58,16 +71,7 @@ class Agent:
             if self._stopped != before or time.monotonic() >= deadline:
                 return Heartbeat(os.getpid(), self._stopped)
 
-    async def listen(self, secret: bytes) -> int:
-        async def serve(stream: Stream) -> None:
-            while True:
-                await stream.send(await self.heartbeat(*await stream.recv()))
-
-        tasks = TaskOwner(asyncio.get_running_loop(), Log(agent=self._address).task_failed)
-        self._listener = Listener(self._address, secret, serve, tasks)
-        return self._listener.port
-
-    async def watch(self, pid: int) -> None:
+    def _watch(self, pid: int) -> None:
         if pid not in self._watched:
             with contextlib.suppress(psutil.Error, OSError):
                 self._watched[pid] = psutil.Process(pid)
@@ -95,28 +99,18 @@ class Agent:
             with contextlib.suppress(OSError):
                 os.killpg(pid, signal.SIGKILL)
 
-    async def kill(self, pid: int) -> None:
-        """End a stopped member, which can't act on Ray's request to exit."""
+    def _kill(self, pid: int) -> None:
         with contextlib.suppress(psutil.Error, KeyError):
             self._watched[pid].kill()
 
-    async def reserve_port(self) -> int:
+    def find_port(self) -> int:
         for _ in _PORTS:
             self._ports.rotate()  # In turn, so that a port is as fresh as it can be.
             port = self._ports[0]
-            holder = socket.socket(self._family)
-            try:
-                holder.bind(("", port))  # It never listens; its user may bind every interface.
-            except OSError:
-                holder.close()
-            else:
-                self._held[port] = holder
+            with contextlib.suppress(OSError), socket.socket(self._family) as trial:
+                trial.bind(("", port))  # Its user may bind every interface.
                 return port
         raise CapacityError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free for {self._title}")
-
-    async def release_port(self, port: int) -> None:
-        if holder := self._held.pop(port, None):
-            holder.close()
 
 
 if TYPE_CHECKING:

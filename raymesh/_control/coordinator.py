@@ -1,21 +1,17 @@
-"""The one actor per mesh that drivers and members talk to: the shell around `core/`.
+"""The one actor per mesh that every client talks to: the shell around `core/`.
 
-Each call becomes an event for the core. What the core instructs is started at once, off the loop
+Each message becomes an event for the core. What the core instructs is started at once, off the loop
 if it blocks, and its outcome becomes the next event.
 """
 
 import asyncio
-import copy
-import itertools
 import math
 import os
-import pickle
 import secrets
 import time
 import traceback
 from collections import deque
-from collections.abc import Collection
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import anyio
 import ray
@@ -24,23 +20,26 @@ from ray.util.metrics import Counter
 from raymesh import _messages as messages
 from raymesh._control.actor_calls import ActorCalls
 from raymesh._control.core import events, instructions
-from raymesh._control.core.events import CoreEvent, Query
+from raymesh._control.core.events import CoreEvent
 from raymesh._control.core.nodes import is_quiet
 from raymesh._control.core.report import status_of
 from raymesh._control.core.state import CoordinatorState
 from raymesh._control.core.step import step
-from raymesh._control.mailboxes import Mailboxes
+from raymesh._control.links import Links
 from raymesh._control.node_reader import NodeReader
 from raymesh._control.placement_groups import PlacementGroups
-from raymesh._control.queue_endpoint import QueueEndpoint
 from raymesh._event_loop import Signal
+from raymesh._link import Access
 from raymesh._log import Log
 from raymesh._messages.api import CoordinatorApi
 from raymesh._status import DecisionStatus, Status
 from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
-from raymesh.transport._messaging.negotiation import Negotiation, Route, negotiate
+from raymesh.transport._interface import Host
+from raymesh.transport._messaging.peer import Peer
+from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.address import Address
+from raymesh.transport._net.busy_poll import BusyPoll
 
 _LONGEST_STEP = 2.0
 _AGENT_START_SECONDS = 5.0
@@ -65,66 +64,35 @@ class Coordinator:
         self._state = CoordinatorState(settings, shared=shared)
         self._now = Clock()
         self._log = Log(mesh=settings.mesh)
-        self._secret = secrets.token_bytes(32)
+        host = ray.util.get_node_ip_address()
+        secret = secrets.token_bytes(32)
+        address = Address(secrets.token_hex(8), host, 0)
+        local = LocalState(address, Host(host), secret, self._log, busy_poll=BusyPoll(0.0))
+        self._links = Links(local, self._step)
+        self._links.answer(messages.GetStatus, self._on_get_status)
+        self._access = Access(settings.mesh, local.address, secret)
         self._actor = ray.get_runtime_context().current_actor
         self._tasks = TaskOwner(asyncio.get_running_loop(), self._on_task_error)
-        self._tickets = itertools.count()
-        self._answers: dict[int, asyncio.Future[tuple[Any, Collection[str]]]] = {}
         self._decisions: deque[DecisionStatus] = deque(maxlen=100)
         self._decided = Counter("raymesh_decisions", "Scaling decisions", ("mesh", "action"))
         self._rescheduled = Signal()
-        self._mailboxes = Mailboxes()
         self._groups = PlacementGroups(self._tasks, self._step)
         self._reader = NodeReader(self._log)
-        self._actors = ActorCalls(
-            settings.mesh, self._secret, self._tasks, self._step, self._reader
-        )
-        self._queues: QueueEndpoint | None = None
+        self._actors = ActorCalls(settings.mesh, self._links, self._tasks, self._step, self._reader)
         self._tasks.start(self._reader.run(self._now, lambda: is_quiet(self._state), self._step))
         self._tasks.start(self._scale())
 
     def __repr__(self) -> str:
         return f"raymesh coordinator of {self._state.settings.mesh}"
 
-    # Drivers
-
-    async def attach(self, arrival: messages.DriverArrival) -> bytes | None:
-        """The mesh's secret, or `None` if its last driver has just left or this one is lost."""
-        return self._secret if await self._ask(arrival) else None
+    async def attach(self, arrival: messages.DriverArrival) -> Access | None:
+        """Gives `None` if the mesh's last driver has just left, or if this one is lost."""
+        is_accepted = await self._links.ask_core(lambda ticket: events.Attach(ticket, arrival))
+        return self._access if is_accepted else None
 
     async def hold(self) -> None:
+        """Never returns, so that its failure tells of the coordinator's death."""
         await asyncio.Event().wait()
-
-    async def detach(self, driver: str) -> bool:
-        """Returns whether that was the last driver."""
-        was_last: bool = await self._ask(events.Detach(driver))
-        await self._until_cleaned_up()
-        return was_last
-
-    async def events(self, recipient: str, taken: int) -> list[messages.Event] | None:
-        return await self._mailboxes.collect(recipient, taken)
-
-    async def request_lease(self, request: messages.LeaseRequest) -> None:
-        await self._ask(request)
-
-    async def renew(self, renewal: messages.Renewal) -> None:
-        self._step(renewal)
-
-    async def cancel_lease(self, lease: str) -> None:
-        self._step(events.LeaseCancelled(lease))
-        await self._until_cleaned_up()
-
-    async def enter_generation(self, roster: messages.Roster) -> None:
-        self._step(roster)
-
-    async def report_loss(self, loss: messages.Loss) -> None:
-        self._step(loss)
-
-    async def hand_over(self, members: list[str]) -> None:
-        await self._ask(events.HandOver(members))
-
-    async def had_rendezvous(self, member_id: str) -> bool:
-        return member_id in self._state.members and self._state.members[member_id].had_rendezvous
 
     async def status(self) -> Status:
         if self._state.read_at < (recently := self._now() - 1):
@@ -138,41 +106,10 @@ class Coordinator:
             await anyio.sleep(0.05)
         return status_of(self._state, self._now(), os.getpid(), self._decisions)
 
-    # Members
-
-    async def join(self, arrival: messages.MemberArrival) -> messages.Loss:
-        """Returns the losses so far, which the member would otherwise never hear of."""
-        await self._ask(arrival)
-        return messages.Loss(dict(self._state.losses))
-
-    async def member_ready(self, member_id: str) -> None:
-        self._step(events.MemberReady(member_id))
-
-    async def member_returned(self, member_id: str, generation: int) -> None:
-        self._step(events.MemberReturned(member_id, generation))
-
-    async def negotiate(self, case: Negotiation) -> Route:
-        return negotiate(case)
-
-    async def report_traffic(self, traffic: messages.Traffic) -> None:
-        self._step(traffic)
-
-    async def rendezvous(self, arrival: messages.RendezvousArrival) -> list[Any]:
-        values: list[Any] = await self._ask(arrival)
-        return values
-
-    async def leave_rendezvous(self, ticket: str) -> None:
-        self._step(events.RendezvousLeft(ticket))
-
-    async def has_puts(self, member_id: str) -> bool:
-        return self._state.queues.has_puts(member_id)
-
-    async def queue_address(self) -> Address:
-        self._queues = self._queues or QueueEndpoint(self._secret, self._log, self._step)
-        return self._queues.address
-
-    async def publishing(self, request: bytes) -> bytes:
-        return pickle.dumps(await self._ask(events.DirectoryRequest(*pickle.loads(request))))
+    async def _on_get_status(self, peer: Peer, _question: messages.GetStatus) -> Status:
+        if peer.address.id not in self._state.drivers:
+            raise RaymeshError("only a driver of this mesh may ask for its status")
+        return await self.status()
 
     async def _scale(self) -> None:
         """The scaling loop. The core says when it next has something to decide."""
@@ -182,35 +119,18 @@ class Coordinator:
             self._step(events.Pass())
             await asyncio.sleep(0)
 
-    async def _ask(self, query: Query) -> Any:
-        ticket = next(self._tickets)
-        answer = self._answers[ticket] = self._tasks.loop.create_future()
-        try:
-            self._step(events.Queried(ticket, query))
-            outcome, recipients = await answer
-        finally:
-            del self._answers[ticket]
-        for recipient in recipients:
-            await self._mailboxes.until_taken(recipient)
-        if isinstance(outcome, RaymeshError):
-            raise copy.copy(outcome)  # Many calls may fail with one error.
-        return outcome
-
     def _step(self, event: CoreEvent) -> None:
         for instruction in step(self._state, event, self._now()):
             self._carry_out(instruction)
 
     def _carry_out(self, instruction: instructions.Instruction) -> None:
         match instruction:
-            case instructions.Respond(ticket, outcome, after):
-                if (answer := self._answers.get(ticket)) and not answer.done():
-                    answer.set_result((outcome, after))
-            case instructions.TellMember():
-                assert self._queues is not None
-                self._queues.tell(instruction)
-            case instructions.PostToAll(messages.Loss() as loss) if self._queues:
-                self._queues.forget(loss)
-                self._mailboxes.carry_out(instruction)
+            case instructions.Respond(after=(), after_clean_up=False):
+                self._links.respond(instruction.ticket, instruction.outcome)
+            case instructions.Respond():
+                self._tasks.start(self._respond_later(instruction))
+            case _ if isinstance(instruction, instructions.LinkInstruction):
+                self._links.carry_out(instruction)
             case instructions.WakeAt():
                 self._rescheduled.fire()
             case instructions.ReadNodes():
@@ -221,12 +141,16 @@ class Coordinator:
                 self._log.info(action, subject=subject, reason=reason)
             case instructions.Exit():
                 self._tasks.start(self._exit_soon())
-            case _ if isinstance(instruction, instructions.MailInstruction):
-                self._mailboxes.carry_out(instruction)
             case _ if isinstance(instruction, instructions.BlockInstruction):
                 self._groups.carry_out(instruction)
             case _:
                 self._actors.carry_out(instruction)
+
+    async def _respond_later(self, respond: instructions.Respond) -> None:
+        await self._links.until_taken(respond.after)
+        if respond.after_clean_up:
+            await self._until_cleaned_up()
+        self._links.respond(respond.ticket, respond.outcome)
 
     async def _until_cleaned_up(self) -> None:
         await self._groups.until_removed()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import time
 from collections.abc import Callable
 from concurrent import futures
 from typing import Any
@@ -13,6 +14,8 @@ from raymesh._control.core import events, instructions
 from raymesh._future import Future, until_ended
 from raymesh._scaling.demand import PlacementRequest
 from raymesh._tasks import TaskOwner
+
+_RESERVING_SECONDS = 2.0
 
 
 class PlacementGroups:
@@ -32,10 +35,8 @@ class PlacementGroups:
             case instructions.RemoveBlock(block):
                 created, placing = self._groups.pop(block)
                 created.cancel()
-                placing.cancel()
-                removal = self._tasks.start(
-                    self._remove(block, self._thread.submit(_remove, created))
-                )
+                removing = self._thread.submit(_remove, created, is_pending=placing.cancel())
+                removal = self._tasks.start(self._remove(block, removing))
                 self._removals.add(removal)
                 removal.add_done_callback(self._removals.discard)
 
@@ -83,6 +84,20 @@ def _create(request: PlacementRequest) -> Any:
     )
 
 
-def _remove(created: futures.Future[Any]) -> None:
-    if not created.cancelled() and created.exception() is None:
-        ray.util.remove_placement_group(created.result())
+def _remove(created: futures.Future[Any], *, is_pending: bool) -> None:
+    if created.cancelled() or created.exception() is not None:
+        return
+    # Ray leaks the resources of a group that is removed while a node is reserving them.
+    deadline = time.monotonic() + _RESERVING_SECONDS
+    while is_pending and _is_being_reserved(created.result()) and time.monotonic() < deadline:
+        time.sleep(0.002)
+    ray.util.remove_placement_group(created.result())
+
+
+def _is_being_reserved(group: Any) -> bool:
+    """Ray shows this only for its first attempt at a group."""
+    table = ray.util.placement_group_table(group)
+    if table.get("state") != "PENDING":
+        return bool(table.get("state") == "PREPARED")
+    stats = table["stats"]
+    return bool(stats["scheduling_state"] == "QUEUED" and stats["scheduling_attempt"])

@@ -60,11 +60,10 @@ class CommitRounds:
         """Returns when the function has ended somewhere, with whether that is for a resize."""
         call.add_done_callback(lambda _: on_loop(self._tasks.loop, self._changed.set))
         replies: list[AttemptReply | None] = [None] * len(self._actors)
-        references: list[ray.ObjectRef[AttemptReport]] = []
         while True:
-            references[: len(replies)] = [  # Those who got no reply wait with the same report.
+            references = [
                 actor.ref.submit(MemberApi.report, reply)
-                for actor, reply in zip(self._actors, replies, strict=False)
+                for actor, reply in zip(self._actors, replies, strict=True)
             ]
             reports = await self._gather(references, call)
             if reports is None or "raised" in reports:
@@ -75,8 +74,11 @@ class CommitRounds:
                 replies = list(await self._commit(commits, references[0]))
             elif all(each == "asking" for each in reports):
                 replies = [self._will_resize()] * len(reports)
-            elif commits or "asking" in reports:
-                raise _out_of_step(reports, self._supervisor.name)
+            elif commits or "asking" in reports:  # They had met, so an exception came between.
+                raise ConfigError(
+                    f"a rank of {self._supervisor.name!r} went on after its commit had raised. "
+                    "Every rank must commit at the same steps."
+                )
             else:
                 return "resizing" in reports
 
@@ -99,21 +101,13 @@ class CommitRounds:
         answers = [actor.answer(each) for actor, each in zip(self._actors, references, strict=True)]
         for answer in answers:
             answer.add_done_callback(lambda _: self._changed.set())
-        while late := [rank for rank, answer in enumerate(answers) if not answer.done()]:
+        while not all(answer.done() for answer in answers):
             if has_failed(call):
                 return None
             if has_failed(self._pending):
                 self._pending.result()
             self._changed.clear()
-            if len(late) == len(answers):
-                await self._changed.wait()
-            else:
-                awaited = (
-                    f"ranks {late} to commit or return, as the others have. If they wait in a "
-                    "collective, they never will: every rank must commit at the same steps"
-                )
-                with waiting(awaited, self._supervisor.log):
-                    await self._changed.wait()
+            await self._changed.wait()
         return [answer.result() for answer in answers]
 
     def _will_resize(self) -> bool:
@@ -124,9 +118,7 @@ class CommitRounds:
     async def _commit(self, commits: list[Commit], first: Any) -> list[AttemptReply]:
         """`first` refers to rank 0's report."""
         parts = [each.part for each in commits if each.part is not None]
-        if commits[0].may_be_unsharded and not (parts or any(c.problem for c in commits[1:])):
-            return [ConfigError(str(commits[0].problem))]  # Only its state counts: it may retry.
-        try:  # Any other is refused on all ranks, or their next commits wouldn't match.
+        try:  # It is refused on all ranks, or their next commits wouldn't match.
             _refuse_on([each.problem for each in commits])
             if 0 < len(parts) < len(commits):
                 return ["describe"] * len(commits)
@@ -182,7 +174,7 @@ class CommitRounds:
         self._last.note_stall(max(each.waited for each in taken))
         holdings = zip(actors, (each.holding for each in taken), strict=True)
         replicas = Replicas(commit, [parts[r] for r in ranks], holdings, [owned[r] for r in ranks])
-        await replicas.complete(self._last.keepers)
+        await replicas.complete(self._last.stayers)
         for actor in self._actors:
             if actor.lost:  # The rest may be too few to make it safe.
                 raise actor.error()
@@ -210,16 +202,3 @@ def _refuse_on(problems: list[str | None]) -> None:
     for rank, problem in enumerate(problems):
         if problem is not None:
             raise ConfigError(f"on rank {rank}, {problem}")
-
-
-def _out_of_step(reports: list[AttemptReport], group: str) -> ConfigError:
-    committing = [rank for rank, each in enumerate(reports) if isinstance(each, Commit)]
-    asking = [rank for rank, each in enumerate(reports) if each == "asking"]
-    others = "the others returned"
-    if committing and asking:
-        others = f"ranks {asking} called resize_pending()"
-    return ConfigError(
-        f"ranks {committing or asking} of {group!r} called "
-        f"{'commit' if committing else 'resize_pending'}() while {others}. "
-        "Every rank must commit, and ask about a resize, at the same steps."
-    )

@@ -8,7 +8,8 @@ import anyio
 from raymesh._driver.member_actor import LOSS_TIMEOUT, MemberActor
 from raymesh._driver.session import Session
 from raymesh._future import waiting
-from raymesh._messages.api import CoordinatorApi, MemberApi
+from raymesh._messages import GetActivity
+from raymesh._messages.api import MemberApi
 from raymesh.errors import MemberLostError, RaymeshError
 from raymesh.transport._net.address import Address
 
@@ -51,12 +52,12 @@ async def _wait_for_departure(
         if stage == "done" or (stage is None and not await _has_puts(actor, session)):
             break
         if stage == "needs an heir":
-            heir = session.heir().address
+            heir = session.client.address
         limit = _PATIENCE_SECONDS
     return None
 
 
 async def _has_puts(actor: MemberActor, session: Session) -> bool:
     with contextlib.suppress(RaymeshError), anyio.move_on_after(LOSS_TIMEOUT):
-        return await session.coordinator.ask(CoordinatorApi.has_puts, actor.address.id)
+        return (await session.link.request(GetActivity(actor.address.id))).has_puts
     return False

@@ -8,9 +8,9 @@ from typing import Any
 from raymesh._driver.member_actor import MemberActor, first_cause
 from raymesh._driver.session import Session
 from raymesh._future import Future, fail, finish
+from raymesh._group.roster import Roster
 from raymesh._log import Log
 from raymesh._member.each import by_rank
-from raymesh._messages import Roster
 from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
 

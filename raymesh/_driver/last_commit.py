@@ -12,7 +12,7 @@ from raymesh._commits.placement import dispensable
 from raymesh._driver.checkpoint_writer import CheckpointWriter
 from raymesh._driver.checkpoints import Checkpoints, ShardedCheckpoint
 from raymesh._driver.member_actor import MemberActor
-from raymesh._driver.replicas import Keepers, Replicas, give_order
+from raymesh._driver.replicas import Replicas, Stayers, give_order
 from raymesh._future import all_of, waiting
 from raymesh._log import Log
 from raymesh._messages import Commit
@@ -25,9 +25,9 @@ class LastCommit:
     """The driver holds an unsharded one itself. Of a sharded one it knows only who holds what."""
 
     def __init__(
-        self, checkpoints: Checkpoints | None, keepers: Keepers, tasks: TaskOwner, log: Log
+        self, checkpoints: Checkpoints | None, stayers: Stayers, tasks: TaskOwner, log: Log
     ) -> None:
-        self.keepers = keepers
+        self.stayers = stayers
         self._checkpoints = checkpoints
         self._writer = CheckpointWriter(checkpoints, tasks, log) if checkpoints else None
         self._tasks = tasks
@@ -146,10 +146,10 @@ class LastCommit:
             return dispensable(state.holders(), actors)
         return list(actors)
 
-    async def hand_over(self, keepers: Sequence[MemberActor]) -> None:
+    async def hand_over(self, stayers: Sequence[MemberActor]) -> None:
         if isinstance(state := self._state, Replicas):
             with waiting("the members that stay to copy the last commit", self._log):
-                if not keepers or not await self._repair(state, lambda: [keepers]):
+                if not stayers or not await self._repair(state, lambda: [stayers]):
                     await self.flush()
 
     async def _keep_repairing(self) -> None:
@@ -157,11 +157,11 @@ class LastCommit:
             await self._changed.wait()
             self._changed.clear()
             if isinstance(self._state, Replicas):
-                await self._repair(self._state, self.keepers)
+                await self._repair(self._state, self.stayers)
 
-    async def _repair(self, replicas: Replicas, keepers: Keepers) -> bool:
+    async def _repair(self, replicas: Replicas, stayers: Stayers) -> bool:
         try:
-            await replicas.complete(lambda: keepers() if replicas is self._state else ())
+            await replicas.complete(lambda: stayers() if replicas is self._state else ())
         except RaymeshError as error:
             if replicas is self._state and replicas.loss() is None:
                 self._log.warning("the last commit lacks a copy", error=str(error))

@@ -1,9 +1,8 @@
 """The one background loop of a driver."""
 
-import asyncio
 import threading
 
-from raymesh._event_loop import run_forever
+from raymesh._event_loop import start_loop
 from raymesh._fork import after_fork
 from raymesh._log import Log
 from raymesh._tasks import TaskOwner
@@ -17,9 +16,7 @@ def driver_tasks() -> TaskOwner:
     global _tasks
     with _lock:
         if _tasks is None:
-            loop = asyncio.new_event_loop()
-            threading.Thread(None, run_forever, "raymesh-driver", (loop,), daemon=True).start()
-            _tasks = TaskOwner(loop, Log().task_failed)
+            _tasks = TaskOwner(start_loop("raymesh-driver"), Log().task_failed)
         return _tasks
 
 

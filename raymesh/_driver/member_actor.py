@@ -17,13 +17,14 @@ from raymesh import _messages as messages
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import StoredCall
 from raymesh._future import Future, all_of, fail, ignore_failure, shield
+from raymesh._group.roster import Roster
+from raymesh._member.actor import CONTROL, MemberProcess
 from raymesh._member.callee import Callee, callee_of, declare_lost, is_lost
 from raymesh._member.failure import advice, restore_error
 from raymesh._member.handle import Member
-from raymesh._member.host import CONTROL, MemberHost
 from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED
 from raymesh._messages.actor_ref import ActorRef, Method
-from raymesh._messages.api import CoordinatorApi, MemberApi
+from raymesh._messages.api import MemberApi
 from raymesh._messages.deaths import why_ended
 from raymesh._messages.liveness import until_dead
 from raymesh._redaction import without_secrets
@@ -41,7 +42,7 @@ LOSS_TIMEOUT = 2.5
 """Ray tells of a killed member or node within this time."""
 
 _OPTIONS: Any = {"concurrency_groups": {CONTROL: messages.CONCURRENCY}}
-_MemberHost: Any = ray.remote(**_OPTIONS)(MemberHost)
+_MemberProcess: Any = ray.remote(**_OPTIONS)(MemberProcess)
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,7 @@ class MemberActor:
     def _create(self) -> Any:
         session, spec, slot = self._session, self._spec, self.slot
         resources = bundle_of(spec.scale)
-        return _MemberHost.options(
+        return _MemberProcess.options(
             name=f"member:{session.settings.mesh}:{spec.group}:{self.address.id[:6]}",
             namespace=messages.NAMESPACE,
             num_cpus=resources.pop("CPU", 0),
@@ -98,7 +99,7 @@ class MemberActor:
             runtime_env=spec.runtime_env,
             max_concurrency=messages.CONCURRENCY,
             scheduling_strategy=PlacementGroupSchedulingStrategy(slot.placement_group, slot.bundle),
-        ).remote(session.coordinator, self.address)
+        ).remote(self.address)
 
     def _printable(self, error: Exception) -> str:
         return without_secrets(str(error), self._spec.runtime_env)
@@ -116,11 +117,11 @@ class MemberActor:
 
     async def open(self, lease: str) -> None:
         self.facts: messages.MemberFacts = await self.ask(
-            MemberApi.open, self._session.secret, lease, self.slot, self._spec.backends
+            MemberApi.open, self._session.access, lease, self.slot, self._spec.backends
         )
         self.address = self.facts.address
 
-    async def construct(self, roster: messages.Roster) -> None:
+    async def construct(self, roster: Roster) -> None:
         self.address = next(each for each in roster.addresses if each.id == self.address.id)
         if failure := await self.ask(
             MemberApi.construct, roster, await self._spec.constructor.reference()
@@ -174,7 +175,7 @@ class MemberActor:
         # The reason goes first, or the coordinator would only see a process end.
         if self._session.connected:
             with contextlib.suppress(RaymeshError), anyio.move_on_after(1):
-                await self._session.coordinator.ask(CoordinatorApi.report_loss, loss)
+                await self._session.link.request(loss)
         if self._session.connected:
             ray.kill(self.ref.handle)
 

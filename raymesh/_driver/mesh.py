@@ -8,6 +8,7 @@ import os
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import ray
@@ -32,6 +33,8 @@ from raymesh._scaling.scale import ScaleLike, as_scale
 from raymesh._status import Status
 from raymesh.errors import ConfigError
 from raymesh.transport._registry import registered_by_user
+
+_MOST_GUESTS = 100_000
 
 _lock = threading.RLock()
 _open: list["Mesh"] = []
@@ -155,8 +158,26 @@ class Mesh:
             then_close=True,
         )
 
+    def invite(self, name: str, *, size: int = 1) -> str:
+        """A ticket with which `size` processes that raymesh didn't start can `raymesh.join`.
+
+        It is a credential: whoever has it can run code in the mesh's members.
+        """
+        group = _plain_name("group", "" if name is None else name)
+        assert group is not None
+        if (
+            isinstance(size, bool)
+            or not isinstance(size, Integral)
+            or not 1 <= size <= _MOST_GUESTS
+        ):
+            raise ConfigError(
+                f"size is a whole number from 1 to {_MOST_GUESTS:,}, not {size!r:.80}"
+            )
+        self._check_open()
+        return self._session.invite(group, int(size))
+
     def status(self) -> Future[Status]:
-        """Nodes, groups, members, leases, routes and recent decisions."""
+        """Nodes, groups, members, guests, leases, routes and recent decisions."""
         return self._session.launch(self._session.status(), "the coordinator")
 
     def close(self) -> None:

@@ -9,12 +9,12 @@ from raymesh._commits.placement import plan_copies
 from raymesh._driver.member_actor import LOSS_TIMEOUT, MemberActor, ping_members
 from raymesh._future import Future, fail, finish, ignore_failure
 from raymesh._messages.api import MemberApi
+from raymesh._publishing.protocol import Holding
 from raymesh.errors import MemberLostError, RaymeshError
-from raymesh.transport._messaging.protocol import Holding
 
 T = TypeVar("T")
 
-Keepers = Callable[[], Sequence[Sequence[MemberActor]]]
+Stayers = Callable[[], Sequence[Sequence[MemberActor]]]
 """Gives the sets of members that should each have two copies of every part among them."""
 
 
@@ -47,13 +47,13 @@ class Replicas:
     def state(self) -> orders.ShardedState:
         return orders.ShardedState(self.parts, [list(each.values()) for each in self.holders()])
 
-    async def complete(self, keepers: Keepers) -> None:
+    async def complete(self, stayers: Stayers) -> None:
         """Goes on through any loss that leaves each part a holder."""
         async with self._copying:
             while True:
                 if loss := self.loss():
                     raise loss
-                for members in keepers():
+                for members in stayers():
                     nodes = {actor: actor.slot.node_id for actor in members if not actor.lost}
                     if nodes and (copies := plan_copies(self.holders(), nodes)):
                         await self._copy(copies)

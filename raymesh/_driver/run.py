@@ -44,7 +44,7 @@ class Run:
         self._on_commit = on_commit
         self._failures = 0
         self._tasks = TaskOwner(session.loop, log.task_failed)
-        self._last = LastCommit(checkpoints, lambda: self._supervisor.keepers(), self._tasks, log)
+        self._last = LastCommit(checkpoints, lambda: self._supervisor.stayers(), self._tasks, log)
         self._rounds: CommitRounds | None = None
 
     async def run(self) -> list[Any]:

@@ -1,6 +1,7 @@
-"""A driver's membership of a mesh: its coordinator, its renewals and its events."""
+"""A driver's membership of a mesh: its coordinator, its client and its renewals."""
 
 import contextlib
+import functools
 import os
 import secrets
 import socket
@@ -14,27 +15,35 @@ from ray.exceptions import RayActorError, RayError
 
 from raymesh import _fork
 from raymesh import _messages as messages
+from raymesh._client.client import Client
+from raymesh._client.ticket import Ticket
 from raymesh._control.coordinator import Coordinator
 from raymesh._control.core.nodes import HEAD
-from raymesh._driver.heir import Heir
 from raymesh._driver.loop import driver_tasks
-from raymesh._future import Future, fail, waiting
+from raymesh._event_loop import on_loop
+from raymesh._future import Future, block_anywhere, fail, until_ended, waiting
+from raymesh._link import Access
 from raymesh._log import Log
 from raymesh._member.callee import declare_lost
+from raymesh._messages.actor_ref import ActorRef
 from raymesh._messages.api import CoordinatorApi
-from raymesh._messages.coordinator_link import CoordinatorLink
-from raymesh._messages.deaths import rays_cause
-from raymesh._messages.liveness import keep_ray_from_children
+from raymesh._messages.deaths import coordinator_error, rays_cause
+from raymesh._messages.guests import Invite
+from raymesh._messages.liveness import keep_ray_from_children, until_dead
 from raymesh._redaction import without_secrets
 from raymesh._status import Status
 from raymesh._tasks import TaskOwner
 from raymesh.errors import RaymeshError
+from raymesh.transport._interface import Host
+from raymesh.transport._net.address import Address
 
 T = TypeVar("T")
 
 _Coordinator: Any = ray.remote(Coordinator)
 _ATTACH_SECONDS = 120.0
 _NEWS_INTERVAL = 0.2
+_CAUSE_SECONDS = 2.0
+"""Ray says within this time why the coordinator has died."""
 
 
 class LeaseHolder(Protocol):
@@ -53,7 +62,7 @@ class Session:
         self.log = Log(mesh=settings.mesh)
         self.loop = driver_tasks().loop
         self.tasks = TaskOwner(self.loop, self.log.task_failed)
-        """The renewals, the long poll, and clean-up, which `close` waits for."""
+        """The renewals and clean-up, which `close` waits for."""
         self._operations = TaskOwner(self.loop, self.log.task_failed)
         """What the user waits for. It fails as soon as the mesh ends."""
         self.lease_holders: dict[str, LeaseHolder] = {}
@@ -61,12 +70,16 @@ class Session:
         self.depth = _fork.depth
         self._is_shared = shared
         self._is_closing = False
-        self._heir: Heir | None = None
         self._renewed_at = 0.0
         self._connection = _connection()
-        self._attach(shared)
+        self.access = self._attach(shared)
         keep_ray_from_children(self._presence)
-        self._polling = self.tasks.start(self._poll())
+        try:
+            block_anywhere(self.tasks.launch(self._open_client()))
+        except BaseException:
+            driver_tasks().start(self._detach())
+            raise
+        self._following = self.tasks.start(self._follow())
 
     @property
     def connected(self) -> bool:
@@ -101,14 +114,14 @@ class Session:
             return future
         return self._operations.launch(work, future, undo)
 
-    def heir(self) -> Heir:
-        """Call this on the loop. Most drivers never need one, and so listen on no port."""
-        self._heir = self._heir or Heir(self.id, self.coordinator, self.secret, self.log)
-        return self._heir
+    def invite(self, group: str, size: int) -> str:
+        asked = Invite(secrets.token_hex(8), group, size)
+        with waiting("the coordinator to make a ticket", self.log):
+            return Ticket(self.access, block_anywhere(self.link.request(asked))).write()
 
     def renew(self) -> None:
         self._renewed_at = time.monotonic()
-        self.coordinator.tell(CoordinatorApi.renew, self._renewal())
+        self.link.tell(self._renewal())
 
     def renew_soon(self) -> None:
         """For news that `status` shows. A run of quick commits leaves most to the next renewal."""
@@ -116,30 +129,24 @@ class Session:
             self.renew()
 
     async def status(self) -> Status:
-        if (renewal := self._renewal()).commits:
-            await self.coordinator.ask(CoordinatorApi.renew, renewal)
-        return await self.coordinator.ask(CoordinatorApi.status)
+        self.renew()
+        return await self.link.request(messages.GetStatus())
 
     async def close(self) -> None:
         self._is_closing = self.failure is None
-        self._polling.cancel()
+        self._following.cancel()
         await self._end(RaymeshError(f"mesh {self.settings.mesh!r} is closed"))
         await self.tasks.wait_until_idle()
         self.tasks.close()
-        if not self.connected:
-            return
-        with contextlib.suppress(RaymeshError, RayError), anyio.move_on_after(10):
-            if await self.coordinator.ask(CoordinatorApi.detach, self.id):
-                ray.kill(self.coordinator.handle)
-                await self._presence
+        await self._detach()
 
     def _renewal(self) -> messages.Renewal:
         holders = self.lease_holders.items()
         safe_points = {lease: holder.safe_points for lease, holder in holders}
         commits = {lease: last for lease, holder in holders if (last := holder.last_commit())}
-        return messages.Renewal(self.id, safe_points, commits)
+        return messages.Renewal(safe_points, commits)
 
-    def _attach(self, shared: bool) -> None:
+    def _attach(self, shared: bool) -> Access:
         name = self.settings.mesh
         deadline = time.monotonic() + _ATTACH_SECONDS
         last_death: RayError | None = None
@@ -154,11 +161,11 @@ class Session:
                 max_concurrency=messages.CONCURRENCY,
                 scheduling_strategy="DEFAULT",
             ).remote(self.settings, shared)
-            self.coordinator = CoordinatorLink(actor, name)
-            answer = self.coordinator.submit(CoordinatorApi.attach, self._arrival(is_first=True))
+            self._coordinator = ActorRef[CoordinatorApi](actor)
+            answer = self._coordinator.submit(CoordinatorApi.attach, self._arrival(is_first=True))
             try:
                 with waiting(f"the coordinator of {name!r} to start", self.log):
-                    secret = answer.future().result(deadline - time.monotonic())
+                    access: Access | None = answer.future().result(deadline - time.monotonic())
             except TimeoutError:
                 break
             except RayError as error:
@@ -166,11 +173,10 @@ class Session:
                 if not (shared and isinstance(error, RayActorError)):
                     problem = without_secrets(str(error), ray.get_runtime_context().runtime_env)
                     raise RaymeshError(f"the coordinator didn't start: {problem}") from None
-                secret = None
+                access = None
                 last_death = error
-            if secret is not None:
-                self.secret: bytes = secret
-                return
+            if access is not None:
+                return access
             time.sleep(0.2)
         raise RaymeshError(
             f"the coordinator of {name!r} didn't start in {_ATTACH_SECONDS:g} s"
@@ -178,50 +184,77 @@ class Session:
         )
 
     def _arrival(self, *, is_first: bool) -> messages.DriverArrival:
-        self._presence = self.coordinator.submit(CoordinatorApi.hold)
+        self._presence = self._coordinator.submit(CoordinatorApi.hold)
         description = f"pid {os.getpid()} on {socket.gethostname()}"
         return messages.DriverArrival(self.id, description, self._presence, is_first)
 
-    async def _poll(self) -> None:
-        try:
-            async with anyio.create_task_group() as tasks:
-                tasks.start_soon(self._keep_renewing)
-                failure = await self._follow_events()
-                tasks.cancel_scope.cancel()
-        except ExceptionGroup as errors:  # Without these two, every wait would hang.
-            self.log.task_failed(errors)
-            failure = RaymeshError(f"the driver lost track of its mesh: {errors.exceptions[0]!r}")
-        await self._end(failure)
+    async def _open_client(self) -> None:
+        host = ray.util.get_node_ip_address()
+        self.client = await Client.open(self.access, Address(self.id, host, 0), Host(host))
+        self.link = self.client.link
+        self.client.service_endpoint.local.explanation_seconds = _CAUSE_SECONDS
+        self.client.on_loss = self._note
+        for kind in (messages.SlotOffer, messages.Refusal, messages.PresenceLost):
+            self.link.listen(kind, functools.partial(on_loop, self.loop, self._note))
+        await self.link.request(messages.DriverListening(self.client.address))
 
-    async def _follow_events(self) -> RaymeshError:
+    async def _detach(self) -> None:
+        if not hasattr(self, "link"):
+            return
+        with contextlib.suppress(RaymeshError, RayError), anyio.move_on_after(10):
+            if self.connected and await self.link.request(messages.Detach()):
+                ray.kill(self._coordinator.handle)
+                await self._presence
+        self.client.close(RaymeshError(f"mesh {self.settings.mesh!r} is closed"))
+
+    async def _follow(self) -> None:
+        """Ends the mesh here once the link has ended."""
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._keep_renewing)
+            tasks.start_soon(self._watch_coordinator)
+            await until_ended([self.link.ended])
+            tasks.cancel_scope.cancel()
+        shut_down = RaymeshError("Ray was shut down before this mesh was closed")
+        await self._end(self.link.error() if self.connected else shut_down)
+
+    async def _watch_coordinator(self) -> None:
+        """Ray knows why it has died, and whether its host is gone."""
         try:
-            async for events in self.coordinator.events(self.id):
-                self._note(events)
-        except RaymeshError as error:
-            return error
-        return RaymeshError("the coordinator has given this driver up as dead")
+            await until_dead(self._coordinator, lambda: self.access.coordinator)
+        except RayError as error:
+            self._end_link(coordinator_error(self.settings.mesh, error))
 
     async def _keep_renewing(self) -> None:
         while self.connected:
             self.renew()
             await anyio.sleep(messages.RENEW_INTERVAL)
-        await self._end(RaymeshError("Ray was shut down before this mesh was closed"))
+        self._end_link(RaymeshError("Ray was shut down before this mesh was closed"))
 
-    def _note(self, events: list[messages.Event]) -> None:
-        for event in events:
-            if isinstance(event, messages.SlotOffer) and event.lease in self.lease_holders:
-                self.lease_holders[event.lease].on_offer(event)
-            elif isinstance(event, messages.PresenceLost):
-                self.coordinator.tell(CoordinatorApi.attach, self._arrival(is_first=False))
-            elif isinstance(event, messages.Refusal) and event.lease in self.lease_holders:
-                self.tasks.start(self.lease_holders[event.lease].close(event.error))
-            elif isinstance(event, messages.Loss):
+    def _end_link(self, error: RaymeshError) -> None:
+        on_loop(self.link.loop, self.link.end, error)
+
+    def _note(self, event: object) -> None:
+        try:
+            self._act_on(event)
+        except Exception as error:  # Whatever waits for that news would hang.
+            self.log.task_failed(error)
+            self._end_link(RaymeshError(f"the driver lost track of its mesh: {error!r}"))
+
+    def _act_on(self, event: object) -> None:
+        match event:
+            case _ if self.failure is not None and not isinstance(event, messages.Loss):
+                pass
+            case messages.SlotOffer(lease) if lease in self.lease_holders:
+                self.lease_holders[lease].on_offer(event)
+            case messages.Refusal(lease, error) if lease in self.lease_holders:
+                self.tasks.start(self.lease_holders[lease].close(error))
+            case messages.PresenceLost() if self.connected:
+                self._coordinator.submit(CoordinatorApi.attach, self._arrival(is_first=False))
+            case messages.Loss(reasons, planned):
                 for holder in self.lease_holders.values():
                     holder.on_loss(event)
-                if self._heir is not None:
-                    self._heir.on_loss(event)
-                for member_id, reason in event.reasons.items():
-                    declare_lost(member_id, reason, planned=event.planned)
+                for member_id, reason in reasons.items():
+                    declare_lost(member_id, reason, planned=planned)
 
     async def _end(self, failure: RaymeshError) -> None:
         self.failure = self.failure or failure
@@ -229,10 +262,9 @@ class Session:
         async with anyio.create_task_group() as closing:
             for holder in list(self.lease_holders.values()):
                 closing.start_soon(holder.close, self.failure)
-        if self._heir is not None:
-            if self.has_receivers and self._heir.has_values():
-                self.log.warning("queued values of this driver's groups end with its mesh")
-            self._heir.close()
+        if self.has_receivers and self.client.queues.has_puts():
+            self.log.warning("queued values of this driver's groups end with its mesh")
+        self.client.queues.cancel_puts()
 
 
 def _connection() -> tuple[str, str] | None:

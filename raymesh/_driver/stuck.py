@@ -9,7 +9,8 @@ from raymesh._driver.member_actor import LOSS_TIMEOUT, MemberActor
 from raymesh._driver.session import Session
 from raymesh._future import until_ended, waiting
 from raymesh._log import Log
-from raymesh._messages.api import CoordinatorApi, MemberApi
+from raymesh._messages import GetActivity
+from raymesh._messages.api import MemberApi
 from raymesh.errors import MemberLostError, RaymeshError
 
 
@@ -22,11 +23,11 @@ async def may_continue(
         with anyio.move_on_after(limit):
             await until_ended([answer])
         # One that holds its GIL can't say, but the coordinator saw any rendezvous.
-        if not answer.done() and await session.coordinator.ask(
-            CoordinatorApi.had_rendezvous, actor.address.id
-        ):
-            answer.cancel()
-            return False
+        if not answer.done():
+            activity = await session.link.request(GetActivity(actor.address.id))
+            if activity.had_rendezvous:
+                answer.cancel()
+                return False
         with waiting(f"{actor.address}, which holds its GIL", log):
             return await answer
     return False

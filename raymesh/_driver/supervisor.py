@@ -26,7 +26,8 @@ from raymesh._driver.session import Session
 from raymesh._driver.stuck import may_continue, silent, stays_stuck
 from raymesh._event_loop import on_loop
 from raymesh._future import FINISHED, Future, all_of, shield, until_ended, waiting
-from raymesh._messages.api import CoordinatorApi, MemberApi
+from raymesh._group.roster import Roster
+from raymesh._messages.api import MemberApi
 from raymesh._scaling.scale import (
     DoubledSlice,
     bundle_of,
@@ -48,7 +49,7 @@ class HeldState(Protocol):
     def status(self) -> tuple[int, float] | None: ...
     def on_change(self) -> None: ...
     def dispensable(self, actors: Sequence[MemberActor]) -> list[MemberActor]: ...
-    async def hand_over(self, keepers: Sequence[MemberActor]) -> None: ...
+    async def hand_over(self, stayers: Sequence[MemberActor]) -> None: ...
 
 
 class GroupSupervisor:
@@ -102,13 +103,13 @@ class GroupSupervisor:
         self.session.lease_holders[self._lease] = self
         try:
             scale = plain_scale(self.scale)
-            request = messages.LeaseRequest(self._lease, self.session.id, self.name, scale)
-            await self.session.coordinator.ask(CoordinatorApi.request_lease, request)
+            request = messages.LeaseRequest(self._lease, self.name, scale)
+            await self.session.link.request(request)
             await self._until(self._all_open)
             self.actors, self._joiners = self._in_rank_order(self._joiners), []
             self._check_bindings(self.actors)
             roster = self._roster(self.actors, self._number)
-            await self.session.coordinator.ask(CoordinatorApi.enter_generation, roster)
+            await self.session.link.request(messages.NewGeneration(self._lease, roster))
             with waiting("its members' __init__", self.log):
                 await self._construct_all(roster)
         except BaseException:
@@ -150,7 +151,7 @@ class GroupSupervisor:
     def wants_change(self) -> bool:
         return self._join_error is not None or self._next_actors() != self.actors
 
-    def keepers(self) -> tuple[list[MemberActor], list[MemberActor]]:
+    def stayers(self) -> tuple[list[MemberActor], list[MemberActor]]:
         """The members that will stay, and all of them."""
         staying = self._next_actors()
         if not self._offer.draining:  # Otherwise joiners may be all that outlasts the notice.
@@ -192,7 +193,7 @@ class GroupSupervisor:
         self._tell_followers()
         if self.session.connected:
             with contextlib.suppress(RaymeshError), anyio.move_on_after(5):
-                await self.session.coordinator.ask(CoordinatorApi.cancel_lease, self._lease)
+                await self.session.link.request(messages.CancelLease(self._lease))
             with anyio.move_on_after(3):
                 await until_ended(actor.ended for actor in actors)
         self._tasks.close(self.failure)
@@ -262,7 +263,7 @@ class GroupSupervisor:
             actor.lose("it failed to start", planned=True)
         self._changed.set()
 
-    async def _construct_all(self, roster: messages.Roster) -> None:
+    async def _construct_all(self, roster: Roster) -> None:
         try:
             await all_of([self._tasks.launch(actor.construct(roster)) for actor in self.actors])
         except RaymeshError as error:
@@ -372,7 +373,7 @@ class GroupSupervisor:
         roster = self._roster(actors, self._number)
         with waiting(f"its members to enter generation {self._number}", self.log):
             entries = [actor.ask(MemberApi.enter_generation, roster) for actor in actors]
-            await self.session.coordinator.ask(CoordinatorApi.enter_generation, roster)
+            await self.session.link.request(messages.NewGeneration(self._lease, roster))
             await until_ended(entries)
         for actor, entry in zip(actors, entries, strict=True):
             try:
@@ -405,15 +406,15 @@ class GroupSupervisor:
         for actor in on_notice - self._notices.keys():
             self._notices[actor] = self._tasks.start(self._leave_before_grace_ends(actor))
 
-    async def _hand_over(self, leavers: list[MemberActor], keepers: list[MemberActor]) -> None:
+    async def _hand_over(self, leavers: list[MemberActor], stayers: list[MemberActor]) -> None:
         if self.held is not None:
-            await self.held.hand_over(keepers)
+            await self.held.hand_over(stayers)
         if self._offer.draining:
             with waiting("published versions to move off a draining node", self.log):
                 members = [actor.address.id for actor in leavers]
-                await self.session.coordinator.ask(CoordinatorApi.hand_over, members)
+                await self.session.link.request(messages.HandOver(members))
 
-    def _make_current(self, actors: list[MemberActor], roster: messages.Roster) -> Generation:
+    def _make_current(self, actors: list[MemberActor], roster: Roster) -> Generation:
         self._current = Generation(
             roster, actors, self.session, self._tasks, self.log, lambda: self.failure
         )
@@ -422,10 +423,11 @@ class GroupSupervisor:
         self._tell_followers()
         return self._current
 
-    def _roster(self, actors: list[MemberActor], generation: int) -> messages.Roster:
+    def _roster(self, actors: list[MemberActor], generation: int) -> Roster:
         addresses = tuple(actor.address._replace(rank=rank) for rank, actor in enumerate(actors))
+        service_ports = tuple(actor.facts.service_port for actor in actors)
         node_ids = tuple(actor.slot.node_id for actor in actors)
-        return messages.Roster(self._lease, generation, addresses, node_ids)
+        return Roster(generation, addresses, service_ports, node_ids)
 
     def _in_rank_order(self, actors: Iterable[MemberActor]) -> list[MemberActor]:
         """Members of one node, and hosts of one slice, get neighbouring ranks."""

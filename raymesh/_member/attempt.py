@@ -3,17 +3,15 @@
 import asyncio
 import inspect
 import re
-from collections.abc import Callable
 from typing import Any
 
+from raymesh._client.call import current_call, interruptible
+from raymesh._client.client import Client
 from raymesh._commits.service import CommitService
 from raymesh._event_loop import on_loop
 from raymesh._future import Future, finish
-from raymesh._log import Log
 from raymesh._member import payloads
-from raymesh._member.call import current_call, interruptible
 from raymesh._member.committer import Committer, Resize, get
-from raymesh._member.position import Position
 from raymesh._member.run_puts import RunPuts
 from raymesh._messages import AttemptReply, AttemptReport
 from raymesh.errors import TransportError
@@ -24,20 +22,16 @@ _BROKEN_GLOO = re.compile(r"gloo/transport/.*(Connection (closed|reset)|Broken p
 class Attempt:
     """The driver asks for one report after another, and each request answers the last."""
 
-    def __init__(
-        self,
-        service: CommitService,
-        me: Position,
-        directory: str | None,
-        log: Log,
-        on_return: Callable[[], None],
-    ) -> None:
+    def __init__(self, client: Client, service: CommitService, directory: str | None) -> None:
         self.running = False
-        self.commits = Committer(service, me, directory, self._ask_driver, log)
+        self.commits = Committer(
+            service, client.membership, directory, self._ask_driver, client.log
+        )
         self.puts = RunPuts()
-        self._on_return = on_return
+        self._endpoint = client.endpoint
+        self._generation = client.membership.position.generation
         self._loop = asyncio.get_running_loop()
-        self._log = log
+        self._log = client.log
         self._reports: asyncio.Queue[AttemptReport] = asyncio.Queue()
         self._reply: Future[AttemptReply] | None = None
 
@@ -54,7 +48,7 @@ class Attempt:
             result = function(*args, **kwargs)
             ending = "returned"
             if not inspect.iscoroutine(result):
-                on_loop(self._loop, self._on_return)
+                on_loop(self._loop, self._endpoint.announce_return, self._generation)
             return result
         except Resize:
             ending = "resizing"
@@ -69,8 +63,7 @@ class Attempt:
             on_loop(self._loop, self._reports.put_nowait, ending)
 
     def _ask_driver(self, report: AttemptReport) -> Future[AttemptReply]:
-        doing = "call resize_pending()" if report == "asking" else "commit"
-        waiting_for = f"the other ranks and the driver to {doing}"
+        waiting_for = "the driver to answer a commit or resize_pending()"
         reply: Future[AttemptReply] = interruptible(True, Future, waiting_for, self._log)
         self._reply = reply
         if not reply.done():

@@ -16,9 +16,10 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raymesh import _fork
+from raymesh._client.call import Call, Recallable, current, has_tasks
 from raymesh._event_loop import on_loop, wake
+from raymesh._group.membership import Scope
 from raymesh._member import payloads
-from raymesh._member.call import Call, Recallable, current
 from raymesh._member.failure import failure_of
 from raymesh.errors import ConfigError, RaymeshError
 from raymesh.transport._messaging.endpoint import Endpoint
@@ -81,7 +82,7 @@ class CallRunner:
         """The callers and numbers of cancelled calls that may not have arrived yet."""
         self._group_calls: weakref.WeakValueDictionary[str, Call] = weakref.WeakValueDictionary()
         """Those that run, and those that have left an operation pending or a result unasked."""
-        self._arrived: dict[str, None] = {}
+        self._arrived: dict[str, Scope] = {}
         """The latest group calls that have come here."""
         self._overtaken: dict[str, RaymeshError | None] = {}
         """The group calls that were abandoned before they came."""
@@ -109,7 +110,7 @@ class CallRunner:
             call.cancel()
         if shared:
             self._group_calls[shared] = call
-            self._arrived[shared] = None
+            self._arrived[shared] = call.scope = Scope(shared)
             if len(self._arrived) > _REMEMBERED:
                 del self._arrived[next(iter(self._arrived))]
             if shared in self._overtaken:
@@ -180,6 +181,13 @@ class CallRunner:
         if call := self._group_calls.get(shared):
             self._stop(call, error)
         on_loop(self._loop, self._abandon_on_loop, shared)
+
+    def find_scope(self, shared: str) -> tuple[Scope | None, bool]:
+        """A group call has returned only once no task of it is left. Runs on any thread."""
+        if call := self._group_calls.get(shared):
+            return call.scope, call.ended and not has_tasks(call, self._loop)
+        scope = self._arrived.get(shared)
+        return scope, scope is not None
 
     def recall(self, caller_id: str, number: int) -> list[Any] | None:
         call = caller.calls.get(number) if (caller := self._callers.get(caller_id)) else None

@@ -8,13 +8,13 @@ from typing import Any, TypeVar
 import ray
 from ray.cloudpickle import CloudPickler
 
+from raymesh._client.call import current_scope, fail_with_call, interruptible
 from raymesh._commits.service import CommitService, DescribedState
 from raymesh._event_loop import refuse_to_block
 from raymesh._future import FINISHED, Future, chain, finish
+from raymesh._group.membership import Membership
 from raymesh._log import Log
 from raymesh._member import payloads
-from raymesh._member.call import fail_with_call, interruptible
-from raymesh._member.position import Position
 from raymesh._messages import (
     Accepted,
     AttemptReply,
@@ -31,6 +31,8 @@ T = TypeVar("T")
 
 _INLINE = 64 * 1024
 """A state up to this size travels in its report."""
+_UNPICKLABLE = "unpicklable"
+_SHARDED = "sharded"
 
 
 class Resize(BaseException):
@@ -41,7 +43,7 @@ class Committer:
     def __init__(
         self,
         service: CommitService,
-        me: Position,
+        membership: Membership,
         directory: str | None,
         ask_driver: Callable[[AttemptReport], Future[AttemptReply]],
         log: Log,
@@ -51,7 +53,8 @@ class Committer:
         self.taken: Future[TakenPart | RaymeshError] = Future()
         """This rank's part of the commit that it has reported last."""
         self._service = service
-        self._me = me
+        self._membership = membership
+        self._me = membership.position
         self._unchecked_directory = directory
         self._ask_driver = ask_driver
         self._log = log
@@ -63,6 +66,7 @@ class Committer:
             raise ConfigError(f"wait is True or False, not {wait!r:.80}")
         self._wait(self._safe, "the last commit to be safe")
         report, described = self._report(state, metrics, bool(wait))
+        self._meet_to_commit(report)
         safe: Future[SafeCommit] = Future()
         self._safe, self.taken = safe, Future()
         try:
@@ -93,6 +97,7 @@ class Committer:
 
     def resize_pending(self) -> bool:
         refuse_to_block("resize_pending() blocks, so it can't be called from async code")
+        self._meet("resize_pending()")
         return self._ask_driver("asking").result() is True
 
     def restore(self, into: Any, partial: bool) -> Any:
@@ -109,9 +114,26 @@ class Committer:
             return None
         state = get(self.last_commit).state
         state = get(state) if isinstance(state, ray.ObjectRef) else state
-        return self._service.restore(
-            state, into, partial, self._me.local_size, lambda future: fail_with_call(True, future)
-        )
+        return self._service.restore(state, into, partial, self._me.local_size, fail_with_call)
+
+    def _meet_to_commit(self, report: Commit) -> None:
+        """If only rank 0's state counts and it can't be pickled, only rank 0 has to try again."""
+        note = None
+        if report.problem is not None or report.part is not None:
+            note = _UNPICKLABLE if report.may_be_unsharded else _SHARDED
+        while self._meet("commit()", note) == {0: _UNPICKLABLE}:
+            if self._me.rank == 0:
+                raise ConfigError(str(report.problem))
+
+    def _meet(self, what: str, note: str | None = None) -> dict[int, str]:
+        """The ranks meet before they report, so the driver only hears of calls that all make."""
+        if self._me.size == 1:
+            return {} if note is None else {0: note}
+        exchange = self._membership.exchange
+        notes: dict[int, str] = interruptible(
+            True, exchange, current_scope(), "commits", what, note
+        ).result()
+        return notes
 
     def _report(self, state: Any, metrics: Any, wait: bool) -> tuple[Commit, DescribedState | None]:
         first, stored, described = self._me.rank == 0, None, None

@@ -9,8 +9,8 @@ from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
 from raymesh import _fork
+from raymesh._client.call import current_call
 from raymesh._member import payloads
-from raymesh._member.call import current_call
 from raymesh._member.call_runner import pack_result
 from raymesh._member.failure import failure_of
 from raymesh.transport._net.address import Address

@@ -7,17 +7,16 @@ import sys
 import threading
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any
 
 from raymesh._collector import collector_paused
 from raymesh._future import failure_in, ignore_failure
+from raymesh._group.roster import Position
 from raymesh._log import Log
 from raymesh._member import torch_state
-from raymesh._member.position import Position
 from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, TransportError
 from raymesh.transport._backends.nccl import has_nccl_group
-from raymesh.transport._backends.torch_groups import host_store
+from raymesh.transport._backends.torch_groups import open_store
 from raymesh.transport._net.address import interface_of
 
 _BACKENDS = {"cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
@@ -64,19 +63,22 @@ class ProcessGroup:
         device_type: str,
         backend: str | None,
         timeout: float | timedelta | None,
-        exchange: Callable[[Any], list[Any]],
+        share_store: Callable[[tuple[str, int] | None], tuple[str, int]],
     ) -> None:
         with self._lock:
             self.enter_generation()
             self._starting = True
             try:
                 _initialise(device_type)
-                self._start(backend or _BACKENDS.get(device_type, "gloo"), timeout, exchange)
+                self._start(backend or _BACKENDS.get(device_type, "gloo"), timeout, share_store)
             finally:
                 self._starting = False
 
     def _start(
-        self, backend: str, timeout: float | timedelta | None, exchange: Callable[[Any], list[Any]]
+        self,
+        backend: str,
+        timeout: float | timedelta | None,
+        share_store: Callable[[tuple[str, int] | None], tuple[str, int]],
     ) -> None:
         me = self._position()
         with collector_paused():  # Every rank waits for a joiner's import.
@@ -91,8 +93,8 @@ class ProcessGroup:
         if timeout is not None and not isinstance(timeout, timedelta):
             timeout = timedelta(seconds=timeout)
         store_timeout = timeout or dist.default_pg_timeout
-        store = host_store(self._address, store_timeout) if me.rank == 0 else None
-        address, port = exchange(store and (self._address, store.port))[0]
+        store = open_store(self._address, store_timeout) if me.rank == 0 else None
+        address, port = share_store(store and (self._address, store.port))
         # Left alone, Gloo binds whatever the host name resolves to.
         if interface := interface_of(self._address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)

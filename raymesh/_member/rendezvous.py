@@ -1,67 +1,62 @@
-"""A member's side of a rendezvous, which `_control/core/rendezvous.py` completes."""
+"""Meetings after which the ranks open sockets of their own, for a library that wants to."""
 
-import concurrent.futures
-import secrets
 from collections.abc import Callable
 from typing import Any
 
-from raymesh import _fork
-from raymesh._future import Future, fail, finish
-from raymesh._log import Log
-from raymesh._member.call import current_call, interruptible
-from raymesh._member.position import Position
-from raymesh._messages import RendezvousArrival
-from raymesh._messages.api import CoordinatorApi
-from raymesh._messages.coordinator_link import CoordinatorLink
-from raymesh.errors import ConfigError
+from raymesh._client.call import block_on, interruptible
+from raymesh._client.client import Client
+from raymesh._future import Future
+from raymesh._group.meeting import Meeting
+from raymesh._group.membership import Scope
+from raymesh._messages import EnteredRendezvous, FindPorts
+
+HostPort = tuple[str, int]
 
 
-class RendezvousClient:
-    def __init__(
-        self, member: str, coordinator: CoordinatorLink, log: Log, position: Callable[[], Position]
-    ) -> None:
-        self.joining = position().generation > 0
-        self.has_taken_port = False
-        self._member = member
-        self._coordinator = coordinator
-        self._log = log
-        self._position = position
-        self._depth = _fork.depth
+class Rendezvous:
+    """Entering it gives a free address and port for each rank."""
 
-    def exchange(self, purpose: str, value: Any, *, wants_port: bool) -> Future[list[Any]]:
-        """Every rank's value, or with `wants_port` its address and a free port."""
-        self.check_possible(purpose)
-        self.has_taken_port |= wants_port
-        return interruptible(True, self._arrive, purpose, value, wants_port)
+    def __init__(self, begin: Callable[[], Future[list[HostPort]]]) -> None:
+        self._begin = begin
 
-    def check_possible(self, purpose: str) -> None:
-        _fork.refuse_in_child(self._depth)
-        if self.joining:
-            raise ConfigError(
-                f"{purpose} needs every rank, so a member that joins a running group can't do it "
-                "in __init__. Do it in a method, and call that after spawn and after each refresh."
-            )
+    def __enter__(self) -> list[HostPort]:
+        return block_on(self._begin())
 
-    def _arrive(self, purpose: str, value: Any, wants_port: bool) -> Future[list[Any]]:
-        ticket, me = secrets.token_hex(8), self._position()
-        call = current_call()
-        place = me.generation, me.rank, me.size
-        arrival = RendezvousArrival(
-            self._member, ticket, purpose, *place, value, wants_port, call.shared if call else ""
-        )
-        future: Future[list[Any]] = Future(f"all {me.size} ranks to reach {purpose}", self._log)
+    def __exit__(self, *_error: object) -> None:
+        pass
 
-        def answered(answer: "concurrent.futures.Future[list[Any]]") -> None:
-            if (error := answer.exception()) is None:
-                finish(future, answer.result())
-            else:
-                fail(future, self._coordinator.explain(error, repeated=False))
+    async def __aenter__(self) -> list[HostPort]:
+        return await self._begin()
 
-        def leave(_: object) -> None:
-            if not pending.done() or pending.exception():
-                self._coordinator.tell(CoordinatorApi.leave_rendezvous, ticket)
+    async def __aexit__(self, *_error: object) -> None:
+        pass
 
-        pending = self._coordinator.submit(CoordinatorApi.rendezvous, arrival).future()
-        pending.add_done_callback(answered)
-        future.add_done_callback(leave)
-        return future
+
+def find_ports(client: Client, scope: Scope | None) -> Future[list[HostPort]]:
+    membership = client.membership
+
+    async def find(meeting: Meeting) -> list[HostPort]:
+        addresses = meeting.roster.addresses
+
+        async def ask_coordinator(_values: list[None]) -> list[list[int]]:
+            request = client.link.request(FindPorts([each.id for each in addresses]))
+            return [await meeting.unless_failed(request)] * len(addresses)
+
+        ports = await meeting.decide(None, ask_coordinator)
+        return [(address.host, port) for address, port in zip(addresses, ports, strict=True)]
+
+    def begin() -> Future[list[HostPort]]:
+        client.link.tell(EnteredRendezvous())
+        meeting = membership.begin(membership.service, scope, "rendezvous", "rendezvous()")
+        outcome: Future[list[HostPort]] = Future(("{}", meeting), client.log)
+        meeting.end_with(outcome)
+        return client.service_endpoint.tasks.launch(find(meeting), outcome)
+
+    return interruptible(True, begin)
+
+
+def share_store(client: Client, scope: Scope | None, store: HostPort | None) -> Any:
+    """Blocks, and gives every rank the address of the store that rank 0 has opened."""
+    client.link.tell(EnteredRendezvous())
+    what = "init_process_group()"
+    return block_on(interruptible(True, client.membership.exchange, scope, what, what, store))[0]

@@ -1,7 +1,7 @@
 """The puts of one entry into `mesh.run`'s function. A failure ends only the uncommitted ones."""
 
+from raymesh._client.call import Call
 from raymesh._future import Future, chain
-from raymesh._member.call import Call
 
 
 class RunPuts:

@@ -1,59 +1,40 @@
 """What a member's actor and its `Context` share."""
 
-from raymesh._collectives.service import CollectiveService
+from raymesh._client.call import current_scope
+from raymesh._client.client import Client
+from raymesh._group.membership import Scope
+from raymesh._group.roster import Roster
 from raymesh._member.attempt import Attempt
-from raymesh._member.position import Position
 from raymesh._member.process_group import ProcessGroup
-from raymesh._member.publishing import CallCounter
-from raymesh._member.receives import Receives
-from raymesh._member.rendezvous import RendezvousClient
-from raymesh._messages import MemberFacts, Roster
-from raymesh._messages.api import CoordinatorApi
-from raymesh._messages.coordinator_link import CoordinatorLink
-from raymesh._publishing.service import PublishingService
-from raymesh._queues.service import QueueService
-from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh._messages import MemberFacts
+from raymesh.errors import ConfigError
 
 
 class MemberState:
-    def __init__(
-        self,
-        facts: MemberFacts,
-        roster: Roster,
-        endpoint: Endpoint,
-        publishing: PublishingService,
-        collectives: CollectiveService,
-        coordinator: CoordinatorLink,
-    ) -> None:
+    def __init__(self, facts: MemberFacts, client: Client, roster: Roster) -> None:
         self.facts = facts
-        self.endpoint = endpoint
-        self.publishing = publishing
-        self.calls = CallCounter()
-        self.receives = Receives(endpoint)
-        self.queues = QueueService(endpoint, lambda: coordinator.ask(CoordinatorApi.queue_address))
-        self.collectives = collectives
+        self.client = client
         self.attempt: Attempt | None = None
-        self._apply(roster)
-        self.process_group = ProcessGroup(
-            facts.address.host, lambda: self.position, endpoint.local.log
-        )
-        self.rendezvous = RendezvousClient(
-            facts.address.id, coordinator, endpoint.local.log, lambda: self.position
-        )
+        self.has_taken_port = False
+        self._is_joining = roster.generation > 0
+        client.enter_generation(roster)
+        position = lambda: client.membership.position  # noqa: E731
+        self.process_group = ProcessGroup(facts.address.host, position, client.log)
 
     def enter_generation(self, roster: Roster) -> None:
-        self._apply(roster)
-        self.attempt, self.rendezvous.joining = None, False
+        self.client.enter_generation(roster)
+        self.attempt = None
+        self._is_joining = False
+
+    def scope_for(self, what: str) -> Scope | None:
+        """What a meeting that begins now is counted in."""
+        if self._is_joining:
+            raise ConfigError(
+                f"{what} needs every rank, so a member that joins a running group can't do it "
+                "in __init__. Do it in a method, and call that after spawn and after each refresh."
+            )
+        return current_scope()
 
     def may_wait_on_others(self) -> bool:
         """Whether it has connections to other ranks on which raymesh can't end a wait."""
-        return self.rendezvous.has_taken_port or self.process_group.exists
-
-    def _apply(self, roster: Roster) -> None:
-        local = self.endpoint.local
-        self.roster, self.position = roster, Position.of(self.facts, roster)
-        local.address = roster.addresses[self.position.rank]
-        other = self.publishing.endpoint.local
-        other.address = local.address._replace(port=other.address.port)
-        local.log.context.update(rank=self.position.rank, generation=roster.generation)
-        self.endpoint.enter_generation(roster.generation)
+        return self.has_taken_port or self.process_group.exists

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from raymesh._member.call import Call, current_call, lent_threads
+from raymesh._client.call import Call, current_call, lent_threads
 
 
 @functools.cache

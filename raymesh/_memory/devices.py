@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import functools
+import sys
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -12,12 +13,30 @@ from raymesh.errors import ConfigError
 _SPIN_SECONDS = 0.001
 _HIGH_PRIORITY = -1
 
+_own_index = 0
+"""A member sees only its own devices. A guest may see all of its host's."""
+
 
 def own_device(device_type: str) -> Any:
-    """A member's first device. Without an index, torch would take each thread's current one."""
+    """This process's device. Without an index, torch would take each thread's current one."""
     import torch
 
-    return torch.device("cpu") if device_type == "cpu" else torch.device(device_type, 0)
+    return torch.device("cpu") if device_type == "cpu" else torch.device(device_type, _own_index)
+
+
+def adopt_current_device() -> str:
+    """Make this thread's accelerator the process's own, if it uses one. Gives the device's type."""
+    global _own_index
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return "cpu"
+    # Asking whether one is available would initialise it, which breaks later forks.
+    device = torch.accelerator.current_accelerator()
+    runtime = device and torch.get_device_module(device)
+    if not getattr(runtime, "is_initialized", bool)():
+        return "cpu"
+    _own_index = torch.accelerator.current_device_index()
+    return str(device.type)
 
 
 @functools.cache
@@ -44,7 +63,7 @@ def device_uuid(device_type: str) -> str | None:
     if accelerator_type() != device_type:
         return None
     properties = getattr(torch.get_device_module(device_type), "get_device_properties", None)
-    uuid = getattr(properties(0), "uuid", None) if properties else None
+    uuid = getattr(properties(_own_index), "uuid", None) if properties else None
     return None if uuid is None else str(uuid)
 
 

@@ -1,22 +1,28 @@
-"""What the actors say to each other. `api` has the methods that take and return it."""
+"""What the processes of a mesh say to each other, apart from the services' own messages.
+
+What goes to or from the coordinator travels on the link. A `Question` gets an answer. What goes
+between a driver and its members is passed to the methods in `api`.
+"""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from raymesh._accelerators import Binding
 from raymesh._commits import orders
-from raymesh._publishing.requests import Release, TakeOver
+from raymesh._group.roster import Roster
+from raymesh._publishing.protocol import Holding
 from raymesh._scaling.scale import Scale, TpuSlice
-from raymesh._status import RouteStatus
+from raymesh._status import RouteStatus, Status
 from raymesh.errors import ConfigError, RaymeshError
-from raymesh.transport._messaging.protocol import Holding
+from raymesh.transport._messaging.negotiation import Negotiation, Route
+from raymesh.transport._messaging.protocol import Question
 from raymesh.transport._net.address import Address
 
 NAMESPACE = "raymesh"
 COORDINATOR_PREFIX = "coordinator:"
 CONCURRENCY = 1_000_000
-"""Long polls and pending calls must never use up an actor's slots and block control messages."""
+"""Pending calls must never use up an actor's slots and block control messages."""
 RETRIES = 3
 """How often a call is repeated whose connection broke. Ray's own retries print at each close."""
 RENEW_INTERVAL = 2.0
@@ -53,16 +59,38 @@ class PresenceLost:
 
 
 @dataclass(frozen=True)
-class LeaseRequest:
+class DriverListening(Question[None]):
+    """Where members and guests that leave can hand the driver their pending puts."""
+
+    address: Address
+
+
+@dataclass(frozen=True)
+class Detach(Question[bool]):
+    """Answered once its groups are cleaned up, with whether it was the last driver."""
+
+
+@dataclass(frozen=True)
+class GetStatus(Question[Status]):
+    pass
+
+
+@dataclass(frozen=True)
+class LeaseRequest(Question[None]):
     lease: str
-    driver: str
     group: str
     scale: Scale
 
 
 @dataclass(frozen=True)
+class CancelLease(Question[None]):
+    """Answered once Ray has been told to end the group's members and placement groups."""
+
+    lease: str
+
+
+@dataclass(frozen=True)
 class Renewal:
-    driver: str
     safe_points: dict[str, int]
     """For each lease, how many chances to resize its group has had."""
     commits: dict[str, tuple[int, float]] = field(default_factory=dict)
@@ -110,13 +138,28 @@ class Refusal:
 
 
 @dataclass(frozen=True)
-class Roster:
-    """One generation of a group, in rank order."""
-
+class NewGeneration(Question[None]):
     lease: str
-    generation: int
-    addresses: tuple[Address, ...]
-    node_ids: tuple[str, ...]
+    roster: Roster
+
+
+@dataclass(frozen=True)
+class HandOver(Question[None]):
+    """Answered once what these members have published is with others too, as far as it can be."""
+
+    members: list[str]
+
+
+class MemberActivity(NamedTuple):
+    had_rendezvous: bool
+    has_puts: bool
+
+
+@dataclass(frozen=True)
+class GetActivity(Question[MemberActivity]):
+    """About a member that can't answer for itself, since its code holds the GIL."""
+
+    member: str
 
 
 # Between a driver and a member
@@ -190,46 +233,58 @@ class MemberFacts:
     node_id: str
     pid: int
     binding: Binding
+    service_port: int = 0
 
 
 @dataclass(frozen=True)
-class MemberArrival:
-    lease: str
-    slot: tuple[str, int, str]
-    facts: MemberFacts
-    actor: Any
+class Loss(Question[None]):
+    """From a driver about its own members, and from the coordinator to everybody."""
 
-
-@dataclass(frozen=True)
-class Loss:
     reasons: dict[str, str]
     """By member id."""
     planned: bool = False
 
 
 @dataclass(frozen=True)
-class Traffic:
-    member: str
-    routes: dict[str, RouteStatus]
-    """By the sender's id."""
+class MemberArrival(Question[Loss]):
+    """Answered by the losses so far, which the member would otherwise never hear of."""
+
+    lease: str
+    slot: tuple[str, int, str]
+    facts: MemberFacts
+    actor: Any
+    """Its pickled handle."""
 
 
 @dataclass(frozen=True)
-class RendezvousArrival:
-    member: str
-    ticket: str
-    purpose: str
-    generation: int
-    rank: int
-    size: int
-    value: Any
-    wants_port: bool
-    call: str = ""
-    """The group call that it is made in. The arrivals of a failed one must not meet its retry's."""
+class MemberReady:
+    """Its `__init__` has returned."""
 
-    @property
-    def gathering(self) -> tuple[int, str, str]:
-        return self.generation, self.call, self.purpose
+
+@dataclass(frozen=True)
+class EnteredRendezvous:
+    """From now on, it may wait for other ranks on sockets that raymesh can't close."""
+
+
+@dataclass(frozen=True)
+class FindPorts(Question[list[int]]):
+    """From rank 0, once every rank is in a rendezvous: a free port on each member's node."""
+
+    members: list[str]
+
+
+# From any client to the coordinator
+
+
+@dataclass(frozen=True)
+class Negotiate(Question[Route]):
+    case: Negotiation
+
+
+@dataclass(frozen=True)
+class Traffic:
+    routes: dict[str, RouteStatus]
+    """By the sender's id."""
 
 
 # Between the coordinator and an agent
@@ -242,4 +297,29 @@ class Heartbeat:
     """The watched processes that a signal has stopped."""
 
 
-Event = PresenceLost | SlotOffer | Refusal | Loss | Release | TakeOver
+@dataclass(frozen=True)
+class GetHeartbeat(Question[Heartbeat]):
+    """Answered after `delay`, or once a watched process is stopped or goes on.
+
+    One is nearly always pending, so an agent's death shows at once.
+    """
+
+    delay: float
+    pids: list[int]
+
+
+@dataclass(frozen=True)
+class GetPort(Question[int]):
+    """Answered by a port that is free just now, and that the agent has long not given out."""
+
+
+@dataclass(frozen=True)
+class Watch(Question[None]):
+    pid: int
+
+
+@dataclass(frozen=True)
+class Kill(Question[None]):
+    """For a stopped member, which can't act on Ray's request to exit."""
+
+    pid: int

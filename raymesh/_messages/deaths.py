@@ -5,8 +5,10 @@ import textwrap
 
 from ray import exceptions
 
+from raymesh._link import coordinator_died
 from raymesh._messages import PROCESS_ENDED
 from raymesh._redaction import without_secrets
+from raymesh.errors import RaymeshError
 
 _DEATHS = (
     exceptions.RayActorError,
@@ -44,3 +46,10 @@ def rays_cause(error: BaseException | None) -> str:
 def why_ended(error: BaseException | None) -> str:
     """The reason for the loss of a member whose call failed with `error`."""
     return PROCESS_ENDED + rays_cause(error)
+
+
+def coordinator_error(mesh: str, error: BaseException) -> RaymeshError:
+    """For a call to the coordinator's actor that has failed with Ray's `error`."""
+    if isinstance(error, exceptions.RayTaskError):
+        return RaymeshError(f"the coordinator failed: {error}")
+    return coordinator_died(mesh, rays_cause(error))

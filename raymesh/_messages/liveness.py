@@ -32,8 +32,8 @@ def is_alive(member: Address) -> bool:
     return bool(member.port) and is_listening(member.host, member.port)
 
 
-async def until_dead(actor: ActorRef[MemberApi], address: Callable[[], Address]) -> None:
-    """Raises Ray's error for a member's death."""
+async def until_dead(actor: ActorRef[Any], address: Callable[[], Address]) -> None:
+    """Raises Ray's error for the death of a member or the coordinator."""
     quick_failures = 0
     while True:
         began = time.monotonic()

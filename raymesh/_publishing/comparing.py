@@ -1,7 +1,7 @@
 """Finds out whether ranks agree on the elements that several of them publish.
 
 Rank 0 plans the comparisons once for a set of layouts. For each version, every rank then digests
-its samples, and the directory compares the digests. Shards that don't overlap cost nothing.
+its samples, and rank 0 compares the digests. Shards that don't overlap cost nothing.
 """
 
 import functools

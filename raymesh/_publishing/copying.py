@@ -11,6 +11,7 @@ from raymesh._publishing.deltas import FAST_LINK
 from raymesh._publishing.inflow_puller import InflowPuller
 from raymesh._publishing.neighbours import Opened, Wanted
 from raymesh._publishing.plan_cache import Outdated
+from raymesh._publishing.protocol import Holding
 from raymesh._publishing.state import PublishingState
 from raymesh._publishing.streams import Inflow
 from raymesh._tasks import in_thread
@@ -18,7 +19,6 @@ from raymesh._values.plan import Transfer, chunks_of, plan_replica
 from raymesh._values.staging import WINDOW
 from raymesh._values.tiles import Tile
 from raymesh.errors import MemberLostError
-from raymesh.transport._messaging.protocol import Holding
 
 
 def nearest(state: PublishingState, holdings: list[Holding]) -> Holding | None:

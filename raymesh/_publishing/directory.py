@@ -1,29 +1,28 @@
 """The directory of published keys, in the coordinator's core: their versions and who holds what.
 
-It does no I/O and never waits. A request that can't be answered yet is parked with its meeting.
+It does no I/O and never waits. Ranks that call together meet first, and rank 0 asks for all.
 """
 
+import contextlib
 import weakref
+import zlib
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from raymesh._publishing import requests
-from raymesh._publishing.comparing import compare
 from raymesh._publishing.evacuation import Evacuation
-from raymesh._publishing.keys import KeyRecord
-from raymesh._publishing.meetings import Asked, Meeting, MeetingTable, NotYet
-from raymesh._publishing.requests import Announce, Located, Release, TakeOver
+from raymesh._publishing.keys import KeyRecord, OpenRead
+from raymesh._publishing.requests import Announce, Listed, Located, Release, TakeOver
 from raymesh._publishing.versions import Arrangement, VersionRecord
-from raymesh._values.documents import Document
+from raymesh._values.documents import Document, digest_of
 from raymesh.errors import RaymeshError, TransportError
 from raymesh.transport._net.address import Address
 
-_LAST_STEP = -1
-_SETTLING = 2
-"""The step of a publish that only new layouts need, between proposing and announcing."""
 _SLOW_SECONDS = 300.0
+_REMEMBERED_VERSIONS = 8
+_LONGEST_DOCUMENT = 256 * 1024 * 1024
 
 
 class KeyReport(NamedTuple):
@@ -45,13 +44,17 @@ class DirectoryOwner(Protocol):
     def answer(self, ticket: int, outcome: Any, after: Collection[str] = ()) -> None:
         """With a `RaymeshError`, the request fails. `after` must first have taken their posts."""
 
+    def is_live(self, member: str) -> bool: ...
+
+    def loss_of(self, member: Address) -> RaymeshError:
+        """The error for a member that isn't live."""
+
     def staying(self, group: str) -> Sequence[str]:
         """The members that a group is going to keep."""
 
 
 class Directory:
     def __init__(self, owner: DirectoryOwner) -> None:
-        self.meetings = MeetingTable()
         self._owner = owner
         self._evacuation = Evacuation(owner.post, owner.staying)
         self._handing_over: dict[int, Collection[str]] = {}
@@ -64,68 +67,48 @@ class Directory:
         """The keys that `tick` may change."""
         self._documents: weakref.WeakValueDictionary[str, Document] = weakref.WeakValueDictionary()
         self._slow: dict[str, float] = {}
-        self._ranks_wait = False
 
-    def handle(self, ticket: int, member: str, request: requests.Request[Any]) -> None:
+    def handle(self, ticket: int | None, member: str, request: requests.Request[Any]) -> None:
+        """Without a ticket, nobody waits for the answer. A `RaymeshError` is the answer too."""
         key = self._record_of(request.key)
-        if not isinstance(request, requests.Leave):
+        if not isinstance(request, requests.EndRead):
             key.users.add(member)
-        match request:
-            case Announce() if request.part.holding.snapshot in key.announced:
-                self._owner.answer(ticket, key.announced[request.part.holding.snapshot])
-            case requests.Leave(outcome=RaymeshError() as error):
-                self.meetings.end(self.meetings.join(request.round), error)
-                self._drop_unused(key)
-                self._owner.answer(ticket, None)
-            case requests.Leave() if self.meetings.has_ended_well(request.round):
-                self._owner.answer(ticket, None)  # A repeat.
-            case (
-                requests.Locate()
-                | requests.Leave()
-                | requests.Agree()
-                | requests.Propose()
-                | requests.Settle()
-                | Announce()
-            ):
-                meeting = self.meetings.join(request.round)
-                key.calls.add(meeting)
-                self._attempt(Asked(ticket, member, request, meeting))
-            case requests.Unpublish():
-                key.unpublish(ticket)
-                self._drop_unused(key)
-            case _:
-                self._owner.answer(ticket, self._answer_at_once(key, member, request))
-        self._resume()
+        if ticket is None:
+            self._answer_at_once(key, member, request)
+        elif isinstance(request, requests.Locate):
+            self._end_read(key, member, request.read)
+            key.users.update(filter(self._owner.is_live, request.readers))
+            self._attempt(key, key.begin_read(member, request, ticket))
+        elif isinstance(request, requests.Unpublish):
+            key.unpublish(ticket)
+            self._drop_unused(key)
+        else:
+            self._owner.answer(ticket, self._answer_at_once(key, member, request))
 
     def on_lost(self, member: Address, reason: str, *, shrinking: bool) -> None:
-        self.meetings.on_lost(member, reason)
         self._evacuation.on_lost(member.id)
+        self._slow.pop(member.id, None)
         for key in self._keys.values():
             if member.id in key.users:
+                for number in [number for reader, number in key.reads if reader == member.id]:
+                    self._end_read(key, member.id, number, error=self._owner.loss_of(member))
                 key.on_lost(member.id, reason, shrinking=shrinking)
                 self._drop_unused(key)
-        self._resume()
+                self._resume(key)
 
-    def on_generation(self, group: str, generation: int, members: Collection[Address]) -> None:
-        self.meetings.on_generation(group, generation, {each.id for each in members})
+    def on_generation(self, group: str, members: Collection[Address]) -> None:
         self._evacuation.handed_over.difference_update(each.id for each in members)
         for key in self._keys.values():
             key.replaced |= key.loss is not None and key.loss.group == group
             if key.newest and key.newest.stand_ins:
                 self._unsettled[key] = None
-        self._resume()
-
-    def on_returned(self, member: Address, generation: int) -> None:
-        self.meetings.on_returned(member, generation)
-        self._resume()
 
     def on_closed(self, group: str, reason: str) -> None:
-        self.meetings.on_closed(group)
         for key in self._keys.values():
             key.on_closed(group, reason)
             if key.transient or (key.loss and key.newest):
                 self._drop_unused(key)
-        self._resume()
+            self._resume(key)
 
     def evacuate(self, members: Collection[str], ticket: int | None = None) -> None:
         """Moves their parts to others. `ticket` is answered once no more can be done."""
@@ -140,25 +123,21 @@ class Directory:
 
     @property
     def needs_tick(self) -> bool:
-        return self._ranks_wait or bool(self._unsettled or self._slow)
+        return bool(self._unsettled or self._slow)
 
     def tick(self) -> None:
         now = self._owner.now
-        self._ranks_wait = self.meetings.end_mismatched(now)
         self._slow = {member: at for member, at in self._slow.items() if now - at < _SLOW_SECONDS}
         for key in list(self._unsettled):
-            explaining, key.explaining = key.explaining, {}
-            for meeting in explaining:
-                meeting.wake()
+            self._resume(key)
             self._drop_unused(key)
             stranded = self._evacuation.start(key)
             if not stranded and key.drop_if_lost():
                 self._tell_of_end(key)
-            if not (explaining or stranded or len(key.versions) > (key.newest is not None)):
+            if not (key.is_changed or stranded or len(key.versions) > (key.newest is not None)):
                 del self._unsettled[key]
                 if key.is_idle:
                     self._forget(key)
-        self._resume()
         for ticket, members in list(self._handing_over.items()):
             if not self._evacuation.is_busy_for(members):
                 del self._handing_over[ticket]
@@ -169,10 +148,9 @@ class Directory:
             if version := key.newest:
                 copying = {name for name, record in version.copies.items() if not record.complete}
                 holders = [h.holder.id for h in version.holdings() if h.snapshot not in copying]
-                nbytes = version.arrangement.summary.nbytes
-                yield KeyReport(
-                    name, version.number, nbytes, [*dict.fromkeys(holders)], key.readers
-                )
+                distinct = list(dict.fromkeys(holders))
+                nbytes = version.arrangement.nbytes
+                yield KeyReport(name, version.number, nbytes, distinct, key.readers)
 
     def _record_of(self, name: str) -> KeyRecord:
         if name not in self._keys:
@@ -195,49 +173,57 @@ class Directory:
             self._owner.post(member, Release(key.name, (), unpublished=True))
         return users
 
-    def _resume(self) -> None:
-        while self.meetings.woken:
-            self._attempt(self.meetings.woken.popleft())
+    def _resume(self, key: KeyRecord) -> None:
+        if key.is_changed:
+            key.is_changed = False
+            for read in list(key.waiting):
+                self._attempt(key, read)
 
-    def _attempt(self, asked: Asked) -> None:
-        key, meeting = self._record_of(asked.request.key), asked.meeting
+    def _attempt(self, key: KeyRecord, read: OpenRead) -> None:
+        outcome: RaymeshError | list[Located]
         try:
-            outcome = self._answer_together(key, asked)
-        except NotYet:
-            self._ranks_wait |= meeting.call.size > 1
-            if key.explaining:
-                self._unsettled[key] = None
-            return meeting.parked.append(asked)
+            version = key.version_for(read, self._owner.now)
         except RaymeshError as error:
             outcome = error.with_traceback(None)
-            key.waiting.pop(meeting, None)
-            self._unsettled[key] = None
-            self.meetings.end(meeting, error)
-        self._owner.answer(asked.ticket, outcome)
+        else:
+            if version is None:
+                if key.is_changed:
+                    self._unsettled[key] = None
+                return
+            outcome = [version.describe(*viewpoint) for viewpoint in read.request.viewpoints]
+        del key.waiting[read]
+        self._owner.answer(read.ticket, outcome)
 
-    def _answer_together(self, key: KeyRecord, asked: Asked) -> Any:
-        meeting = asked.meeting
-        match request := asked.request:
-            case requests.Locate():
-                return self._locate(key, meeting, request)
-            case requests.Leave():
-                return self._leave(key, meeting, asked.member, request)
-            case requests.Propose():
-                return self._propose(key, meeting, request)
-            case requests.Settle():
-                summary = meeting.gather(request.round.rank, _SETTLING, request.summary)[0]
-                meeting.results[_SETTLING] = summary
-                return summary.probes.get(request.round.rank)
-            case requests.Announce():
-                return self._announce(key, meeting, request)
-            case requests.Agree():
-                votes = meeting.gather(request.round.rank, request.step, request.ready)
-                if request.step not in meeting.results:
-                    meeting.results[request.step] = all(votes)
-                return meeting.results[request.step]
+    def _end_read(
+        self,
+        key: KeyRecord,
+        member: str,
+        name: int,
+        number: int = 0,
+        error: RaymeshError | None = None,
+    ) -> None:
+        """`number` is the version that was read, if any was."""
+        if (read := key.reads.pop((member, name), None)) is None:
+            return
+        if read.version is not None:
+            read.version.reads -= 1
+        if read in key.waiting:
+            del key.waiting[read]
+            self._owner.answer(read.ticket, error or RaymeshError("the fetch has ended"))
+        for reader in key.users.intersection(read.request.readers) if number else ():
+            key.readers[reader] = max(number, key.readers.get(reader, 0))
+        self._drop_unused(key)
 
     def _answer_at_once(self, key: KeyRecord, member: str, request: requests.Request[Any]) -> Any:
         match request:
+            case Announce():
+                return self._announce(key, request)
+            case requests.EndRead():
+                return self._end_read(key, member, request.read, request.number)
+            case requests.Retract():
+                if request.snapshot not in key.announced:
+                    key.retracted.setdefault(member, set()).add(request.snapshot)
+                return key.announced.get(request.snapshot)
             case requests.Describe():
                 version = key.versions.get(request.number)
                 return version and version.describe(request.host, request.unreachable)
@@ -251,96 +237,47 @@ class Directory:
             case requests.BeginCopy():
                 return self._begin_copy(key, request)
             case requests.EndCopy():
-                return self._end_copy(key, request)
+                return self._end_copy(key, member, request)
             case requests.EndTakeover():
                 return self._evacuation.end(key, member, request)
         raise TypeError(f"the directory has no answer to {request!r}")
 
-    def _propose(
-        self, key: KeyRecord, meeting: Meeting, request: requests.Propose
-    ) -> requests.Proposed:
-        rank = request.round.rank
-        layouts = meeting.gather(rank, 0, self._intern(request.layout))
-        if 0 not in meeting.results:
-            meeting.results[0] = key.arrangement_like(layouts, together=True)
-        if known := meeting.results[0]:
-            return requests.Proposed(False, (), known.summary.probes.get(rank))
-        digests = () if rank else tuple([each.digest for each in layouts])
-        return requests.Proposed(True, digests, None)
-
-    def _announce(
-        self, key: KeyRecord, meeting: Meeting, request: Announce
-    ) -> tuple[int, tuple[str, ...]]:
-        """A second step, so that a rank that has died since it proposed is waited for in vain."""
-        arrivals = meeting.gather(request.round.rank, 1, request)
-        if 1 not in meeting.results:
-            for holder in (each.part.holding.holder for each in arrivals):
-                if holder.id in self._evacuation.handed_over and not request.transient:
-                    raise TransportError(f"{holder} can't publish, since it is leaving its node")
-            meeting.results[1] = self._add_version(key, meeting, arrivals)
-            key.announced = {s: a for s, a in key.announced.items() if a[0] > key.number - 8}
-            key.announced |= meeting.results[1]
-            self.meetings.end(meeting)
-        answer: tuple[int, tuple[str, ...]] = meeting.results[1][request.part.holding.snapshot]
-        return answer
-
-    def _add_version(
-        self, key: KeyRecord, meeting: Meeting, arrivals: list[Announce]
-    ) -> dict[str, tuple[int, tuple[str, ...]]]:
-        first, parts = arrivals[0], tuple([each.part for each in arrivals])
-        together = first.layout is None
-        if first.layout is None:
-            layouts = [layout for _, layout in sorted(meeting.steps[0].items())]
-            arrangement = meeting.results[0]
-        else:
-            layouts = [self._intern(first.layout)]
-            arrangement = key.arrangement_like(layouts, together=False)
-        if arrangement is None:
-            summary = first.summary or meeting.results[_SETTLING]
-            arrangement = Arrangement(layouts, together, summary)
-        compare(key.name, arrangement.summary.comparisons, [each.samples for each in arrivals])
-        needed = arrangement.summary.owners.union(requests.distinct_skeletons(parts))
-        if key.newest:
-            key.newest.replaced_at = self._owner.now
-        key.transient = first.transient
+    def _announce(self, key: KeyRecord, request: Announce) -> list[Listed]:
+        self._unsettled[key] = None
+        holdings = [part.holding for part in request.parts]
+        for holder, _, snapshot, _, _ in holdings:
+            if not self._owner.is_live(holder.id):
+                raise self._owner.loss_of(holder)
+            if snapshot in key.retracted.get(holder.id, ()):
+                raise TransportError(f"the publish of {holder} has failed")
+            if holder.id in self._evacuation.handed_over and not request.transient:
+                raise TransportError(f"{holder} can't publish, since it is leaving its node")
+        layouts = list(map(self._intern, request.layouts))
+        arrangement = key.arrangement_like(layouts, together=request.together)
+        arrangement = arrangement or Arrangement(layouts, request.together, request.nbytes)
+        needed = request.owners.union(requests.distinct_skeletons(request.parts))
         # A member may still have a snapshot of a forgotten key, so no number is used twice.
-        key.number = max(key.number, self._last_transient if key.transient else 0) + 1
-        version = VersionRecord(key.number, parts, arrangement, needed)
-        key.newest = key.versions[key.number] = version
-        key.loss, key.replaced = None, False
-        key.wake()
+        number = max(key.number, self._last_transient if request.transient else 0) + 1
+        version = VersionRecord(number, request.parts, arrangement, needed)
+        key.add_version(version, self._owner.now, transient=request.transient)
         released = self._drop_unused(key, told=version.publishers)
-        for rank in set(range(len(parts))) - needed:
-            released[parts[rank].holding.holder.id].append(parts[rank].holding.snapshot)
-        holdings = [part.holding for part in parts]
-        return {each.snapshot: (key.number, (*released[each.holder.id],)) for each in holdings}
-
-    def _locate(self, key: KeyRecord, meeting: Meeting, request: requests.Locate) -> Located:
-        arrivals = meeting.gather(request.round.rank, request.step, request)
-        if request.step not in meeting.results:
-            meeting.results[request.step] = key.version_for(meeting, arrivals, self._owner.now)
-            meeting.wake()
-        located: Located = meeting.results[request.step].describe(request.host, request.unreachable)
-        return located
-
-    def _leave(self, key: KeyRecord, meeting: Meeting, member: str, leave: requests.Leave) -> None:
-        assert isinstance(leave.outcome, int)
-        meeting.gather(leave.round.rank, _LAST_STEP, None)
-        if member in key.users:
-            key.readers[member] = max(leave.outcome, key.readers.get(member, 0))
-        if _LAST_STEP not in meeting.results:
-            meeting.results[_LAST_STEP] = None
-            self.meetings.end(meeting)
-            for version in key.versions.values():
-                version.readers.discard(meeting)
-            self._drop_unused(key)
+        self._resume(key)
+        answers = []
+        for rank, holding in enumerate(holdings):
+            unneeded = () if rank in needed else (holding.snapshot,)
+            answers.append(Listed(number, (*released[holding.holder.id], *unneeded)))
+        oldest = number - _REMEMBERED_VERSIONS
+        key.announced = {name: each for name, each in key.announced.items() if each.number > oldest}
+        key.announced.update(zip((each.snapshot for each in holdings), answers, strict=True))
+        return answers
 
     def _begin_copy(self, key: KeyRecord, request: requests.BeginCopy) -> Any:
         if (version := key.versions.get(request.number)) is None:
             return None
         if request.holding.snapshot not in version.copies:
-            if not version.has_share(request.holding):
-                return None
+            shares = version.arrangement.hosts[request.holding.host]
+            if request.holding.layout not in shares.keepers:
+                return None  # A neighbour has replaced the share, which a reader may have missed.
             selections = [s._replace(document=self._intern(s.document)) for s in request.selections]
             share = self._intern(request.share)
             request = replace(request, share=share, selections=tuple(selections))
@@ -351,22 +288,21 @@ class Directory:
             version.begin_copy(request, base, load, self._slow)
         return version.copies[request.holding.snapshot].sources
 
-    def _end_copy(self, key: KeyRecord, request: requests.EndCopy) -> None:
-        self._slow |= dict.fromkeys(request.slow, self._owner.now)
+    def _end_copy(self, key: KeyRecord, keeper: str, request: requests.EndCopy) -> None:
+        self._slow |= dict.fromkeys(filter(self._owner.is_live, request.slow), self._owner.now)
         key.sparse = key.sparse if request.sparse is None else request.sparse
         version = key.versions.get(request.number)
-        if version is None or (record := version.copies.get(request.snapshot)) is None:
+        record = version.copies.get(request.snapshot) if version else None
+        if version is None or record is None or record.holding.holder.id != keeper:
             return
         record.complete, record.wants_deltas = request.complete, request.wants_deltas
-        record.relays = {
-            n: each._replace(upstream=(), depth=0) for n, each in record.relays.items()
-        }
+        for digest, relay in record.relays.items():
+            record.relays[digest] = relay._replace(upstream=(), depth=0)
         if not request.complete:
             del version.copies[request.snapshot]
-        keeper, share = record.holding.holder.id, record.holding.layout
         for earlier in [each for each in key.versions.values() if each.number < version.number]:
             for old in earlier.copies_of(keeper):
-                if old.complete and old.holding.layout == share:
+                if old.complete and old.holding.layout == record.holding.layout:
                     del earlier.copies[old.holding.snapshot]
                     self._owner.post(keeper, Release(key.name, (old.holding.snapshot,)))
         self._drop_unused(key)
@@ -376,7 +312,6 @@ class Directory:
     ) -> defaultdict[str, list[str]]:
         """Returns the snapshots that are free now. Members in `told` get that as an answer."""
         self._unsettled[key] = None
-        key.calls = set(filter(self.meetings.is_open, key.calls))
         released = key.drop_unused(self._owner.now)
         for member, snapshots in released.items():
             if member not in told:
@@ -394,4 +329,13 @@ class Directory:
         return released
 
     def _intern(self, document: Document) -> Document:
-        return self._documents.setdefault(document.digest, document)
+        """A guest may have given this digest to other bytes, and those must not be passed on."""
+        known = self._documents.setdefault(document.digest, document)
+        if known.data == document.data:
+            return known
+        with contextlib.suppress(zlib.error):
+            content = zlib.decompressobj().decompress(known.data, _LONGEST_DOCUMENT)
+            if digest_of(content) == known.digest:
+                return known
+        self._documents[document.digest] = document
+        return document

@@ -61,11 +61,9 @@ class Evacuation:
     def end(self, key: KeyRecord, member: str, end: EndTakeover) -> bool:
         """Returns whether the copy is listed."""
         takeovers, version = self._takeovers.get(key), key.versions.get(end.number)
-        if takeovers and (takeovers.number, takeovers.running.get(end.rank)) == (
-            end.number,
-            member,
-        ):
-            del takeovers.running[end.rank]
+        running = takeovers.running if takeovers and takeovers.number == end.number else {}
+        if takeovers and running.get(end.rank) == member:
+            del running[end.rank]
             if end.holding is None:
                 takeovers.failed.add((end.rank, member))
             elif version is not None:

@@ -11,11 +11,11 @@ import itertools
 import time
 
 from raymesh._publishing.deltas import DamagedDelta
+from raymesh._publishing.protocol import Holding, ReadChunks
 from raymesh._publishing.streams import Inflow, discard, receive
 from raymesh.errors import MemberLostError, RaymeshError, TransportError
 from raymesh.transport._interface import Channel
 from raymesh.transport._messaging.endpoint import Endpoint
-from raymesh.transport._messaging.protocol import Holding, ReadChunks
 
 _WATCH_SECONDS = 0.6
 _RECENT_SECONDS = 0.15

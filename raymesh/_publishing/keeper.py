@@ -11,6 +11,7 @@ from raymesh._publishing.deltas import FAST_LINK
 from raymesh._publishing.inflow_puller import InflowPuller
 from raymesh._publishing.neighbours import Wanted
 from raymesh._publishing.plan_cache import KeyCache, Outdated
+from raymesh._publishing.protocol import Hold, Holding, Unavailable
 from raymesh._publishing.requests import (
     BeginCopy,
     Describe,
@@ -26,7 +27,6 @@ from raymesh._values.catalog import Catalog
 from raymesh._values.moves import make_moves
 from raymesh._values.plan import CopyPlan, ShareLayout, chunks_of, plan_copy
 from raymesh.errors import MemberLostError
-from raymesh.transport._messaging.protocol import Hold, Holding, Unavailable
 
 _STREAMS = 4
 """At once, for one share. Hosts take them in one order, so no two wait for each other."""
@@ -57,7 +57,7 @@ class Keeper:
         try:
             if version is None:
                 describe = Describe(hold.key, hold.number, state.host, hold.unreachable)
-                if (located := await state.directory.ask(describe)) is None:
+                if (located := await state.directory.request(describe)) is None:
                     raise Outdated
                 version = located.version
             catalog, plans = await cache.catalog_of(version)
@@ -103,7 +103,7 @@ class Keeper:
         outcome: Holding | Unavailable = Unavailable()
         try:
             begin = _begin_copy(hold, version, state.holding(snapshot), share, plan, base)
-            sources = await state.directory.ask(begin)
+            sources = await state.directory.request(begin)
             if sources is not None:
                 outcome = await self._pull(pullers, sources) or (
                     await self._copy_local(version, catalog, plan, snapshot, until)
@@ -114,7 +114,7 @@ class Keeper:
             if not complete:
                 state.directory.tell(end)
         if complete:
-            await state.directory.ask(end)
+            await state.directory.request(end)
         return outcome
 
     async def _pull(

@@ -8,8 +8,7 @@ import copy
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from raymesh._publishing.meetings import Meeting, NotYet
-from raymesh._publishing.requests import Locate
+from raymesh._publishing.requests import Listed, Locate
 from raymesh._publishing.versions import Arrangement, VersionRecord
 from raymesh._values.documents import Document
 from raymesh.errors import MemberLostError
@@ -21,11 +20,15 @@ _EXPLANATION_SECONDS = 0.5
 """A reader can find a holder gone before the reason is known here."""
 
 
-@dataclass
-class _Wait:
-    wanted: int
-    incomplete: int
+@dataclass(eq=False)
+class OpenRead:
+    """A fetch, from its `Locate` to its `EndRead`."""
+
+    request: Locate
+    ticket: int
     excused: MemberLostError | None
+    """A publisher's loss that doesn't end the wait, since another publisher may follow."""
+    version: VersionRecord | None = None
     explained_by: float | None = None
 
 
@@ -39,65 +42,75 @@ class KeyRecord:
     """That of a publisher of the newest version."""
     replaced: bool = False
     """Whether the publisher's group has moved on since its loss, so that another may follow."""
-    announced: dict[str, tuple[int, tuple[str, ...]]] = field(default_factory=dict)
-    """The last few answers to `Announce`, by snapshot, since a request may be repeated."""
+    announced: dict[str, Listed] = field(default_factory=dict)
+    """The last few answers to `Announce`, by snapshot, for a rank whose answer got lost."""
+    retracted: dict[str, set[str]] = field(default_factory=dict)
+    """By member, the snapshots that it has taken back before they were listed."""
     sparse: bool = True
     readers: dict[str, int] = field(default_factory=dict)
     users: set[str] = field(default_factory=set)
-    waiting: dict[Meeting, _Wait] = field(default_factory=dict)
-    explaining: dict[Meeting, None] = field(default_factory=dict)
-    """Those of `waiting` that wait for the reason for a loss."""
+    reads: dict[tuple[str, int], OpenRead] = field(default_factory=dict)
+    """By the member that has asked, and its number for the read."""
+    waiting: dict[OpenRead, None] = field(default_factory=dict)
+    """The reads that have no version yet."""
+    is_changed: bool = False
+    """Whether those are worth another look."""
     unpublishing: dict[int | None, int] = field(default_factory=dict)
     """By ticket, the last version that must be gone. Nobody waits for the ticket `None`."""
-    calls: set[Meeting] = field(default_factory=set)
-    """The calls that have named the key. Some may have ended since the last tick."""
     transient: bool = False
     """Whether the key goes with its publisher."""
 
     @property
     def is_idle(self) -> bool:
         """Whether only the number of its last version is worth keeping."""
-        return not (self.versions or self.calls or self.unpublishing or self.loss)
+        return not (self.versions or self.reads or self.unpublishing or self.loss or self.retracted)
 
     def arrangement_like(self, layouts: list[Document], *, together: bool) -> Arrangement | None:
         known = self.newest and self.newest.arrangement
         return known if known and (known.layouts, known.together) == (layouts, together) else None
 
-    def version_for(self, meeting: Meeting, arrivals: list[Locate], now: float) -> VersionRecord:
-        """Raises `NotYet`, or the reason why there will be none."""
-        if (wait := self.waiting.get(meeting)) is None:
-            for earlier in self.versions.values():
-                earlier.readers.discard(meeting)
-            wait = self.waiting[meeting] = _Wait(
-                max(each.min_version for each in arrivals),
-                max(each.incomplete for each in arrivals),
-                self.loss if self.replaced else None,
-            )
+    def add_version(self, version: VersionRecord, now: float, *, transient: bool) -> None:
+        if self.newest:
+            self.newest.replaced_at = now
+        self.number = version.number
+        self.newest = self.versions[version.number] = version
+        self.users.update(version.publishers)
+        self.transient = transient
+        self.loss = None
+        self.replaced = False
+        self.is_changed = True
+
+    def begin_read(self, member: str, request: Locate, ticket: int) -> OpenRead:
+        read = OpenRead(request, ticket, self.loss if self.replaced else None)
+        self.reads[member, request.read] = read
+        self.waiting[read] = None
+        return read
+
+    def version_for(self, read: OpenRead, now: float) -> VersionRecord | None:
+        """Gives `None` if the read must wait, or raises the reason why it would wait in vain."""
         version = self.newest
-        if version is None or version.number < wait.wanted:
-            is_over = self.loss is not wait.excused or wait.wanted <= self.number
+        wanted = read.request.min_version
+        if version is None or version.number < wanted:
+            is_over = self.loss is not read.excused or wanted <= self.number
             if self.loss is not None and is_over:
                 raise copy.copy(self.loss)
-        elif version.number != wait.incomplete:
-            del self.waiting[meeting]
-            version.readers.add(meeting)
+        elif version.number != read.request.incomplete:
+            read.version = version
+            version.reads += 1
             return version
         elif self.loss is not None:
             raise copy.copy(self.loss)
         elif not version.shrunk:
-            wait.explained_by = wait.explained_by or now + _EXPLANATION_SECONDS
-            if now >= wait.explained_by:
-                raise self._unreachable(version, arrivals)
-            self.explaining[meeting] = None
-        raise NotYet
-
-    def wake(self) -> None:
-        for meeting in self.waiting:
-            meeting.wake()
+            read.explained_by = read.explained_by or now + _EXPLANATION_SECONDS
+            if now >= read.explained_by:
+                raise self._unreachable(version, read.request)
+            self.is_changed = True  # So that the next tick looks again.
+        return None
 
     def on_lost(self, member: str, reason: str, *, shrinking: bool) -> None:
-        self.users.remove(member)
+        self.users.discard(member)  # The end of its last read may have let the key forget it.
         self.readers.pop(member, None)
+        self.retracted.pop(member, None)
         if self.transient and self.newest and member in self.newest.publishers:
             self.unpublish(None)
         for version in self.versions.values():
@@ -108,14 +121,14 @@ class KeyRecord:
             elif publisher and version is self.newest and self.loss is None:
                 self.loss = self._gone(version, publisher, reason)
             if (version.shrunk, self.loss) != before:
-                self.wake()
+                self.is_changed = True
 
     def on_closed(self, group: str, reason: str) -> None:
         self.replaced |= self.loss is not None and self.loss.group == group
         if self.newest and self.newest.publisher.group == group:
             self.loss = self.loss or self._gone(self.newest, self.newest.publisher, reason)
             self.replaced = True
-            self.wake()
+            self.is_changed = True
             if self.transient:
                 self.unpublish(None)
 
@@ -161,10 +174,10 @@ class KeyRecord:
             holder.rank,
         )
 
-    def _unreachable(self, version: VersionRecord, arrivals: list[Locate]) -> MemberLostError:
+    def _unreachable(self, version: VersionRecord, request: Locate) -> MemberLostError:
         for rank, reason in version.lost.items():
             return self._gone(version, version.parts[rank].holding.holder, reason)
         holders = [part.holding.holder for part in version.parts]
-        unreachable = set().union(*(each.unreachable for each in arrivals))
+        unreachable = set().union(*(each.unreachable for each in request.viewpoints))
         found = [each for each in holders if each.id in unreachable]
         return self._gone(version, (found or holders)[0], "it cannot be reached")

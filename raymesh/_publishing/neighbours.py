@@ -10,13 +10,13 @@ from raymesh._memory.segments import MappedSegment, map_copy_on_write, private_m
 from raymesh._memory.shared import has_spare_descriptors
 from raymesh._memory.strided import gather_views, scatter_views
 from raymesh._publishing.plan_cache import Outdated
+from raymesh._publishing.protocol import Gather, Holding, MapSegment
 from raymesh._publishing.snapshots import SnapshotStore
 from raymesh._values.plan import Chunk
 from raymesh.errors import TransportError
 from raymesh.transport._interface import Channel, SharingAbility, SharingChannel
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.peer import Peer
-from raymesh.transport._messaging.protocol import Gather, Holding, MapSegment
 from raymesh.transport._net.control_socket import COUNTED_AS
 from raymesh.transport._registry import probe_all
 

@@ -2,11 +2,13 @@
 
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any, TypeVar
 
 from raymesh._collector import collector_paused
-from raymesh._publishing.requests import DirectoryLink, GetDocuments, Version
+from raymesh._future import Future, failure_in
+from raymesh._link import Link
+from raymesh._publishing.requests import GetDocuments, Version
 from raymesh._tasks import in_thread
 from raymesh._values.catalog import Catalog, merge
 from raymesh._values.documents import Document, digest_of
@@ -58,12 +60,20 @@ class Memo:
 class KeyCache:
     """What a member remembers of one key."""
 
-    def __init__(self, key: str, directory: DirectoryLink) -> None:
+    def __init__(self, key: str, directory: Link) -> None:
         self.used_at = 0.0
+        self.has_succeeded = False
+        """If so, the directory knows this member as a user, and says when to forget the key."""
         self.published = Memo(2)
+        self.summaries = Memo(2)
+        """At rank 0, by the ranks' layouts."""
+        self.own_probes: dict[str, Document | None] = {}
+        """What rank 0 has last told this rank to sample, under the digest of its layout."""
         self.probes = Memo(2)
         self.targets = Memo(64)
         """The layouts of `into`s, of which a reader may have one for each layer."""
+        self.quick_fills = Memo(2)
+        """The plans that were last carried out in no time, by their ids and the skeletons."""
         self.selections = Memo(64)
         self.link_rate: float | None = None
         """In bytes a second, as last measured from other hosts."""
@@ -72,16 +82,17 @@ class KeyCache:
         self._catalogs = Memo(2)
 
     async def catalog_of(self, version: Version) -> tuple[Catalog, Memo]:
+        """Gives the version's catalog, and the plans that were made from it."""
         layouts = tuple([part.holding.layout for part in version.parts])
-        return await self.catalog(layouts, together=version.together)
-
-    async def catalog(self, layouts: tuple[str, ...], *, together: bool) -> tuple[Catalog, Memo]:
-        """With the plans that were made from it."""
-        known: tuple[Catalog, Memo] | None = self._catalogs.get((layouts, together))
+        known: tuple[Catalog, Memo] | None = self._catalogs.get((layouts, version.together))
         if known is not None:
             return known
         documents = await self.documents(tuple(set(layouts)))
+        return await self.build_catalog(layouts, documents, together=version.together)
 
+    async def build_catalog(
+        self, layouts: tuple[str, ...], documents: Iterable[Document], *, together: bool
+    ) -> tuple[Catalog, Memo]:
         def build() -> tuple[Catalog, Memo]:
             opened = {document.digest: document.read() for document in documents}
             digest = digest_of(repr((layouts, together)).encode())
@@ -97,14 +108,14 @@ class KeyCache:
         return await plans.compute_aside(digest, lambda: ShareLayout.read(document))
 
     async def documents(self, digests: tuple[str, ...]) -> list[Document]:
-        documents = await self._directory.ask(GetDocuments(self._key, digests))
+        documents = await self._directory.request(GetDocuments(self._key, digests))
         if documents is None:
             raise Outdated
         return documents
 
 
 class PlanCache:
-    def __init__(self, directory: DirectoryLink) -> None:
+    def __init__(self, directory: Link) -> None:
         self._directory = directory
         self._keys: dict[str, KeyCache] = {}
 
@@ -115,6 +126,13 @@ class PlanCache:
 
     def forget(self, key: str) -> None:
         self._keys.pop(key, None)
+
+    def note_outcome(self, key: str, outcome: Future[Any]) -> None:
+        if (cache := self._keys.get(key)) is None:
+            return
+        cache.has_succeeded |= failure_in(outcome) is None
+        if not cache.has_succeeded:
+            self.forget(key)
 
     def trim(self) -> None:
         for key, cache in list(self._keys.items()):

@@ -1,22 +1,17 @@
 """`publish`: takes a snapshot on the caller's thread, and then has the directory list it."""
 
 import asyncio
+import functools
 import weakref
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from raymesh._future import Future, chain, failure_in, finish, ignore_failure
-from raymesh._publishing.comparing import take_samples, with_comparisons
+from raymesh._future import Future, chain, failure_in, ignore_failure
+from raymesh._group.meeting import Meeting
+from raymesh._publishing.comparing import compare, take_samples, with_comparisons
 from raymesh._publishing.copying import copy_part
 from raymesh._publishing.plan_cache import Outdated
-from raymesh._publishing.requests import (
-    Announce,
-    EndTakeover,
-    Part,
-    Propose,
-    Round,
-    Settle,
-    TakeOver,
-)
+from raymesh._publishing.requests import Announce, EndTakeover, Listed, Part, Retract, TakeOver
 from raymesh._publishing.snapshots import PART, Snapshot
 from raymesh._publishing.state import PublishingState
 from raymesh._tasks import in_thread
@@ -27,6 +22,19 @@ from raymesh._values.layout import layout_of
 from raymesh._values.packed import PackedValue
 from raymesh.errors import ConfigError, RaymeshError
 
+_FIRST = frozenset({0})
+_FEW_PROBES = 200
+"""In bytes of their document, which has room for about ten tensors."""
+_FRESH_SECONDS = 0.02
+
+
+class _Brought(NamedTuple):
+    part: Part
+    layout: Document
+    probes: str | None
+    """The digest of those by which the samples were taken."""
+    samples: Samples
+
 
 class Publisher:
     def __init__(self, state: PublishingState) -> None:
@@ -35,42 +43,39 @@ class Publisher:
 
     def publish(
         self,
-        call: Round,
+        key: str,
         packed: PackedValue,
         dtype: Any,
         threads: int,
+        meeting: Meeting | None,
         *,
-        together: bool,
         transient: bool,
     ) -> Future[int]:
-        state, key = self._state, call.key
+        state = self._state
         skeleton = digest_of(packed.head[0])
         document, plan = state.plans[key].published.compute(
             (skeleton, digest_of(packed.head[1]), tuple(packed.regions), dtype),
             lambda: _plan(packed, skeleton, dtype),
         )
-        taken: Future[tuple[Snapshot, Part]] = Future()
-        # Now, so that the ranks meet while they copy. It isn't cancelled with the call, since a
-        # version that the directory has listed must be served.
-        listing = ignore_failure(
-            state.tasks.launch(self._list(call, taken, document, plan.nbytes, together, transient))
-        )
-        try:
-            snapshot = self._take(key, packed, document, plan, threads)
-        except BaseException:
-            listing.cancel()
-            raise
+        snapshot = self._take(key, packed, document, plan, threads)
+        part = Part(state.holding(snapshot), skeleton, len(packed.head[0]), plan.size)
+        alone = Announce(key, (part,), (document,), False, plan.nbytes, _FIRST, transient)
 
         def release_unless_listed(_: object) -> None:
             if failure_in(listing) is not None:
                 state.store.release([snapshot.id])
+            state.plans.note_outcome(key, listing)
 
-        part = Part(state.holding(snapshot), skeleton, len(packed.head[0]), plan.size)
-        finish(taken, (snapshot, part))
+        # It isn't cancelled with the call, since a version that is listed must be served.
+        listing = ignore_failure(state.tasks.launch(self._list(snapshot, alone, meeting)))
         listing.add_done_callback(release_unless_listed)
-        waiting_for = f"all {call.size} ranks to publish" if together else "the coordinator to list"
-        outcome: Future[int] = Future(f"{waiting_for} {key!r}", state.endpoint.local.log)
+        waiting_for = ("{}", meeting or f"the coordinator to list {key!r}")
+        outcome: Future[int] = Future(waiting_for, state.endpoint.local.log)
         chain(listing, outcome, cancel=False)
+        if meeting is not None:
+            meeting.outcome = outcome
+            meeting.end_with(listing)
+            outcome.add_done_callback(lambda _: meeting.report(failure_in(outcome)))
         return outcome
 
     async def take_over(self, order: TakeOver) -> None:
@@ -87,7 +92,7 @@ class Publisher:
             state.endpoint.local.log.warning(
                 "couldn't copy a version off a draining node", key=order.key, error=str(error)
             )
-        listed = await state.directory.ask(
+        listed = await state.directory.request(
             EndTakeover(order.key, order.number, order.rank, holding)
         )
         if snapshot is not None:
@@ -109,53 +114,83 @@ class Publisher:
             store.done(snapshot)
         return snapshot
 
-    async def _list(
-        self,
-        call: Round,
-        taken: Future[tuple[Snapshot, Part]],
-        document: Document,
-        nbytes: int,
-        together: bool,
-        transient: bool,
-    ) -> int:
-        state, key = self._state, call.key
-        async with self._turns.setdefault(key, asyncio.Lock()):
-            probes = await self._propose(call, document) if together else None
-            snapshot, part = await taken
-            if together:
-                samples = await self._sample(snapshot, probes) if probes else {}
-                announce = Announce(key, call, part, None, None, transient, samples)
+    async def _list(self, snapshot: Snapshot, alone: Announce, meeting: Meeting | None) -> int:
+        """`alone` would list this rank's part as a version of its own."""
+        turn = self._turns.setdefault(snapshot.key, asyncio.Lock())
+        if meeting is not None and meeting.position.rank and turn.locked():
+            # Rank 0 keeps the order. Two group calls may reach this rank in the opposite one.
+            turn = asyncio.Lock()
+        async with turn:
+            if meeting is None:
+                (listed,) = await self._state.directory.request(alone)
             else:
-                announce = Announce(
-                    key, call, part, Summary(nbytes, frozenset({0})), document, transient
-                )
-            snapshot.version, released = await state.directory.ask(announce)
-        state.store.release(released)
-        return snapshot.version
+                listed = await self._list_together(snapshot, alone, meeting)
+        snapshot.version = listed.number
+        self._state.store.release(listed.released)
+        return listed.number
 
-    async def _propose(self, call: Round, document: Document) -> Document | None:
-        """Returns where this rank's samples lie, if it holds anything that another does."""
-        directory = self._state.directory
-        proposed = await directory.ask(Propose(call.key, call, document))
-        if not proposed.are_new:
-            return proposed.probes
-        summary = await self._check(call.key, proposed.layouts) if proposed.layouts else None
-        return await directory.ask(Settle(call.key, call, summary))
+    async def _list_together(self, snapshot: Snapshot, alone: Announce, meeting: Meeting) -> Listed:
+        """Brings rank 0 this rank's part, and brings it again if rank 0 answers with probes."""
+        (part,) = alone.parts
+        (layout,) = alone.layouts
+        cache = self._state.plans[snapshot.key]
+        lead = functools.partial(self._lead, snapshot.key, meeting)
+        while True:
+            probes = cache.own_probes.get(layout.digest)
+            samples = await self._sample(snapshot, probes) if probes else {}
+            brought = _Brought(part, layout, probes.digest if probes else None, samples)
+            try:
+                answer = await meeting.decide(brought, lead, wants_more=True)
+            except RaymeshError:
+                if meeting.is_over:
+                    raise
+                # Rank 0 is out of reach, and may have listed the version.
+                answer = await self._state.directory.request(Retract(snapshot.key, snapshot.id))
+                if answer is None:
+                    raise
+            if isinstance(answer, Listed):
+                return answer
+            cache.own_probes = {layout.digest: answer}
 
-    async def _check(self, key: str, layouts: tuple[str, ...]) -> Summary | None:
+    async def _lead(
+        self, key: str, meeting: Meeting, brought: list[_Brought]
+    ) -> Sequence[Listed | Document | None]:
+        layouts = tuple([each.layout for each in brought])
+        summary = await self._summarize(key, layouts)
+        probes = [summary.probes.get(rank) for rank in range(len(brought))]
+        are_sampled = [each.probes for each in brought] == [each and each.digest for each in probes]
+        # A rank that has waited long may have died unnoticed, so it must show that it hasn't.
+        if not are_sampled or meeting.first_step_lasted(_FRESH_SECONDS):
+            return probes
+        compare(key, summary.comparisons, [each.samples for each in brought])
+        parts = tuple([each.part for each in brought])
+        request = Announce(key, parts, layouts, True, summary.nbytes, summary.owners, False)
+        with meeting.sealed():
+            return await self._state.directory.request(request)
+
+    async def _summarize(self, key: str, layouts: tuple[Document, ...]) -> Summary:
+        """Raises unless the ranks' layouts make a whole value."""
+        cache = self._state.plans[key]
+        digests = tuple([each.digest for each in layouts])
+        known: Summary | None = cache.summaries.get(digests)
+        if known is not None:
+            return known
         try:
-            catalog, _ = await self._state.plans[key].catalog(layouts, together=True)
-            return await in_thread(lambda: with_comparisons(summarize(catalog), catalog))
-        except Outdated:  # The call has failed on another rank, as the next step will say.
-            return None
+            catalog, _ = await cache.build_catalog(digests, set(layouts), together=True)
+            return await cache.summaries.compute_aside(
+                digests, lambda: with_comparisons(summarize(catalog), catalog)
+            )
         except ConfigError as error:
             raise ConfigError(f"can't publish {key!r}: {error}") from None
 
     async def _sample(self, snapshot: Snapshot, probes: Document) -> Samples:
         known = self._state.plans[snapshot.key].probes
-        return await in_thread(
-            lambda: take_samples(snapshot.segment.start, known.compute(probes.digest, probes.read))
-        )
+
+        def sample() -> Samples:
+            return take_samples(snapshot.segment.start, known.compute(probes.digest, probes.read))
+
+        # A thread costs more than a few samples do.
+        return sample() if len(probes.data) <= _FEW_PROBES else await in_thread(sample)
 
 
 def _plan(packed: PackedValue, skeleton: str, dtype: Any) -> tuple[Document, SnapshotPlan]:

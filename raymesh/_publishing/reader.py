@@ -4,23 +4,26 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import time
+from collections import Counter
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from raymesh._future import all_of, ignore_failure
+from raymesh._group.meeting import Meeting
 from raymesh._publishing.fetch_guard import FetchGuard
 from raymesh._publishing.filling import Reading, check_ties, fill_into, fill_new
 from raymesh._publishing.keeper import Keeper
 from raymesh._publishing.neighbours import Opened, Wanted
 from raymesh._publishing.plan_cache import Outdated
+from raymesh._publishing.protocol import Hold, Holding, Unavailable
 from raymesh._publishing.requests import (
-    Agree,
-    Leave,
+    EndRead,
     Locate,
     Located,
-    Round,
     Version,
+    Viewpoint,
     distinct_skeletons,
 )
 from raymesh._publishing.shares import KeptShare, ShareChooser
@@ -40,16 +43,28 @@ from raymesh._values.wants import (
     want_into,
 )
 from raymesh.errors import ConfigError, MemberLostError, TransportError
-from raymesh.transport._messaging.protocol import Hold, Holding, Unavailable
 from raymesh.transport._net.address import Address
 
 _MAX_ATTEMPTS = 32
 """At one version. Each further one follows a loss, or a race with a neighbour."""
+_QUICK_SECONDS = 0.0005
+"""A thread would take about as long to start and to report back."""
+_READY = "ready"
+_AGAIN = "again"
+
+
+class _Wish(NamedTuple):
+    """What one rank asks of the version that all will read."""
+
+    viewpoint: Viewpoint
+    min_version: int
+    incomplete: int
 
 
 @dataclass
 class Fetch:
-    call: Round
+    key: str
+    meeting: Meeting | None
     into: PackedValue | None
     min_version: int
     partial: bool
@@ -67,6 +82,7 @@ class Reader:
     def __init__(self, state: PublishingState, keeper: Keeper) -> None:
         self._state = state
         self._keeper = keeper
+        self._numbers = itertools.count()
 
     def describe(self, fetch: Fetch) -> None:
         """On the caller's thread, while `into` is as it was given."""
@@ -79,54 +95,101 @@ class Reader:
             return Document.of(layout).digest, layout
 
         name = (skeleton, digest_of(into.head[1]), tuple(into.regions))
-        digest, layout = self._state.plans[fetch.call.key].targets.compute(name, describe)
+        digest, layout = self._state.plans[fetch.key].targets.compute(name, describe)
         irregular = irregular_leaves(into)
         fetch.target = (digest, irregular, into.overlaps), layout, irregular, into.overlaps
 
     async def fetch(self, fetch: Fetch) -> tuple[Any, int]:
-        state, call = self._state, fetch.call
-        steps, attempts = itertools.count(), (0, 0)
+        read = next(self._numbers)
+        number = 0
+        try:
+            value, number = await self._fetch(fetch, read)
+        finally:
+            if fetch.meeting is None or fetch.meeting.position.rank == 0:
+                self._state.directory.tell(EndRead(fetch.key, read, number))
+        return value, number
 
-        async def all_are(ready: bool) -> bool:
-            if call.size == 1:
-                return ready
-            return await state.directory.ask(Agree(call.key, call, next(steps), ready))
-
+    async def _fetch(self, fetch: Fetch, read: int) -> tuple[Any, int]:
+        attempts: Counter[int] = Counter()
         while True:
-            wanted = fetch.min_version, fetch.incomplete, frozenset(fetch.unreachable)
-            located = await state.directory.ask(
-                Locate(call.key, call, next(steps), state.host, *wanted)
-            )
+            located = await self._locate(fetch, read)
             number = located.version.number
-            attempts = number, attempts[1] + 1 if attempts[0] == number else 1
-            if attempts[1] > _MAX_ATTEMPTS:
-                raise TransportError(f"no holder gives out version {number} of {call.key!r}")
+            attempts[number] += 1
+            if attempts[number] > _MAX_ATTEMPTS:
+                raise TransportError(f"no holder gives out version {number} of {fetch.key!r}")
             with contextlib.ExitStack() as until:
-                reading = None
                 try:
                     reading = await self._prepare(fetch, located, until)
                 except Outdated:
-                    await asyncio.sleep(0.002 * (attempts[1] - 1))
+                    await asyncio.sleep(0.002 * (attempts[number] - 1))
+                    await self._vote(fetch, _AGAIN)
+                    continue
                 except ConfigError as error:
-                    raise ConfigError(f"can't fetch {call.key!r}: {error}.") from None
-                if reading is not None and fetch.into is not None:
+                    raise ConfigError(f"can't fetch {fetch.key!r}: {error}.") from None
+                if fetch.into is None:  # Nobody sees new tensors before the fetch has ended.
+                    value = await self._fill(fetch, reading, located.version)
+                    if not await self._vote(fetch, None):
+                        continue
+                else:
                     fetch.guard.promise()
-                if await all_are(reading is not None) and reading is not None:
-                    value = await in_thread(functools.partial(self._fill, fetch, reading))
-                    break
-                fetch.guard.settle(0)
-        if call.size == 1:
-            state.directory.tell(Leave(call.key, call, number))
-        else:
-            await state.directory.ask(Leave(call.key, call, number))
-        return value, number
+                    if not await self._vote(fetch, _READY):
+                        fetch.guard.settle(0)
+                        continue
+                    value = await self._fill(fetch, reading, located.version)
+            if fetch.meeting is not None and not fetch.meeting.is_over_well:
+                await fetch.meeting.gather()
+            return value, number
 
-    def _fill(self, fetch: Fetch, reading: Reading) -> Any:
-        if fetch.into is not None:
-            return fill_into(reading, fetch.into, fetch.guard)
-        return fill_new(
-            reading, self._device_type(fetch), self._state.endpoint.local.pool, fetch.guard
-        )
+    async def _locate(self, fetch: Fetch, read: int) -> Located:
+        meeting = fetch.meeting
+        addresses = meeting.roster.addresses if meeting else [self._state.endpoint.local.address]
+
+        async def locate(wishes: list[_Wish]) -> list[Located]:
+            viewpoints = tuple({each.viewpoint for each in wishes})
+            request = Locate(
+                fetch.key,
+                read,
+                readers=tuple([each.id for each in addresses]),
+                viewpoints=viewpoints,
+                min_version=max(each.min_version for each in wishes),
+                incomplete=max(each.incomplete for each in wishes),
+            )
+            answer = self._state.directory.request(request)
+            views = await (meeting.unless_failed(answer) if meeting else answer)
+            found = dict(zip(viewpoints, views, strict=True))
+            return [found[each.viewpoint] for each in wishes]
+
+        viewpoint = Viewpoint(self._state.host, frozenset(fetch.unreachable))
+        wish = _Wish(viewpoint, fetch.min_version, fetch.incomplete)
+        if meeting is None:
+            return (await locate([wish]))[0]
+        return await meeting.decide(wish, locate, wants_more=True)
+
+    async def _vote(self, fetch: Fetch, stage: str | None) -> bool:
+        """Whether every rank has this version. A rank that has nothing to write says `None`."""
+        if fetch.meeting is None:
+            return stage != _AGAIN
+        stages = await fetch.meeting.gather(stage, wants_more=stage is not None)
+        return _AGAIN not in stages.values()
+
+    async def _fill(self, fetch: Fetch, reading: Reading, version: Version) -> Any:
+        """Unpickling may run the user's code, so this takes a thread unless it was quick before."""
+        quick = self._state.plans[fetch.key].quick_fills
+        name = id(reading.plan), *(version.parts[rank].skeleton for rank in reading.skeletons)
+
+        def fill() -> Any:
+            began = time.monotonic()
+            if fetch.into is not None:
+                value = fill_into(reading, fetch.into, fetch.guard)
+            else:
+                pool = self._state.endpoint.local.pool
+                value = fill_new(reading, self._device_type(fetch), pool, fetch.guard)
+            quick.keep(name, reading.plan if time.monotonic() - began < _QUICK_SECONDS else None)
+            return value
+
+        is_on_host = self._state.endpoint.local.host.device_type == "cpu"
+        is_on_host &= fetch.into is None or fetch.into.manifest.on_host
+        return fill() if is_on_host and quick.get(name) else await in_thread(fill)
 
     def _device_type(self, fetch: Fetch) -> str:
         return self._state.endpoint.local.host.device_type if fetch.copy else "cpu"
@@ -135,13 +198,13 @@ class Reader:
         self, fetch: Fetch, located: Located, until: contextlib.ExitStack
     ) -> Reading:
         version = located.version
-        catalog, plans = await self._state.plans[fetch.call.key].catalog_of(version)
+        catalog, plans = await self._state.plans[fetch.key].catalog_of(version)
         skeletons = distinct_skeletons(version.parts)
         name = (fetch.target and fetch.target[0], fetch.partial, fetch.cast, fetch.copy, *skeletons)
         wants = await plans.compute_aside(
             name, lambda: self._wants(fetch, catalog, tuple(skeletons))
         )
-        key, in_place = fetch.call.key, not fetch.copy
+        key, in_place = fetch.key, not fetch.copy
         chooser = ShareChooser(self._state, key, catalog, plans, wants, name, in_place)
         plan_name, plan, shares = await chooser.choose(located, frozenset(fetch.unreachable))
         assert not plan.gaps
@@ -182,7 +245,7 @@ class Reader:
     async def _hold(self, fetch: Fetch, version: Version, share: KeptShare) -> Holding:
         endpoint = self._state.endpoint
         unreachable = frozenset(fetch.unreachable)
-        hold = Hold(fetch.call.key, version.number, share.layout.document.digest, unreachable)
+        hold = Hold(fetch.key, version.number, share.layout.document.digest, unreachable)
         if share.keeper.id == endpoint.local.address.id:
             held = await self._keeper.hold(hold, version)
         else:

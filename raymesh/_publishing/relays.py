@@ -3,8 +3,8 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from raymesh._publishing.protocol import Holding
 from raymesh._publishing.requests import Selection
-from raymesh.transport._messaging.protocol import Holding
 
 _ALTERNATIVES = 4
 

@@ -1,31 +1,15 @@
 """What members ask of the directory, and what it answers. It sees no tensor and opens no layout."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, TypeVar
 
-from raymesh._values.catalog import Samples, Summary
+from raymesh._publishing.protocol import Holding
 from raymesh._values.documents import Document
-from raymesh.errors import RaymeshError
-from raymesh.transport._messaging.protocol import Holding
+from raymesh.transport._messaging.protocol import Question
 from raymesh.transport._net.address import Address
 
 T = TypeVar("T")
-
-
-class Round(NamedTuple):
-    """One rank's share in a call that its ranks make together. A call alone is a round of one."""
-
-    group: str
-    generation: int
-    call: str
-    """Names the `group.call` or the run that it is made in."""
-    operation: str
-    key: str
-    number: int
-    """How many such calls this rank has made before."""
-    rank: int
-    size: int
 
 
 class Part(NamedTuple):
@@ -51,15 +35,6 @@ def distinct_skeletons(parts: Sequence[HasSkeleton]) -> dict[int, int]:
     for rank, part in enumerate(parts):
         lowest.setdefault(part.skeleton, rank)
     return {rank: parts[rank].skeleton_size for rank in lowest.values()}
-
-
-class Proposed(NamedTuple):
-    are_new: bool
-    """Whether the layouts have yet to be checked, which every rank awaits with `Settle`."""
-    layouts: tuple[str, ...]
-    """Their digests, for rank 0, which checks them."""
-    probes: Document | None
-    """This rank's, from the summary of layouts that aren't new."""
 
 
 class Version(NamedTuple):
@@ -117,71 +92,69 @@ class TakeOver:
 
 
 @dataclass(frozen=True)
-class Request(Generic[T]):
+class Request(Question[T]):
     """Answered by a `T`."""
 
     key: str
 
 
-@dataclass(frozen=True)
-class Propose(Request[Proposed]):
-    """Waits for every rank's."""
+class Listed(NamedTuple):
+    """What the holder of one part learns of a new version."""
 
-    round: Round
-    layout: Document
-
-
-@dataclass(frozen=True)
-class Settle(Request[Document | None]):
-    """Waits for every rank's, and gives this rank's probes from the summary that rank 0 brings."""
-
-    round: Round
-    summary: Summary | None
+    number: int
+    released: tuple[str, ...]
+    """Its snapshots that the new version frees."""
 
 
 @dataclass(frozen=True)
-class Announce(Request[tuple[int, tuple[str, ...]]]):
-    """Waits for every rank's. Gives the new version, and this member's snapshots that it frees."""
+class Announce(Request[list[Listed]]):
+    """Makes a new version of these parts. Of ranks that publish together, rank 0 sends it."""
 
-    round: Round
-    part: Part
-    summary: Summary | None
-    layout: Document | None
-    """From a member that publishes alone, which has proposed nothing."""
-    transient: bool = False
+    parts: tuple[Part, ...]
+    layouts: tuple[Document, ...]
+    together: bool
+    nbytes: int
+    owners: frozenset[int]
+    """The ranks that are the lowest to hold some element."""
+    transient: bool
     """Whether the key is to be unpublished and forgotten when its publisher goes."""
-    samples: Samples = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
-class Locate(Request[Located]):
-    """Waits for every rank's and for a version, whose parts then stay until the ranks leave."""
+class Retract(Request[Listed | None]):
+    """From a rank that has given its part to rank 0, and whose call has then failed.
 
-    round: Round
-    step: int
+    Either the part is listed already, or it never will be.
+    """
+
+    snapshot: str
+
+
+class Viewpoint(NamedTuple):
+    """Where a reader is, and which holders it can't reach."""
+
     host: str
-    min_version: int
-    incomplete: int
-    """A version of which this rank has found a piece missing, or 0."""
     unreachable: frozenset[str]
 
 
 @dataclass(frozen=True)
-class Agree(Request[bool]):
-    """Waits for every rank's, and tells whether all are ready."""
+class Locate(Request[list[Located]]):
+    """Waits for a version, and describes it from each viewpoint. Its parts stay until `EndRead`."""
 
-    round: Round
-    step: int
-    ready: bool
+    read: int
+    """Tells the sender's reads apart. Locating again gives up the version that a read had."""
+    readers: tuple[str, ...]
+    viewpoints: tuple[Viewpoint, ...]
+    min_version: int
+    incomplete: int
+    """A version of which a reader has found a piece missing, or 0."""
 
 
 @dataclass(frozen=True)
-class Leave(Request[None]):
-    """Ends a fetch, once every rank's has ended, or any call that has failed, on all ranks."""
-
-    round: Round
-    outcome: int | RaymeshError
-    """The version that was read."""
+class EndRead(Request[None]):
+    read: int
+    number: int
+    """The version that was read, or 0 after a failure."""
 
 
 @dataclass(frozen=True)
@@ -251,12 +224,3 @@ class EndTakeover(Request[bool]):
 @dataclass(frozen=True)
 class Unpublish(Request[None]):
     pass
-
-
-class DirectoryLink(Protocol):
-    """A member's way to the directory. A request may arrive twice, or overtake an earlier one."""
-
-    async def ask(self, request: Request[T]) -> T: ...
-
-    def tell(self, request: Request[Any]) -> None:
-        """From any thread, with nobody waiting for the answer."""

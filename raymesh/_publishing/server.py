@@ -6,6 +6,7 @@ import weakref
 from raymesh._memory.strided import gather_views
 from raymesh._publishing.keeper import Keeper
 from raymesh._publishing.plan_cache import Outdated
+from raymesh._publishing.protocol import Gather, Hold, MapSegment, ReadChunks, Unmap
 from raymesh._publishing.snapshots import PART
 from raymesh._publishing.state import PublishingState
 from raymesh._publishing.streams import FrameSender, refuse
@@ -13,33 +14,45 @@ from raymesh._values.documents import Document
 from raymesh._values.plan import Chunk, read_chunks
 from raymesh.transport._interface import Channel, SharingChannel
 from raymesh.transport._messaging.peer import Peer
-from raymesh.transport._messaging.protocol import Gather, Hold, MapSegment, ReadChunks, Unmap
+from raymesh.transport._messaging.switchboard import Service
 
 
-class SnapshotServer:
+class SnapshotServer(Service):
     def __init__(self, state: PublishingState, keeper: Keeper) -> None:
         self._state = state
         self._store = state.store
-        self._keeper = keeper
+        endpoint = state.endpoint
+        endpoint.services.append(self)
+        endpoint.answer(Hold, lambda _, hold: keeper.hold(hold))
+        endpoint.answer(Gather, self._gather)
+        endpoint.handle(Unmap, lambda peer, unmap: state.neighbours.unmap(peer, unmap.segment))
+        endpoint.serve_on_channel(ReadChunks, self._read_chunks)
+        endpoint.serve_on_channel(MapSegment, self._share_segment)
 
-    async def answer(self, question: Hold | Gather) -> object:
-        if isinstance(question, Hold):
-            return await self._keeper.hold(question)
-        if (snapshot := self._store.use(question.snapshot)) is None:
+    def on_disconnected(self, peer: Peer) -> None:
+        self._state.neighbours.on_lost(peer)
+
+    def on_tick(self) -> None:
+        self._store.trim()
+        self._state.plans.trim()
+
+    def _gather(self, _peer: Peer, gather: Gather) -> bytes | None:
+        if (snapshot := self._store.use(gather.snapshot)) is None:
             return None
         try:
-            return bytes(gather_views(snapshot.segment.start, question.views))
+            return bytes(gather_views(snapshot.segment.start, gather.views))
         finally:
             self._store.done(snapshot)
 
-    async def serve(self, peer: Peer, channel: Channel, request: ReadChunks | MapSegment) -> bool:
-        if isinstance(request, ReadChunks):
-            with contextlib.ExitStack() as until:
-                try:
-                    await self._send(channel, request, until)
-                except Outdated:
-                    await refuse(channel)
-            return True
+    async def _read_chunks(self, _peer: Peer, channel: Channel, read: ReadChunks) -> bool:
+        with contextlib.ExitStack() as until:
+            try:
+                await self._send(channel, read, until)
+            except Outdated:
+                await refuse(channel)
+        return True
+
+    async def _share_segment(self, peer: Peer, channel: Channel, request: MapSegment) -> bool:
         segment = self._store.segment(request.segment)
         if segment is None or segment.descriptor is None:
             return False
@@ -47,16 +60,6 @@ class SnapshotServer:
         self._state.mappers.setdefault(segment, weakref.WeakSet()).add(peer)
         channel.share(segment.descriptor)
         return True
-
-    def on_unmap(self, peer: Peer, unmap: Unmap) -> None:
-        self._state.neighbours.unmap(peer, unmap.segment)
-
-    def on_lost(self, peer: Peer) -> None:
-        self._state.neighbours.on_lost(peer)
-
-    def trim(self) -> None:
-        self._store.trim()
-        self._state.plans.trim()
 
     async def _send(self, channel: Channel, read: ReadChunks, until: contextlib.ExitStack) -> None:
         if (snapshot := self._store.use(read.snapshot)) is None:

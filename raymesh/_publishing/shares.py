@@ -47,7 +47,7 @@ class ShareChooser:
             if choice := await self._choose(located):
                 return choice
             describe = Describe(self.key, located.version.number, self.state.host, unreachable)
-            if (newer := await self.state.directory.ask(describe)) is None:
+            if (newer := await self.state.directory.request(describe)) is None:
                 break
             located = newer
         raise Outdated
@@ -79,7 +79,9 @@ class ShareChooser:
         added = await in_thread(lambda: planner.plan_shares(catalog, division, choice.plan.gaps))
         documents = tuple(plans.keep(each.document.digest, each).document for each in added)
         place = located.version.number, state.host, located.revision
-        if not await state.directory.ask(AddShares(self.key, *place, me, documents, (*replaced,))):
+        if not await state.directory.request(
+            AddShares(self.key, *place, me, documents, (*replaced,))
+        ):
             return None
         own += [KeptShare(layout, me) for layout in added]
         own.sort(

@@ -109,6 +109,13 @@ class SnapshotStore:
                     snapshot.reusable = False
                     self._keep_one_spare(snapshot)
 
+    def close(self) -> None:
+        """Each snapshot is freed as soon as its last user is done."""
+        with self._lock:
+            for snapshot in self._snapshots.values():
+                snapshot.reusable = False
+            self.release(list(self._snapshots))
+
     def segment(self, name: str) -> Segment | None:
         return self._segments.get(name)
 

@@ -3,19 +3,20 @@
 import weakref
 
 from raymesh._event_loop import on_loop
+from raymesh._link import Link
 from raymesh._memory.segments import Segment
 from raymesh._memory.shared import memory_domain
 from raymesh._publishing.neighbours import Neighbours
 from raymesh._publishing.plan_cache import PlanCache
-from raymesh._publishing.requests import DirectoryLink, Version
+from raymesh._publishing.protocol import Holding, Unmap
+from raymesh._publishing.requests import Version
 from raymesh._publishing.snapshots import Snapshot, SnapshotStore
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.peer import Peer
-from raymesh.transport._messaging.protocol import Holding, Unmap
 
 
 class PublishingState:
-    def __init__(self, endpoint: Endpoint, directory: DirectoryLink) -> None:
+    def __init__(self, endpoint: Endpoint, directory: Link) -> None:
         self.endpoint = endpoint
         self.tasks = endpoint.tasks
         self.directory = directory

@@ -14,10 +14,10 @@ from raymesh._memory.buffers import Window
 from raymesh._memory.segments import Segment
 from raymesh._memory.strided import gather_views, is_flat, scatter_views
 from raymesh._publishing.deltas import DeltaDecoder, DeltaEncoder
+from raymesh._publishing.protocol import ReadChunks
 from raymesh._values.plan import Chunk
 from raymesh._values.staging import WINDOW
 from raymesh.transport._interface import Channel
-from raymesh.transport._messaging.protocol import ReadChunks
 
 _HEADER = struct.Struct("!BII")
 """A frame's kind, how many chunks it has, and the size of its deltas."""

@@ -4,12 +4,10 @@ from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
-from raymesh._publishing.meetings import Meeting
+from raymesh._publishing.protocol import Holding
 from raymesh._publishing.relays import Relay, choose_sources
 from raymesh._publishing.requests import AddShares, BeginCopy, Located, Part, Share, Version
-from raymesh._values.catalog import Summary
 from raymesh._values.documents import Document
-from raymesh.transport._messaging.protocol import Holding
 from raymesh.transport._net.address import Address
 
 _UPSTREAM = 4
@@ -29,7 +27,7 @@ class Arrangement:
 
     layouts: list[Document]
     together: bool
-    summary: Summary
+    nbytes: int
     hosts: defaultdict[str, HostShares] = field(default_factory=lambda: defaultdict(HostShares))
     keeps_on: dict[str, str] = field(default_factory=dict)
     """The host of each member that has kept a share."""
@@ -60,7 +58,8 @@ class VersionRecord:
     """With the reason, by part."""
     shrunk: bool = False
     copies: dict[str, CopyRecord] = field(default_factory=dict)
-    readers: set[Meeting] = field(default_factory=set)
+    reads: int = 0
+    """How many reads keep its parts in place."""
     replaced_at: float = 0.0
 
     def __post_init__(self) -> None:
@@ -76,8 +75,7 @@ class VersionRecord:
         """By member, the copies that it has begun."""
 
     def is_in_use(self) -> bool:
-        self.readers = {each for each in self.readers if each.error is None}
-        return bool(self.readers) or not all(each.complete for each in self.copies.values())
+        return bool(self.reads) or not all(each.complete for each in self.copies.values())
 
     def holdings(self) -> list[Holding]:
         parts = [self.parts[rank].holding for rank in sorted(self.needed - self.lost.keys())]
@@ -139,17 +137,14 @@ class VersionRecord:
         shares.keepers |= {each.digest: (each, request.keeper) for each in request.shares}
         return True
 
-    def has_share(self, holding: Holding) -> bool:
-        """Not once a neighbour has replaced it, which a reader may have missed."""
-        return holding.layout in self.arrangement.hosts[holding.host].keepers
-
     def begin_copy(
         self, request: BeginCopy, base: int, load: Counter[str], slow: Collection[str]
     ) -> None:
         """`base` is the request's, if it is worth a chain of its own."""
-        live = {
-            each.snapshot for each in self.holdings() if each.holder.id not in request.unreachable
-        }
+        known = {each.snapshot: each for each in self.holdings()}
+        if request.holding.snapshot in known:
+            raise ValueError("the copy has the name of another snapshot")
+        live = {n: each for n, each in known.items() if each.holder.id not in request.unreachable}
         copy = CopyRecord(request, [], {})
         for selection in request.selections:
             digest = selection.document.digest
@@ -158,7 +153,7 @@ class VersionRecord:
                 for each in self.copies.values()
                 if digest in each.relays and each.holding.snapshot in live
             ]
-            origin = selection.origin if selection.origin.snapshot in live else None
+            origin = live.get(selection.origin.snapshot)
             host = request.holding.host
             sources, depth = choose_sources(selection, origin, relays, load, slow, host, base)
             if sources:
@@ -179,8 +174,8 @@ class VersionRecord:
         """Returns whether a part is lost with it."""
         for name in self._copied.pop(member, ()):
             self.copies.pop(name, None)
-        if host := self.arrangement.keeps_on.pop(member, None):
-            shares = self.arrangement.hosts[host]
+        if member in self.arrangement.keeps_on:
+            shares = self.arrangement.hosts[self.arrangement.keeps_on.pop(member)]
             shares.keepers = {k: v for k, v in shares.keepers.items() if v[1].id != member}
         before = len(self.lost)
         for rank in self._ranks.pop(member, ()):

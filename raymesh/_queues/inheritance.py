@@ -10,12 +10,12 @@ from typing import Any
 
 from raymesh._future import Future, all_of, fail, finish, ignore_failure
 from raymesh._queues.producer import PendingPut, Producer
+from raymesh._queues.protocol import Bequest, Inherit, Inherited
 from raymesh.errors import RaymeshError, TransportError
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.frozen import FrozenValue
 from raymesh.transport._messaging.incoming import PendingRecv
 from raymesh.transport._messaging.peer import Peer, lost_error
-from raymesh.transport._messaging.protocol import Bequest, Inherit, Inherited
 from raymesh.transport._net.address import Address
 
 

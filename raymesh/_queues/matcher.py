@@ -9,7 +9,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
-from raymesh.transport._messaging.protocol import (
+from raymesh._queues.protocol import (
     Avoid,
     Contested,
     Dequeue,
@@ -63,7 +63,7 @@ class _QueueRecord:
 
 
 class Matcher:
-    def __init__(self, tell: Callable[[Address, FromMatcher], None]) -> None:
+    def __init__(self, tell: Callable[[str, FromMatcher], None]) -> None:
         self._tell = tell
         self._queues: dict[str, _QueueRecord] = {}
         self._waiters: dict[str, dict[int, _Waiter]] = {}
@@ -72,11 +72,15 @@ class Matcher:
 
     def handle(self, member: Address, message: ToMatcher) -> None:
         waiter: _Waiter | None
+        known = self._waiters.get(member.id, {}).get(message.number)
+        is_unmatched = isinstance(message, Rematch) and known and not known.partner
+        if is_unmatched or (known and isinstance(message, Enqueue)):
+            raise ValueError(f"{message} doesn't fit what its sender waits for")
         if isinstance(message, Enqueue):
             waiter = self._enqueue(member, message)
         elif isinstance(message, Inherit):
             waiter = self._inherit(member, message)
-        elif (waiter := self._waiters.get(member.id, {}).get(message.number)) is None:
+        elif (waiter := known) is None:
             return
         elif isinstance(message, Dequeue):
             self._end(waiter, consumed=message.consumed)
@@ -153,11 +157,11 @@ class Matcher:
             if take.is_polling:
                 queue.keeping[take] = None
             self._tell(
-                take.member, Matched(queue.name, take.number, put.member, put.number, put.order)
+                take.member.id, Matched(queue.name, take.number, put.member, put.number, put.order)
             )
         if queue.keeping and not all(take.is_polling for take in queue.takes):
             for take in queue.keeping:
-                self._tell(take.member, Contested(take.number))
+                self._tell(take.member.id, Contested(take.number))
             queue.keeping.clear()
         if not (queue.puts.pending or queue.takes.pending):
             del self._queues[queue.name]

@@ -9,17 +9,11 @@ from typing import Any
 
 from raymesh._event_loop import Signal, on_loop
 from raymesh._future import Future, fail, failure_in, finish, ignore_failure
+from raymesh._queues.protocol import ClaimClosed, Dequeue, PutClaim, Receipt, ToMatcher
 from raymesh._values.packed import PackedValue
 from raymesh.errors import MemberLostError, RaymeshError
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.peer import Peer, lost_error
-from raymesh.transport._messaging.protocol import (
-    ClaimClosed,
-    Dequeue,
-    PutClaim,
-    Receipt,
-    ToMatcher,
-)
 
 
 @dataclass(eq=False, slots=True)

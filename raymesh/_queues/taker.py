@@ -24,14 +24,7 @@ from raymesh._future import (
     is_unattended,
     try_to_deliver,
 )
-from raymesh._queues.reachability import Reachability
-from raymesh._values.packed import PackedValue
-from raymesh._values.pieces import RegionError
-from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
-from raymesh.transport._messaging.endpoint import Endpoint
-from raymesh.transport._messaging.incoming import PendingRecv
-from raymesh.transport._messaging.peer import Peer
-from raymesh.transport._messaging.protocol import (
+from raymesh._queues.protocol import (
     Avoid,
     ClaimClosed,
     Contested,
@@ -43,6 +36,13 @@ from raymesh.transport._messaging.protocol import (
     Rematch,
     ToMatcher,
 )
+from raymesh._queues.reachability import Reachability
+from raymesh._values.packed import PackedValue
+from raymesh._values.pieces import RegionError
+from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
+from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.incoming import PendingRecv
+from raymesh.transport._messaging.peer import Peer
 
 _LONGEST_PAUSE = 600.0
 """A turn waits for the next take for twice the time between the last two, and at most this long."""

@@ -183,10 +183,10 @@ def join(
     skeleton: bytes, parts: dict[str, Callable[..., Any]] | None, buffers: Sequence[Any] = ()
 ) -> Any:
     try:
-        if parts is None:
+        if parts is None and "ray" in sys.modules:
             return pickle.loads(skeleton, buffers=buffers)
         joiner = Joiner(io.BytesIO(skeleton), buffers=buffers)
-        joiner.parts = parts
+        joiner.parts = parts or {}
         return joiner.load()
     except pieces.RegionError:
         raise
@@ -261,7 +261,9 @@ def piece(whole: Any, _number: int, requires_grad: bool) -> Any:
 
 def load_class(pickled: bytes) -> Any:
     """Stands for a class that travels by value."""
-    return pickle.loads(pickled)
+    loader = Joiner(io.BytesIO(pickled))
+    loader.parts = {}
+    return loader.load()
 
 
 # By name alone, so that a stored skeleton loads wherever the functions live.
@@ -270,6 +272,7 @@ _REBUILDERS: list[Any] = [
     *pieces.REBUILDERS,
     rebuild_slice,
     rebuild_view,
+    load_class,
     piece,
 ]
 _PARTS: dict[str, Callable[..., Any]] = {each.__name__: each for each in _REBUILDERS}
@@ -281,4 +284,6 @@ class Joiner(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         if name in self.parts and module.startswith("raymesh."):
             return self.parts[name]
+        if module.startswith("ray.cloudpickle") and "ray" not in sys.modules:
+            module = "cloudpickle.cloudpickle"  # A guest gets a member's classes without Ray.
         return super().find_class(module, name)

@@ -1,69 +1,39 @@
 """Ranks in this process, each on its own loop, without Ray."""
 
-import itertools
 import threading
 
 import pytest
 import torch
-from local_mesh import failures, results
-from two_ends import MIB, on_its_loop
+from local_mesh import LocalMember, failures, results
+from two_ends import MIB
 from waiting import WAIT, until
 
 from raymesh import ConfigError, MemberLostError, RaymeshError, TransportError
-from raymesh._collectives.service import CollectiveService
-from raymesh._collectives.transfers import RankPlace
-from raymesh.transport._harness import start_endpoint, stop_endpoint
 
 ROUTES = {"carried": ("aaa", 16), "direct": ("aaa", 3 * MIB), "relayed": ("abc", 2 * MIB)}
 
 
-class Rank:
-    def __init__(self, ranks, hosts, publisher):
-        self.ranks, self.hosts, self.publisher = ranks, hosts, publisher
-        self.endpoint, self.numbers = start_endpoint(), itertools.count()
-        self.rank, local = publisher.address.rank, self.endpoint.local
-        self.address = local.address = local.address._replace(group="g", rank=self.rank)
-        self.service = CollectiveService(self.endpoint, publisher.service)
-
-    def place(self):
-        addresses = [each.address for each in self.ranks]
-        return RankPlace((0, "", next(self.numbers)), self.rank, addresses, list(self.hosts))
-
-    def barrier(self):
-        return self.service.barrier(self.place())
-
-    def broadcast(self, value, source=0, into=None):
-        return self.service.broadcast(self.place(), value, source, into)
-
-    def all_gather(self, value):
-        return self.service.all_gather(self.place(), value)
-
-    def is_clean(self):
-        table = self.service._table
-        return not (self.service._pending or table._open or table._failed)
-
-
 @pytest.fixture
 def group(local_mesh):
-    def make(hosts="aaa"):
-        ranks.extend(Rank(ranks, hosts, publisher) for publisher in local_mesh.group(*hosts))
-        return ranks
+    return lambda hosts="aaa": local_mesh.group(*hosts)
 
-    ranks = []
-    yield make
-    for rank in ranks:
-        if rank.endpoint.loop.is_running():
-            stop_endpoint(rank.endpoint)
+
+def table_of(me):
+    return me.client.membership.main.table
+
+
+def is_clean(me):
+    return not (me.client.membership.main.pending or table_of(me).open or table_of(me).failed)
 
 
 def test_a_barrier_waits_for_the_last_rank(group):
     ranks = group()
     for last in ranks:
         early = [rank.barrier() for rank in ranks if rank is not last]
-        until(lambda: sum(len(c.arrivals) for c in [*ranks[0].service._table._open.values()]) == 2)
+        until(lambda: sum(len(c.arrivals) for c in [*table_of(ranks[0]).open.values()]) == 2)
         assert not any(each.done() for each in early)
         assert results([*early, last.barrier()]) == [None] * 3
-    until(lambda: all(map(Rank.is_clean, ranks)))
+    until(lambda: all(map(is_clean, ranks)))
 
 
 @pytest.mark.parametrize("route", ROUTES)
@@ -74,21 +44,21 @@ def test_broadcasts_at_once_each_give_their_own_value(group, local_mesh, route):
     intos = [{"w": torch.zeros(size)} for _ in ranks]
     calls = [
         [me.broadcast(value if me.rank == 1 else None, 1) for value in values[:3]]
-        + [me.broadcast(values[3] if me.rank == 2 else None, 2, intos[me.rank])]
+        + [me.broadcast(values[3] if me.rank == 2 else None, 2, into=intos[me.rank])]
         for me in ranks
     ]
     for into, got in zip(intos, map(results, calls), strict=True):
         for ours, theirs in zip(got, values, strict=True):
             assert torch.equal(ours["w"], theirs["w"]) and ours["raw"] == theirs["raw"]
         assert got[3]["w"] is into["w"] and [each["step"] for each in got] == [0, 1, 2, 3]
-    assert (ranks[0].publisher.received() > 0) == (route == "relayed")
+    assert (ranks[0].received() > 0) == (route == "relayed")
     until(lambda: not local_mesh.run(lambda: list(local_mesh.directory.report())))
-    until(lambda: all(map(Rank.is_clean, ranks)))
+    until(lambda: all(map(is_clean, ranks)))
 
 
 def test_all_gather_gives_copies_of_values_of_any_size(group):
     ranks, values = group(), [torch.rand(3 * MIB), None, torch.rand(4)]
-    for got in results(map(Rank.all_gather, ranks, values)):
+    for got in results(map(LocalMember.all_gather, ranks, values)):
         assert got[1] is None and got[0] is not values[0] and got[2] is not values[2]
         assert torch.equal(got[0], values[0]) and torch.equal(got[2], values[2])
 
@@ -119,7 +89,7 @@ def test_a_call_that_cannot_begin_fails_on_every_rank(group, bad):
     values = [threading.Lock() if me.rank == bad else 1 for me in ranks]
     errors = failures([lambda me=me: me.all_gather(values[me.rank]) for me in ranks])
     assert f"all_gather of rank {bad} failed: the value can't be pickled" in str(errors[2])
-    until(lambda: all(map(Rank.is_clean, ranks)))
+    until(lambda: all(map(is_clean, ranks)))
 
 
 @pytest.mark.parametrize("route", ["direct", "relayed"])
@@ -127,7 +97,7 @@ def test_a_mismatched_into_does_not_leave_the_source_waiting(group, route):
     hosts, size = ROUTES[route]
     a, b, c = ranks = group(hosts)
     into = torch.zeros(3)
-    calls = [lambda: a.broadcast(torch.rand(size)), lambda: b.broadcast(None, 0, into)]
+    calls = [lambda: a.broadcast(torch.rand(size)), lambda: b.broadcast(None, 0, into=into)]
     errors = failures([*calls, lambda: c.broadcast(None)])
     assert all(type(error) is ConfigError for error in errors) and not into.any()
     assert "broadcast of rank 1 failed" in str(errors[0])
@@ -137,36 +107,28 @@ def test_a_mismatched_into_does_not_leave_the_source_waiting(group, route):
 def test_a_cancellation_reaches_ranks_that_come_later(group):
     a, b, c = group()
     b.barrier().cancel()
-    until(lambda: a.service._table._failed)
+    until(lambda: table_of(a).failed)
     for error in failures([a.barrier, c.barrier]):
         assert type(error) is RaymeshError and "rank 1 failed: it was cancelled" in str(error)
 
 
 @pytest.mark.parametrize("lost", [0, 2])
-def test_a_lost_rank_is_an_error_in_the_others(group, lost):
+def test_a_lost_rank_is_an_error_in_the_others(group, local_mesh, lost):
     ranks = group()
     waiting = [me.barrier() for me in ranks if me.rank != lost]
-    stop_endpoint(ranks[lost].endpoint)
+    local_mesh.lose(ranks[lost])
     later = [me.all_gather(1) for me in ranks if me.rank != lost]
     for future in waiting + later:
         error = future.exception(WAIT)
         assert type(error) is MemberLostError and error.rank == lost
 
 
-@pytest.mark.parametrize("returned", [0, 2])
-def test_a_rank_that_has_returned_is_not_waited_for(group, returned):
+def test_a_collective_ends_with_its_generation(group, local_mesh):
     ranks = group()
-    on_its_loop(ranks[returned].endpoint, lambda: ranks[returned].endpoint.announce_return(0))
-    for error in failures([me.barrier for me in ranks if me.rank != returned]):
-        assert f"rank {returned} of group 'g' has returned" in str(error)
-
-
-def test_a_collective_ends_with_its_generation(group):
-    _, me, _ = group()
-    waiting = me.barrier()
-    on_its_loop(me.endpoint, lambda: me.endpoint.enter_generation(1))
-    for future in (waiting, me.barrier()):
-        assert type(future.exception(WAIT)) is TransportError
+    waiting = ranks[1].barrier()
+    local_mesh.enter_generation(ranks, 1)
+    assert type(waiting.exception(WAIT)) is TransportError
+    assert results(me.barrier() for me in ranks) == [None] * 3
 
 
 @pytest.mark.parametrize("route", ROUTES)

@@ -6,10 +6,10 @@ from hypothesis import strategies as st
 from raymesh._commits.placement import dispensable, plan_copies
 
 
-def after(holders, keepers):
+def after(holders, stayers):
     holders = [set(each) for each in holders]
-    for part, member in plan_copies(holders, keepers):
-        assert member in keepers and member not in holders[part]
+    for part, member in plan_copies(holders, stayers):
+        assert member in stayers and member not in holders[part]
         holders[part].add(member)
     return holders
 
@@ -18,12 +18,12 @@ def after(holders, keepers):
     st.lists(st.sets(st.integers(0, 9), min_size=1, max_size=3), min_size=1, max_size=10),
     st.dictionaries(st.integers(0, 9), st.sampled_from("abc"), min_size=1),
 )
-def test_each_part_outlives_any_one_node_or_else_any_one_member(holders, keepers):
-    holders = after(holders, keepers)
-    for kept in (each & keepers.keys() for each in holders):
-        assert len(kept) >= min(len(keepers), 2)
-        assert len({keepers[each] for each in kept}) >= min(len({*keepers.values()}), 2)
-    assert plan_copies(holders, keepers) == []
+def test_each_part_outlives_any_one_node_or_else_any_one_member(holders, stayers):
+    holders = after(holders, stayers)
+    for kept in (each & stayers.keys() for each in holders):
+        assert len(kept) >= min(len(stayers), 2)
+        assert len({stayers[each] for each in kept}) >= min(len({*stayers.values()}), 2)
+    assert plan_copies(holders, stayers) == []
 
 
 @given(st.lists(st.sampled_from("abcd"), min_size=2, max_size=24))

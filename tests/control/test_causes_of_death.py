@@ -9,8 +9,7 @@ from ray.core.generated.common_pb2 import ActorDiedErrorContext
 from waiting import WAIT, until
 
 import raymesh
-from raymesh._messages.coordinator_link import CoordinatorLink
-from raymesh._messages.deaths import is_death, why_ended
+from raymesh._messages.deaths import coordinator_error, is_death, why_ended
 
 LOW_MEMORY = exceptions.OutOfMemoryError(
     "1 worker(s) were killed due to the node running low on memory.\nOOM kill reason: 9 > 8\n"
@@ -46,7 +45,7 @@ def died(message):
 def test_rays_cause_is_kept_without_its_ids_guesses_and_tables(error, cause):
     assert is_death(error)
     assert why_ended(error) == f"its process ended (Ray says: {cause})"
-    assert f"with it (Ray says: {cause}). " in str(CoordinatorLink(None, "mesh").explain(error))
+    assert f"with it (Ray says: {cause}). " in str(coordinator_error("mesh", error))
 
 
 @pytest.mark.parametrize(

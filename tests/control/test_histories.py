@@ -1,6 +1,7 @@
 """The core against a model of Ray. The `coordinator_histories` benchmark runs many more seeds."""
 
 import inspect
+import re
 import textwrap
 
 import pytest
@@ -10,9 +11,14 @@ from simulator.uniform_cluster import start_uniform_cluster
 from simulator.world import World
 
 from raymesh import Scale
-from raymesh._control.core import blocks, leases, members, nodes, offers, rendezvous, scaler
+from raymesh._control.core import blocks, dispatch, guests, members, nodes, offers, ports, scaler
+from raymesh._control.core.events import Attach
 from raymesh._control.core.instructions import RemoveBlock
+from raymesh._messages import FindPorts
+from raymesh._publishing.keys import KeyRecord
 from raymesh._publishing.versions import VersionRecord
+from raymesh._queues import matcher
+from raymesh._queues.matcher import Matcher
 from raymesh._scaling import allocate
 
 
@@ -22,11 +28,8 @@ def test_histories_keep_the_rules_and_settle(first):
 
 
 RARE = {
-    "a driver that was given up attaches again": 4682,
-    "a rendezvous waits for a hung agent on a draining node": 19999,
-    "a placement shows that a stranger is elsewhere": 43283,
-    "a stranger is on a draining node": 64056,
-    "a publisher dies before its roster arrives": 43631,
+    "a rank retracts two parts before the first is announced": 4331,
+    "the loss of the last reader ends an unpublish": 5219,
 }
 """A change to what the simulator draws gives these seeds other histories."""
 
@@ -34,6 +37,34 @@ RARE = {
 @pytest.mark.parametrize("case", RARE)
 def test_a_rare_history_keeps_the_rules_and_settles(case):
     assert run_history(RARE[case])
+
+
+def test_a_driver_that_was_given_up_cant_attach_again():
+    world = World(seed=0)
+    _, driver, _ = start_uniform_cluster(world, 1)
+    paused = driver.models.add()
+    world.run(1)
+    paused.pause(10)
+    paused.presence.end()
+    answers = []
+    world.observers.append(lambda event, out: type(event) is Attach and answers.extend(out))
+    world.run(15)
+    assert [each.outcome for each in answers] == [False]
+    assert [*world.state.drivers] == [driver.id]
+
+
+def test_a_rendezvous_doesnt_wait_for_a_hung_agent_on_a_draining_node():
+    world = World(seed=0)
+    ray, driver, (node,) = start_uniform_cluster(world, 1)
+    group = driver.spawn(Scale(2), None)
+    world.run(5)
+    driver.models.processes.agents[world.state.nodes[node.id].agent].stopped = True
+    ray.drain(node, None)
+    answers = []
+    world.ask(group.ranks[0].id, FindPorts([each.id for each in group.ranks]), answers.append)
+    world.run(10)
+    assert "is draining, and can't start an agent" in str(*answers)
+    assert len(world.state.members) == 2
 
 
 def test_a_seed_gives_the_same_history_again():
@@ -56,24 +87,67 @@ BUGS = {
     "two members share a node": (blocks._set_usable, "!= key:", "is None:"),
     "a healthy node is given up": (nodes.on_heartbeat, "= now, False,", "= 0, False,"),
     "group is leaked": (blocks.release, "state.emit(RemoveBlock(block.id))", "pass"),
-    "outlives its group": (leases.request, " or asked.lease in state.ended_leases", ""),
-    "nobody answers": (members.lose, "rendezvous.abort(state, lease, lease.loss)", "pass"),
-    "port held": (rendezvous._ready, "if _release_port(state, each):", "if False:"),
+    "outlives its group": (dispatch._from_driver, "leases.remove(state, ", "(state, "),
+    "nobody answers": (members.lose, "ports.abort(state, lease, key, ", "(state, lease, key, "),
+    "share a port": (ports.on_found, "place in search.taken", "False"),
     "sent to nothing": (VersionRecord.forget, "self.lost[rank] = reason", "pass"),
     "never settles": (scaler._agreed, "<= left", "< left"),
+    "goes while it is read": (VersionRecord.is_in_use, "bool(self.reads) or ", ""),
+    "two takes": (Matcher._match, "del queue.puts[put], ", "del "),
+    "oldest doesn't go first": (matcher._Line.insert, "if not is_newest:", "if False:"),
+    "wait for each other": (Matcher.handle, "= message.producers", "= message.producers; return"),
+    "isn't contested": (Matcher._match, "not all(", "all("),
+    "matched after its end": (Matcher._inherit, "put.member = heir", "pass"),
+    "retracted part is listed": (KeyRecord.is_idle.fget, " or self.retracted", ""),
+    "a rank is given twice": (guests.arrive, "rival is not None", "False"),
+    "generation doesn't rise": (guests._begin_generation, "generation += 1", "generation = 0"),
+    "two generations": (guests._begin_generation, "earlier.lost is None", "False"),
+    "a healthy guest is lost": (dispatch._from_guest, "guest.heard_at = state.now", "pass"),
+    "that is gone is kept": (guests.check, "lose(state, guest, ", "(state, guest, "),
+    "version is leaked": (KeyRecord.on_lost, "self.users.discard(member)", "pass"),
 }
+
+
+FIRST_SEEDS = {
+    "denied its priority": 124,
+    "without their grace": 30,
+    "closed node|node is going": 12,
+    "two members share a node": 54,
+    "nobody answers": 28,
+    "share a port": 17,
+    "sent to nothing": 57,
+    "goes while it is read": 29,
+    "oldest doesn't go first": 53,
+    "wait for each other": 153,
+    "isn't contested": 73,
+    "matched after its end": 23,
+    "retracted part is listed": 963,
+    "generation doesn't rise": 13,
+    "two generations": 13,
+    "that is gone is kept": 13,
+}
+"""These only save time. A change to what the simulator draws gives them other histories."""
+
+
+def failures(seeds):
+    for seed in seeds:
+        try:
+            run_history(seed)
+        except HistoryFailed as failure:
+            yield seed, failure
 
 
 @pytest.mark.parametrize("finding", BUGS)
 def test_a_planted_bug_is_found_and_shown_with_its_seed_and_events(finding, monkeypatch):
     function, right, wrong = BUGS[finding]
-    source, planted = textwrap.dedent(inspect.getsource(function)), {}
+    source = textwrap.dedent(inspect.getsource(function)).removeprefix("@property\n")
     assert source.count(right) == 1
+    planted = {}
     exec(source.replace(right, wrong), function.__globals__, planted)
     monkeypatch.setattr(function, "__code__", planted[function.__name__].__code__)
-    with pytest.raises(HistoryFailed, match=rf"(?s)== .*-> .*seed \d+ failed .*({finding})"):
-        for seed in range(1000):
-            run_history(seed)
+    found = failures([FIRST_SEEDS.get(finding, 0), *range(3000)])
+    seed, failure = next(each for each in found if re.search(finding, str(each[1].__cause__)))
+    assert all(each in str(failure) for each in ("== spawn", "-> ", f"seed {seed} failed"))
 
 
 def test_groups_wait_their_turn_when_ray_places_slowly(monkeypatch):

@@ -15,8 +15,6 @@ from waiting import WAIT, until
 
 import raymesh
 from raymesh import ConfigError, MemberError, MemberLostError, Scale
-from raymesh._messages import LeaseRequest
-from raymesh._messages.api import CoordinatorApi
 
 
 class Keeper:
@@ -315,7 +313,7 @@ def test_ranks_that_commit_unevenly_get_an_error(mesh):
         if raymesh.context().rank == 0:
             raymesh.context().commit(1)
 
-    with pytest.raises(ConfigError, match=r"ranks \[0\].*Every rank must commit"):
+    with pytest.raises(ConfigError, match=r"rank 1 .* has returned.* never call commit\(\)"):
         mesh.run(train, scale=2).result(WAIT)
 
 
@@ -472,11 +470,7 @@ def test_spawns_cancelled_at_any_moment_leave_no_lease(mesh):
         time.sleep(number**2 / 20_000)
         if not spawning.cancel():
             spawning.result().close()
-    link = mesh._session.coordinator
-    request = LeaseRequest("overtaken", mesh._session.id, "overtaken", Scale(1))
-    ray.get(link.submit(CoordinatorApi.cancel_lease, request.lease))
-    ray.get(link.submit(CoordinatorApi.request_lease, request))
-    assert "overtaken" not in [lease.group for lease in mesh.status().result(WAIT).leases]
+    until(lambda: not any("cancelled" in each.group for each in mesh.status().result(WAIT).leases))
 
 
 def test_a_run_goes_on_after_a_connection_of_its_process_group_broke(mesh):
@@ -544,6 +538,6 @@ def test_a_member_that_fails_to_enter_a_generation_is_replaced(mesh, caplog):
 
 def test_a_fault_in_following_the_coordinator_fails_what_waits(mesh, monkeypatch):
     with raymesh.start() as own:
-        monkeypatch.setattr(own._session, "_note", lambda _events: 1 / 0)
+        monkeypatch.setattr(own._session, "_act_on", lambda _event: 1 / 0)
         with pytest.raises(raymesh.RaymeshError, match="division by zero"):
             own.spawn(Keeper, scale=Scale(1)).result(WAIT)

@@ -111,7 +111,7 @@ def test_each_death_goes_back_to_the_last_safe_commit_until_both_copies_go(mesh,
             if me.rank == 0:  # The other rank has its snapshot of the next one.
                 commits._service.take = die
         elif me.generation == 1:  # Once the copies are made up: both have their snapshots.
-            store = me._state.publishing.state.store
+            store = me._client.publishing.state.store
             until(lambda: sum(each.version == 1 for each in store.of_key("")) == 2)
             if me.rank == 0:
                 hold_orders("CopyPart", die)
@@ -192,7 +192,7 @@ def test_ranks_that_ask_at_other_steps_get_an_error(mesh):
         me = raymesh.context()
         me.resize_pending() if me.rank else me.commit(0)
 
-    with pytest.raises(ConfigError, match=r"ranks \[1\] called resize_pending"):
+    with pytest.raises(ConfigError, match=r"0 called commit\(\); rank 1 called resize_pending"):
         mesh.run(train, scale=2).result(WAIT)
 
 

@@ -216,6 +216,8 @@ class SoloMesh(ScriptedMesh):
     @contextlib.contextmanager
     def standing_in(self):
         me = SimpleNamespace(rank=0, size=1, generation=0)
+        me.broadcast = lambda value: SimpleNamespace(result=lambda: value)
+        me.all_gather = lambda value: me.broadcast([value])
         with (
             mock.patch.object(raymesh, "context", lambda: me),
             mock.patch.multiple(

@@ -3,6 +3,8 @@
 import asyncio
 import os
 import signal
+import subprocess
+import sys
 
 import numpy
 import pytest
@@ -47,7 +49,7 @@ async def fetch(_, key, **options):
 
 def received(_):
     me = raymesh.context()
-    return me._endpoint.local.received + me._state.publishing.endpoint.local.received
+    return me._endpoint.local.received + me._client.publishing.endpoint.local.received
 
 
 def test_routes_follow_the_hosts(group):
@@ -103,6 +105,23 @@ def test_a_version_crosses_the_network_once_per_host(group):
         group[3].call(lambda _: fetch(_, "weights", into={"a": numpy.zeros(9)})).result(WAIT)
 
 
+def test_guests_on_other_hosts_take_the_routes_that_members_do(mesh, group):
+    def host_a_guest(_, ticket):
+        program = (
+            "import raymesh, sys\n"
+            "with raymesh.join(input(), rank=int(sys.argv[1])) as me:\n"
+            "    got = me.fetch('for guests', together=True).result().value['a']\n"
+            "    print(got.min(), got.max(), *me._client.service_endpoint.local.received)"
+        )
+        command = [sys.executable, "-c", program, str(raymesh.context().rank // 2)]
+        return subprocess.check_output(command, input=ticket, text=True).split()
+
+    group[0].call(publish, "for guests", 7).result(WAIT)
+    ticket = mesh.invite("visitors", size=2)
+    near, far = [group[rank].call(host_a_guest, ticket) for rank in (1, 3)]
+    assert (near.result(WAIT), far.result(WAIT)) == (["7", "7", "shm"], ["7", "7", "tcp"])
+
+
 def test_readers_never_see_a_mix_and_old_versions_are_freed(group):
     async def churn(_):
         me, into = raymesh.context(), {"a": numpy.zeros(SIZE, int), "b": numpy.zeros(9, int)}
@@ -141,7 +160,7 @@ def test_a_limited_link_gets_deltas(cluster, group):
         cluster.limit_bandwidth(node, 100e6)
     assert crossing(1) > 2 * SIZE > 50 * crossing(2)
     rate = group[2].call(
-        lambda _: raymesh.context()._state.publishing.state.plans["limited"].link_rate
+        lambda _: raymesh.context()._client.publishing.state.plans["limited"].link_rate
     )
     assert 8 * rate.result(WAIT) < 2 * 100e6  # A busy machine only lowers it.
     for node in (cluster.head, *cluster.nodes_added):

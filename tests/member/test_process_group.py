@@ -10,9 +10,9 @@ import torch.distributed as dist
 from waiting import WAIT
 
 from raymesh import TransportError
+from raymesh._group.roster import Position
 from raymesh._log import Log
 from raymesh._member import process_group
-from raymesh._member.position import Position
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def kernel(group, monkeypatch):
         kernel.ended.set()
         abort()
 
-    group.start("cpu", None, None, lambda value: [value])
+    group.start("cpu", None, None, lambda value: value)
     monkeypatch.setitem(
         dist.distributed_c10d._world.pg_backend_config, dist.group.WORLD, "cuda:nccl"
     )
@@ -51,7 +51,7 @@ def test_cuda_is_initialised_so_that_a_device_mesh_ignores_local_rank(group, mon
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "init", lambda: started.append(True))
     monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: None)
-    group.start("cuda", None, None, lambda value: [value])
+    group.start("cuda", None, None, lambda value: value)
     assert started and os.environ["LOCAL_RANK"] == "3"
 
 
@@ -87,7 +87,7 @@ def test_an_error_on_the_device_is_named(group, kernel, monkeypatch):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_real_nccl_group_starts_and_ends_twice_on_the_members_own_gpu(group):
     for _ in range(2):
-        group.start("cuda", None, None, lambda value: [value])
+        group.start("cuda", None, None, lambda value: value)
         mesh = dist.device_mesh.init_device_mesh("cuda", (1,))
         dist.all_reduce(ones := torch.ones(4, device="cuda"), group=mesh.get_group())
         group.stop()

@@ -2,7 +2,7 @@
 
 import numpy
 import pytest
-from local_mesh import LocalMember, publish_together
+from local_mesh import publish_together
 from waiting import WAIT, until
 
 from raymesh import MemberLostError, Slice, TransportError
@@ -17,11 +17,6 @@ def publish(ranks, offset=0):
     return publish_together(ranks, "w", halves)
 
 
-def hand_over(mesh, *leavers):
-    members = [each.id for each in leavers]
-    mesh.ask(lambda ticket: mesh.directory.evacuate(members, ticket)).result(WAIT)
-
-
 @pytest.mark.parametrize("host", ["a", "b"])
 @pytest.mark.parametrize("planned", [True, False])
 def test_the_newest_version_is_whole_without_the_leaver(local_mesh, host, planned):
@@ -30,7 +25,7 @@ def test_the_newest_version_is_whole_without_the_leaver(local_mesh, host, planne
     local_mesh.run(lambda: local_mesh.directory.evacuate([ranks[1].id]))
     until(lambda: len(ranks[0].segments()) == 2)
     publish(ranks, 5)
-    hand_over(local_mesh, ranks[1])
+    local_mesh.hand_over(ranks[1])
     with pytest.raises(TransportError, match="leaving its node"):
         ranks[1].publish("w", WHOLE).result(WAIT)
     local_mesh.lose(ranks[1], shrinking=planned)
@@ -47,7 +42,7 @@ def test_a_reader_takes_over_if_the_whole_group_leaves_and_hands_on_in_turn(loca
     for leaver, reader in ((alone, first), (first, second)):
         reader.fetch("w").result(WAIT)
         until(lambda reader=reader: reader.id in local_mesh.directory._keys["w"].readers)
-        hand_over(local_mesh, leaver)
+        local_mesh.hand_over(leaver)
         local_mesh.lose(leaver, shrinking=True)
     waiting = late.fetch("w", min_version=2)
     assert (late.fetch("w").result(WAIT).value == WHOLE).all()
@@ -60,11 +55,9 @@ def test_a_reader_stands_in_only_until_the_group_has_a_replacement(local_mesh):
     leaver.publish("w", WHOLE).result(WAIT)
     reader.fetch("w").result(WAIT)
     until(lambda: local_mesh.directory._keys["w"].readers)
-    hand_over(local_mesh, leaver)
+    local_mesh.hand_over(leaver)
     local_mesh.lose(leaver, shrinking=True)
-    group = leaver.address.group
-    replacement = LocalMember(local_mesh, group, 0, 1, "d")
-    local_mesh.run(lambda: local_mesh.directory.on_generation(group, 1, [replacement.address]))
+    (replacement,) = local_mesh.group("d", name=leaver.address.group)
     until(
         lambda: (
             replacement.id in local_mesh.run(lambda: [*local_mesh.directory.report()])[0].holders
@@ -77,7 +70,7 @@ def test_a_reader_stands_in_only_until_the_group_has_a_replacement(local_mesh):
 def test_the_leaver_serves_again_if_its_successor_dies_first(local_mesh):
     (leaver, successor), (reader,) = local_mesh.group("a", "b"), local_mesh.group("c")
     leaver.publish("w", WHOLE).result(WAIT)
-    hand_over(local_mesh, leaver)
+    local_mesh.hand_over(leaver)
     local_mesh.lose(successor)
     assert (reader.fetch("w").result(WAIT).value == WHOLE).all()
 
@@ -88,7 +81,7 @@ def test_a_reader_takes_over_if_the_groups_own_member_cant(local_mesh, monkeypat
     leaver.publish("w", {"w": WHOLE}).result(WAIT)
     reader.fetch("w", into={}, partial=True).result(WAIT)
     until(lambda: local_mesh.directory._keys["w"].readers)
-    hand_over(local_mesh, leaver)
+    local_mesh.hand_over(leaver)
     local_mesh.lose(leaver, shrinking=True)
     assert (reader.fetch("w").result(WAIT).value["w"] == WHOLE).all()
 
@@ -102,7 +95,7 @@ def test_a_copy_that_fails_holds_nobody_up_and_readers_hear_of_the_loss(
     monkeypatch.setattr(publisher, "copy_part", fail)
     leaver, other = local_mesh.group("a", "b")
     leaver.publish("w", WHOLE).result(WAIT)
-    hand_over(local_mesh, leaver)
+    local_mesh.hand_over(leaver)
     assert "no room" in caplog.text
     until(lambda: not other.segments())
     local_mesh.lose(leaver, shrinking=True)

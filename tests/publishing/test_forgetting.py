@@ -50,7 +50,7 @@ def test_a_key_that_never_had_a_version_leaves_nothing(local_mesh):
 @pytest.mark.parametrize("end", ["lost", "left", "closed"])
 def test_a_transient_key_goes_with_its_publisher(local_mesh, end):
     (source,), readers = local_mesh.group("a"), local_mesh.group("a", "b")
-    source.publish("w", numpy.ones(LARGE), transient=True).result(WAIT)
+    source.service.publish("w", numpy.ones(LARGE), transient=True).result(WAIT)
     results(me.fetch("w") for me in readers)
     assert readers[1].segments()
     if end == "closed":
@@ -60,7 +60,7 @@ def test_a_transient_key_goes_with_its_publisher(local_mesh, end):
     until(lambda: not records(local_mesh))
     assert not any(me.segments() for me in local_mesh.members.values()) and not planned(readers)
     assert not local_mesh.directory._last_numbers
-    assert readers[0].publish("w", 2, transient=True).result(WAIT) == 2
+    assert readers[0].service.publish("w", 2, transient=True).result(WAIT) == 2
 
 
 def test_a_version_that_nobody_holds_keeps_only_its_loss(local_mesh):

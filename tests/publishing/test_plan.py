@@ -9,6 +9,7 @@ import pytest
 from raymesh import Slice
 from raymesh._memory.addresses import start_of_leaf
 from raymesh._memory.strided import gather_views, scatter_views
+from raymesh._publishing.protocol import Holding
 from raymesh._publishing.relays import Relay, choose_sources
 from raymesh._publishing.requests import Selection
 from raymesh._values import moves
@@ -17,7 +18,6 @@ from raymesh._values.catalog import merge, summarize
 from raymesh._values.layout import layout_of
 from raymesh._values.split import splitter
 from raymesh._values.wants import want_into
-from raymesh.transport._messaging.protocol import Holding
 from raymesh.transport._net.address import Address
 
 split = splitter(numbered=True)

@@ -127,7 +127,7 @@ def test_a_share_that_a_neighbour_has_just_replaced_is_not_copied_too(local_mesh
     publisher, reader, neighbour = local_mesh.group(*"abb")
     sync(publisher, [reader], noise())
     publisher.publish("w", noise(1)).result(WAIT)
-    ask, waiting, gate = reader.ask, threading.Event(), threading.Event()
+    ask, waiting, gate = reader.client.link.request, threading.Event(), threading.Event()
 
     async def begin_late(request):
         if isinstance(request, BeginCopy):
@@ -135,7 +135,7 @@ def test_a_share_that_a_neighbour_has_just_replaced_is_not_copied_too(local_mesh
             await asyncio.to_thread(gate.wait, WAIT)
         return await ask(request)
 
-    reader.ask, before = begin_late, links.sent.total()
+    reader.client.link.request, before = begin_late, links.sent.total()
     fetching = reader.fetch("w")
     assert waiting.wait(WAIT)
     half = Slice(numpy.zeros(SIZE // 8, "f4"), (0,), (SIZE // 4,))

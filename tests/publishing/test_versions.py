@@ -15,7 +15,7 @@ from waiting import WAIT, until
 from raymesh import ConfigError, MemberLostError, RaymeshError, Slice
 from raymesh._future import ignore_failure
 from raymesh._publishing import filling
-from raymesh._publishing.meetings import MISMATCH_SECONDS
+from raymesh._publishing import publisher as publishing_steps
 from raymesh._values import plan
 
 HALF = 200_000  # Large enough to be shared.
@@ -34,9 +34,9 @@ def fills(got):
     return {got.value["step"], *numpy.unique(getattr(got.value["w"], "tensor", got.value["w"]))}
 
 
-def waiting_calls(mesh):
-    groups = mesh.directory.meetings.open.values()
-    return mesh.run(lambda: sum(len(m.steps[0]) for each in groups for m in each.values()))
+def waiting_calls(ranks):
+    table = ranks[0].client.membership.service.table
+    return sum(len(each.replies) for each in list(table.open.values()))
 
 
 def test_no_reader_and_no_group_sees_a_mix_while_versions_race(local_mesh):
@@ -57,19 +57,20 @@ def test_a_version_appears_only_once_every_part_is_in(local_mesh):
     trainers, (reader,) = local_mesh.group("a", "b"), local_mesh.group("a")
     publish(trainers, 1)
     early = [trainers[0].publish("w", half(0, fill), together=True) for fill in (2, 3)]
-    until(lambda: waiting_calls(local_mesh) == 1)
+    until(lambda: waiting_calls(trainers) == 1)
     assert fills(reader.fetch("w").result(WAIT)) == {1} and not early[0].done()
     for fill, call in zip((2, 3), early, strict=True):
         assert trainers[1].publish("w", half(1, fill), together=True).result(WAIT) == fill
         assert call.result(WAIT) == fill and fills(reader.fetch("w").result(WAIT)) == {fill}
 
 
-def test_a_publisher_that_dies_with_its_part_in_makes_no_version(local_mesh):
+def test_a_publisher_that_dies_with_its_part_in_makes_no_version(local_mesh, monkeypatch):
+    monkeypatch.setattr(publishing_steps, "_FRESH_SECONDS", 0.0)
     trainers, (reader, late) = local_mesh.group("a", "b"), local_mesh.group("c", "d")
     publish(trainers, 1)
     reader.fetch("w").result(WAIT)
     ignore_failure(trainers[1].publish("w", half(1, 2), together=True))
-    until(lambda: waiting_calls(local_mesh) == 1)
+    until(lambda: waiting_calls(trainers) == 1)
     trainers[1].stop()  # The directory doesn't know yet.
     surviving = trainers[0].publish("w", half(0, 2), together=True)
     columns = {"w": Slice(numpy.zeros(10, int), (HALF - 5,), (2 * HALF,))}
@@ -84,34 +85,18 @@ def test_a_cancelled_publish_fails_its_round_and_is_never_paired_with_the_next(l
     trainers = local_mesh.group("a", "a")
     assert trainers[0].publish("w", half(0, 1), together=True).cancel()
     second = trainers[0].publish("w", half(0, 2), together=True)
-    until(lambda: local_mesh.directory.meetings._failed)
+    until(lambda: trainers[0].client.membership.service.table.failed)
     with pytest.raises(RaymeshError, match="rank 0 failed: it was cancelled"):
         trainers[1].publish("w", half(1, 1), together=True).result(WAIT)
     assert results([second, trainers[1].publish("w", half(1, 2), together=True)]) == [1, 1]
     assert fills(trainers[1].fetch("w").result(WAIT)) == {2}
 
 
-@pytest.mark.parametrize(("key", "problem"), [("other", "different calls"), (None, "a key is")])
-def test_ranks_that_name_different_keys_get_an_error(local_mesh, key, problem):
-    ranks = local_mesh.group("a", "a")
-    waiting = ranks[0].fetch("w", together=True)
-
-    def call():
-        future = ranks[1].fetch(key, together=True)
-        until(lambda: local_mesh.tick(MISMATCH_SECONDS) or future.done())
-        return future
-
-    (own,) = failures([call])
-    until(lambda: local_mesh.tick(MISMATCH_SECONDS) or waiting.done())
-    for error in (own, *failures([lambda: waiting])):
-        assert isinstance(error, ConfigError) and problem in str(error)
-
-
 def test_a_group_waits_for_the_highest_min_version_and_fails_with_a_lost_rank(local_mesh):
     trainers, engine = local_mesh.group("a", "a"), local_mesh.group("a", "b")
     publish(trainers, 1)
     calls = [me.fetch("w", min_version=1 + rank, together=True) for rank, me in enumerate(engine)]
-    until(lambda: waiting_calls(local_mesh) == 2)
+    until(lambda: waiting_calls(engine) == 2)
     publish(trainers, 2)
     assert [got.version for got in results(calls)] == [2, 2]
     waiting = engine[0].fetch("w", into=half(0, 0), together=True)
@@ -216,7 +201,7 @@ def test_a_host_reuses_two_snapshots_and_the_plans(local_mesh, monkeypatch, copy
         publisher.publish("w", {"w": numpy.full(HALF, fill), "step": fill}).result(WAIT)
         for me in readers[:: 1 if fill % 2 else -1]:
             assert fills(me.fetch("w", copy=copy).result(WAIT)) == {fill}
-        until(lambda: len(directory._keys["w"].versions) == 1 and not directory.meetings.open)
+        until(lambda: len(directory._keys["w"].versions) == 1 and not directory._keys["w"].reads)
         local_mesh.settle()
         for me in (publisher, *readers):
             seen[me.service.state.host] |= me.segments()

@@ -11,10 +11,10 @@ from local_queues import hold_back
 from two_ends import MIB, block, on_its_loop, scripted
 from waiting import WAIT, until
 
-from raymesh import ConfigError, MemberLostError, Route, TransportError
-from raymesh._queues import reachability
+from raymesh import ConfigError, MemberLostError, RaymeshError, Route, TransportError
+from raymesh._queues import protocol, reachability
 from raymesh.transport import _registry
-from raymesh.transport._messaging import frozen, protocol
+from raymesh.transport._messaging import frozen
 from raymesh.transport._messaging.peer import Peer
 
 SIZES = pytest.mark.parametrize("size", [16, 9 * MIB], ids=["pushed", "pulled"])
@@ -35,7 +35,6 @@ def test_a_put_waits_for_its_taker_and_the_oldest_go_first(queues, size):
     assert [a.put("q", fill).result(WAIT) for fill in range(3)] == [None] * 3
     assert [take.result(WAIT) for take in takes] == [0, 1, 2]
     queues.waiting(0, 0)
-    assert not queues.endpoint.local.received
 
 
 @pytest.mark.parametrize("size", [16, 3 * MIB])
@@ -114,7 +113,7 @@ def test_a_taker_whose_producer_is_lost_gets_the_next_value(queues, size):
     put = producer.put("q", block(2, size))
     queues.lose(lost)
     assert (take.result(WAIT) == 2).all() and put.result(WAIT) is None
-    assert doomed.cancel()
+    assert doomed.cancelled()
 
 
 def test_a_lost_taker_fails_a_put_only_if_it_had_claimed_it(queues):
@@ -124,7 +123,7 @@ def test_a_lost_taker_fails_a_put_only_if_it_had_claimed_it(queues):
     put, doomed = producer.put("q", 1), unaware.take("q")
     until(lambda: matches)
     queues.lose(unaware)
-    assert claiming.take("q").result(WAIT) == 1 and doomed.cancel()
+    assert claiming.take("q").result(WAIT) == 1 and doomed.exception(WAIT)
     until(lambda: receipts)
     queues.lose(claiming)
     with pytest.raises(MemberLostError, match="may or may not have been taken"):
@@ -176,11 +175,14 @@ def test_a_cancelled_put_leaves_the_queue_and_bad_input_is_refused(queues):
         me.put("q", threading.Lock())
 
 
-def test_a_coordinator_out_of_reach_is_named(queues):
+def test_puts_and_takes_end_with_the_coordinator(queues):
     me = queues.member()
-    on_its_loop(queues.endpoint, queues.endpoint._listener.close)
-    with pytest.raises(TransportError, match=r"queues need port \d+ of the coordinator"):
-        me.take("q").result(WAIT)
+    pending = me.take("q"), me.put("other", 1)
+    until(lambda: len(queues.mesh.status().queues) == 2)
+    queues.mesh.run(queues.mesh.links.close)
+    for future in (*pending, None):
+        with pytest.raises(RaymeshError, match="coordinator of mesh 'local' has died"):
+            (future or me.take("q")).result(WAIT)
 
 
 @pytest.mark.parametrize("size", [16, 2 * MIB, 40 * MIB], ids=["small", "pooled", "shared"])

@@ -1,94 +1,109 @@
-"""What the ranks of a simulated group ask of the coordinator: rendezvous, publish and fetch."""
+"""What the ranks of a simulated group ask of the coordinator: ports, and published versions."""
 
-from raymesh import RaymeshError, TransportError
-from raymesh._control.core import events
-from raymesh._messages import RendezvousArrival
+from raymesh import RaymeshError
+from raymesh._control.core import events, instructions
+from raymesh._messages import EnteredRendezvous, FindPorts
 from raymesh._publishing import requests
-from raymesh._publishing.requests import Release
-from raymesh.transport._messaging.protocol import Holding
+from raymesh._publishing.protocol import Holding
+from raymesh._values.documents import Document
 
 KEY = "weights"
+_LAYOUT = Document.of("layout")
+_PATIENCE = 3.0
 
 
 class Calls:
+    """Ranks that call together have met already, so only the first of them asks."""
+
     def __init__(self, world, processes):
-        self.world, self.processes = world, processes
+        self.world = world
+        self.processes = processes
         self.released = set()
+        self._last_number = 0
+        self._held = {}
+        """Maps each open read to its reader and to the snapshots that it was sent to."""
 
-    def rendezvous(self, group):
-        ranks, purpose, answers = group.ranks, f"rendezvous {next(self.world.numbers)}", []
-        wants_port = self.world.chance.random() < 0.7
+    def rendezvous(self, ranks):
+        def check(ports):
+            if not isinstance(ports, RaymeshError):
+                assert len(set(ports)) == len(ranks), "two ranks share a port"
+                for member, port in zip(ranks, ports, strict=True):
+                    place = member.slot.node_id, port
+                    assert place in self.processes.found_ports, "a port is from another node"
 
-        def leave():
-            for ticket in tickets:
-                self.world.tell(events.RendezvousLeft(ticket))
+        for member in ranks:
+            self.world.send(member.id, EnteredRendezvous())
+        self.world.ask(ranks[0].id, FindPorts([each.id for each in ranks]), check)
 
-        def check(values):
-            if isinstance(values, TransportError) and "agent" in str(values):
-                leave()  # One rank's own failure ends its group's call.
-            elif not isinstance(values, RaymeshError):
-                answers.append(values)
-                assert values == answers[0] and len(values) == len(ranks), "ranks disagree"
-                for member, (host, port) in zip(ranks, values, strict=True):
-                    assert host == member.address.host, "a rendezvous has the wrong order"
-                    holder = self.processes.ports.get(port)
-                    is_held = holder and holder.alive and not holder.node.was_disturbed
-                    assert not is_held or holder not in self.processes.agents.values(), "port held"
+    def publish(self, ranks):
+        parts = tuple(requests.Part(self._holding(each), "skeleton", 1, 8) for each in ranks)
+        layouts = (_LAYOUT,) * len(ranks)
+        owners = frozenset(range(len(ranks)))
+        announce = requests.Announce(KEY, parts, layouts, True, 8, owners, False)
+        self.world.ask(ranks[0].id, announce)
+        if len(ranks) > 1 and self.world.chance.random() < 0.3:  # The last rank's call has failed.
+            self.world.ask(ranks[-1].id, requests.Retract(KEY, parts[-1].holding.snapshot))
 
-        tickets = [f"{purpose}, {member.id}" for member in ranks]
-        for rank, (member, ticket) in enumerate(zip(ranks, tickets, strict=True)):
-            place, value = (group.generation, rank, len(ranks)), (member.address.host, None)
-            arrival = RendezvousArrival(member.id, ticket, purpose, *place, value, wants_port)
-            self.world.ask(arrival, check)
-        if self.world.chance.random() < 0.1:
-            self.world.tell(events.MemberReturned(ranks[-1].id, group.generation))
-        if self.world.chance.random() < 0.2:
-            self.world.after(self.world.latency(), leave)
+    def fetch(self, ranks):
+        """The fetch ends after a while, whether or not a version has come."""
+        world = self.world
+        read = next(world.numbers)
+        located = []
 
-    def publish(self, group):
-        layout, name = requests.Document("layout", b""), str(next(self.world.numbers))
-        summary = requests.Summary(8, frozenset(range(len(group.ranks))))
-        for rank, member in enumerate(group.ranks):
-            call = requests.Round(
-                group.id, group.generation, name, "publish", KEY, 0, rank, len(group.ranks)
-            )
-            part = requests.Part(self._holding(member), "skeleton", 1, 8)
-            announce = requests.Announce(KEY, call, part, summary, None)
-            self._in_turn(member, call, requests.Propose(KEY, call, layout), announce)
+        def end():
+            is_read = located and not isinstance(located[0], RaymeshError)
+            number = located[0][0].version.number if is_read else 0
+            world.send(ranks[0].id, requests.EndRead(KEY, read, number))
 
-    def fetch(self, member):
-        """Of the newest version, if there is one."""
-        call = requests.Round(member.id, 0, "", "fetch", KEY, next(self.world.numbers), 0, 1)
-        if next(self.world.state.directory.report(), None):
-            locate = requests.Locate(KEY, call, 0, member.address.host, 1, 0, frozenset())
-            self._in_turn(member, call, locate, requests.Leave(KEY, call, 1))
+        readers = tuple(each.id for each in ranks)
+        viewpoints = tuple(requests.Viewpoint(each.address.host, frozenset()) for each in ranks)
+        world.ask(
+            ranks[0].id, requests.Locate(KEY, read, readers, viewpoints, 1, 0), located.append
+        )
+        world.after(_PATIENCE * world.chance.random(), end)
 
-    def observe(self, _event, instructed):
+    def unpublish(self, client):
+        self.world.ask(client.id, requests.Unpublish(KEY))
+
+    def observe(self, event, instructed):
+        match event:
+            case events.Received(message=requests.EndRead(read=read)):
+                self._held.pop(read, None)
+            case events.Received(message=requests.Retract(snapshot=snapshot), ticket=ticket):
+                if instructions.Respond(ticket, None) in instructed:
+                    self.released.add(snapshot)
         for instruction in instructed:
             match getattr(instruction, "outcome", None) or getattr(instruction, "event", None):
-                case Release(snapshots=snapshots) | (int(), tuple() as snapshots):
-                    self.released.update(snapshots)
-                case requests.Located(version):
-                    for rank, part in enumerate(version.parts):
-                        is_there = part.holding.holder.id in self.world.state.members
-                        is_there &= part.holding.snapshot not in self.released
-                        assert is_there or rank in version.missing, "a reader is sent to nothing"
+                case requests.Release(snapshots=snapshots):
+                    self._release(snapshots)
+                case [requests.Listed(number), *_] as answers:
+                    assert number > self._last_number, "a version's number doesn't rise"
+                    self._last_number = number
+                    listed = {part.holding.snapshot for part in event.message.parts}
+                    assert self.released.isdisjoint(listed), "a retracted part is listed"
+                    self._release([name for each in answers for name in each.released])
+                case [requests.Located(version), *_]:
+                    self._hold(version, *self.world.unanswered[instruction.ticket][:2])
 
-    def _holding(self, member):
-        return Holding(
-            member.address, member.address.host, str(next(self.world.numbers)), None, "layout"
-        )
-
-    def _in_turn(self, member, call, request, *following):
-        def then(outcome):
-            if following and not isinstance(outcome, RaymeshError):
-                self._in_turn(member, call, *following)
-
-        self.world.ask(events.DirectoryRequest(member.id, request), then)
-
-    def on_post(self, member, event):
+    def on_post(self, client, event):
         if isinstance(event, requests.TakeOver):
-            holding = self._holding(member) if self.world.chance.random() < 0.8 else None
+            holding = self._holding(client) if self.world.chance.random() < 0.8 else None
             end = requests.EndTakeover(KEY, event.number, event.rank, holding)
-            asked = events.DirectoryRequest(member.id, end)
-            self.world.after(self.world.chance.random(), self.world.ask, asked, None, True)
+            self.world.after(self.world.chance.random(), self.world.ask, client.id, end)
+
+    def _hold(self, version, reader, locate):
+        parts = [part for rank, part in enumerate(version.parts) if rank not in version.missing]
+        for holding in [part.holding for part in parts]:
+            is_there = self.world.state.is_live(holding.holder.id)
+            assert is_there and holding.snapshot not in self.released, "a reader is sent to nothing"
+        self._held[locate.read] = reader, {part.holding.snapshot for part in parts}
+
+    def _release(self, snapshots):
+        self.released.update(snapshots)
+        for reader, held in self._held.values():
+            is_reading = self.world.state.is_live(reader)
+            assert not (is_reading and held.intersection(snapshots)), "a part goes while it is read"
+
+    def _holding(self, client):
+        snapshot = str(next(self.world.numbers))
+        return Holding(client.address, client.address.host, snapshot, None, _LAYOUT.digest)

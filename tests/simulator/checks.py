@@ -29,6 +29,9 @@ class Checks:
                 self._offer(instruction.event)
             elif kind is instructions.Record and instruction.action == "shrink":
                 self._shrink(instruction.subject, instruction.reason.split()[0])
+            elif kind is instructions.Record and instruction.action == "lose":
+                node = self.ray.nodes.get(instruction.subject)
+                assert node is None or node.was_disturbed, "a healthy node is given up"
             elif kind is instructions.PostToAll:
                 self._loss(instruction.event)
             elif kind is instructions.RemoveBlock and instruction.block in self._owners:
@@ -77,13 +80,10 @@ class Checks:
     def _loss(self, loss):
         self.changed_at = self.world.now
         for member, reason in loss.reasons.items():
-            group = self.members[member].group
             if "after the grace period" in reason:
+                group = self.members[member].group
                 waited = self.world.now - self._shrunk_at[group.id]
                 assert waited >= group.scale.grace - 1e-9, "members are taken without their grace"
-            elif "its node is gone" in reason:
-                node = self.ray.nodes[self.members[member].slot.node_id]
-                assert node.was_disturbed, "a healthy node is given up"
 
 
 def check_indexes(state):
@@ -107,7 +107,7 @@ def check_indexes(state):
 def check_settled(world, ray, groups):
     """Every group has what it is due, by Ray's real state, and has members in it."""
     state = world.state
-    waiting = [query for query, _ in world.unanswered.values()]
+    waiting = [question for _, question, _ in world.unanswered.values()]
     assert not waiting, f"nobody answers {waiting[0]}"
     assert state.leases.keys() == {group.id for group in groups}, "a lease outlives its group"
     for group in groups:
@@ -149,17 +149,20 @@ def _room_for(state, ray, lease):
     return sum(rooms.values())
 
 
-def check_nothing_left(world, ray, processes, drivers):
+def check_nothing_left(world, ray, processes):
     state = world.state
     assert world.has_exited, "the coordinator outlives its last driver"
     assert not ray.groups, "a placement group is leaked"
     assert not [each for node in ray.nodes.values() for each in node.processes], (
         "an actor is leaked"
     )
-    assert not (drivers.mailboxes or processes.agents), "a mailbox or an agent is leaked"
-    assert not world.unanswered, "a query is never answered"
-    records = state.leases, state.groups, state.blocks, state.members, state.participants
-    assert not any((*records, state.unconfirmed, state.removing, state.directory.meetings.open))
+    assert not (world.links or processes.agents), "a link or an agent is leaked"
+    assert not world.unanswered, "a question is never answered"
+    records = state.leases, state.groups, state.blocks, state.members, state.unconfirmed
+    records += state.removing, state.invitations, state.guests, state.queues._waiters
+    assert not any((*records, *state.queues.report())), "a record is leaked"
+    for key in state.directory._keys.values():
+        assert not (key.versions or key.reads or key.waiting or key.users), "a version is leaked"
     for node in state.nodes.values():
         assert not (node.members or node.blocks or node.port_waits), "a record is leaked"
         assert not any(round(amount, 6) for amount in node.reserved.values())

@@ -8,26 +8,22 @@ from simulator.processes import Process
 
 from raymesh import RaymeshError
 from raymesh import _messages as messages
+from raymesh._accelerators import Binding
 from raymesh._control.core import events, instructions
+from raymesh._group.roster import Roster
 from raymesh._scaling.scale import size_step
 from raymesh.transport._net.address import Address
 
 
 class Drivers:
-    """The coordinator's mailboxes, and who reads them."""
-
-    def __init__(self, world, ray, processes, on_members_post=None):
+    def __init__(self, world, ray, processes, on_clients_post=None):
         self.world, self.ray, self.processes = world, ray, processes
-        self.on_members_post = on_members_post
-        self.drivers, self.members, self.mailboxes = {}, {}, set()
+        self.on_clients_post = on_clients_post
+        """It is called with a member or a driver, and each post about a version or a queue."""
+        self.drivers, self.members = {}, {}
         world.handlers |= {
-            instructions.OpenMailbox: lambda each: self.mailboxes.add(each.recipient),
-            instructions.CloseMailbox: lambda each: self.mailboxes.remove(each.recipient),
-            instructions.Post: self._post,
-            instructions.PostToAll: self._post_to_all,
             instructions.WatchDriver: self._watch,
             instructions.CheckPort: self._check_port,
-            instructions.Record: lambda _: None,
         }
 
     def add(self):
@@ -37,14 +33,6 @@ class Drivers:
 
     def groups(self):
         return [g for each in self.drivers.values() if each.alive for g in each.groups.values()]
-
-    def _post(self, post):
-        if post.recipient in self.mailboxes:
-            (self.drivers.get(post.recipient) or self.members[post.recipient]).post(post.event)
-
-    def _post_to_all(self, post):
-        for driver in self.drivers.values():
-            driver.post(post.event)
 
     def _check_port(self, check):
         """A host that has vanished refuses nothing."""
@@ -61,22 +49,26 @@ class SimulatedDriver:
         self.models, self.world = models, models.world
         self.id = f"driver{next(self.world.numbers)}"
         self.groups, self.alive, self.attached = {}, True, False
-        self.paused_until = self._delivered_at = 0.0
+        self.paused_until = 0.0
+        self.address = Address(self.id, "head", 1)
+        self.world.listeners[self.id] = self._note
+        self.world.listeners_to_all[self.id] = None
         self._attach(is_first=True)
         self._renew()
+
+    @property
+    def is_running(self):
+        return self.alive
 
     def spawn(self, scale, safe_point_interval):
         group = SimulatedMembership(self, scale, safe_point_interval)
         self.groups[group.id] = group
         return group
 
-    def post(self, event):
-        self._delivered_at = max(self._delivered_at + 1e-9, self.world.now + self.world.latency())
-        self.world.after(self._delivered_at - self.world.now, self._note, event)
-
     def pause(self, seconds):
         self.paused_until = self.world.now + seconds
-        self._delivered_at = max(self._delivered_at, self.paused_until)
+        posted_until = self.world.posted_until
+        posted_until[self.id] = max(posted_until[self.id], self.paused_until)
 
     def die(self):
         self.alive = False
@@ -85,23 +77,26 @@ class SimulatedDriver:
             group.end()
 
     def close(self):
-        self.world.ask(events.Detach(self.id), lambda _: self.die(), repeatable=True)
+        self.world.ask(self.id, messages.Detach(), lambda _: self.die())
 
     def _attach(self, is_first):
         self.presence = Process(self.world)
         arrival = messages.DriverArrival(self.id, self.id, self.presence, is_first)
-        self.world.ask(arrival, self._on_attached)
+        ticket = self.world.ticket_for(self.id, arrival, self._on_attached)
+        self.world.tell(events.Attach(ticket, arrival))
 
     def _on_attached(self, accepted):
-        self.attached |= accepted
+        if accepted and not self.attached:
+            self.attached = True
+            self.world.ask(self.id, messages.DriverListening(self.address))
 
     def _renew(self):
         if self.alive:
-            if self.world.now >= self.paused_until:
-                if self.attached and self.id not in self.models.mailboxes:
-                    return self.die()  # Its long poll says that it was given up.
+            if self.attached and self.world.now >= self.paused_until:
+                if self.id not in self.world.links:
+                    return self.die()  # Its link says that it was given up.
                 safe_points = {key: group.safe_points for key, group in self.groups.items()}
-                self.world.tell(messages.Renewal(self.id, safe_points))
+                self.world.send(self.id, messages.Renewal(safe_points))
             self.world.after(messages.RENEW_INTERVAL, self._renew)
 
     def _note(self, event):
@@ -109,10 +104,13 @@ class SimulatedDriver:
             return
         if isinstance(event, messages.Loss):
             for key in event.reasons:
-                if (member := self.models.members[key]).group.driver is self:
+                member = self.models.members.get(key)
+                if member and member.group.driver is self:
                     member.lose(planned=event.planned)
         elif isinstance(event, messages.PresenceLost):
             self._attach(is_first=False)
+        elif not isinstance(event, messages.SlotOffer | messages.Refusal):
+            self.models.on_clients_post(self, event)
         elif group := self.groups.get(event.lease):
             if isinstance(event, messages.Refusal):
                 assert validate_label_selector(group.scale.labels), "a valid Scale is refused"
@@ -132,8 +130,8 @@ class SimulatedMembership:
         self.generation, self.ranks = None, []
         self.in_slots = {}
         self.is_open, self._is_moving, self._is_reconciling = True, False, False
-        request = messages.LeaseRequest(self.id, driver.id, self.id, scale)
-        self.world.ask(request, self._on_request, repeatable=True)
+        request = messages.LeaseRequest(self.id, self.id, scale)
+        self.world.ask(driver.id, request, self._on_request)
         self.world.after(1.0, self._safe_point)
 
     def on_offer(self, offer):
@@ -147,9 +145,8 @@ class SimulatedMembership:
             self._is_reconciling = True
             self.world.after(0.001 + 2e-5 * len(self.in_slots), self._reconcile)
 
-    def close(self, gets_lost=False):
-        if not gets_lost:
-            self.world.tell(events.LeaseCancelled(self.id), repeatable=True)
+    def close(self):
+        self.world.ask(self.driver.id, messages.CancelLease(self.id))
         self.driver.groups.pop(self.id, None)
         self.end()
 
@@ -204,7 +201,8 @@ class SimulatedMembership:
             leavers = [each.id for each in self.ranks if not (each.is_lost or each in staying)]
             if leavers and self.offer.draining:
                 self._is_moving = True
-                self.world.ask(events.HandOver(leavers), lambda _: self._advance(ranks), True)
+                hand_over = messages.HandOver(leavers)
+                self.world.ask(self.driver.id, hand_over, lambda _: self._advance(ranks))
             else:
                 self._advance(ranks)
 
@@ -223,9 +221,8 @@ class SimulatedMembership:
             member.is_admitted, member.address = True, member.address._replace(rank=rank)
         addresses = tuple(each.address for each in self.ranks)
         nodes = tuple(each.slot.node_id for each in self.ranks)
-        self.world.tell(
-            messages.Roster(self.id, self.generation, addresses, nodes), repeatable=True
-        )
+        roster = Roster(self.generation, addresses, (1,) * len(nodes), nodes)
+        self.world.ask(self.driver.id, messages.NewGeneration(self.id, roster))
 
 
 class SimulatedMember:
@@ -241,11 +238,14 @@ class SimulatedMember:
         self.address = Address(self.id, slot.node_id, 1, group.id)
         self.has_joined = self.is_ready = self.is_admitted = self.is_lost = False
         self.models.members[self.id] = self
+        self.world.listeners[self.id] = self._note
         self.process.watch(self.lose)
         self.world.after(self.world.latency(), self._place)
 
-    def post(self, event):
-        self.world.after(self.world.latency(), self.models.on_members_post, self, event)
+    @property
+    def is_running(self):
+        process = self.process
+        return process.alive and not process.stopped and process.node.condition == "running"
 
     def construct(self):
         self._later(self.world.chance.uniform(0.01, 0.5), self._be_ready)
@@ -254,9 +254,13 @@ class SimulatedMember:
         if not self.is_lost:
             self.is_lost = True
             del self.group.in_slots[self.slot.id]
-            self.world.tell(messages.Loss({self.id: "its driver said so"}, planned))
+            loss = messages.Loss({self.id: "its driver said so"}, planned)
+            self.world.ask(self.group.driver.id, loss)
             self.world.after(self.world.latency(), self.models.processes.kill, self.process)
             self.group.reconcile_soon()
+
+    def _note(self, event):
+        self.models.on_clients_post(self, event)
 
     def _place(self):
         """It runs wherever its bundle is by now, once that is free."""
@@ -277,10 +281,10 @@ class SimulatedMember:
     def _join(self):
         if self.process.alive:
             facts = messages.MemberFacts(
-                "mesh", self.address, self.slot.node_id, self.process.pid, None
+                "mesh", self.address, self.slot.node_id, self.process.pid, Binding()
             )
             arrival = messages.MemberArrival(self.group.id, self.slot.id, facts, self.process)
-            self.world.ask(arrival, self._on_joined, repeatable=True)
+            self.world.ask(self.id, arrival, self._on_joined)
 
     def _on_joined(self, outcome):
         if isinstance(outcome, RaymeshError):
@@ -294,4 +298,4 @@ class SimulatedMember:
     def _be_ready(self):
         if self.process.alive:
             self.is_ready = True
-            self.world.tell(events.MemberReady(self.id), repeatable=True)
+            self.world.send(self.id, messages.MemberReady())

@@ -3,20 +3,25 @@
 from simulator import checks
 from simulator.calls import Calls
 from simulator.drivers import Drivers
+from simulator.guests import Guests
 from simulator.processes import Processes
+from simulator.queues import Ledger, Queues
 from simulator.ray_model import RayModel
 from simulator.world import World
 
 from raymesh import Scale, TpuSlice
 from raymesh._control.core import events, instructions
 from raymesh._control.core.nodes import HEAD
+from raymesh._control.core.report import status_of
+from raymesh._messages import Renewal
+from raymesh._messages.guests import StillHere
 from raymesh._scaling.nodes import SLICE_NAME
 
 _SLICE = TpuSlice("v7x", "2x2x2")
 _LONGEST_GRACE = 4.0
 _QUIET_SECONDS = 7.0
 _HORIZON = 900.0
-_ROUTINE = (events.Pass, events.HeartbeatHeard, events.NodesRead)
+_ROUTINE = (events.Pass, events.HeartbeatHeard, events.NodesRead, Renewal, StillHere)
 _PERIODIC = (instructions.WakeAt, instructions.AskHeartbeat)
 
 
@@ -37,6 +42,10 @@ def run_history(seed):
     return len(history.log)
 
 
+def _is_routine(event):
+    return isinstance(event.message if type(event) is events.Received else event, _ROUTINE)
+
+
 class History:
     def __init__(self, seed):
         world = self.world = World(seed)
@@ -44,9 +53,14 @@ class History:
         self.ray = RayModel(world)
         self.processes = Processes(world, self.ray)
         self.calls = Calls(world, self.processes)
-        self.drivers = Drivers(world, self.ray, self.processes, self.calls.on_post)
+        self.queues = Queues(world)
+        self.guests = Guests(world, self.queues, self._on_post)
+        self.drivers = Drivers(world, self.ray, self.processes, self._on_post)
         self.checks = checks.Checks(world, self.ray, self.drivers.members)
-        world.observers += self._observe, self.checks.observe, self.calls.observe
+        judges = self.checks, self.calls, self.guests, Ledger(world)
+        world.observers += self._observe, *(each.observe for each in judges)
+        self._has_guests = seed % 2 == 1
+        """Every other history is mostly about guests, queues and versions."""
         self._has_tpus = self.chance.random() < 0.15
         self._per_chip = self.chance.choice((1, 2))
         self._calm_at = 0.0
@@ -60,17 +74,22 @@ class History:
         self.first_driver = self.drivers.add()
         world.run(0.1)
         world.lateness = chance.choice((0.0, 0.03, 0.2))
-        self.spawn()
+        self._act(self.spawn)
+        if self._has_guests:
+            self._act(self.invite)
+            world.run(2)
         actions, weights = zip(*self._actions().items(), strict=True)
         for action in chance.choices(actions, weights, k=chance.randint(5, 20)):
             world.run(chance.choice((0.002, 0.05, 1.0, 3.0)) * chance.random())
-            self.log.append((world.now, action.__name__, action()))
+            self._act(action)
         self._settle()
         checks.check_settled(world, self.ray, self.drivers.groups())
+        self.guests.check_settled()
+        self.queues.check_settled()
         for driver in self.drivers.drivers.values():
             driver.close() if chance.random() < 0.8 else driver.die()
         world.run(6)
-        checks.check_nothing_left(world, self.ray, self.processes, self.drivers)
+        checks.check_nothing_left(world, self.ray, self.processes)
 
     def lines(self):
         for time, event, instructed in self.log:
@@ -78,13 +97,22 @@ class History:
                 yield f"{time:8.3f} == {event} {instructed or ''}"
             elif shown := [each for each in instructed if not isinstance(each, _PERIODIC)]:
                 yield f"{time:8.3f} {event}" + "".join(f"\n{'':12}-> {each}" for each in shown)
-            elif not isinstance(event, _ROUTINE):
+            elif not _is_routine(event):
                 yield f"{time:8.3f} {event}"
+
+    def _act(self, action):
+        self.log.append((self.world.now, action.__name__, action()))
 
     def _observe(self, event, instructed):
         self.log.append((self.world.now, event, instructed))
         if type(event) is events.Pass and len(instructed) > 1:
             checks.check_indexes(self.world.state)
+        if self._has_guests and (len(instructed) > 1 or not _is_routine(event)):
+            status_of(self.world.state, self.world.now, 0, ())
+
+    def _on_post(self, client, event):
+        self.calls.on_post(client, event)
+        self.queues.on_post(client, event)
 
     def _settle(self):
         world = self.world
@@ -106,7 +134,7 @@ class History:
             world.run(since + _QUIET_SECONDS - world.now + 0.01)
 
     def _actions(self):
-        return {
+        on_the_cluster = {
             self.spawn: 7,
             self.close_group: 2,
             self.add_node: 3,
@@ -124,6 +152,21 @@ class History:
             self.publish: 2,
             self.fetch: 1,
         }
+        with_guests = {
+            self.spawn: 3,
+            self.disturb_driver: 3,
+            self.rendezvous: 6,
+            self.publish: 10,
+            self.fetch: 10,
+            self.unpublish: 2,
+            self.invite: 5,
+            self.join_again: 8,
+            self.join_alone: 4,
+            self.disturb_guest: 12,
+            self.use_queue: 20,
+            self.bequeath: 3,
+        }
+        return on_the_cluster | with_guests if self._has_guests else on_the_cluster
 
     def _disturb(self, seconds):
         self._calm_at = max(self._calm_at, self.world.now + seconds)
@@ -140,6 +183,16 @@ class History:
 
     def _running_group(self):
         return self._any([group for group in self.drivers.groups() if group.ranks])
+
+    def _ranks(self):
+        """Those of a group of members or guests, whose first rank can still ask."""
+        groups = [*self.drivers.groups(), *self.guests.groups.values()]
+        return self._any([each.ranks for each in groups if each.ranks and each.ranks[0].is_running])
+
+    def _clients(self):
+        members = [each for group in self.drivers.groups() for each in group.ranks]
+        guests = [each for each in self.guests.running() if each.is_admitted]
+        return [each for each in members if each.is_running] + guests
 
     # Each action returns what the log shows of it.
 
@@ -170,10 +223,8 @@ class History:
 
     def close_group(self):
         if group := self._any(self.drivers.groups()):
-            gets_lost = self.chance.random() < 0.1
-            group.close(gets_lost)
-            self._disturb(14 * gets_lost)
-            return group.id, gets_lost
+            group.close()
+            return group.id
 
     def add_node(self):
         chance = self.chance
@@ -260,14 +311,73 @@ class History:
 
     def rendezvous(self):
         if group := self._running_group():
-            self.calls.rendezvous(group)
+            self.calls.rendezvous(group.ranks)
             return group.id
 
     def publish(self):
-        if group := self._running_group():
-            self.calls.publish(group)
-            return group.id
+        if ranks := self._ranks():
+            self.calls.publish(ranks)
+            return ranks[0].id
 
     def fetch(self):
-        if group := self._running_group():
-            self.calls.fetch(self.chance.choice(group.ranks))
+        if ranks := self._ranks():
+            self.calls.fetch(self.chance.choice((ranks, ranks[:1])))
+            return ranks[0].id
+
+    def unpublish(self):
+        if client := self._any(self._clients()):
+            self.calls.unpublish(client)
+            return client.id
+
+    def invite(self):
+        """The name may be taken, by guests or by members."""
+        name = self._any(["guests", "visitors", *(g.id for g in self.drivers.groups()[:1])])
+        size = self.chance.randint(1, 3)
+        if driver := self._driver():
+            self.guests.invite(driver, name, size)
+            self._disturb(6)
+            return driver.id, name, size
+
+    def join_again(self):
+        if group := self._any([*self.guests.groups.values()]):
+            self.guests.join_all(group)
+            self._disturb(3)
+            return group.terms
+
+    def join_alone(self):
+        """The rank may be taken, or too high."""
+        if group := self._any([*self.guests.groups.values()]):
+            rank = self.chance.randint(0, group.terms.size)
+            self.guests.join(group, rank)
+            self._disturb(2)
+            return group.terms, rank
+
+    def disturb_guest(self):
+        fault = self.chance.choice(("leave", "leave", "kill", "kill", "vanish", "nap", "freeze"))
+        if guest := self._any(self.guests.running()):
+            if fault == "leave":
+                guest.leave()
+            elif fault in ("kill", "vanish"):
+                guest.end(is_noticed=fault == "kill")
+            else:
+                guest.freeze(3 if fault == "nap" else 14)
+            self._disturb(12 * (fault in ("vanish", "freeze")))
+            return guest.id, fault
+
+    def use_queue(self):
+        """A few calls in quick succession."""
+        chance = self.chance
+        queue = chance.choice(("jobs", "jobs", "results"))
+        clients = self._clients()
+        for _ in range(chance.randint(1, 6) if clients else 0):
+            call = chance.choice((self.queues.put, self.queues.take))
+            call(chance.choice(clients), queue)
+            if chance.random() < 0.25:
+                self.world.after(0.3 * chance.random(), self.queues.cancel_any)
+        return queue
+
+    def bequeath(self):
+        """As before a planned end."""
+        if client := self._any(self._clients()):
+            self.queues.bequeath(client, client.group.driver)
+            return client.id

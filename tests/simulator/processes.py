@@ -1,7 +1,11 @@
 """The actors on simulated nodes, as far as the coordinator has to do with them."""
 
+from raymesh import CapacityError
 from raymesh._control.core import events, instructions
 from raymesh._messages import Heartbeat
+
+_PORTS = 12
+"""So few that the agents of one rendezvous often find the same."""
 
 
 class Process:
@@ -31,14 +35,13 @@ class Processes:
     def __init__(self, world, ray):
         self.world, self.ray = world, ray
         self.agents = {}
-        self.ports = {}
-        """Those that agents hold, with the agent."""
+        self.found_ports = set()
+        """Each with the node on which it was free."""
         world.handlers |= {
             instructions.StartAgent: self._start_agent,
             instructions.StopAgent: self._stop_agent,
             instructions.AskHeartbeat: lambda ask: self._call(ask, ask.delay, self._beat),
-            instructions.ReservePort: lambda ask: self._call(ask, world.latency(), self._reserve),
-            instructions.ReleasePort: lambda ask: self._call(ask, world.latency(), self._release),
+            instructions.FindPort: lambda ask: self._call(ask, world.latency(), self._find_port),
             instructions.KillProcess: lambda ask: self._call(ask, 0, self._kill),
             instructions.WatchProcess: lambda _: None,
             instructions.WatchMember: self._watch_member,
@@ -81,14 +84,11 @@ class Processes:
         stopped = frozenset([each.pid for each in agent.node.processes if each.stopped])
         self.world.tell(events.HeartbeatHeard(ask.agent, Heartbeat(agent.pid, stopped)))
 
-    def _reserve(self, agent, ask):
-        self.ports[port := next(self.world.numbers)] = agent
-        self.world.tell(events.PortReserved(ask.agent, ask.ticket, port))
-
-    def _release(self, agent, ask):
-        if self.ports.get(ask.port) is agent:
-            del self.ports[ask.port]
-        self.world.tell(events.PortReleased(ask.agent, ask.ticket))
+    def _find_port(self, agent, ask):
+        chance = self.world.chance
+        port = CapacityError("no port") if chance.random() < 0.02 else chance.randrange(_PORTS)
+        self.found_ports.add((agent.node.id, port))
+        self.world.tell(events.PortFound(ask.agent, ask.request, port))
 
     def _kill(self, agent, ask):
         for process in [each for each in agent.node.processes if each.pid == ask.pid]:

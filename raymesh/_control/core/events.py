@@ -1,14 +1,11 @@
-"""What the core is told. Any event may come late, and a repeated call comes twice."""
+"""What the core is told. Any event may come late, but those of one link keep their order."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from raymesh import _messages as messages
-from raymesh._publishing.requests import Request
 from raymesh._scaling.nodes import NodeResources
 from raymesh.errors import RaymeshError
-from raymesh.transport._messaging.protocol import ToMatcher
-from raymesh.transport._net.address import Address
 
 
 class AgentId(NamedTuple):
@@ -20,55 +17,29 @@ class Pass(NamedTuple):
     """One turn of the scaling loop, at the time of the last `WakeAt` or at any other."""
 
 
-# From drivers and members
+# From drivers, members and guests
 
 
-class Detach(NamedTuple):
-    driver: str
-
-
-class HandOver(NamedTuple):
-    members: Sequence[str]
-
-
-class DirectoryRequest(NamedTuple):
-    member: str
-    request: Request[Any]
-
-
-Query = (
-    messages.DriverArrival
-    | messages.LeaseRequest
-    | messages.MemberArrival
-    | messages.RendezvousArrival
-    | Detach
-    | HandOver
-    | DirectoryRequest
-)
-
-
-class Queried(NamedTuple):
-    """Gets one `Respond`, from this step or a later one."""
+class Attach(NamedTuple):
+    """A driver's call through Ray. It gets one `Respond`, which says whether it is accepted."""
 
     ticket: int
-    query: Query
+    arrival: messages.DriverArrival
 
 
-class LeaseCancelled(NamedTuple):
-    lease: str
+class Received(NamedTuple):
+    """A message on a link. With a ticket, it gets one `Respond`, from this step or a later one."""
+
+    sender: str
+    message: Any
+    ticket: int | None = None
 
 
-class MemberReady(NamedTuple):
-    member: str
+class LinkBroken(NamedTuple):
+    """Its other end refuses a new connection, or has sent what can't be read."""
 
-
-class MemberReturned(NamedTuple):
-    member: str
-    generation: int
-
-
-class RendezvousLeft(NamedTuple):
-    ticket: str
+    sender: str
+    reason: str
 
 
 # From Ray
@@ -105,11 +76,6 @@ class BlockRemoved(NamedTuple):
     block: str
 
 
-class QueueRequest(NamedTuple):
-    sender: Address
-    message: ToMatcher
-
-
 class DriverMissing(NamedTuple):
     driver: str
     attachment: int
@@ -143,29 +109,17 @@ class AgentDied(NamedTuple):
     cause: str
 
 
-class PortReserved(NamedTuple):
+class PortFound(NamedTuple):
     agent: AgentId
-    ticket: str
+    request: int
     port: int | RaymeshError
-
-
-class PortReleased(NamedTuple):
-    agent: AgentId
-    ticket: str
 
 
 CoreEvent = (
     Pass
-    | Queried
-    | messages.Renewal
-    | messages.Roster
-    | messages.Loss
-    | messages.Traffic
-    | LeaseCancelled
-    | MemberReady
-    | MemberReturned
-    | RendezvousLeft
-    | QueueRequest
+    | Attach
+    | Received
+    | LinkBroken
     | NodesRead
     | BlockPlaced
     | BlockRefused
@@ -176,6 +130,5 @@ CoreEvent = (
     | HeartbeatHeard
     | AgentFailed
     | AgentDied
-    | PortReserved
-    | PortReleased
+    | PortFound
 )

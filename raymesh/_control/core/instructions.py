@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 from raymesh import _messages as messages
 from raymesh._control.core.events import AgentId
 from raymesh._scaling.demand import PlacementRequest
-from raymesh.transport._messaging.protocol import FromMatcher
 from raymesh.transport._net.address import Address
 
 
@@ -16,30 +15,29 @@ class Respond(NamedTuple):
     """A `RaymeshError` is raised."""
     after: Collection[str] = ()
     """The recipients that must first have taken what was posted to them."""
+    after_clean_up: bool = False
+    """Whether Ray must first have been told of every removal and kill so far."""
 
 
 class Post(NamedTuple):
     recipient: str
-    event: messages.Event
+    event: Any
 
 
 class PostToAll(NamedTuple):
-    event: messages.Event
+    event: Any
 
 
-class TellMember(NamedTuple):
-    """About its puts and takes, over its own socket."""
+class OpenLink(NamedTuple):
+    """The process belongs to the mesh from now on, and gets what is posted to all."""
 
-    member: Address
-    message: FromMatcher
-
-
-class OpenMailbox(NamedTuple):
     recipient: str
+    is_guest: bool = False
 
 
-class CloseMailbox(NamedTuple):
+class CloseLink(NamedTuple):
     recipient: str
+    reason: str
 
 
 class Record(NamedTuple):
@@ -141,43 +139,26 @@ class KillProcess(NamedTuple):
     pid: int
 
 
-class ReservePort(NamedTuple):
-    """`PortReserved`."""
+class FindPort(NamedTuple):
+    """`PortFound`."""
 
     agent: AgentId
-    ticket: str
-
-
-class ReleasePort(NamedTuple):
-    """`PortReleased`."""
-
-    agent: AgentId
-    ticket: str
-    port: int
+    request: int
 
 
 BlockInstruction = CreateBlock | LocateBlock | RemoveBlock
-AgentCall = WatchProcess | KillProcess | ReservePort | ReleasePort
+AgentCall = AskHeartbeat | WatchProcess | KillProcess | FindPort
 ActorInstruction = (
-    AgentCall
-    | AskHeartbeat
-    | StartAgent
-    | StopAgent
-    | WatchDriver
-    | WatchMember
-    | CheckPort
-    | KillMember
-    | Probe
+    AgentCall | StartAgent | StopAgent | WatchDriver | WatchMember | CheckPort | KillMember | Probe
 )
-MailInstruction = Post | PostToAll | OpenMailbox | CloseMailbox
+LinkInstruction = Post | PostToAll | OpenLink | CloseLink
 Instruction = (
     Respond
-    | TellMember
     | Record
     | WakeAt
     | ReadNodes
     | Exit
     | BlockInstruction
     | ActorInstruction
-    | MailInstruction
+    | LinkInstruction
 )

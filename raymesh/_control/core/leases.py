@@ -3,18 +3,18 @@
 from collections import Counter
 
 from raymesh import _messages as messages
-from raymesh._control.core import blocks, members, nodes, rendezvous
+from raymesh._control.core import blocks, guests, members, nodes
 from raymesh._control.core.events import DriverMissing
 from raymesh._control.core.instructions import (
-    CloseMailbox,
+    CloseLink,
     Exit,
-    OpenMailbox,
+    OpenLink,
     ReadNodes,
     WatchDriver,
 )
 from raymesh._control.core.state import CoordinatorState, DriverRecord, Lease
 from raymesh._scaling.scale import bundle_of
-from raymesh.errors import ConfigError, RaymeshError
+from raymesh.errors import ConfigError
 
 LEASE_SECONDS = 15.0
 FIRST_DRIVER_SECONDS = 10.0
@@ -27,13 +27,13 @@ _RECHECK_SECONDS = 0.5
 def attach(state: CoordinatorState, arrival: messages.DriverArrival) -> bool:
     """`False` if the last driver has just left, or if this one was given up meanwhile.
 
-    With a new mailbox, it would never hear that its leases are gone.
+    Attached anew, it would never hear that its leases are gone.
     """
     if state.closing or not (arrival.is_first or arrival.driver in state.drivers):
         return False
     if (driver := state.drivers.get(arrival.driver)) is None:
         driver = state.drivers[arrival.driver] = DriverRecord(arrival.driver, arrival.description)
-        state.emit(OpenMailbox(driver.id))
+        state.emit(OpenLink(driver.id))
     driver.attachment, driver.missing_since = next(state.numbers), None
     state.emit(WatchDriver(arrival, driver.attachment))
     return True
@@ -53,15 +53,16 @@ def check_driver(state: CoordinatorState, driver: DriverRecord) -> None:
     if has_members or state.now < driver.missing_since + _DRIVER_TIMEOUT:
         state.check_by(driver, state.now + _RECHECK_SECONDS)
     else:
-        remove_driver(state, driver.id, "its driver died")
+        remove_driver(state, driver, "its driver died")
 
 
-def remove_driver(state: CoordinatorState, key: str, reason: str) -> None:
-    if driver := state.drivers.pop(key, None):
-        for lease in list(driver.leases):
-            remove(state, lease, reason)
-        state.emit(CloseMailbox(key))
-        state.queues.on_lost(key)
+def remove_driver(state: CoordinatorState, driver: DriverRecord, reason: str) -> None:
+    del state.drivers[driver.id]
+    for lease in list(driver.leases):
+        remove(state, lease, reason)
+    guests.withdraw_invitations(state, driver, reason)
+    state.emit(CloseLink(driver.id, reason))
+    state.queues.on_lost(driver.id)
     close_if_unused(state)
 
 
@@ -72,13 +73,8 @@ def close_if_unused(state: CoordinatorState) -> None:
         state.emit(Exit())
 
 
-def request(state: CoordinatorState, asked: messages.LeaseRequest) -> None:
-    if (driver := state.drivers.get(asked.driver)) is None:
-        raise RaymeshError("this driver has left the mesh, or was given up as dead")
-    # Ray may repeat a call, or start it after the one that cancels it.
-    if asked.lease in state.leases or asked.lease in state.ended_leases:
-        return
-    if asked.group in state.groups:
+def request(state: CoordinatorState, driver: DriverRecord, asked: messages.LeaseRequest) -> None:
+    if asked.group in state.groups or asked.group in state.invitations:
         raise ConfigError(f"this mesh already has a group named {asked.group!r}")
     now, offer = state.now, messages.SlotOffer(asked.lease, (), None)
     adoption = max(asked.scale.grace, 2.0)
@@ -90,12 +86,9 @@ def request(state: CoordinatorState, asked: messages.LeaseRequest) -> None:
     state.emit(ReadNodes())
 
 
-def renew(state: CoordinatorState, renewal: messages.Renewal) -> None:
-    driver = state.drivers.get(renewal.driver)
-    for lease in list(driver.leases.values()) if driver else ():
+def renew(state: CoordinatorState, driver: DriverRecord, renewal: messages.Renewal) -> None:
+    for lease in driver.leases.values():
         if (safe_points := renewal.safe_points.get(lease.id)) is None:
-            if lease.expired:  # The call that cancelled it got lost.
-                remove(state, lease.id, "its driver no longer wants it")
             continue
         commit = renewal.commits.get(lease.id)
         lease.commit = commit and (commit[0], state.now - commit[1])
@@ -129,12 +122,10 @@ def refuse(state: CoordinatorState, lease: Lease, problem: str) -> None:
 
 
 def remove(state: CoordinatorState, key: str, reason: str) -> None:
-    state.ended_leases.add(key, reason)
     if (lease := state.leases.pop(key, None)) is None:
         return
     del state.groups[lease.group], lease.driver.leases[key]
     members.lose(state, lease.members.values(), reason, planned=True)
-    rendezvous.abort(state, lease, RaymeshError(f"group {lease.group!r} was closed"))
     state.directory.on_closed(lease.group, reason)
     blocks.release_all(state, lease)
     state.asked_for -= Counter(list(bundle_of(lease.scale)))

@@ -2,7 +2,7 @@
 
 import math
 
-from raymesh._control.core import blocks, members, rendezvous
+from raymesh._control.core import blocks, members, ports
 from raymesh._control.core.events import AgentId, HeartbeatHeard, NodesRead
 from raymesh._control.core.instructions import (
     AskHeartbeat,
@@ -114,7 +114,7 @@ def on_heartbeat(state: CoordinatorState, event: HeartbeatHeard) -> None:
     if node.agent_pid is None:
         node.agent_pid, node.unused_since = event.beat.pid, None
         _set_health(state, node, "alive")
-        rendezvous.on_agent_change(state, node)
+        ports.on_agent_change(state, node)
         check(state, node)
     for member in list(node.members.values()):
         if (pid := member.arrival.facts.pid) not in event.beat.stopped:
@@ -222,4 +222,4 @@ def _stop_agent(state: CoordinatorState, node: NodeRecord) -> None:
         node.agent = node.agent_pid = None
         node.restart_at = state.now + _RESTART_SECONDS
         state.check_by(node, node.restart_at)
-    rendezvous.on_agent_change(state, node)
+    ports.on_agent_change(state, node)

@@ -4,7 +4,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from raymesh._control.core.leases import LEASE_SECONDS
-from raymesh._control.core.state import CoordinatorState, Lease, MemberRecord, NodeRecord
+from raymesh._control.core.state import (
+    CoordinatorState,
+    GuestRecord,
+    Invitation,
+    Lease,
+    MemberRecord,
+    NodeRecord,
+)
 from raymesh._scaling.scale import bundle_of, max_size
 from raymesh._status import (
     CommitStatus,
@@ -18,25 +25,30 @@ from raymesh._status import (
     Status,
 )
 
+_Clients = dict[str, MemberRecord | GuestRecord]
+
 
 def status_of(
     state: CoordinatorState, now: float, pid: int, decisions: Sequence[DecisionStatus]
 ) -> Status:
-    members, leases = state.members, state.leases.values()
+    leases = state.leases.values()
+    clients: _Clients = {**state.members, **state.guests}
+    groups = [_group(each, now) for each in leases if each.members or each.lost_members]
+    groups += map(_guest_group, state.invitations.values())
     return Status(
         name=state.settings.mesh,
         coordinator_pid=pid,
         nodes=tuple(map(_node, state.nodes.values())),
-        groups=tuple(_group(each, now) for each in leases if each.members or each.lost_members),
+        groups=tuple(groups),
         leases=tuple(_lease(each, now) for each in leases),
         routes=tuple(
-            replace(route, source=members[sender].label, target=member.label)
-            for member in members.values()
-            for sender, route in member.routes.items()
-            if sender in members
+            replace(route, source=clients[sender].label, target=client.label)
+            for client in clients.values()
+            for sender, route in client.routes.items()
+            if sender in clients
         ),
         decisions=tuple(decisions),
-        published=tuple(_keys(state)),
+        published=tuple(_keys(state, clients)),
         queues=tuple(QueueStatus(*each) for each in state.queues.report()),
     )
 
@@ -78,9 +90,20 @@ def _member(member: MemberRecord) -> MemberStatus:
     return MemberStatus(rank, facts.node_id, facts.pid, facts.binding.ids, state)
 
 
-def _keys(state: CoordinatorState) -> Iterator[KeyStatus]:
-    members = state.members
+def _guest_group(invitation: Invitation) -> GroupStatus:
+    guests = [each for each in invitation.ranks if not each.has_left]
+    guests += [guest for _, guest in sorted(invitation.waiting.items())]
+    generation = max(invitation.generation, 0)
+    return GroupStatus(invitation.terms.group, generation, tuple(map(_guest, guests)), guests=True)
+
+
+def _guest(guest: GuestRecord) -> MemberStatus:
+    state = "lost" if guest.lost else "alive" if guest.ticket is None else "joining"
+    return MemberStatus(guest.address.rank, guest.address.host, guest.arrival.pid, (), state)
+
+
+def _keys(state: CoordinatorState, clients: _Clients) -> Iterator[KeyStatus]:
     for key, version, nbytes, holders, readers in state.directory.report():
-        lag = {members[each].label: version - read for each, read in readers.items()}
-        labels = tuple(members[each].label for each in holders if each in members)
+        lag = {clients[each].label: version - read for each, read in readers.items()}
+        labels = tuple(clients[each].label for each in holders if each in clients)
         yield KeyStatus(key, version, nbytes, labels, dict(sorted(lag.items())))

@@ -13,7 +13,8 @@ from typing import Any, Literal
 
 from raymesh import _messages as messages
 from raymesh._control.core.events import AgentId
-from raymesh._control.core.instructions import Instruction, Post, Record, Respond, TellMember
+from raymesh._control.core.instructions import Instruction, Post, Record, Respond
+from raymesh._messages.guests import GuestArrival, InvitationTerms
 from raymesh._publishing.directory import Directory
 from raymesh._queues.matcher import Matcher
 from raymesh._scaling.demand import PlacementRequest
@@ -21,7 +22,7 @@ from raymesh._scaling.nodes import NodeResources
 from raymesh._scaling.scale import Scale
 from raymesh._status import RouteStatus
 from raymesh.errors import RaymeshError
-from raymesh.transport._messaging.peer import Losses
+from raymesh.transport._messaging.peer import Losses, lost_error
 from raymesh.transport._net.address import Address
 
 SlotId = tuple[str, int, str]
@@ -57,14 +58,15 @@ class NodeRecord(Timed):
     heard_at: float | None = None
     """`None` until a node's first agent is up, which on a busy node takes long."""
     probing: bool = False
-    port_waits: dict[str, "Participant"] = field(default_factory=dict)
-    """By ticket, those that wait for the agent to reserve or release a port."""
+    port_waits: dict[int, tuple["PortSearch", int]] = field(default_factory=dict)
+    """Maps each request for a port that the agent owes to its search and its rank."""
 
 
 @dataclass(eq=False, slots=True)
 class DriverRecord(Timed):
     id: str
     description: str
+    address: Address | None = None
     attachment: int = 0
     missing_since: float | None = None
     leases: dict[str, "Lease"] = field(default_factory=dict)
@@ -135,11 +137,7 @@ class Lease(Timed):
     """Those of the current generation."""
     leaving: dict[str, None] = field(default_factory=dict)
     """The members that a drain has left without a slot."""
-    loss: RaymeshError | None = None
-    """The current generation's first."""
-    returned: tuple[int, Address] | None = None
-    """The latest generation in which a rank's part of a run has ended, and that rank."""
-    rendezvous: dict[tuple[int, str, str], "Gathering"] = field(default_factory=dict)
+    port_searches: dict["PortSearch", None] = field(default_factory=dict)
 
     started_at: float | None = None
     considered_at: float = 0.0
@@ -181,23 +179,47 @@ class MemberRecord:
 
 
 @dataclass(eq=False, slots=True)
-class Gathering:
-    """One rendezvous."""
+class PortSearch:
+    """The ports of one rendezvous."""
 
-    participants: dict[int, "Participant"] = field(default_factory=dict)
-    ready: int = 0
-    releasing: int = 0
-    """Once all are there, how many of their ports are still held."""
+    ticket: int
+    members: list[MemberRecord]
+    ports: dict[int, int] = field(default_factory=dict)
+    """By rank."""
+    taken: set[tuple[str, int]] = field(default_factory=set)
+    requests: list[tuple[NodeRecord, int]] = field(default_factory=list)
 
 
 @dataclass(eq=False, slots=True)
-class Participant:
-    ticket: int
-    arrival: messages.RendezvousArrival
-    member: MemberRecord
-    gathering: Gathering
-    value: Any
-    stage: Literal["reserving", "ready", "releasing", "ended"]
+class Invitation:
+    """A group of guests, through all of its generations."""
+
+    terms: InvitationTerms
+    driver: DriverRecord
+    generation: int = -1
+    ranks: list["GuestRecord"] = field(default_factory=list)
+    """The current generation, with those that are lost or have left."""
+    live: int = 0
+    """How many of those are still there."""
+    waiting: dict[int, "GuestRecord"] = field(default_factory=dict)
+    """By rank, those that have joined for the next generation."""
+
+
+@dataclass(eq=False, slots=True)
+class GuestRecord(Timed):
+    arrival: GuestArrival
+    address: Address
+    invitation: Invitation
+    ticket: int | None
+    """Of its arrival, until that is answered."""
+    heard_at: float
+    lost: str | None = None
+    has_left: bool = False
+    routes: dict[str, RouteStatus] = field(default_factory=dict)
+
+    @property
+    def label(self) -> str:
+        return f"{self.address.group}[{self.address.rank}]"
 
 
 class CoordinatorState:
@@ -216,10 +238,15 @@ class CoordinatorState:
         self.blocks: dict[str, Block] = {}
         self.members: dict[str, MemberRecord] = {}
         """The live ones."""
-        self.participants: dict[str, Participant] = {}
+        self.invitations: dict[str, Invitation] = {}
+        """By group."""
+        self.guests: dict[str, GuestRecord] = {}
+        """The live ones."""
+        self.departed: dict[str, str] = {}
+        """Why each guest has left that not everybody has been told of yet."""
         self.directory = Directory(self)
-        self.queues = Matcher(lambda *told: self.emit(TellMember(*told)))
-        self.losses, self.ended_leases, self.left_rendezvous = Losses(), Losses(), Losses()
+        self.queues = Matcher(self.post)
+        self.losses = Losses()
 
         self.nodes: dict[str, NodeRecord] = {}
         self.unhealthy: dict[str, None] = {}
@@ -250,11 +277,17 @@ class CoordinatorState:
     def record(self, subject: str, action: str, reason: str) -> None:
         self.instructions.append(Record(subject, action, reason))
 
-    def post(self, recipient: str, event: messages.Event) -> None:
+    def post(self, recipient: str, event: object) -> None:
         self.instructions.append(Post(recipient, event))
 
     def answer(self, ticket: int, outcome: Any, after: Collection[str] = ()) -> None:
         self.instructions.append(Respond(ticket, outcome, after))
+
+    def is_live(self, member: str) -> bool:
+        return member in self.members or member in self.guests
+
+    def loss_of(self, member: Address) -> RaymeshError:
+        return lost_error(member, self.losses.get(member.id, "it has left the mesh"))
 
     def staying(self, group: str) -> list[str]:
         if (lease := self.groups.get(group)) is None:

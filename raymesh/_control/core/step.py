@@ -4,11 +4,26 @@ import heapq
 import math
 from typing import assert_never
 
-from raymesh import _messages as messages
-from raymesh._control.core import blocks, events, leases, members, nodes, rendezvous, scaler
+from raymesh._control.core import (
+    blocks,
+    dispatch,
+    events,
+    guests,
+    leases,
+    members,
+    nodes,
+    ports,
+    scaler,
+)
 from raymesh._control.core.instructions import Instruction, WakeAt
-from raymesh._control.core.state import Block, CoordinatorState, DriverRecord, Lease, NodeRecord
-from raymesh.errors import RaymeshError
+from raymesh._control.core.state import (
+    Block,
+    CoordinatorState,
+    DriverRecord,
+    GuestRecord,
+    Lease,
+    NodeRecord,
+)
 
 _DIRECTORY_INTERVAL = 0.25
 
@@ -35,24 +50,14 @@ def _handle(state: CoordinatorState, event: events.CoreEvent) -> None:
     match event:
         case events.HeartbeatHeard():
             nodes.on_heartbeat(state, event)
-        case events.QueueRequest(sender, message):
-            if sender.id in state.members:
-                state.queues.handle(state.members[sender.id].address, message)
-            elif sender.id in state.drivers:  # It has the puts of members that have left.
-                state.queues.handle(sender, message)
-        case events.Queried(ticket, query):
-            try:
-                _answer(state, ticket, query)
-            except RaymeshError as error:
-                state.answer(ticket, error.with_traceback(None))
+        case events.Received():
+            dispatch.on_received(state, event)
         case events.Pass():
             _run_pass(state)
         case events.NodesRead():
             nodes.on_read(state, event)
             if state.shared and state.now >= leases.FIRST_DRIVER_SECONDS:
                 leases.close_if_unused(state)
-        case messages.Renewal():
-            leases.renew(state, event)
         case events.BlockPlaced():
             blocks.on_placed(state, event)
         case events.BlockRemoved(block):
@@ -60,23 +65,13 @@ def _handle(state: CoordinatorState, event: events.CoreEvent) -> None:
         case events.BlockRefused(block, problem):
             if block in state.blocks:
                 leases.refuse(state, state.blocks[block].lease, problem)
-        case events.MemberReady(member):
-            members.on_ready(state, member)
         case events.MemberEnded(member, reason):
             if member in state.members:
                 members.lose(state, [state.members[member]], reason)
-        case messages.Loss(reasons, planned):
-            for member in [each for each in reasons if each in state.members]:
-                members.lose(state, [state.members[member]], reasons[member], planned=planned)
-        case messages.Roster():
-            members.enter_generation(state, event)
-        case events.MemberReturned(member, generation):
-            members.on_returned(state, member, generation)
-        case messages.Traffic(member, routes):
-            if member in state.members:
-                state.members[member].routes = routes
-        case events.LeaseCancelled(lease):
-            leases.remove(state, lease, "its group was closed")
+        case events.LinkBroken(sender, reason):
+            dispatch.on_link_broken(state, sender, reason)
+        case events.Attach(ticket, arrival):
+            state.answer(ticket, leases.attach(state, arrival))
         case events.DriverMissing():
             leases.on_driver_missing(state, event)
         case events.AgentFailed(agent):
@@ -85,38 +80,10 @@ def _handle(state: CoordinatorState, event: events.CoreEvent) -> None:
             nodes.on_agent_died(state, agent, cause)
         case events.ProbeAnswered(node):
             nodes.on_probe_answered(state, node)
-        case events.PortReserved():
-            rendezvous.on_port_reserved(state, event)
-        case events.PortReleased():
-            rendezvous.on_port_released(state, event)
-        case events.RendezvousLeft(name):
-            rendezvous.withdraw(state, name)
+        case events.PortFound():
+            ports.on_found(state, event)
         case _:
             assert_never(event)
-
-
-def _answer(state: CoordinatorState, ticket: int, query: events.Query) -> None:
-    match query:
-        case events.DirectoryRequest(member, request):
-            members.live(state, member)
-            state.directory.handle(ticket, member, request)
-        case messages.MemberArrival():
-            members.join(state, query)
-            state.answer(ticket, None)
-        case messages.RendezvousArrival():
-            rendezvous.arrive(state, ticket, query, members.live(state, query.member))
-        case messages.LeaseRequest():
-            leases.request(state, query)
-            state.answer(ticket, None)
-        case events.HandOver(leavers):
-            state.directory.evacuate([each for each in leavers if each in state.members], ticket)
-        case messages.DriverArrival():
-            state.answer(ticket, leases.attach(state, query))
-        case events.Detach(driver):
-            leases.remove_driver(state, driver, "its mesh was closed")
-            state.answer(ticket, state.closing)
-        case _:
-            assert_never(query)
 
 
 def _run_pass(state: CoordinatorState) -> None:
@@ -136,6 +103,8 @@ def _run_pass(state: CoordinatorState) -> None:
                 blocks.check(state, record)
             case DriverRecord():
                 leases.check_driver(state, record)
+            case GuestRecord():
+                guests.check(state, record)
     if now >= max(state.rebalance_at, state.rested_at):
         scaler.rebalance(state)
     if now >= state.directory_at:

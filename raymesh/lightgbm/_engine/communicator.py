@@ -50,19 +50,19 @@ class RankCommunicator:
         return self.send_recv({0: value}, range(self.size) if self.rank == 0 else ())
 
     def broadcast(self, value: T) -> T:
-        outgoing = dict.fromkeys(range(self.size), value) if self.rank == 0 else {}
-        received: T = self.send_recv(outgoing, [0])[0]
+        """Gives every rank the value of rank 0."""
+        received: T = self.me.broadcast(value).result()
         return received
 
     def allgather(self, value: T) -> list[T]:
-        return self.broadcast(self.gather(value))
+        return self.me.all_gather(value).result()
 
     def sum(self, value: Array) -> Array:
-        """Every round waits for one, so a few ranks skip the way through rank 0."""
+        """Among many ranks, rank 0 adds the values up, so that each rank gets only the sum."""
         value = np.asarray(value, np.float64)  # A rank without rows may have counted in integers.
         if self.size > _FEW:
             return np.asarray(self.broadcast(np.sum(self.gather(value), axis=0)))
-        parts = self.all_to_all([value.tobytes()] * self.size)  # Bytes are the quickest to send.
+        parts = self.allgather(value.tobytes())  # Bytes are the quickest to send.
         return np.asarray(np.sum([np.frombuffer(each).reshape(value.shape) for each in parts], 0))
 
     def split_by_hash(self, hashes: Array) -> list[Array]:

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
-from raymesh._member.call import watch_other_ranks
+from raymesh._client.call import watch_other_ranks
 from raymesh.errors import ConfigError, RaymeshError, TransportError
 from raymesh.lightgbm._engine.c_api import free_network, init_network
 

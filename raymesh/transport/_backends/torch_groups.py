@@ -22,7 +22,7 @@ _PACK = 1024 * 1024
 _PACKED_BELOW = 128 * 1024
 
 
-def host_store(address: str, timeout: timedelta) -> Any:
+def open_store(address: str, timeout: timedelta) -> Any:
     """A `TCPStore` on a free port of one address."""
     import torch.distributed
 
@@ -53,7 +53,7 @@ class TorchBackend(Transport):
     async def _join(self, channel: "GroupChannel", wire: Wire, sending: bool) -> None:
         try:
             if sending:
-                store = await channel.run(host_store, self.host.address, TIMEOUT)
+                store = await channel.run(open_store, self.host.address, TIMEOUT)
                 await wire.send((self.host.address, store.port))
             else:
                 address, port = await wire.recv()

@@ -1,47 +1,37 @@
 """One process's end of every conversation. Its operations may be called from any thread."""
 
-import asyncio
 import contextlib
 from collections import deque
 from collections.abc import Callable, Hashable, Iterator
 from numbers import Integral
-from typing import Any, assert_never
+from typing import Any
 
 from raymesh import _fork
 from raymesh._event_loop import on_loop, running_loop
 from raymesh._future import FINISHED, Future, before_wait, chain, fail, watch
-from raymesh._tasks import TaskOwner
 from raymesh._values.packed import PackedValue
-from raymesh.errors import ConfigError, TransportError
+from raymesh.errors import ConfigError, RaymeshError, TransportError
 from raymesh.transport import _registry
 from raymesh.transport._messaging import protocol
 from raymesh.transport._messaging.inbox import Inbox
 from raymesh.transport._messaging.incoming import PendingRecv
 from raymesh.transport._messaging.negotiation import Route
-from raymesh.transport._messaging.outbox import Outbox, frozen_if_small
-from raymesh.transport._messaging.peer import Handlers, Losses, Peer
+from raymesh.transport._messaging.outbox import ChannelHandler, Outbox, frozen_if_small
+from raymesh.transport._messaging.peer import Message, Peer
 from raymesh.transport._messaging.puller import Puller
 from raymesh.transport._messaging.state import LocalState
+from raymesh.transport._messaging.switchboard import Switchboard
 from raymesh.transport._net.address import Address
-from raymesh.transport._net.handshake import Listener
 from raymesh.transport._net.stream import Stream
 
-TICK = 5.0
 
-
-class Endpoint:
-    """Create it on the loop that will run it. It fills in the port of `local.address`."""
+class Endpoint(Switchboard):
+    """A switchboard that also sends and receives values."""
 
     def __init__(self, local: LocalState) -> None:
-        self.local = local
-        self.loop = asyncio.get_running_loop()
-        self.tasks = TaskOwner(self.loop, local.log.task_failed)
-        self._listener = Listener(local.host.address, local.secret, self._admit, self.tasks)
-        local.address = local.address._replace(port=self._listener.port)
-        self._peers: dict[str, Peer] = {}
+        super().__init__(local)
         self._pullers: dict[Peer, list[Puller]] = {}
         """The first of each is for messages."""
-        self.dead = Losses()
         self._depth = _fork.depth
         self._generation = 0
         self._returned = False
@@ -49,8 +39,12 @@ class Endpoint:
         """The latest abandoned calls, which a new peer may still be running."""
         self._outbox = outbox = Outbox(local)
         self._inbox = Inbox(local, self._puller, outbox.is_sending_to)
-        self._handlers = Handlers(self._on_message, self._on_question, self._on_lost)
-        self._timer = self.loop.call_later(TICK, self._tick)
+        self._register()
+
+    def serve_on_channel(self, kind: type[Any], handler: ChannelHandler) -> None:
+        """For a service's message whose `channel` field names the channel for its answer."""
+        self._outbox.channel_handlers[kind] = handler
+        self.handle(kind, self._outbox.on_pull)
 
     def send(
         self,
@@ -131,7 +125,7 @@ class Endpoint:
     def abandon_call(self, call: str) -> None:
         """Call this on the loop when a group call has failed. Its messages reach no retry."""
         self._inbox.abandon_call(call)
-        for service in self.local.services:
+        for service in self.services:
             service.on_abandoned(call)
         if call not in self._abandoned:
             self._abandoned.append(call)
@@ -141,12 +135,6 @@ class Endpoint:
     def is_abandoned(self, call: str) -> bool:
         return self._inbox.is_abandoned(call)
 
-    def has_undelivered(self, *, in_group: bool) -> bool:
-        """Whether a message that has left would be lost with this process. Runs on any thread."""
-        group = self.local.address.group
-        peers = [each for each in list(self._peers.values()) if each.has_undelivered()]
-        return any(in_group or peer.address.group != group for peer in peers)
-
     def route(self, to: Address, device: str = "cpu") -> Future[Route]:
         _fork.refuse_in_child(self._depth)
 
@@ -154,24 +142,6 @@ class Endpoint:
             return await self.peer(to).ask(protocol.GetRoute(device))
 
         return self.tasks.launch(ask(), Future(f"a route to {to}", self.local.log))
-
-    def peer(self, address: Address, *, dial: bool = True) -> Peer:
-        peer = self._peers.get(address.id)
-        if peer is None:
-            peer = Peer(self.local, address, self._handlers)
-            if (reason := self.dead.get(address.id)) is not None:
-                peer.close(reason)
-            else:
-                self._peers[address.id] = peer
-                self._inbox.on_new_peer(peer)
-                for call in self._abandoned:
-                    self._tell_group(peer, protocol.CallAbandoned(call))
-                if self._returned:
-                    self._tell_group(peer, protocol.RankReturned(self._generation))
-        peer.address = address  # Its rank may have changed.
-        if dial and peer.writing is None:
-            peer.connect()  # Also for a recv: the socket is the first to tell of a death.
-        return peer
 
     @contextlib.contextmanager
     def spare_puller(self, peer: Peer) -> Iterator[Puller]:
@@ -187,20 +157,10 @@ class Endpoint:
         finally:
             puller.lent = False
 
-    def declare_dead(self, member_id: str, reason: str) -> None:
-        """Fail what waits on a member, and refuse it if it comes back."""
-        self.dead.add(member_id, reason)
-        if peer := self._peers.pop(member_id, None):
-            peer.close(reason)
-        for service in self.local.services:
-            service.on_lost(member_id, reason)
-
     def enter_generation(self, generation: int) -> None:
         self._generation, self._returned = generation, False
         self._outbox.enter_generation(generation, outdated_error(generation))
         self._inbox.enter_generation(generation, outdated_error(generation))
-        for service in self.local.services:
-            service.enter_generation(generation)
 
     def announce_return(self, generation: int) -> None:
         """This rank's part of a run has ended, so the others must not wait for it."""
@@ -215,19 +175,15 @@ class Endpoint:
 
         It works on copies, so that another loop may call it.
         """
-        for peer in list(self._peers.values()):
+        for peer in self.peers():
             routes = dict(pullers[0].routes) if (pullers := self._pullers.get(peer)) else {}
             route = routes.get(("cpu", None)) or next(iter(routes.values()), None)
             if route or peer.moved:
                 yield peer.address, route, sum(dict(peer.moved).values())
 
-    def close(self) -> None:
-        self._timer.cancel()
-        self._listener.close()
-        for peer in list(self._peers.values()):
-            peer.close("this endpoint was closed")
+    def close(self, error: RaymeshError | None = None) -> None:
+        super().close(error)
         self._inbox.close()
-        self.tasks.close(TransportError("this endpoint was closed"))
 
     def _begin_send(
         self,
@@ -258,7 +214,7 @@ class Endpoint:
         else:
             self._inbox.recv(self.peer(source), tag, recv)
 
-    def _tell_group(self, peer: Peer, message: protocol.Message) -> None:
+    def _tell_group(self, peer: Peer, message: Message) -> None:
         if peer.address.group == self.local.address.group:
             peer.post_when_connected(message)
 
@@ -282,116 +238,73 @@ class Endpoint:
             self._pullers[peer] = pullers
         return pullers[0]
 
-    async def _admit(self, stream: Stream) -> None:
-        hello: protocol.Hello = await stream.recv()
-        peer = self.peer(hello.caller, dial=False)
-        if hello.callee != self.local.address.id:
-            await stream.send("another member has its port now")
-        elif peer.closed:
-            await stream.send("it has given this member up as lost")
-        elif hello.channel is not None:
-            await self._outbox.serve(peer, stream, hello.channel)
-        else:
-            await stream.send(None)
-            if not peer.closed:
-                peer.adopt(stream)
-                return
-        stream.close()
+    def _register(self) -> None:
+        inbox = self._inbox
+        outbox = self._outbox
+        self.handle(protocol.Push, inbox.on_push)
+        self.handle(protocol.Offer, inbox.on_offer)
+        self.handle(protocol.Withdraw, inbox.on_withdraw)
+        self.handle(protocol.RankReturned, inbox.on_returned)
+        self.handle(protocol.CallAbandoned, lambda _, failed: inbox.abandon_call(failed.call))
+        self.handle(protocol.Pull, outbox.on_pull)
+        self.handle(protocol.Done, outbox.on_done)
+        self.handle(protocol.RingMapped, outbox.on_ring_mapped)
+        self.handle(protocol.CloseChannel, outbox.on_close_channel)
+        self.handle(protocol.Credit, self._on_credit)
+        self.handle(protocol.RingClosed, self._on_ring_closed)
+        self.handle(protocol.ChannelEnded, self._on_channel_ended)
+        self.handle(protocol.Sent, lambda peer, sent: self._puller(peer).on_sent(sent))
+        self.handle(protocol.DropTransport, lambda peer, drop: self._puller(peer).drop(*drop))
+        self.answer(protocol.GetRoute, lambda peer, asked: self._puller(peer).route(asked.device))
+        self.answer(protocol.WhenReady, lambda _, asked: outbox.until_ready(asked.offer))
+        self.answer(protocol.GetAbilities, lambda _, asked: self.local.abilities(asked.device))
 
-    def _on_message(self, peer: Peer, message: protocol.Message) -> None:
-        match message:  # The commonest first.
-            case protocol.Push():
-                self._inbox.on_push(peer, message)
-            case protocol.Offer():
-                self._inbox.on_offer(peer, message)
-            case protocol.Pull():
-                self._outbox.on_pull(message)
-            case protocol.Done():
-                self._outbox.on_done(message)
-            case protocol.Sent():
-                self._puller(peer).on_sent(message)
-            case protocol.Credit():
-                peer.credit.outstanding -= message.nbytes
-            case protocol.Withdraw():
-                self._inbox.on_withdraw(peer, message)
-            case protocol.RingMapped():
-                self._outbox.on_ring_mapped(peer)
-            case protocol.RingClosed():
-                peer.incoming_ring = None
-            case protocol.CloseChannel():
-                self._outbox.on_close_channel(message)
-            case protocol.ChannelEnded():
-                for puller in self._pullers.get(peer, ()):
-                    puller.on_channel_ended(message)
-            case protocol.DropTransport():
-                self._puller(peer).drop(message.name, message.reason)
-            case protocol.ReadChunks() | protocol.MapSegment():
-                self._outbox.on_pull(message)
-            case protocol.Unmap():
-                assert self.local.snapshots is not None
-                self.local.snapshots.on_unmap(peer, message)
-            case protocol.RankReturned():
-                self._inbox.on_returned(peer, message)
-                for service in self.local.services:
-                    service.on_returned()
-            case protocol.CallAbandoned():
-                self._inbox.abandon_call(message.call)
-            case protocol.MessageLost():
-                self._on_message_lost(peer, message.problem)
-            case _:
-                for service in self.local.services:
-                    service.on_message(peer, message)
+    def _on_credit(self, peer: Peer, credit: protocol.Credit) -> None:
+        peer.credit.outstanding -= credit.nbytes
 
-    async def _on_question(self, peer: Peer, question: protocol.AnyQuestion) -> object:
-        match question:
-            case protocol.Hold() | protocol.Gather():
-                assert self.local.snapshots is not None
-                return await self.local.snapshots.answer(question)
-            case protocol.GetRoute():
-                return await self._puller(peer).route(question.device)
-            case protocol.WhenReady():
-                await self._outbox.until_ready(question.offer)
-                return None
-            case protocol.GetAbilities():
-                return await self.local.abilities(question.device)
-            case protocol.Ping():
-                return None
-            case _:
-                assert_never(question)
+    def _on_ring_closed(self, peer: Peer, _closed: protocol.RingClosed) -> None:
+        peer.incoming_ring = None
+
+    def _on_channel_ended(self, peer: Peer, ended: protocol.ChannelEnded) -> None:
+        for puller in self._pullers.get(peer, ()):
+            puller.on_channel_ended(ended)
+
+    def _on_new_peer(self, peer: Peer) -> None:
+        self._inbox.on_new_peer(peer)
+        for call in self._abandoned:
+            self._tell_group(peer, protocol.CallAbandoned(call))
+        if self._returned:
+            self._tell_group(peer, protocol.RankReturned(self._generation))
+
+    async def _serve_channel(
+        self, peer: Peer, stream: Stream, request: protocol.ChannelRequest
+    ) -> None:
+        await self._outbox.serve(peer, stream, request)
 
     def _on_lost(self, peer: Peer) -> None:
         for puller in self._pullers.get(peer, ()):
             puller.on_lost()
         if peer.closed:
             self._pullers.pop(peer, None)
-        if self.local.snapshots is not None:
-            self.local.snapshots.on_lost(peer)
         self._outbox.on_lost(peer)
         self._inbox.on_lost(peer)
-        if peer.address.id in self._peers:  # Otherwise `declare_dead` tells them.
-            for service in self.local.services:
-                service.on_lost(peer.address.id, peer.lost or "")
+        super()._on_lost(peer)
 
     def _on_message_lost(self, peer: Peer, problem: str) -> None:
-        """Nobody knows which call the lost message was for, so none may wait for it."""
-        error = TransportError(problem)
-        self._outbox.fail(peer, error)
-        self._inbox.fail(peer, error)
-        peer.fail_questions(error)
+        self._outbox.fail(peer, TransportError(problem))
+        self._inbox.fail(peer, TransportError(problem))
+        super()._on_message_lost(peer, problem)
 
     def _tick(self) -> None:
-        self._timer = self.loop.call_later(TICK, self._tick)
+        super()._tick()
         self.local.pool.trim()
         self.local.freezer.trim()
-        if self.local.snapshots is not None:
-            self.local.snapshots.trim()
         self._inbox.sweep()
         for pullers in self._pullers.values():
             for puller in pullers:
                 puller.tick()
-        for peer in list(self._peers.values()):
+        for peer in self.peers():
             self._outbox.trim(peer)
-            peer.tick()
 
 
 def plain_tag(tag: object) -> int | str:

@@ -3,9 +3,9 @@
 import asyncio
 import itertools
 import os
-from collections.abc import Hashable
+from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from raymesh._event_loop import on_loop
 from raymesh._future import FINISHED, Future, fail, finish
@@ -29,12 +29,11 @@ from raymesh.transport._messaging.protocol import (
     CloseChannel,
     Done,
     HeadSizes,
-    MapSegment,
     Offer,
     Pull,
     Push,
-    ReadChunks,
     RingClosed,
+    RingMapped,
     Sent,
     Terms,
     Withdraw,
@@ -45,6 +44,9 @@ from raymesh.transport._net.stream import Stream
 from raymesh.transport._registry import only_if_named
 
 _MAX_HEAD = 1024 * 1024
+
+ChannelHandler = Callable[[Peer, Channel, Any], Awaitable[bool]]
+"""Answers a request on a channel, and returns whether the channel stays open."""
 
 
 def is_sent_from_a_copy(items: list[Item], device: str) -> bool:
@@ -73,7 +75,7 @@ class _Server(NamedTuple):
 
     peer: Peer
     task: "asyncio.Task[None]"
-    requests: "asyncio.Queue[Pull | ReadChunks | MapSegment]"
+    requests: "asyncio.Queue[Any]"
 
 
 class Outbox:
@@ -83,6 +85,7 @@ class Outbox:
         self._offers: dict[int, PendingOffer] = {}
         self._numbers = itertools.count()
         self._servers: dict[str, _Server] = {}
+        self.channel_handlers: dict[type, ChannelHandler] = {}
 
     def send(
         self,
@@ -176,13 +179,13 @@ class Outbox:
                 peer.outgoing_ring = None
                 peer.post_when_connected(RingClosed())
 
-    def on_ring_mapped(self, peer: Peer) -> None:
+    def on_ring_mapped(self, peer: Peer, _mapped: RingMapped) -> None:
         if peer.outgoing_ring is not None:
             peer.outgoing_ring.mapped = True
         else:
             peer.post(RingClosed())
 
-    def on_done(self, done: Done) -> None:
+    def on_done(self, _peer: Peer, done: Done) -> None:
         if offer := self._offers.pop(done.offer, None):
             offer.packed.buffers = ()  # While it is viewed, a `bytearray` can't be resized.
             if done.error is None:
@@ -190,11 +193,12 @@ class Outbox:
             else:
                 fail(offer.outcome, done.error)
 
-    def on_pull(self, pull: Pull | ReadChunks | MapSegment) -> None:
+    def on_pull(self, _peer: Peer, pull: Any) -> None:
+        """Takes a `Pull`, or a request of a kind in `channel_handlers`."""
         if server := self._servers.get(pull.channel):
             server.requests.put_nowait(pull)
 
-    def on_close_channel(self, close: CloseChannel) -> None:
+    def on_close_channel(self, _peer: Peer, close: CloseChannel) -> None:
         if server := self._servers.get(close.channel):
             server.task.cancel()
 
@@ -211,8 +215,7 @@ class Outbox:
             while True:
                 pull = await server.requests.get()
                 if not isinstance(pull, Pull):
-                    assert self._local.snapshots is not None
-                    if not await self._local.snapshots.serve(peer, channel, pull):
+                    if not await self.channel_handlers[type(pull)](peer, channel, pull):
                         return
                 elif pull.part == RING:
                     peer.outgoing_ring = _share_ring(channel, request.transport)

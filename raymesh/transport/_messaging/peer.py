@@ -6,28 +6,23 @@ them. A new connection starts with those, and the reader skips the ones that it 
 
 import asyncio
 import itertools
-import pickle
 import traceback
 from collections import Counter, deque
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable, Coroutine
 from typing import Any, NamedTuple, TypeVar
 
-from raymesh._future import FINISHED, Future, fail, finish, ignore_failure
+from raymesh._future import FINISHED, Future, fail, failure_in, finish, ignore_failure
 from raymesh._tasks import TaskOwner
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._messaging.flow_control import CreditBalance
 from raymesh.transport._messaging.protocol import (
-    CODES,
-    TYPES,
     Acknowledge,
     Answer,
-    AnyQuestion,
     Ask,
     ChannelRequest,
+    Dismissal,
     Hello,
-    Message,
     MessageLost,
-    PeerMessage,
     Push,
     Question,
 )
@@ -35,12 +30,14 @@ from raymesh.transport._messaging.push_ring import MappedMemory, PushRing
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.address import Address
 from raymesh.transport._net.control_socket import ControlSocket
-from raymesh.transport._net.frames import frame
+from raymesh.transport._net.frames import MAX_CONTROL_FRAME, frame
 from raymesh.transport._net.handshake import dial
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.tcp_state import SILENCE_SECONDS, limit_retransmission
 
 T = TypeVar("T")
+
+Message = tuple[Any, ...]
 
 _ACKNOWLEDGE_AT = 256 * 1024
 _FRAME_OVERHEAD = 128
@@ -49,7 +46,8 @@ _FRAME_OVERHEAD = 128
 def lost_error(address: Address, reason: str) -> MemberLostError:
     return MemberLostError(
         f"{address} at {address.host} is lost: {reason}. "
-        "mesh.run replaces lost members itself, and a spawned group does at refresh().",
+        "mesh.run replaces lost members itself, a spawned group does at refresh(), and guests "
+        "join again.",
         address.group,
         address.rank,
     )
@@ -62,17 +60,6 @@ def returned_error(address: Address, action: str) -> ConfigError:
     )
 
 
-def error_for_others(operation: str, rank: int, error: BaseException) -> RaymeshError:
-    """For a call that ranks make together. Of a plain class, which any process can unpickle."""
-    if isinstance(error, MemberLostError):
-        return MemberLostError(str(error), error.group, error.rank)
-    text = str(error.args[0]) if isinstance(error, RaymeshError) else f"it raised {error!r}"
-    if isinstance(error, asyncio.CancelledError):
-        text = "it was cancelled"
-    kind = next((k for k in (ConfigError, TransportError) if isinstance(error, k)), RaymeshError)
-    return kind(f"the {operation} of rank {rank} failed: {text}")
-
-
 class Losses(dict[str, str]):
     """Why each of the most recently lost members was lost, by id."""
 
@@ -83,9 +70,15 @@ class Losses(dict[str, str]):
 
 
 class Handlers(NamedTuple):
-    on_message: Callable[["Peer", Message], None]
-    on_question: Callable[["Peer", AnyQuestion], Awaitable[object]]
+    messages: dict[str, tuple[Any, Callable[["Peer", Any], object]]]
+    """Maps the name of each kind of message to its class and its handler."""
+    questions: dict[type, Callable[["Peer", Any], object]]
     on_lost: Callable[["Peer"], None]
+    on_message_lost: Callable[["Peer", str], None]
+
+
+class Dismissed(ConnectionRefusedError):
+    """The other end lives, and has given this process up as lost."""
 
 
 class Peer:
@@ -102,6 +95,7 @@ class Peer:
         self.outgoing_ring: PushRing | None = None
         self.incoming_ring: MappedMemory | None = None
         self.moved: Counter[str] = Counter()
+        self.loads = local.loads
         self._local = local
         self._handlers = handlers
         self.reason = ""
@@ -114,7 +108,7 @@ class Peer:
         self._carrier: ControlSocket | None = None
         """The link that has been given every unacknowledged message."""
         self._is_redialling = False
-        self._backlog: list[tuple[Message | PeerMessage, Future[None]]] = []
+        self._backlog: list[tuple[Message, Future[None]]] = []
         self._unacknowledged: deque[bytes] = deque()
         self._acknowledged = 0
         self._unflushed: set[Future[None]] = set()
@@ -129,10 +123,10 @@ class Peer:
         if self.writing is None and self._dialling is None and self.lost is None:
             self._dialling = self.tasks.start(self._dial_link())
 
-    def post(self, message: Message | PeerMessage) -> Future[None]:
+    def post(self, message: Message) -> Future[None]:
         """Finishes once the message is on its way. Cancelling drops a `Push` that isn't."""
         if self.writing is not None:
-            data = frame((self.received, CODES[type(message)], message[:]))
+            data = frame((self.received, type(message).__name__, message[:]), MAX_CONTROL_FRAME)
             self._to_acknowledge = 0
             self._unacknowledged.append(data)
             flushed = self.writing.send(data)
@@ -169,7 +163,10 @@ class Peer:
         try:
             limit_retransmission(stream.connection, SILENCE_SECONDS)
             await stream.send(Hello(self._local.address, self.address.id, channel))
-            if refusal := await stream.recv():
+            refusal = await stream.recv(self.loads)
+            if isinstance(refusal, Dismissal):
+                raise Dismissed(refusal.reason)
+            if refusal:
                 raise ConnectionRefusedError(refusal)
             limit_retransmission(stream.connection, 0)
         except BaseException:
@@ -226,7 +223,7 @@ class Peer:
         self.moved[transport] += nbytes
         self._local.received[transport] += nbytes
 
-    def error(self) -> MemberLostError:
+    def error(self) -> RaymeshError:
         return lost_error(self.address, self.reason)
 
     def fail_questions(self, error: RaymeshError) -> None:
@@ -275,7 +272,7 @@ class Peer:
                 await asyncio.sleep(self._local.explanation_seconds)  # The news cancels this task.
             self._dialling = None
             if self.writing is None:
-                self.lose(f"it can't be reached ({str(error) or 'no answer'})")
+                self.lose(f"it can't be reached ({describe_failed_dial(error)})")
         else:
             self._dialling = None
             self.adopt(stream)
@@ -291,25 +288,27 @@ class Peer:
         self.connect()
 
     def _on_frame(self, link: ControlSocket, body: bytes) -> None:
-        if link.position is None:
-            link.position = pickle.loads(body)
-            return
-        link.position += 1
-        self._reading = link
-        if link.position <= self.received:
-            return
-        self.received += 1
-        self._to_acknowledge += len(body) + _FRAME_OVERHEAD
         try:
-            acknowledged, code, fields = pickle.loads(body)
+            if link.position is None:
+                link.position = int(self.loads(body))
+                return
+            link.position += 1
+            self._reading = link
+            if link.position <= self.received:
+                return
+            self.received += 1
+            self._to_acknowledge += len(body) + _FRAME_OVERHEAD
+            acknowledged, name, fields = self.loads(body)
             while self._acknowledged < acknowledged:
-                self._acknowledged += 1
                 self._unacknowledged.popleft()
-            message = tuple.__new__(TYPES[code], fields)
-            if isinstance(message, PeerMessage):
-                self._on_own_message(message)
-            else:
-                self._handlers.on_message(self, message)
+                self._acknowledged += 1
+            if name == "Answer":
+                self._on_answer(*fields)
+            elif name == "Ask":
+                self._on_ask(*fields)
+            elif name != "Acknowledge":
+                kind, handler = self._handlers.messages[name]
+                handler(self, tuple.__new__(kind, fields))
         except Exception as error:
             self._on_error(error)
         if self._to_acknowledge >= _ACKNOWLEDGE_AT:
@@ -319,25 +318,44 @@ class Peer:
         trace = "".join(traceback.format_exception(error))
         self._local.log.warning("a message was lost", peer=str(self.address), traceback=trace)
         lost = MessageLost(f"{self._local.address} lost a message from {self.address}: {error!r}")
-        self._handlers.on_message(self, lost)
+        self._handlers.on_message_lost(self, lost.problem)
         self.post(lost)
 
-    def _on_own_message(self, message: PeerMessage) -> None:
-        if isinstance(message, Ask):
-            self.tasks.start(self._answer(message))
-        elif isinstance(message, Answer) and (answer := self._questions.get(message.number)):
-            if message.error is None:
-                finish(answer, message.result)
-            else:
-                fail(answer, message.error)
+    def _on_answer(self, number: int, result: object, error: RaymeshError | None) -> None:
+        if (answer := self._questions.get(number)) is None:
+            return
+        if error is None:
+            finish(answer, result)
+        else:
+            fail(answer, error)
 
-    async def _answer(self, ask: Ask) -> None:
-        try:
-            result = await self._handlers.on_question(self, ask.question)
-            self.post(Answer(ask.number, result, None))
-        except Exception as error:
-            known = error if isinstance(error, RaymeshError) else TransportError(repr(error))
-            self.post(Answer(ask.number, None, known))
+    def _on_ask(self, number: int, question: object) -> None:
+        handlers = self._handlers.questions
+        handler = handlers.get(type(question)) or handlers[Question]
+        outcome = handler(self, question)
+        if not isinstance(outcome, Coroutine):
+            self.post(Answer(number, outcome, None))
+            return
+        if not isinstance(outcome, Future):
+            outcome = self.tasks.launch(outcome)
+        ignore_failure(outcome).add_done_callback(lambda ended: self._reply(number, ended))
+
+    def _reply(self, number: int, outcome: Future[Any]) -> None:
+        error = failure_in(outcome)
+        if error is None:
+            try:
+                self.post(Answer(number, outcome.result(), None))
+                return
+            except Exception as unsent:
+                error = unsent
+        known = error if isinstance(error, RaymeshError) else TransportError(repr(error))
+        self.post(Answer(number, None, known))
+
+
+def describe_failed_dial(error: Exception) -> str:
+    if isinstance(error, Dismissed):
+        return "it has given this process up as lost"
+    return str(error) or "no answer"
 
 
 def _unwatched() -> Future[None]:

@@ -1,15 +1,14 @@
-"""Every message between two endpoints, with who sends it and what answers it.
+"""The messages by which two endpoints pass a value, with who sends each and what answers it.
 
-The *sender* has a value and the *receiver* wants it; for a published value they are the *holder*
-and the *reader*. Each endpoint plays all of these parts. `Endpoint._on_message` and `_on_question`
-say where each message is handled, and mypy checks that they leave none out.
+The *sender* has the value and the *receiver* wants it. A service defines its own messages, and
+registers them with `Switchboard.handle`. A message is a named tuple that travels as its class's
+name and its fields, since pickling a class costs microseconds.
 """
 
 from collections.abc import Hashable
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar, get_args
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from raymesh._memory.strided import View
 from raymesh._values.packed import Head
 from raymesh.errors import RaymeshError
 from raymesh.transport._messaging.frozen import SharedPlace
@@ -34,13 +33,19 @@ class ChannelRequest(NamedTuple):
 
 
 class Hello(NamedTuple):
-    """Dialler to listener, after the handshake. Answered by `None`, or a reason for refusing."""
+    """Dialler to listener, after the handshake. Answered by `None`, or by why it is refused."""
 
     caller: Address
     callee: str
     """The id that the caller expects here, since another member may have taken over the port."""
     channel: ChannelRequest | None
     """From a receiver that opens a channel. Without it, this is the pair's control socket."""
+
+
+class Dismissal(NamedTuple):
+    """Refuses a `Hello` from a process that the listener has given up as lost."""
+
+    reason: str
 
 
 # A small value is pushed.
@@ -166,239 +171,6 @@ class DropTransport(NamedTuple):
     reason: str
 
 
-# A published value is read from a snapshot.
-
-
-class Holding(NamedTuple):
-    """A snapshot, and where it is."""
-
-    holder: Address
-    host: str
-    snapshot: str
-    segment: str | None
-    """Names its memory, if that is shared."""
-    layout: str
-    """The digest of its layout."""
-
-
-class ReadChunks(NamedTuple):
-    """Reader to holder. Answered on the channel, by the frames of `_publishing/streams.py`."""
-
-    channel: str
-    key: str
-    snapshot: str
-    selection: str
-    start: int
-    stop: int
-    """Of the selection's chunks."""
-    base: int
-    """The version from which it can take deltas, or 0."""
-    link_rate: float
-    trial: bool
-    """Whether to refuse, and not to wait, if the holder lacks any of them."""
-    document: bytes
-    """The selection's, where the directory doesn't have it."""
-
-
-class MapSegment(NamedTuple):
-    """Reader to holder. Answered on the channel by a descriptor, or by `ChannelEnded`."""
-
-    channel: str
-    segment: str
-
-
-class Unmap(NamedTuple):
-    """Holder to reader: this segment of shared memory is no longer used. No answer."""
-
-    segment: str
-
-
-# A queue's value is claimed from its producer, and then travels as a message.
-
-
-class Enqueue(NamedTuple):
-    """Member to coordinator: a put or a take waits. A take is answered in time by `Matched`."""
-
-    queue: str
-    number: int
-    is_put: bool
-    order: int = 0
-    """For a value that goes back: the place that its `Matched` gave."""
-    is_polling: bool = False
-    """Whether the take may keep its place and its value when it is cancelled, until `Contested`."""
-
-
-class Dequeue(NamedTuple):
-    """Member to coordinator: it has ended. Not for a put that was taken. No answer."""
-
-    number: int
-    consumed: bool
-    """Whether the put that this take was matched with has ended too."""
-
-
-class Rematch(NamedTuple):
-    """Taker to coordinator: the take didn't get this put's value. Answered by `Matched`."""
-
-    number: int
-    producer: str
-    put: int
-    has_ended: bool
-    """Whether the producer has said that the put is over. Otherwise it goes back in line."""
-
-
-class Avoid(NamedTuple):
-    """Taker to coordinator: the take can't reach these producers, and no others. No answer."""
-
-    number: int
-    producers: frozenset[str]
-
-
-class Inherit(NamedTuple):
-    """Heir to coordinator: its put takes the place of a leaving member's. No answer."""
-
-    queue: str
-    number: int
-    producer: str
-    put: int
-
-
-class Matched(NamedTuple):
-    """Coordinator to taker. Answered by `Dequeue` or `Rematch`."""
-
-    queue: str
-    take: int
-    producer: Address
-    put: int
-    order: int
-
-
-class Contested(NamedTuple):
-    """Coordinator to a polling taker: another take waits for this take's value. No answer."""
-
-    take: int
-
-
-class PutClaim(NamedTuple):
-    """Taker to producer. Answered by the value, with this as its tag, or by `ClaimClosed`."""
-
-    put: int
-    number: int
-    """No two claims of a taker have the same."""
-
-
-class Receipt(NamedTuple):
-    """Taker to producer: how its claim has ended. No answer."""
-
-    claim: PutClaim
-    is_taken: bool
-    error: RaymeshError | None
-    """If the value can't be taken at all."""
-
-
-class ClaimClosed(NamedTuple):
-    """Producer to taker: this claim won't get the value. No answer."""
-
-    claim: PutClaim
-    has_ended: bool
-    """Whether the put is over."""
-
-
-class Bequest(NamedTuple):
-    """Leaving producer to heir, ahead of the value, which has this as its tag.
-
-    Answered by `Inherited`.
-    """
-
-    queue: str
-    put: int
-    producer: str
-
-
-class Inherited(NamedTuple):
-    """Heir to leaving producer: the coordinator knows of the heir's put. No answer."""
-
-    put: int
-    error: RaymeshError | None
-
-
-ToMatcher = Enqueue | Dequeue | Rematch | Avoid | Inherit
-FromMatcher = Matched | Contested
-
-
-# A collective is agreed through rank 0.
-
-CollectiveId = tuple[int, str, int]
-"""The generation, the `group.call` or run, and how many the ranks have called in that before."""
-
-
-class Carried(NamedTuple):
-    """A small value, which travels through rank 0."""
-
-    head: Head
-    data: bytes
-
-
-class Direct(NamedTuple):
-    """Stands for a value that is sent to each rank, with the collective's id as its tag."""
-
-
-class Relayed(NamedTuple):
-    """Stands for a value that is published."""
-
-    key: str
-
-
-ValuePart = Carried | Direct | Relayed
-
-
-class Arrive(NamedTuple):
-    """A rank to rank 0. Answered by a `Verdict`, once all have arrived or one has failed."""
-
-    id: CollectiveId
-    rank: int
-    size: int
-    call: str
-    part: ValuePart | None
-    error: RaymeshError | None
-
-
-class Verdict(NamedTuple):
-    """Rank 0 to each rank. Answered by `Finished`, unless all parts are `Carried`."""
-
-    id: CollectiveId
-    parts: dict[int, ValuePart]
-    error: RaymeshError | None
-
-
-class Finished(NamedTuple):
-    """A rank to rank 0: it has sent and got its values. Answered by a last `Verdict`."""
-
-    id: CollectiveId
-
-
-class Abandon(NamedTuple):
-    """A rank that has arrived to rank 0. Unless it has ended, all get this error as `Verdict`."""
-
-    id: CollectiveId
-    error: RaymeshError
-
-
-ServiceMessage = (
-    ToMatcher
-    | FromMatcher
-    | PutClaim
-    | Receipt
-    | ClaimClosed
-    | Bequest
-    | Inherited
-    | Arrive
-    | Verdict
-    | Finished
-    | Abandon
-)
-"""Those that an endpoint passes on to its `Service`s."""
-
-
 # Either end to the other.
 
 
@@ -424,32 +196,6 @@ class Question(Generic[T]):
     """Travels in an `Ask`, and is answered by a `T`."""
 
 
-class Unavailable(NamedTuple):
-    """Why a keeper has no copy. Without a reason, the reader's facts were out of date."""
-
-    unreachable: frozenset[str] = frozenset()
-    incomplete: bool = False
-    """Whether nobody holds some region any more."""
-
-
-@dataclass(frozen=True)
-class Hold(Question[Holding | Unavailable]):
-    """Reader to a share's keeper on its host: copy this version. Answered once it has."""
-
-    key: str
-    number: int
-    share: str
-    unreachable: frozenset[str]
-
-
-@dataclass(frozen=True)
-class Gather(Question[bytes | None]):
-    """Reader to a holder on its host, for what it can't map. `None` if the snapshot is gone."""
-
-    snapshot: str
-    views: tuple[View, ...]
-
-
 @dataclass(frozen=True)
 class GetRoute(Question[Route]):
     """Sender to receiver, which chooses the route and proves it."""
@@ -471,11 +217,9 @@ class GetAbilities(Question[Abilities]):
     device: str
 
 
+@dataclass(frozen=True)
 class Ping(Question[None]):
-    """Receiver to sender: tells a failing transport from a busy or dead peer."""
-
-
-AnyQuestion = Hold | Gather | GetRoute | WhenReady | GetAbilities | Ping
+    """Its answer shows that the other end lives, and has handled every earlier message."""
 
 
 class Ask(NamedTuple):
@@ -495,32 +239,3 @@ class Answer(NamedTuple):
 
 class Acknowledge(NamedTuple):
     """Says only what every frame does: how many messages have arrived. No answer."""
-
-
-Message = (
-    Push
-    | Credit
-    | RingMapped
-    | RingClosed
-    | Offer
-    | Pull
-    | Sent
-    | Done
-    | Withdraw
-    | CloseChannel
-    | ChannelEnded
-    | DropTransport
-    | ReadChunks
-    | MapSegment
-    | Unmap
-    | RankReturned
-    | CallAbandoned
-    | MessageLost
-    | ServiceMessage
-)
-PeerMessage = Ask | Answer | Acknowledge
-"""Those that a `Peer` handles itself."""
-
-TYPES: tuple[type[Message | PeerMessage], ...] = get_args(Message | PeerMessage)
-CODES = {kind: code for code, kind in enumerate(TYPES)}
-"""A frame holds a message's code and its fields, since pickling a class costs microseconds."""

@@ -1,10 +1,11 @@
 """What the parts of one process's endpoint share."""
 
 import asyncio
+import pickle
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol
+from typing import Any
 
 from raymesh._log import Log
 from raymesh._memory.buffers import Pool
@@ -15,53 +16,11 @@ from raymesh.transport import _registry
 from raymesh.transport._interface import Channel, Host, Transport, WireTransport
 from raymesh.transport._messaging.frozen import Freezer
 from raymesh.transport._messaging.negotiation import Abilities, Negotiation, Route, negotiate
-from raymesh.transport._messaging.protocol import (
-    Gather,
-    Hold,
-    MapSegment,
-    ReadChunks,
-    ServiceMessage,
-    Unmap,
-)
 from raymesh.transport._net.address import Address
 from raymesh.transport._net.busy_poll import BusyPoll
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.tcp_state import open_sockets
 from raymesh.transport._net.wire import Wire
-
-
-class SnapshotHandlers(Protocol):
-    """What answers for published values. Each `peer` is a `Peer`."""
-
-    async def answer(self, question: Hold | Gather) -> object: ...
-
-    async def serve(self, peer: Any, channel: Channel, request: ReadChunks | MapSegment) -> bool:
-        """Whether the channel stays open."""
-
-    def on_unmap(self, peer: Any, unmap: Unmap) -> None: ...
-
-    def on_lost(self, peer: Any) -> None: ...
-
-    def trim(self) -> None: ...
-
-
-class Service:
-    """Queues and collectives, which have messages of their own. It is called on the loop."""
-
-    def on_message(self, peer: Any, message: ServiceMessage) -> None:
-        """Also with those of the other services."""
-
-    def on_lost(self, member_id: str, reason: str) -> None:
-        pass
-
-    def on_returned(self) -> None:
-        """Some peer's part of a run has ended."""
-
-    def on_abandoned(self, call: str) -> None:
-        """That group call has failed, and its code here has been told or has ended."""
-
-    def enter_generation(self, generation: int) -> None:
-        pass
 
 
 async def _negotiate_here(case: Negotiation) -> Route:
@@ -81,14 +40,13 @@ class LocalState:
     busy_poll: BusyPoll = field(default_factory=BusyPoll)
     explanation_seconds: float = 0.0
     """How long a refused dial waits for the coordinator to say why that peer has died."""
-    received: Counter[str] = field(default_factory=Counter)
+    received: Counter[str] = field(default_factory=Counter, init=False)
     """Bytes, by transport."""
-    snapshots: SnapshotHandlers | None = None
-    """Only at the endpoint that published values go through."""
-    services: list[Service] = field(default_factory=list)
-    sockets: dict[str, set[tuple[int, str]]] = field(default_factory=dict)
+    loads: Callable[[bytes], Any] = pickle.loads
+    """Unpickles what a new peer sends."""
+    sockets: dict[str, set[tuple[int, str]]] = field(default_factory=dict, init=False)
     """By back end, the sockets that its library has opened, whose bytes show its progress."""
-    _transports: dict[str, "asyncio.Future[Transport]"] = field(default_factory=dict)
+    _transports: dict[str, "asyncio.Future[Transport]"] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         self.freezer = Freezer(self.pool)

@@ -1,5 +1,6 @@
 """Where an endpoint listens."""
 
+import socket
 from typing import NamedTuple
 
 
@@ -16,6 +17,14 @@ class Address(NamedTuple):
         if not self.group:
             return f"raymesh's process on port {self.port}"
         return f"rank {self.rank} of group {self.group!r}"
+
+
+def address_towards(host: str) -> str:
+    """This host's own IP address on its route to `host`. No packet is sent."""
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect((host, 9))
+        return str(probe.getsockname()[0])
 
 
 def interface_of(address: str) -> str | None:

@@ -32,7 +32,7 @@ class ControlSocket:
         self._on_close = on_close
         self._parser = FrameParser()
         self._bodies: deque[bytes] = deque()
-        self._unsent: deque[tuple[bytes, Future[None]]] = deque()
+        self._unsent: deque[tuple[bytes | memoryview, Future[None]]] = deque()
         self._acknowledged = 0
         self._moved_at = time.monotonic()
         self._loop = asyncio.get_running_loop()
@@ -117,7 +117,7 @@ class ControlSocket:
             except OSError:
                 return self._on_close(self)
             if count < len(data):
-                self._unsent[0] = (data[count:], sent)
+                self._unsent[0] = (memoryview(data)[count:], sent)
                 return
             self._unsent.popleft()
             if not self._unsent:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import pickle
 import socket
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from raymesh._event_loop import wake
@@ -36,10 +36,10 @@ class Stream:
         """Send a picklable object of at most 4 MiB."""
         await self.write([frame(message)])
 
-    async def recv(self) -> Any:
+    async def recv(self, loads: Callable[[Any], Any] = pickle.loads) -> Any:
         """Receive the object of one `send`."""
         (length,) = LENGTH.unpack(await self.read(LENGTH.size))
-        return pickle.loads(await self.read(check_length(length)))
+        return loads(await self.read(check_length(length)))
 
     async def write(self, buffers: Sequence[bytes | memoryview]) -> None:
         """Write all of the buffers."""

@@ -26,7 +26,7 @@ from raymesh._libc import libc
 from raymesh._memory import remote
 from raymesh.transport._backends import shm
 from raymesh.transport._harness import Remote, echo
-from raymesh.transport._messaging import endpoint, push_ring
+from raymesh.transport._messaging import push_ring, switchboard
 from raymesh.transport._messaging.puller import STALL_TICKS, Puller
 
 GET_DUMPABLE, SET_DUMPABLE, DROP_FROM_BOUNDING_SET, SET_NO_NEW_PRIVILEGES = 3, 4, 24, 38
@@ -171,7 +171,7 @@ def test_a_long_transfer_is_no_stall_while_it_moves_or_waits_for_threads(ends, m
     monkeypatch.setattr(Puller, "tick", lambda self: ticks.append(pullers_tick(self)))
     monkeypatch.setattr(push_ring, "IDLE_TICKS", math.inf)
     ends.route()
-    monkeypatch.setattr(endpoint, "TICK", 0.02)
+    monkeypatch.setattr(switchboard, "TICK", 0.02)
     for each in (ends.a, ends.b):
         on_its_loop(each, lambda each=each: tick(each))
     gate, receiving, sending = Gate(monkeypatch), ends.recv(), ends.send(block(1, 9 * MIB))

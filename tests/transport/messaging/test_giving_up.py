@@ -4,15 +4,13 @@ import asyncio
 import gc
 import threading
 import weakref
-from types import SimpleNamespace
 
 import pytest
 from two_ends import MIB, block, on_its_loop, scripted
 from waiting import WAIT, until
 
 import raymesh
-from raymesh._member.call import Call, current
-from raymesh._member.receives import Receives
+from raymesh._client.call import Call, current, current_call
 from raymesh.transport._messaging import delivery
 
 
@@ -20,24 +18,14 @@ class Line:
     """A member's `Context` that gets values from another, by `recv` or by `take`."""
 
     def __init__(self, queues, kind):
-        self.source, service = queues.member(), queues.member()
-        self.endpoint, self.kind = service._endpoint, kind
-        roster = SimpleNamespace(addresses=[self.source._local.address], generation=0)
-        self.me = raymesh.Context(
-            SimpleNamespace(
-                facts=service._local,
-                endpoint=self.endpoint,
-                roster=roster,
-                queues=service,
-                receives=Receives(self.endpoint),
-                attempt=None,
-            )
-        )
+        self.source, self.me = queues.mesh.group("a", "a")
+        self.endpoint, self.kind = self.me.main, kind
+        self.me._running_call = current_call
 
     def give(self, fill, size=8):
         if self.kind == "take":
             return self.source.put("q", block(fill, size))
-        return self.source._endpoint.send(block(fill, size), self.endpoint.local.address)
+        return self.source.send(block(fill, size), 1)
 
     def ask(self, into=None):
         return self.me.take("q", into=into) if self.kind == "take" else self.me.recv(0, into=into)

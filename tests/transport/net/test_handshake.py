@@ -11,7 +11,7 @@ from waiting import WAIT
 from raymesh import MemberLostError
 from raymesh.transport._harness import start_endpoint, stop_endpoint
 from raymesh.transport._net import handshake
-from raymesh.transport._net.frames import LENGTH, MAX_FRAME, FrameParser, frame
+from raymesh.transport._net.frames import LENGTH, MAX_CONTROL_FRAME, FrameParser, frame
 
 unpickled = []
 
@@ -92,4 +92,4 @@ def test_the_parser_survives_any_split_and_any_damage(seed):
 
 def test_an_oversized_frame_is_refused_before_it_is_buffered():
     with pytest.raises(ConnectionError, match="limit"):
-        FrameParser().feed(LENGTH.pack(MAX_FRAME + 1))
+        FrameParser().feed(LENGTH.pack(MAX_CONTROL_FRAME + 1))

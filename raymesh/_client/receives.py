@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from raymesh import _fork
+from raymesh._client.call import Call, current, current_call
 from raymesh._event_loop import on_loop, running_loop
 from raymesh._future import (
     Future,
@@ -25,7 +26,6 @@ from raymesh._future import (
     remove_done_callback,
     set_unattended,
 )
-from raymesh._member.call import Call, current, current_call
 from raymesh.transport._messaging.endpoint import Endpoint
 
 T = TypeVar("T")
@@ -107,11 +107,12 @@ class Receives:
             self._loop.call_soon_threadsafe(self._end_dropped)
 
     def give_back_all(self) -> None:
-        """The member is leaving, so nobody will ask for these values any more."""
+        """This process is leaving, so nobody will ask for these values any more."""
         with self._lock:
             timed_out = [operation for line in self.timed_out.values() for operation in line]
         for operation in [*timed_out, *self.takes.copy()]:
-            abandon(operation)
+            if operation.done():
+                abandon(operation)
 
     def arrival(self, operation: Future[Any], call: Call) -> Future[None]:
         """What `call` waits on for an earlier call's operation, which must outlast its failure."""

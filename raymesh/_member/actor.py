@@ -5,45 +5,39 @@ import contextlib
 import functools
 import inspect
 import os
+import pickle
 import threading
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, cast
 
-import anyio
 import ray
 from ray.cloudpickle import CloudPickler
 
 from raymesh import _messages as messages
 from raymesh._accelerators import read_binding
-from raymesh._collectives.service import CollectiveService
+from raymesh._client.client import Client
+from raymesh._client.departure import Departure
 from raymesh._collector import collector_paused
 from raymesh._commits import orders
 from raymesh._commits.service import CommitService
-from raymesh._event_loop import forbid_blocking, on_loop, run_forever
-from raymesh._log import Log
+from raymesh._event_loop import forbid_blocking, run_forever
+from raymesh._group.roster import Roster
+from raymesh._link import Access
 from raymesh._member import context, main_thread, payloads
 from raymesh._member.attempt import Attempt
 from raymesh._member.call_runner import CallRunner, check_method, refuse_generator
 from raymesh._member.callee import declare_lost
-from raymesh._member.departure import Departure
 from raymesh._member.failure import failure_of
 from raymesh._member.item_batch import ItemBatch
-from raymesh._member.publishing import DirectoryClient
+from raymesh._member.metrics import report_metrics
 from raymesh._member.state import MemberState
 from raymesh._member.threads import follow_calls_into_threads
-from raymesh._member.traffic import report_traffic
 from raymesh._memory.shared import memory_domain
 from raymesh._messages import Failure
-from raymesh._messages.api import CoordinatorApi, MemberApi
-from raymesh._messages.coordinator_link import CoordinatorLink
+from raymesh._messages.api import MemberApi
 from raymesh._messages.liveness import keep_ray_from_children
-from raymesh._publishing.requests import Release, TakeOver
-from raymesh._publishing.service import PublishingService
-from raymesh._values.split import splitter
 from raymesh.errors import RaymeshError, TransportError
 from raymesh.transport._interface import Host, Transport
-from raymesh.transport._messaging.endpoint import Endpoint
-from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.address import Address
 from raymesh.transport._registry import register
 
@@ -58,13 +52,12 @@ def _control_method(method: F) -> F:
     return cast(F, ray.method(concurrency_group=CONTROL)(method))
 
 
-class MemberHost:
-    def __new__(cls, *_arguments: object) -> "MemberHost":
+class MemberProcess:
+    def __new__(cls, *_arguments: object) -> "MemberProcess":
         main_thread.listen()  # Ray runs no other part of an async actor on the main thread.
         return super().__new__(cls)
 
-    def __init__(self, coordinator: CoordinatorLink, address: Address) -> None:
-        self._coordinator = coordinator
+    def __init__(self, address: Address) -> None:
         self._address = address._replace(host=ray.util.get_node_ip_address())
         self._instance: Any = None
         self._departure: Departure | None = None
@@ -75,7 +68,7 @@ class MemberHost:
 
     async def open(
         self,
-        secret: bytes,
+        access: Access,
         lease: str,
         slot: messages.Slot,
         backends: Sequence[type[Transport]],
@@ -91,46 +84,34 @@ class MemberHost:
         runtime = ray.get_runtime_context()
         binding = read_binding(runtime.get_accelerator_ids(), os.environ, slot.node_resources)
         gpu = f"{memory_domain() or slot.node_id}:{binding.ids[0]}" if binding.ids else None
-        local = LocalState(
-            self._address,
-            Host(self._address.host, binding.device_type, gpu),
-            secret,
-            Log(mesh=self._coordinator.mesh, group=self._address.group),
-            splitter(CloudPickler),
-            lambda case: self._coordinator.ask(CoordinatorApi.negotiate, case),
-            explanation_seconds=messages.EXPLANATION_SECONDS,
-        )
-        self._endpoint = Endpoint(local)
-        directory = DirectoryClient(self._coordinator, local.address.id)
-        pieces = splitter(CloudPickler, numbered=True)
-        self._publishing = await PublishingService.start(local, pieces, directory)
-        self._commits = CommitService(self._publishing.state, CloudPickler)
-        # Before the roster, since other ranks may get theirs first and call one at once.
-        self._collectives = CollectiveService(self._endpoint, self._publishing)
-        self._calls = CallRunner(self._endpoint)
+        host = Host(self._address.host, binding.device_type, gpu)
+        client = self._client = await Client.open(access, self._address, host, CloudPickler)
+        self._commits = CommitService(client.publishing.state, CloudPickler)
+        self._calls = CallRunner(client.endpoint)
+        client.membership.find_scope = self._calls.find_scope
+        client.on_loss = _fail_calls_to_lost
+        service_port = client.service_endpoint.local.address.port
         self._facts = messages.MemberFacts(
-            self._coordinator.mesh, local.address, slot.node_id, os.getpid(), binding
+            access.mesh, client.address, slot.node_id, os.getpid(), binding, service_port
         )
-        arrival = messages.MemberArrival(lease, slot.id, self._facts, runtime.current_actor)
-        self._note(await self._coordinator.ask(CoordinatorApi.join, arrival))
-        endpoints = [self._endpoint, self._publishing.endpoint]
-        # On the loop that the user's code can't block, since relays must hear of losses.
-        self._publishing.endpoint.tasks.start(self._follow_events())
-        self._endpoint.tasks.start(report_traffic(endpoints, self._coordinator))
+        handle = pickle.dumps(runtime.current_actor)
+        arrival = messages.MemberArrival(lease, slot.id, self._facts, handle)
+        client.note_loss(await client.link.request(arrival))
+        client.link.ended.add_done_callback(lambda _: _exit_soon())
+        client.endpoint.tasks.start(report_metrics(client, access.mesh))
         return self._facts
 
-    async def construct(self, roster: messages.Roster, constructor: Any) -> Failure | None:
-        services = self._endpoint, self._publishing, self._collectives
-        self._state = MemberState(self._facts, roster, *services, self._coordinator)
+    async def construct(self, roster: Roster, constructor: Any) -> Failure | None:
+        self._state = MemberState(self._facts, self._client, roster)
         context.current = context.Context(self._state)
         instance = await self._calls.on_thread(lambda: [self._make_instance(constructor)])
         if isinstance(instance, Failure):
             return instance
         (self._instance,) = instance
-        self._coordinator.tell(CoordinatorApi.member_ready, self._address.id)
+        self._client.link.tell(messages.MemberReady())
         return None
 
-    async def enter_generation(self, roster: messages.Roster) -> None:
+    async def enter_generation(self, roster: Roster) -> None:
         self._state.enter_generation(roster)
         free = self._calls.is_thread_free
         entered = self._calls.on_thread(self._state.process_group.enter_generation)
@@ -146,12 +127,12 @@ class MemberHost:
             function = self._bind(fn)
         except (Exception, SystemExit) as error:
             self._calls.cancel(caller, number)
-            return failure_of(error, self._endpoint.local.address)
+            return failure_of(error, self._client.address)
         is_async = inspect.iscoroutinefunction(function)
         if items is None:
             bound = functools.partial(function, *args, **kwargs)
             return await self._calls.run(caller, number, bound, is_async, shared)
-        batch = ItemBatch(function, items, map_id, self._endpoint.local.address)
+        batch = ItemBatch(function, items, map_id, self._client.address)
         run = batch.run_async if is_async else batch.run
         return await self._calls.run(caller, number, run, is_async, shared, batch)
 
@@ -176,7 +157,7 @@ class MemberHost:
     @_control_method
     async def depart(self, heir: Address | None, whole_group: bool) -> messages.DepartureStage:
         self._calls.is_leaving = True
-        self._departure = self._departure or Departure(self._state)
+        self._departure = self._departure or Departure(self._client)
         return await self._departure.advance(heir, whole_group=whole_group)
 
     async def wait_until_free(self, error: RaymeshError) -> None:
@@ -185,14 +166,8 @@ class MemberHost:
         await self._calls.on_thread(lambda: self._state.process_group.stop(after_failure=True))
 
     async def begin_attempt(self, keep: orders.KeepOnly, directory: str | None) -> None:
-        me, generation = self._state.position, self._state.position.generation
         self._commits.keep_only(keep)
-
-        def on_return() -> None:
-            self._endpoint.announce_return(generation)
-            self._coordinator.tell(CoordinatorApi.member_returned, self._address.id, generation)
-
-        attempt = Attempt(self._commits, me, directory, self._endpoint.local.log, on_return)
+        attempt = Attempt(self._client, self._commits, directory)
         self._state.attempt = self._instance.attempt = attempt
 
     async def report(self, reply: messages.AttemptReply | None) -> messages.AttemptReport:
@@ -205,7 +180,7 @@ class MemberHost:
         return await attempt.commits.taken
 
     async def commit_safe(self, safe: messages.SafeCommit) -> None:
-        if self._state.attempt and safe.generation == self._state.position.generation:
+        if self._state.attempt and safe.generation == self._client.membership.position.generation:
             self._state.attempt.commits.on_safe(safe)
 
     @_control_method
@@ -232,42 +207,28 @@ class MemberHost:
         return bound
 
     def _make_instance(self, constructor: Any) -> Any:
-        asyncio.set_event_loop(self._endpoint.loop)
+        asyncio.set_event_loop(self._client.endpoint.loop)
         with main_thread.signals_allowed(lambda: self._calls.in_plain_call):
             cls, args, kwargs = payloads.unpack(constructor)
             self._until_unpickled.close()
             main_thread.choose_event_loop(cls)
             return cls(*args, **kwargs)
 
-    async def _follow_events(self) -> None:
-        try:
-            async for events in self._coordinator.events(self._address.id):
-                for event in events:
-                    self._note(event)
-        except RaymeshError:
-            pass
-        except Exception as error:  # It would hear of no loss again, so it must be replaced.
-            self._endpoint.local.log.task_failed(error)
-        # The mesh has given this member up, or is gone. Ray's kill usually comes first.
-        await anyio.sleep(2)
-        os._exit(1)
-
-    def _note(self, event: messages.Event) -> None:
-        if isinstance(event, Release | TakeOver):
-            self._publishing.on_event(event)
-        elif isinstance(event, messages.Loss):
-            for endpoint in (self._endpoint, self._publishing.endpoint):
-                on_loop(endpoint.loop, self._declare_lost, endpoint, event)
-
-    def _declare_lost(self, endpoint: Endpoint, loss: messages.Loss) -> None:
-        for member_id, reason in loss.reasons.items():
-            endpoint.declare_dead(member_id, reason)
-            if endpoint is self._endpoint:
-                declare_lost(member_id, reason, planned=loss.planned)
-
 
 if TYPE_CHECKING:
-    _checked: type[MemberApi] = MemberHost
+    _checked: type[MemberApi] = MemberProcess
+
+
+def _fail_calls_to_lost(loss: messages.Loss) -> None:
+    for member_id, reason in loss.reasons.items():
+        declare_lost(member_id, reason, planned=loss.planned)
+
+
+def _exit_soon() -> None:
+    """The mesh has given this member up, or is gone. Ray's kill usually comes first."""
+    timer = threading.Timer(2, os._exit, [1])
+    timer.daemon = True
+    timer.start()
 
 
 def _outlive_exits() -> None:

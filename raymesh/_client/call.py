@@ -1,17 +1,18 @@
-"""A call that runs in a member, and the mesh operations that end with it."""
+"""A call that runs in a member, or a guest's whole stay, and the operations that end with it."""
 
+import asyncio
+import contextvars
+import gc
 import threading
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, Protocol, TypeVar
 
 from raymesh._future import FINISHED, Future, abandon, block_anywhere, fail, ignore_failure
+from raymesh._group.membership import Scope
 from raymesh.errors import RaymeshError
-
-if TYPE_CHECKING:
-    import asyncio
 
 T = TypeVar("T")
 
@@ -26,8 +27,8 @@ class Call:
     plain: bool = False
     shared: str = ""
     """The same on every rank of a `group.call`."""
-    counts: dict[int, dict[Any, Any]] = field(default_factory=dict)
-    """Of what it has done together with the other ranks, by generation."""
+    scope: Scope | None = None
+    """Counts the meetings of a group call."""
     started: bool = False
     ended: bool = False
     cancelled: bool = False
@@ -98,10 +99,17 @@ def current_call() -> Call | None:
     return None if call is None or call.ended else call
 
 
-def current_group_call() -> Call | None:
-    """Also in a task that has outlived it."""
+def current_scope() -> Scope | None:
+    """The running group call's, also in a task that has outlived that call."""
     call = current.get()
-    return call if call is not None and call.shared else None
+    return call.scope if call else None
+
+
+def has_tasks(call: Call, loop: asyncio.AbstractEventLoop) -> bool:
+    """Whether a task that the call has started lives on. Runs on any thread."""
+    # Before Python 3.12, a task shows its context only to the garbage collector.
+    held = gc.get_referents(*asyncio.all_tasks(loop))
+    return any(type(each) is contextvars.Context and each.get(current) is call for each in held)
 
 
 def interruptible(in_group: bool, start: Callable[..., Future[T]], *args: Any) -> Future[T]:
@@ -122,10 +130,10 @@ def start_in(
     return future
 
 
-def fail_with_call(in_group: bool, future: Future[Any]) -> None:
-    """The same for an operation that has started."""
+def fail_with_call(future: Future[Any]) -> None:
+    """The same for an operation that has started, and that needs the other ranks."""
     if call := current_call():
-        call.watch(in_group, future)
+        call.watch(True, future)
 
 
 def watch_other_ranks() -> Future[None]:

@@ -1,0 +1,173 @@
+"""Acts on a message from a link, if its sender is one that may send it."""
+
+from typing import Any
+
+from raymesh import _messages as messages
+from raymesh._control.core import guests, leases, members, ports
+from raymesh._control.core.events import Received
+from raymesh._control.core.instructions import CloseLink, Respond
+from raymesh._control.core.state import CoordinatorState, DriverRecord, GuestRecord, MemberRecord
+from raymesh._messages.guests import GuestArrival, GuestLeft, Invite, StillHere
+from raymesh._publishing import requests
+from raymesh._publishing.protocol import Holding
+from raymesh._queues.protocol import Inherit, ToMatcher
+from raymesh.errors import RaymeshError
+from raymesh.transport._messaging.negotiation import negotiate
+
+_LATER: Any = object()
+"""Stands for an answer that a later step gives, or that has been given already."""
+
+
+def on_received(state: CoordinatorState, event: Received) -> None:
+    sender, message, ticket = event
+    try:
+        if member := state.members.get(sender):
+            outcome = _from_member(state, member, message, ticket)
+        elif driver := state.drivers.get(sender):
+            outcome = _from_driver(state, driver, message, ticket)
+        elif guest := state.guests.get(sender):
+            outcome = _from_guest(state, guest, message, ticket)
+        else:
+            outcome = _from_stranger(state, sender, message, ticket)
+    except RaymeshError as error:
+        outcome = error.with_traceback(None)
+    if ticket is not None and outcome is not _LATER:
+        state.answer(ticket, outcome)
+
+
+def on_link_broken(state: CoordinatorState, sender: str, reason: str) -> None:
+    """Ray tells of a member's or a driver's death, and gives a better reason."""
+    if guest := state.guests.get(sender):
+        guests.lose(state, guest, reason)
+    elif sender not in state.members and sender not in state.drivers:
+        state.emit(CloseLink(sender, reason))
+
+
+def _from_stranger(state: CoordinatorState, sender: str, message: Any, ticket: int | None) -> Any:
+    match message:
+        case messages.MemberArrival() if message.facts.address.id == sender:
+            members.join(state, message)
+            return messages.Loss(dict(state.losses))
+        case GuestArrival() if message.address.id == sender and ticket is not None:
+            guests.arrive(state, ticket, message)
+            return _LATER
+    raise RaymeshError("this process has left the mesh, or was given up as lost")
+
+
+def _from_driver(
+    state: CoordinatorState, driver: DriverRecord, message: Any, ticket: int | None
+) -> Any:
+    match message:
+        case messages.Renewal():
+            leases.renew(state, driver, message)
+        case messages.Loss(reasons, planned):
+            for member in [each for each in reasons if each in state.members]:
+                members.lose(state, [state.members[member]], reasons[member], planned=planned)
+        case messages.NewGeneration():
+            members.enter_generation(state, message)
+        case messages.LeaseRequest():
+            leases.request(state, driver, message)
+        case messages.CancelLease(lease) if ticket is not None:
+            leases.remove(state, lease, "its group was closed")
+            state.emit(Respond(ticket, None, after_clean_up=True))
+            return _LATER
+        case messages.Detach() if ticket is not None:
+            leases.remove_driver(state, driver, "its mesh was closed")
+            state.emit(Respond(ticket, state.closing, after_clean_up=True))
+            return _LATER
+        case messages.HandOver(leavers):
+            state.directory.evacuate([each for each in leavers if each in state.members], ticket)
+            return _LATER
+        case messages.GetActivity(key):
+            had_rendezvous = key in state.members and state.members[key].had_rendezvous
+            return messages.MemberActivity(had_rendezvous, state.queues.has_puts(key))
+        case messages.DriverListening(address):
+            driver.address = address
+        case Invite():
+            return guests.invite(state, driver, message)
+        case messages.Negotiate(case):
+            return negotiate(case)
+        case _ if isinstance(message, ToMatcher) and driver.address is not None:
+            state.queues.handle(driver.address, message)  # It has the puts of those that left.
+        case _:
+            raise TypeError(f"a driver has sent {type(message).__name__}")
+    return None
+
+
+def _from_member(
+    state: CoordinatorState, member: MemberRecord, message: Any, ticket: int | None
+) -> Any:
+    match message:
+        case messages.MemberReady():
+            members.on_ready(state, member)
+        case messages.EnteredRendezvous():
+            member.had_rendezvous = True
+        case messages.FindPorts(keys) if ticket is not None:
+            ports.find(state, ticket, member.block.lease, keys)
+            return _LATER
+        case _:
+            return _from_client(state, member, message, ticket)
+    return None
+
+
+def _from_guest(
+    state: CoordinatorState, guest: GuestRecord, message: Any, ticket: int | None
+) -> Any:
+    """raymesh didn't start this process, so its mistakes end only its own membership."""
+    guest.heard_at = state.now
+    if isinstance(message, StillHere):
+        return None
+    if isinstance(message, GuestLeft) and ticket is not None:
+        guests.leave(state, guest, ticket)
+        return _LATER
+    try:
+        _check_claims(guest, message)
+        return _from_client(state, guest, message, ticket)
+    except RaymeshError:
+        raise
+    except Exception as error:
+        reason = f"it sent a {type(message).__name__} that makes no sense ({error!r:.200})"
+        guests.lose(state, guest, reason)
+        raise RaymeshError(reason) from None
+
+
+def _check_claims(guest: GuestRecord, message: Any) -> None:
+    """A guest speaks only for itself on its own host, or for every rank of its generation."""
+    named = [guest.address.id]
+    is_sound = guest.ticket is None and not isinstance(message, Inherit)
+    match message:
+        case requests.Announce(parts=parts):
+            named = [part.holding.holder.id for part in parts]
+            is_sound &= len(parts) == len(message.layouts)
+            is_sound &= message.owners <= set(range(len(parts)))
+            is_sound &= all(part.holding.holder.group == guest.address.group for part in parts)
+        case requests.Locate():
+            named = list(message.readers)
+        case (
+            requests.AddShares(keeper=holder, host=host)
+            | requests.BeginCopy(holding=Holding(holder, host))
+            | requests.EndTakeover(holding=Holding(holder, host))
+        ):
+            is_sound &= holder._replace(port=guest.address.port) == guest.address
+            is_sound &= host == guest.arrival.memory_domain
+    if named != [guest.address.id]:
+        is_sound &= named == [each.address.id for each in guest.invitation.ranks]
+    if not is_sound:
+        raise PermissionError("it claims what isn't its own")
+
+
+def _from_client(
+    state: CoordinatorState, client: MemberRecord | GuestRecord, message: Any, ticket: int | None
+) -> Any:
+    if isinstance(message, ToMatcher):
+        state.queues.handle(client.address, message)
+    elif isinstance(message, requests.Request):
+        state.directory.handle(ticket, client.address.id, message)
+        return _LATER
+    elif isinstance(message, messages.Negotiate):
+        return negotiate(message.case)
+    elif isinstance(message, messages.Traffic):
+        client.routes = message.routes
+    else:
+        raise TypeError(f"{client.address} has sent {type(message).__name__}")
+    return None
