@@ -192,6 +192,7 @@ class Mesh:
             atexit.unregister(self.close)
             try:
                 driver_tasks().launch(self._session.close()).result()
+                self._session.client.closed.wait()  # Its service loop closes its own sockets.
             finally:
                 if self._session.connected:
                     _disconnect_if_unused()
