@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from raymesh import lightgbm as lightgbm
     from raymesh import testing as testing
     from raymesh import transport as transport
+    from raymesh import vllm as vllm
     from raymesh._as_completed import as_completed
     from raymesh._bench.result import BenchResult
     from raymesh._bench.run import bench
     from raymesh._client.guest import Guest, join
+    from raymesh._client.version import Version
     from raymesh._driver.group import Group
     from raymesh._driver.mesh import Mesh, start
     from raymesh._future import Future
@@ -30,7 +32,7 @@ if TYPE_CHECKING:
     from raymesh._publishing.service import Published
     from raymesh._scaling.scale import Scale, TpuSlice
     from raymesh._status import Status
-    from raymesh._values.slices import Slice
+    from raymesh._values.slices import Slice, Slices
     from raymesh.transport import Route
 
 __all__ = [
@@ -50,9 +52,11 @@ __all__ = [
     "Route",
     "Scale",
     "Slice",
+    "Slices",
     "Status",
     "TpuSlice",
     "TransportError",
+    "Version",
     "as_completed",
     "bench",
     "context",
@@ -75,6 +79,8 @@ _HOMES = {
     "Route": "transport",
     "Scale": "_scaling.scale",
     "Slice": "_values.slices",
+    "Slices": "_values.slices",
+    "Version": "_client.version",
     "Status": "_status",
     "TpuSlice": "_scaling.scale",
     "BenchResult": "_bench.result",
@@ -89,7 +95,7 @@ _HOMES = {
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("lightgbm", "testing", "transport"):
+        if name in ("lightgbm", "testing", "transport", "vllm"):
             return importlib.import_module(f"raymesh.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'raymesh' has no attribute {name!r}")
@@ -97,4 +103,4 @@ if not TYPE_CHECKING:
         return value
 
     def __dir__() -> list[str]:
-        return [*__all__, "lightgbm", "testing", "transport"]
+        return [*__all__, "lightgbm", "testing", "transport", "vllm"]

@@ -1,6 +1,5 @@
 """The operations that a member's `Context` and a `Guest` share. docs/api.md describes each."""
 
-import functools
 from collections.abc import Callable
 from numbers import Integral
 from typing import TYPE_CHECKING, Any
@@ -9,6 +8,7 @@ from raymesh import _fork
 from raymesh._client.call import Call, start_in
 from raymesh._client.client import Client
 from raymesh._client.receives import ReceiveHandle
+from raymesh._client.version import Version, watch_in
 from raymesh._future import Future, ignore_failure, shield
 from raymesh._group.meeting import Meeting
 from raymesh._group.membership import Scope
@@ -79,7 +79,8 @@ class Operations:
     ) -> Future[int]:
         """Copy `value` before returning, and make the copy the key's newest version.
 
-        With `together`, every rank calls it, and their values make one version.
+        An iterator of `(name, tensor)` is published as that dictionary. With `together`, every
+        rank calls it, and their values make one version.
         """
         call = self._call()
         meeting = self._meeting("publish", key, together)
@@ -106,7 +107,7 @@ class Operations:
         call = self._call()
         fetching = self._client.publishing.fetch(
             key,
-            None if call is None else functools.partial(call.watch, together),
+            watch_in(call, in_group=together),
             self._meeting("fetch", key, together),
             into=into,
             min_version=min_version,
@@ -118,6 +119,24 @@ class Operations:
             return fetching
         receives = self._client.receives
         return ReceiveHandle(receives, fetching, (key,), call, fills=True, consumes=False)
+
+    def hold(self, key: str, *, min_version: int = 1, together: bool = False) -> Future[Version]:
+        """Wait for `min_version` of the key, then keep its newest version in place for reading.
+
+        With `together`, every rank calls it, and all get the same version or all fail.
+        """
+        call = self._call()
+        holding = self._client.publishing.hold(
+            key,
+            watch_in(call, in_group=together),
+            self._meeting("hold", key, together),
+            min_version,
+            lambda held: Version(held, self._client, self._call),
+        )
+        if together:
+            return holding
+        receives = self._client.receives
+        return ReceiveHandle(receives, holding, (key,), call, fills=True, consumes=False)
 
     def unpublish(self, key: str) -> Future[None]:
         """Free the key everywhere, once its readers are done."""

@@ -42,7 +42,8 @@ def write_part(
         items, spans = _ItemWriter(file), dict[Tile, Span]()
         for leaf, tiles in order.owned.items():
             for tile in tiles:
-                if tile not in spans:  # Tied leaves have the same ones.
+                # Tied leaves have the same tiles, and each piece of a `Slices` has those of all.
+                if tile not in spans and 0 <= tile.offset - offsets[leaf] < specs[leaf].nbytes:
                     place = (
                         leaf,
                         tile.box,
@@ -100,6 +101,7 @@ def read_part(directory: str, facts: PartFile, allocate: Callable[[int], Segment
                 source, target = views_of(tile, [_dense(tile), tile])
                 copy_view(segment.start, target, start_of(tensor), source)
     stored = {offsets[place[0]] for _, _, place in items if place is not None}
+    stored.update(offsets[place.leaf] for place in layout.outline.places.values() if place.whole)
     return part._replace(
         absent=frozenset(leaf for leaf, at in enumerate(offsets) if at not in stored)
     )

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 from raymesh._collector import collector_paused
 from raymesh._commits.memory import KEY, CommitMemory
@@ -13,7 +13,7 @@ from raymesh._commits.parts import SUBJECT, catalog_of, check_stored
 from raymesh._event_loop import on_loop
 from raymesh._future import Future, all_of
 from raymesh._memory.addresses import start_of_buffer
-from raymesh._publishing.copying import nearest, pull
+from raymesh._publishing.copying import STREAMS, nearest, pull
 from raymesh._publishing.fetch_guard import FetchGuard
 from raymesh._publishing.filling import Reading, check_ties, fill_into, fill_new
 from raymesh._publishing.neighbours import Opened, Wanted
@@ -25,18 +25,10 @@ from raymesh._values.catalog import Catalog, merge
 from raymesh._values.documents import digest_of
 from raymesh._values.layout import layout_of
 from raymesh._values.packed import PackedValue
-from raymesh._values.plan import ReadPlan, Transfer
+from raymesh._values.plan import PrivatePlan, Transfer
 from raymesh._values.stored_state import StoredState
 from raymesh._values.wants import Wants, irregular_leaves, want_everything, want_into
 from raymesh.errors import TransportError
-
-_STREAMS = 4
-
-
-class _RestorePlan(NamedTuple):
-    read: ReadPlan
-    shares: list[tuple[int, list[Transfer]]]
-    """The size of each buffer for what lies on other hosts, and what fills it."""
 
 
 def restore_unsharded(stored: StoredState, into: PackedValue, partial: bool, threads: int) -> Any:
@@ -53,7 +45,7 @@ def restore_unsharded(stored: StoredState, into: PackedValue, partial: bool, thr
         catalog = merge("", [layout], together=False, places=places)
         catalog.subject = SUBJECT
         wants = _wants(catalog, (0,), into, partial)
-        plan = _plan(catalog, wants, frozenset({0}))
+        plan = planner.plan_private_read(catalog, wants, frozenset({0}))
     opened, skeletons = {0: Opened(room, start)}, {0: len(skeleton)}
     reading = Reading(1, catalog, wants, plan.read, opened, skeletons, threads)
     check_ties(reading, into)
@@ -84,7 +76,7 @@ class Restorer:
                 wants = want_everything(catalog, tuple(skeletons), local.host.device_type)
             else:
                 wants = _wants(catalog, tuple(skeletons), into, partial)
-            plan = _plan(catalog, wants, near)
+            plan = planner.plan_private_read(catalog, wants, near)
         opening: Future[tuple[dict[int, Opened], contextlib.ExitStack]]
         opening = Future("the other members' parts of the last commit", local.log)
         watch(opening)
@@ -100,9 +92,9 @@ class Restorer:
             on_loop(state.endpoint.loop, until.close)
 
     async def _open(
-        self, commit: ShardedState, plan: _RestorePlan
+        self, commit: ShardedState, plan: PrivatePlan
     ) -> tuple[dict[int, Opened], contextlib.ExitStack]:
-        state, opened, streams = self._state, {}, asyncio.Semaphore(_STREAMS)
+        state, opened, streams = self._state, {}, asyncio.Semaphore(STREAMS)
 
         async def pull_part(transfer: Transfer, target: Opened) -> None:
             sources = commit.holdings[transfer.origin]
@@ -112,10 +104,10 @@ class Restorer:
 
         with contextlib.ExitStack() as until:
             pulls = []
-            for holder, (size, transfers) in enumerate(plan.shares, len(commit.parts)):
+            for holder, (size, copy) in enumerate(plan.shares, len(commit.parts)):
                 segment = until.enter_context(self._memory.filling(None, size)).segment
                 opened[holder] = Opened(segment, segment.start)
-                pulls += [(transfer, opened[holder]) for transfer in transfers]
+                pulls += [(transfer, opened[holder]) for transfer in copy.transfers]
             try:
                 await all_of([state.tasks.launch(pull_part(*each)) for each in pulls])
                 for part in plan.read.taken.keys() - opened.keys():
@@ -144,13 +136,3 @@ def _wants(catalog: Catalog, skeletons: tuple[int, ...], into: PackedValue, part
         cast=False,
         optional=optional,
     )
-
-
-def _plan(catalog: Catalog, wants: Wants, near: frozenset[int]) -> _RestorePlan:
-    division = planner.divide(catalog, wants, near, in_place=False)
-    shares = planner.plan_shares(catalog, division, division.far)
-    copies = [planner.plan_copy(catalog, share, near, frozenset(), []) for share in shares]
-    read = planner.plan_read(catalog, wants, division, shares, in_place=False)
-    assert not read.gaps and not any(each.local.taken for each in copies)
-    pairs = zip(shares, copies, strict=True)
-    return _RestorePlan(read, [(share.size, copy.transfers) for share, copy in pairs])

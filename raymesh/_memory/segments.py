@@ -21,6 +21,7 @@ from raymesh._memory.protection import POPULATE_WRITE
 from raymesh._memory.shared import has_spare_descriptors, reserve
 
 _STAMP = 16
+_POPULATE_READ = 22
 _ALLOCATION_STEP = 512 * 1024
 
 
@@ -33,11 +34,11 @@ class Segment:
 
     descriptor: int | None = None
 
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, *, is_shared: bool = True) -> None:
         self.id = secrets.token_hex(8)
         self.size = size
         self.memory: Any
-        if size >= POOLED_FROM and has_spare_descriptors():
+        if is_shared and size >= POOLED_FROM and has_spare_descriptors():
             with contextlib.suppress(OSError, AttributeError):
                 self.descriptor, self.memory = _shared_memory(size)
         if self.descriptor is None:
@@ -101,6 +102,18 @@ class MappedSegment:
         self.memory = mmap.mmap(self.descriptor, 0, prot=mmap.PROT_READ)
         self.start = start_of_buffer(self.memory)
         self._locks = 0
+        self._ready: set[tuple[int, int]] = set()
+
+    def is_ready(self, start: int, stop: int) -> bool:
+        return (start, stop) in self._ready
+
+    def make_ready(self, start: int, stop: int) -> None:
+        """Maps these bytes' pages now. A first copy that has to do so takes about twice as long."""
+        first = start - start % mmap.PAGESIZE
+        libc.madvise(
+            ctypes.c_void_p(self.start + first), ctypes.c_size_t(stop - first), _POPULATE_READ
+        )
+        self._ready.add((start, stop))
 
     def lock(self, name: str) -> bool:
         """Whether it holds that snapshot, which then stays until `unlock`."""

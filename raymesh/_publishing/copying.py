@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+from collections.abc import Iterator
 
 from raymesh._memory.addresses import bare_view
 from raymesh._memory.segments import Segment
@@ -12,13 +13,29 @@ from raymesh._publishing.inflow_puller import InflowPuller
 from raymesh._publishing.neighbours import Opened, Wanted
 from raymesh._publishing.plan_cache import Outdated
 from raymesh._publishing.protocol import Holding
+from raymesh._publishing.requests import VersionInfo
 from raymesh._publishing.state import PublishingState
 from raymesh._publishing.streams import Inflow
 from raymesh._tasks import in_thread
-from raymesh._values.plan import Transfer, chunks_of, plan_replica
+from raymesh._values.moves import make_moves
+from raymesh._values.plan import ReadPlan, Transfer, chunks_of, plan_replica
 from raymesh._values.staging import WINDOW
 from raymesh._values.tiles import Tile
 from raymesh.errors import MemberLostError
+from raymesh.transport._net.address import Address
+
+STREAMS = 4
+"""At once, for one share. Hosts take them in one order, so no two wait for each other."""
+
+
+@contextlib.contextmanager
+def noting_loss(unreachable: set[str], holder: Address) -> Iterator[None]:
+    """Turns the holder's loss into another attempt, which will go around it."""
+    try:
+        yield
+    except MemberLostError:
+        unreachable.add(holder.id)
+        raise Outdated from None
 
 
 def nearest(state: PublishingState, holdings: list[Holding]) -> Holding | None:
@@ -48,6 +65,32 @@ async def copy_part(
     with contextlib.ExitStack() as until:
         opened = await state.neighbours.open(source, Wanted(size, size, everything), until)
         await in_thread(lambda: _copy(opened, target, size))
+
+
+async def copy_near_parts(
+    state: PublishingState,
+    version: VersionInfo,
+    plan: ReadPlan,
+    target: Segment,
+    unreachable: set[str],
+) -> None:
+    """Only a share of whole tensors, which are to be used in place, repeats what its host has."""
+    sources: dict[int, Opened] = {}
+
+    def copy() -> None:
+        run_in_threads(target.allocation_steps(target.size), copying_threads())
+        places = {part: each.start for part, each in sources.items()}, [target.start], ()
+        jobs = [functools.partial(make_moves, window, *places) for window in plan.windows]
+        run_in_threads(jobs, copying_threads())
+
+    with contextlib.ExitStack() as until:
+        for rank, tiles in plan.taken.items():
+            part = version.parts[rank]
+            wanted = Wanted(plan.nbytes[rank], part.size, functools.partial(chunks_of, tiles))
+            with noting_loss(unreachable, part.holding.holder):
+                sources[rank] = await state.neighbours.open(part.holding, wanted, until)
+        if sources:
+            await in_thread(copy)
 
 
 def _copy(source: Opened, target: Segment, size: int) -> None:

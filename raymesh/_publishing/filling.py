@@ -3,6 +3,7 @@
 import functools
 import itertools
 from collections import OrderedDict, defaultdict
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from raymesh._memory.addresses import start_of_buffer, start_of_leaf
@@ -43,6 +44,13 @@ class Reading(NamedTuple):
     threads: int
 
 
+class Leaves(NamedTuple):
+    """New tensors that have been filled, without the value around them."""
+
+    by_path: dict[str, Any]
+    skeletons: dict[int, bytes]
+
+
 def check_ties(reading: Reading, into: PackedValue) -> None:
     """Raises if `into` ties tensors whose sources differ. Call it before `fill_into`."""
     specs, doubtful = into.manifest.specs, reading.wants.doubtful
@@ -81,17 +89,28 @@ def fill_into(reading: Reading, into: PackedValue, guard: FetchGuard) -> Any:
 
 
 def fill_new(reading: Reading, device_type: str, pool: Pool | None, guard: FetchGuard) -> Any:
+    around = functools.partial(parts_around, foreign_pieces=False)
+    return join_parts(reading.catalog, fill_leaves(reading, device_type, pool, guard), around)
+
+
+def fill_leaves(reading: Reading, device_type: str, pool: Pool | None, guard: FetchGuard) -> Leaves:
     specs = read_manifest(reading.wants.manifest).specs
     given = {
         leaf: tensors.over(reading.opened[holder].memory, offset, specs[leaf])
         for leaf, (holder, offset) in reading.plan.in_place.items()
     }
     target = allocate((b"", reading.wants.manifest), device_type, pool, given)
-    values = []
-    for part, skeleton in _copy(reading, target, guard).items():
-        paths = reading.catalog.paths[part]
-        leaves = [target.leaves[reading.wants.leaves[each[0]]] for each in paths]
-        values.append(join(skeleton, parts_around(leaves, foreign_pieces=False)))
+    skeletons = _copy(reading, target, guard)
+    by_path = {path: target.leaves[leaf] for path, leaf in reading.wants.leaves.items()}
+    return Leaves(by_path, skeletons)
+
+
+def join_parts(catalog: Catalog, leaves: Leaves, around: Callable[[list[Any]], Any]) -> Any:
+    """The ranks' values as one. `around` gives what the names in a skeleton stand for."""
+    values = [
+        join(skeleton, around([leaves.by_path[paths[0]] for paths in catalog.paths[part]]))
+        for part, skeleton in leaves.skeletons.items()
+    ]
     return functools.reduce(_merged, values)
 
 

@@ -2,34 +2,26 @@
 
 import asyncio
 import contextlib
-import functools
 import time
 
 from raymesh._future import Future, all_of, shield
-from raymesh._memory.threads import copying_threads, run_in_threads
+from raymesh._publishing.copying import STREAMS, copy_near_parts
 from raymesh._publishing.deltas import FAST_LINK
 from raymesh._publishing.inflow_puller import InflowPuller
-from raymesh._publishing.neighbours import Wanted
 from raymesh._publishing.plan_cache import KeyCache, Outdated
-from raymesh._publishing.protocol import Hold, Holding, Unavailable
+from raymesh._publishing.protocol import CopyShare, Holding, Unavailable
 from raymesh._publishing.requests import (
     BeginCopy,
     Describe,
     EndCopy,
     Selection,
-    Version,
+    VersionInfo,
 )
 from raymesh._publishing.snapshots import Snapshot
 from raymesh._publishing.state import PublishingState
 from raymesh._publishing.streams import Inflow
-from raymesh._tasks import in_thread
-from raymesh._values.catalog import Catalog
-from raymesh._values.moves import make_moves
-from raymesh._values.plan import CopyPlan, ShareLayout, chunks_of, plan_copy
-from raymesh.errors import MemberLostError
+from raymesh._values.plan import CopyPlan, ShareLayout, plan_copy
 
-_STREAMS = 4
-"""At once, for one share. Hosts take them in one order, so no two wait for each other."""
 _MEASURABLE = 1024 * 1024
 _CLEAR_GAIN = 4.0
 _OPTIMISM = 1.2
@@ -40,55 +32,60 @@ class Keeper:
         self._state = state
         self._copying: dict[tuple[str, int, str], Future[Holding | Unavailable]] = {}
 
-    async def hold(self, hold: Hold, version: Version | None = None) -> Holding | Unavailable:
+    async def copy(
+        self, order: CopyShare, version: VersionInfo | None = None
+    ) -> Holding | Unavailable:
         """Returns once the copy is complete. It goes on if the reader gives up."""
-        state, name = self._state, (hold.key, hold.number, hold.share)
+        state, name = self._state, (order.key, order.number, order.share)
         if (copying := self._copying.get(name)) is None:
-            versions = range(hold.number, hold.number + 1)
-            if snapshot := state.store.use_newest(hold.key, hold.share, versions):
+            versions = range(order.number, order.number + 1)
+            if snapshot := state.store.use_newest(order.key, order.share, versions):
                 state.store.done(snapshot)
                 return state.holding(snapshot)
-            copying = self._copying[name] = state.tasks.launch(self._copy(hold, version))
+            copying = self._copying[name] = state.tasks.launch(self._copy(order, version))
             copying.add_done_callback(lambda _: self._copying.pop(name))
         return await shield(copying)
 
-    async def _copy(self, hold: Hold, version: Version | None) -> Holding | Unavailable:
-        state, cache = self._state, self._state.plans[hold.key]
+    async def _copy(self, order: CopyShare, version: VersionInfo | None) -> Holding | Unavailable:
+        state, cache = self._state, self._state.plans[order.key]
         try:
             if version is None:
-                describe = Describe(hold.key, hold.number, state.host, hold.unreachable)
+                describe = Describe(order.key, order.number, state.host, order.unreachable)
                 if (located := await state.directory.request(describe)) is None:
                     raise Outdated
                 version = located.version
             catalog, plans = await cache.catalog_of(version)
-            share = await cache.share(plans, hold.share)
+            share = await cache.share(plans, order.share)
             copies = [await cache.share(plans, each.layout) for each in version.copies]
             near, missing = state.near_parts(version), version.missing
             plan = await plans.compute_aside(
-                (hold.share, near, missing, tuple([each.layout for each in version.copies])),
+                (order.share, near, missing, tuple([each.layout for each in version.copies])),
                 lambda: plan_copy(catalog, share, near, missing, copies),
             )
             if plan.local.gaps:
                 return Unavailable(incomplete=True)
             with contextlib.ExitStack() as until:
-                return await self._fill(hold, version, catalog, share, plan, until)
+                return await self._fill(order, version, share, plan, until)
         except Outdated:
             return Unavailable()
 
     async def _fill(
         self,
-        hold: Hold,
-        version: Version,
-        catalog: Catalog,
+        order: CopyShare,
+        version: VersionInfo,
         share: ShareLayout,
         plan: CopyPlan,
         until: contextlib.ExitStack,
     ) -> Holding | Unavailable:
-        state, key, cache = self._state, hold.key, self._state.plans[hold.key]
-        if base := state.store.use_newest(key, hold.share, range(1, hold.number)):
+        state, key, cache = self._state, order.key, self._state.plans[order.key]
+        if base := state.store.use_newest(key, order.share, range(1, order.number)):
             until.callback(state.store.done, base)
-        snapshot = state.store.allocate(key, hold.share, hold.share, share.size, base)
+        snapshot = state.store.allocate(key, order.share, order.share, share.size, base)
         until.callback(state.store.done, snapshot)
+        if base and plan.local.taken:
+            # This share repeats what the host has anyway, and a reader still uses the last copy.
+            # Keeping that as a spare would cost a whole further copy of the value.
+            base.reusable = False
         rate = cache.link_rate or FAST_LINK
         base = base if rate < FAST_LINK else None
         pullers = []
@@ -102,15 +99,15 @@ class Keeper:
             )
         outcome: Holding | Unavailable = Unavailable()
         try:
-            begin = _begin_copy(hold, version, state.holding(snapshot), share, plan, base)
+            begin = _begin_copy(order, version, state.holding(snapshot), share, plan, base)
             sources = await state.directory.request(begin)
             if sources is not None:
                 outcome = await self._pull(pullers, sources) or (
-                    await self._copy_local(version, catalog, plan, snapshot, until)
+                    await self._copy_local(version, plan, snapshot)
                 )
         finally:
             complete = isinstance(outcome, Holding)
-            end = self._end(hold, snapshot, pullers, cache, complete)
+            end = self._end(order, snapshot, pullers, cache, complete)
             if not complete:
                 state.directory.tell(end)
         if complete:
@@ -120,7 +117,7 @@ class Keeper:
     async def _pull(
         self, pullers: list[InflowPuller], sources: list[list[Holding]]
     ) -> Unavailable | None:
-        streams = asyncio.Semaphore(_STREAMS)
+        streams = asyncio.Semaphore(STREAMS)
 
         async def pull(puller: InflowPuller, its_sources: list[Holding]) -> None:
             async with streams:
@@ -134,38 +131,18 @@ class Keeper:
         return None
 
     async def _copy_local(
-        self,
-        version: Version,
-        catalog: Catalog,
-        plan: CopyPlan,
-        snapshot: Snapshot,
-        until: contextlib.ExitStack,
+        self, version: VersionInfo, plan: CopyPlan, snapshot: Snapshot
     ) -> Holding | Unavailable:
-        """Only a share of whole tensors for `copy=False` repeats what this host has."""
-        opened = {}
-        for part, tiles in plan.local.taken.items():
-            holding = version.parts[part].holding
-            chunks = functools.partial(chunks_of, tiles)
-            wanted = Wanted(plan.local.nbytes[part], catalog.sizes[part], chunks)
-            try:
-                opened[part] = await self._state.neighbours.open(holding, wanted, until)
-            except MemberLostError:
-                return Unavailable(frozenset({holding.holder.id}))
-        segment = snapshot.segment
-
-        def copy() -> None:
-            run_in_threads(segment.allocation_steps(segment.size), copying_threads())
-            places = {part: each.start for part, each in opened.items()}, [segment.start], ()
-            jobs = [functools.partial(make_moves, window, *places) for window in plan.local.windows]
-            run_in_threads(jobs, copying_threads())
-
-        if opened:
-            await in_thread(copy)
+        unreachable: set[str] = set()
+        try:
+            await copy_near_parts(self._state, version, plan.local, snapshot.segment, unreachable)
+        except Outdated:
+            return Unavailable(frozenset(unreachable))
         return self._state.holding(snapshot)
 
     def _end(
         self,
-        hold: Hold,
+        order: CopyShare,
         snapshot: Snapshot,
         pullers: list[InflowPuller],
         cache: KeyCache,
@@ -178,18 +155,18 @@ class Keeper:
         snapshot.reusable = complete and not any(each.interrupted for each in pullers)
         sparse = None
         if complete:
-            snapshot.version = hold.number
+            snapshot.version = order.number
             sparse = _learn_link_rate(cache, inflows)
         else:
             self._state.store.release([snapshot.id])
         wants_deltas = (cache.link_rate or FAST_LINK) < FAST_LINK
         slow = tuple({member for each in pullers for member in each.slow})
-        return EndCopy(hold.key, hold.number, snapshot.id, complete, wants_deltas, sparse, slow)
+        return EndCopy(order.key, order.number, snapshot.id, complete, wants_deltas, sparse, slow)
 
 
 def _begin_copy(
-    hold: Hold,
-    version: Version,
+    order: CopyShare,
+    version: VersionInfo,
     holding: Holding,
     share: ShareLayout,
     plan: CopyPlan,
@@ -202,7 +179,7 @@ def _begin_copy(
     )
     earlier = base.version if base else 0
     return BeginCopy(
-        hold.key, hold.number, holding, share.document, selections, earlier, hold.unreachable
+        order.key, order.number, holding, share.document, selections, earlier, order.unreachable
     )
 
 

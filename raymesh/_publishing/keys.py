@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from raymesh._publishing.requests import Listed, Locate
 from raymesh._publishing.versions import Arrangement, VersionRecord
 from raymesh._values.documents import Document
-from raymesh.errors import MemberLostError
+from raymesh.errors import MemberLostError, RaymeshError
 from raymesh.transport._net.address import Address
 
 _BASES = 2
@@ -22,7 +22,7 @@ _EXPLANATION_SECONDS = 0.5
 
 @dataclass(eq=False)
 class OpenRead:
-    """A fetch, from its `Locate` to its `EndRead`."""
+    """A fetch or a hold, from its `Locate` to its `EndRead`."""
 
     request: Locate
     ticket: int
@@ -90,6 +90,10 @@ class KeyRecord:
         """Gives `None` if the read must wait, or raises the reason why it would wait in vain."""
         version = self.newest
         wanted = read.request.min_version
+        if read.request.number:
+            version = self.versions.get(read.request.number)
+            if version is None:
+                raise RaymeshError(f"version {read.request.number} of {self.name!r} is gone")
         if version is None or version.number < wanted:
             is_over = self.loss is not read.excused or wanted <= self.number
             if self.loss is not None and is_over:

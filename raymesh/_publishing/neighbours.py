@@ -25,6 +25,10 @@ class Opened(NamedTuple):
     memory: Any
     start: int
 
+    @property
+    def size(self) -> int:
+        return len(getattr(self.memory, "memory", self.memory))
+
 
 class Wanted(NamedTuple):
     """What a reader takes from a snapshot of `size` bytes."""
@@ -62,15 +66,8 @@ class Neighbours:
                 raise Outdated
             until.callback(segment.unlock)
             peer.count(transport, 0 if keep else wanted.nbytes)
-        if not keep:
-            return Opened(segment, segment.start)
-        if segment.descriptor is not None and has_spare_descriptors():
-            memory = map_copy_on_write(segment.descriptor)
-            return Opened(memory, start_of_buffer(memory))
-        copy = _blank(wanted)
-        for chunk in wanted.chunks():
-            scatter_views(gather_views(segment.start, chunk.views), copy.start, chunk.views)
-        return copy
+        opened = Opened(segment, segment.start)
+        return for_keeps(opened, wanted) if keep else opened
 
     def unmap(self, peer: Peer, segment: str) -> None:
         self._mapped.get(peer, {}).pop(segment, None)
@@ -114,6 +111,18 @@ class Neighbours:
             scatter_views(memoryview(data), copy.start, chunk.views)
             peer.count(COUNTED_AS, len(data))
         return copy
+
+
+def for_keeps(opened: Opened, wanted: Wanted) -> Opened:
+    """The same bytes in memory that the caller may write to and keep."""
+    descriptor = getattr(opened.memory, "descriptor", None)
+    if descriptor is not None and has_spare_descriptors():
+        memory = map_copy_on_write(descriptor)
+        return Opened(memory, start_of_buffer(memory))
+    copy = _blank(wanted)
+    for chunk in wanted.chunks():
+        scatter_views(gather_views(opened.start, chunk.views), copy.start, chunk.views)
+    return copy
 
 
 def _blank(wanted: Wanted) -> Opened:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from raymesh._collector import collector_paused
 from raymesh._future import Future, failure_in
 from raymesh._link import Link
-from raymesh._publishing.requests import GetDocuments, Version
+from raymesh._publishing.requests import GetDocuments, VersionInfo
 from raymesh._tasks import in_thread
 from raymesh._values.catalog import Catalog, merge
 from raymesh._values.documents import Document, digest_of
@@ -65,6 +65,8 @@ class KeyCache:
         self.has_succeeded = False
         """If so, the directory knows this member as a user, and says when to forget the key."""
         self.published = Memo(2)
+        self.last_drawn: Any = None
+        """Where the tensors of the last iterator that was published have gone in its snapshot."""
         self.summaries = Memo(2)
         """At rank 0, by the ranks' layouts."""
         self.own_probes: dict[str, Document | None] = {}
@@ -72,7 +74,7 @@ class KeyCache:
         self.probes = Memo(2)
         self.targets = Memo(64)
         """The layouts of `into`s, of which a reader may have one for each layer."""
-        self.quick_fills = Memo(2)
+        self.quick_fills = Memo(4)
         """The plans that were last carried out in no time, by their ids and the skeletons."""
         self.selections = Memo(64)
         self.link_rate: float | None = None
@@ -81,7 +83,7 @@ class KeyCache:
         self._directory = directory
         self._catalogs = Memo(2)
 
-    async def catalog_of(self, version: Version) -> tuple[Catalog, Memo]:
+    async def catalog_of(self, version: VersionInfo) -> tuple[Catalog, Memo]:
         """Gives the version's catalog, and the plans that were made from it."""
         layouts = tuple([part.holding.layout for part in version.parts])
         known: tuple[Catalog, Memo] | None = self._catalogs.get((layouts, version.together))

@@ -61,7 +61,7 @@ class Unavailable(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Hold(Question[Holding | Unavailable]):
+class CopyShare(Question[Holding | Unavailable]):
     """Reader to a share's keeper on its host: copy this version. Answered once it has."""
 
     key: str

@@ -10,6 +10,7 @@ from raymesh._future import Future, chain, failure_in, ignore_failure
 from raymesh._group.meeting import Meeting
 from raymesh._publishing.comparing import compare, take_samples, with_comparisons
 from raymesh._publishing.copying import copy_part
+from raymesh._publishing.drawing import Drawing
 from raymesh._publishing.plan_cache import Outdated
 from raymesh._publishing.requests import Announce, EndTakeover, Listed, Part, Retract, TakeOver
 from raymesh._publishing.snapshots import PART, Snapshot
@@ -48,16 +49,24 @@ class Publisher:
         dtype: Any,
         threads: int,
         meeting: Meeting | None,
+        drawing: Drawing | None,
         *,
         transient: bool,
     ) -> Future[int]:
+        """`drawing` has made the value, if that has come from an iterator."""
         state = self._state
+        packed = drawing.with_devices(packed) if drawing else packed
         skeleton = digest_of(packed.head[0])
         document, plan = state.plans[key].published.compute(
             (skeleton, digest_of(packed.head[1]), tuple(packed.regions), dtype),
             lambda: _plan(packed, skeleton, dtype),
         )
-        snapshot = self._take(key, packed, document, plan, threads)
+        begun = drawing and drawing.take_snapshot(packed, document.digest, plan)
+        snapshot, rest = begun or (
+            state.store.allocate(key, PART, document.digest, plan.size),
+            plan,
+        )
+        self._fill(snapshot, packed, rest, threads)
         part = Part(state.holding(snapshot), skeleton, len(packed.head[0]), plan.size)
         alone = Announce(key, (part,), (document,), False, plan.nbytes, _FIRST, transient)
 
@@ -100,11 +109,10 @@ class Publisher:
             state.store.done(snapshot)
             state.store.release([] if listed else [snapshot.id])
 
-    def _take(
-        self, key: str, packed: PackedValue, document: Document, plan: SnapshotPlan, threads: int
-    ) -> Snapshot:
+    def _fill(
+        self, snapshot: Snapshot, packed: PackedValue, plan: SnapshotPlan, threads: int
+    ) -> None:
         store = self._state.store
-        snapshot = store.allocate(key, PART, document.digest, plan.size)
         try:
             fill_snapshot(snapshot.segment, packed, plan, threads)
         except BaseException:
@@ -112,7 +120,6 @@ class Publisher:
             raise
         finally:
             store.done(snapshot)
-        return snapshot
 
     async def _list(self, snapshot: Snapshot, alone: Announce, meeting: Meeting | None) -> int:
         """`alone` would list this rank's part as a version of its own."""

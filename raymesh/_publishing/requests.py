@@ -37,7 +37,9 @@ def distinct_skeletons(parts: Sequence[HasSkeleton]) -> dict[int, int]:
     return {rank: parts[rank].skeleton_size for rank in lowest.values()}
 
 
-class Version(NamedTuple):
+class VersionInfo(NamedTuple):
+    """Where a version's parts are, from one viewpoint."""
+
     number: int
     together: bool
     parts: tuple[Part, ...]
@@ -57,7 +59,7 @@ class Share(NamedTuple):
 
 
 class Located(NamedTuple):
-    version: Version
+    version: VersionInfo
     shares: tuple[Share, ...]
     """Those of the reader's host."""
     revision: int
@@ -148,6 +150,8 @@ class Locate(Request[list[Located]]):
     min_version: int
     incomplete: int
     """A version of which a reader has found a piece missing, or 0."""
+    number: int = 0
+    """The one version to keep in place, which another rank has located. With 0, the newest."""
 
 
 @dataclass(frozen=True)

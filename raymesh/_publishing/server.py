@@ -6,7 +6,7 @@ import weakref
 from raymesh._memory.strided import gather_views
 from raymesh._publishing.keeper import Keeper
 from raymesh._publishing.plan_cache import Outdated
-from raymesh._publishing.protocol import Gather, Hold, MapSegment, ReadChunks, Unmap
+from raymesh._publishing.protocol import CopyShare, Gather, MapSegment, ReadChunks, Unmap
 from raymesh._publishing.snapshots import PART
 from raymesh._publishing.state import PublishingState
 from raymesh._publishing.streams import FrameSender, refuse
@@ -23,7 +23,7 @@ class SnapshotServer(Service):
         self._store = state.store
         endpoint = state.endpoint
         endpoint.services.append(self)
-        endpoint.answer(Hold, lambda _, hold: keeper.hold(hold))
+        endpoint.answer(CopyShare, lambda _, order: keeper.copy(order))
         endpoint.answer(Gather, self._gather)
         endpoint.handle(Unmap, lambda peer, unmap: state.neighbours.unmap(peer, unmap.segment))
         endpoint.serve_on_channel(ReadChunks, self._read_chunks)

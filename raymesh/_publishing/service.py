@@ -1,4 +1,4 @@
-"""A member's `publish`, `fetch` and `unpublish`. They may be called from any thread.
+"""`publish`, `fetch`, `hold` and `unpublish`. They may be called from any thread.
 
 It runs on the service loop, so that it serves and relays while the user's code blocks the main one.
 """
@@ -7,9 +7,9 @@ import contextlib
 import copy as copying
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Coroutine, ItemsView, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeVar
 
 from raymesh._collector import collector_paused
 from raymesh._event_loop import running_loop
@@ -18,10 +18,15 @@ from raymesh._group.meeting import Meeting
 from raymesh._link import Link
 from raymesh._memory.threads import copying_threads
 from raymesh._public_names import public
+from raymesh._publishing.claim import VersionClaim
+from raymesh._publishing.drawing import Drawing
 from raymesh._publishing.fetch_guard import FetchGuard
+from raymesh._publishing.filling import Leaves
+from raymesh._publishing.held import HeldVersion
 from raymesh._publishing.keeper import Keeper
 from raymesh._publishing.publisher import Publisher
-from raymesh._publishing.reader import Fetch, Reader
+from raymesh._publishing.reader import Reader
+from raymesh._publishing.reads import Portion, Target, VersionRead
 from raymesh._publishing.requests import Release, TakeOver, Unpublish
 from raymesh._publishing.server import SnapshotServer
 from raymesh._publishing.state import PublishingState
@@ -29,6 +34,11 @@ from raymesh._reports import Phrase
 from raymesh._values.packed import PackedValue
 from raymesh.errors import ConfigError, RaymeshError
 from raymesh.transport._messaging.endpoint import Endpoint
+
+T = TypeVar("T")
+
+Watch = Callable[[Future[Any]], object]
+"""Is given an operation as it starts, and may fail it."""
 
 
 @public
@@ -65,18 +75,24 @@ class PublishingService:
         transient: bool = False,
     ) -> Future[int]:
         """A `transient` key is unpublished when its publisher goes, and leaves no record."""
-        with _beginning("publish", key, meeting) as key:
+        with _beginning("publish", key, meeting) as key, contextlib.ExitStack() as until:
             _check_dtype(dtype)
-            packed = (self._split_pieces if meeting else self.endpoint.local.split)(value)
-            threads = _threads(meeting)
-            return self._publisher.publish(
-                key, packed, dtype, threads, meeting, transient=transient
-            )
+            drawing = None
+            if isinstance(value, ItemsView):
+                value = dict(value)
+            elif isinstance(value, Iterator):
+                drawing = until.enter_context(Drawing(self.state, key, dtype))
+                value = drawing.draw(value)
+            with collector_paused():
+                packed = (self._split_pieces if meeting else self.endpoint.local.split)(value)
+                return self._publisher.publish(
+                    key, packed, dtype, _threads(meeting), meeting, drawing, transient=transient
+                )
 
     def fetch(
         self,
         key: str,
-        watch: Callable[[Future[Any]], object] | None = None,
+        watch: Watch | None = None,
         meeting: Meeting | None = None,
         *,
         into: Any = None,
@@ -85,28 +101,126 @@ class PublishingService:
         cast: bool = False,
         copy: bool = True,
     ) -> Future[Published]:
-        """`watch` may fail the future that it gets."""
-        guard = FetchGuard()
         with _beginning("fetch", key, meeting) as key:
-            if isinstance(min_version, bool) or not hasattr(min_version, "__index__"):
-                raise ConfigError(f"min_version must be a whole number, not {min_version!r}")
-            _check_options(into, partial=partial, cast=cast, copy=copy)
-            target = None if into is None else self._split_pieces(into, filling=True)
-            least = max(int(min_version), 1)
-            fetch = Fetch(
-                key, meeting, target, least, partial, cast, copy, guard, _threads(meeting)
-            )
-            self._reader.describe(fetch)
-        waiting_for: Phrase = ("version {} of {!r}", least, key)
-        if meeting is not None:
-            waiting_for = ("version {} of {!r}, with {}", least, key, meeting)
-        outcome: Future[Published] = Future(waiting_for, self.endpoint.local.log)
-        fetching: Future[Published] = Future()
-        fetching.add_done_callback(lambda _: guard.stop())
-        fetching.add_done_callback(functools.partial(self.state.plans.note_outcome, key))
+            least = least_version(min_version)
+            read = self._describe(key, into, meeting, partial=partial, cast=cast, copy=copy)
+        claim = VersionClaim(self.state, key, least, meeting, lasts=False)
+
+        async def fetch() -> Published:
+            try:
+                return Published(await self._reader.read(claim, read), claim.version.number)
+            finally:
+                claim.close(has_read=claim.is_settled)
+
+        return self._start(fetch(), key, read, _waiting_for(least, key, meeting), watch, meeting)
+
+    def hold(
+        self,
+        key: str,
+        watch: Watch,
+        meeting: Meeting | None,
+        min_version: int,
+        present: Callable[[HeldVersion], T],
+    ) -> Future[T]:
+        """`present` makes the result, which must close the version once it is dropped."""
+        with _beginning("hold", key, meeting) as key:
+            least = least_version(min_version)
+        claim = VersionClaim(self.state, key, least, meeting, lasts=True)
+        read = VersionRead(Portion.STRUCTURE)
+
+        async def hold() -> T:
+            try:
+                leaves: Leaves = await self._reader.read(claim, read)
+            except BaseException:
+                claim.close(has_read=False)
+                raise
+            return present(HeldVersion(self.state, self._reader, claim, leaves.skeletons))
+
+        return self._start(hold(), key, read, _waiting_for(least, key, meeting), watch, meeting)
+
+    def prefetch(
+        self,
+        held: HeldVersion,
+        watch: Watch,
+        *,
+        into: Any = None,
+        partial: bool = False,
+        paths: tuple[str, ...] | None = None,
+    ) -> Future[None]:
+        with _beginning("prefetch", held.claim.key, None) as key:
+            read = self._describe(key, into, None, partial=partial, cast=True, copy=True)
+        if into is None:
+            read.wanted = Portion.ALL_COPIES if paths is None else paths
+        prefetching: Future[None] = Future(_regions_of(held), self.endpoint.local.log)
+        held.stay_for(prefetching, outlasts_close=False)
+        watch(prefetching)
+        return self.state.tasks.launch(held.prefetch(read), prefetching)
+
+    def read(
+        self, held: HeldVersion, watch: Watch, *, into: Any, partial: bool, cast: bool, copy: bool
+    ) -> Future[Any]:
+        with _beginning("read", held.claim.key, None) as key:
+            read = self._describe(key, into, None, partial=partial, cast=cast, copy=copy)
+        return self._read_held(held, read, watch)
+
+    def read_whole(
+        self, held: HeldVersion, watch: Watch, paths: tuple[str, ...], *, copy: bool
+    ) -> Future[Leaves]:
+        """Keeps nothing on this host but the tensors that it gives."""
+        read = VersionRead(paths, _threads(None), copy=copy, is_private=True)
+        return self._read_held(held, read, watch)
+
+    def target_of(self, key: str, into: Any) -> Target:
+        """The result may stand for `into` in any later read, while its tensors stay as they are."""
+        if isinstance(into, Target):
+            return into
+        with collector_paused():
+            return Target.of(self._split_pieces(into, filling=True), self.state.plans[key])
+
+    def unpublish(self, key: str) -> Future[None]:
+        key = plain_key(key)
+        outcome: Future[None] = Future(f"the readers of {key!r} to finish", self.endpoint.local.log)
+        chain(self.state.directory.request(Unpublish(key)), outcome)
+        return outcome
+
+    def close(self) -> None:
+        """Free the snapshots now, since the garbage collector may take long to."""
+        self.state.store.close()
+
+    def _describe(
+        self, key: str, into: Any, meeting: Meeting | None, *, partial: bool, cast: bool, copy: bool
+    ) -> VersionRead:
+        _check_options(into, partial=partial, cast=cast, copy=copy)
+        wanted = Portion.VALUE if into is None else self.target_of(key, into)
+        device_type = self.endpoint.local.host.device_type if copy else "cpu"
+        return VersionRead(wanted, _threads(meeting), device_type, partial, cast, copy)
+
+    def _read_held(self, held: HeldVersion, read: VersionRead, watch: Watch) -> Future[Any]:
+        def stay_and_watch(reading: Future[Any]) -> None:
+            held.stay_for(reading, outlasts_close=True)
+            watch(reading)
+
+        work = held.read(read)
+        return self._start(work, held.claim.key, read, _regions_of(held), stay_and_watch, None)
+
+    def _start(
+        self,
+        work: Coroutine[Any, Any, T],
+        key: str,
+        read: VersionRead,
+        waiting_for: Phrase,
+        watch: Watch | None,
+        meeting: Meeting | None,
+    ) -> Future[T]:
+        """Runs a read. Its future ends only once nothing more is written to `into`."""
+        guard = read.guard
+        outcome: Future[T] = Future(waiting_for, self.endpoint.local.log)
+        reading: Future[T] = Future()
+        reading.add_done_callback(lambda _: guard.stop())
+        reading.add_done_callback(functools.partial(self.state.plans.note_outcome, key))
         if meeting is not None:
             meeting.outcome = outcome
-            meeting.end_with(fetching)
+            meeting.end_with(reading)
 
         def withdraw() -> None:
             if meeting is not None:
@@ -116,28 +230,15 @@ class PublishingService:
             if outcome.cancelled() and running_loop() is not self.endpoint.loop:
                 guard.stop_after_promise(withdraw)
 
-        if target is not None:
-            target.pin(fetching)
+        if read.into is not None:
+            read.into.pin(reading)
             outcome.add_done_callback(finish_writing)
-            fetching.add_done_callback(lambda _: _explain(fetching, outcome, guard))
-        chain(fetching, outcome)
+            reading.add_done_callback(lambda _: _explain(reading, outcome, guard))
+        chain(reading, outcome)
         if watch is not None:
-            watch(fetching)
-        self.state.tasks.launch(self._fetch(fetch), fetching)
+            watch(reading)
+        self.state.tasks.launch(work, reading)
         return outcome
-
-    def unpublish(self, key: str) -> Future[None]:
-        key = _plain_key(key)
-        outcome: Future[None] = Future(f"the readers of {key!r} to finish", self.endpoint.local.log)
-        chain(self.state.directory.request(Unpublish(key)), outcome)
-        return outcome
-
-    def close(self) -> None:
-        """Free the snapshots now, since the garbage collector may take long to."""
-        self.state.store.close()
-
-    async def _fetch(self, fetch: Fetch) -> Published:
-        return Published(*await self._reader.fetch(fetch))
 
     def _release(self, release: Release) -> None:
         self.state.store.release(release.snapshots)
@@ -150,16 +251,31 @@ class PublishingService:
 def _beginning(operation: str, key: str, meeting: Meeting | None) -> Iterator[str]:
     """Gives the key as plain text. A call that fails within this fails on the other ranks too."""
     try:
-        key = _plain_key(key)
+        key = plain_key(key)
         try:
-            with collector_paused():
-                yield key
+            yield key
         except ConfigError as error:
             raise ConfigError(f"can't {operation} {key!r}: {error}") from error.__cause__
     except BaseException as error:
         if meeting is not None:
             meeting.end(error)
         raise
+
+
+def least_version(min_version: int) -> int:
+    if isinstance(min_version, bool) or not hasattr(min_version, "__index__"):
+        raise ConfigError(f"min_version must be a whole number, not {min_version!r}")
+    return max(int(min_version), 1)
+
+
+def _waiting_for(least: int, key: str, meeting: Meeting | None) -> Phrase:
+    if meeting is None:
+        return "version {} of {!r}", least, key
+    return "version {} of {!r}, with {}", least, key, meeting
+
+
+def _regions_of(held: HeldVersion) -> Phrase:
+    return "the tensors of version {} of {!r}", held.claim.version.number, held.claim.key
 
 
 def _threads(meeting: Meeting | None) -> int:
@@ -183,7 +299,7 @@ def is_key(key: object) -> bool:
     return isinstance(key, str) and 0 < len(key) <= 1024
 
 
-def _plain_key(key: Any) -> str:
+def plain_key(key: Any) -> str:
     if not is_key(key):
         raise ConfigError(f"a key is a short, non-empty string, not {key!r:.80}")
     return str.__str__(key)

@@ -9,7 +9,7 @@ from raymesh._memory.shared import memory_domain
 from raymesh._publishing.neighbours import Neighbours
 from raymesh._publishing.plan_cache import PlanCache
 from raymesh._publishing.protocol import Holding, Unmap
-from raymesh._publishing.requests import Version
+from raymesh._publishing.requests import VersionInfo
 from raymesh._publishing.snapshots import Snapshot, SnapshotStore
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.peer import Peer
@@ -33,7 +33,7 @@ class PublishingState:
         shared = None if segment.descriptor is None else segment.id
         return Holding(self.endpoint.local.address, self.host, snapshot.id, shared, snapshot.layout)
 
-    def near_parts(self, version: Version) -> frozenset[int]:
+    def near_parts(self, version: VersionInfo) -> frozenset[int]:
         here = (rank for rank, part in enumerate(version.parts) if part.holding.host == self.host)
         return frozenset(here) - version.missing
 

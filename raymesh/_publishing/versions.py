@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from raymesh._publishing.protocol import Holding
 from raymesh._publishing.relays import Relay, choose_sources
-from raymesh._publishing.requests import AddShares, BeginCopy, Located, Part, Share, Version
+from raymesh._publishing.requests import AddShares, BeginCopy, Located, Part, Share, VersionInfo
 from raymesh._values.documents import Document
 from raymesh.transport._net.address import Address
 
@@ -122,7 +122,7 @@ class VersionRecord:
             if keeper.id not in unreachable
         )
         together = self.arrangement.together
-        version = Version(self.number, together, self.parts, missing, tuple(complete.values()))
+        version = VersionInfo(self.number, together, self.parts, missing, tuple(complete.values()))
         return Located(version, usable, shares.revision)
 
     def add_shares(self, request: AddShares) -> bool:

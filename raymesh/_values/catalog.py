@@ -1,5 +1,6 @@
 """Merges the ranks' layouts into one list of whole tensors, with who holds which tiles. Pure."""
 
+import functools
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -14,6 +15,7 @@ from raymesh._values.tiles import (
     Overlap,
     Runs,
     Tile,
+    TileIndex,
     cover,
     dense_strides,
     show,
@@ -67,6 +69,18 @@ class Catalog:
     subject: str = VERSION
     """What an error calls it."""
 
+    @functools.cached_property
+    def index(self) -> TileIndex:
+        return TileIndex(self.parts)
+
+    def whole_listing(self, listing: Listing) -> Listing:
+        """The listing of all of the tensor, where this one is of a piece that stays a piece."""
+        whole = self.wholes[listing.tensor]
+        if listing.spec.shape == whole.shape:
+            return listing
+        spec = _of_whole(listing.spec, whole.shape, whole.itemsize)
+        return listing._replace(spec=spec, runs=whole_runs(whole.shape), tied_to=None)
+
 
 class _Held(NamedTuple):
     rank: int
@@ -80,7 +94,7 @@ class _Held(NamedTuple):
 def merge(
     digest: str, layouts: list[Layout], *, together: bool, places: list[int] | None = None
 ) -> Catalog:
-    """Raises if the ranks disagree. Only pieces that were published together are joined.
+    """Raises if the ranks disagree. A piece stays one, unless it is `together` or in `Slices`.
 
     `places` are the leaves' offsets from the skeleton, for one part that isn't in a snapshot.
     """
@@ -101,12 +115,13 @@ def merge(
         for path, keyed in layout.outline.entries.items() if len(layouts) > 1 else ():
             entries.setdefault(path, (rank, keyed))
         for path, place in sorted(layout.outline.places.items(), key=lambda each: each[1].leaf):
-            catalog.paths[rank][place.leaf].append(path)
+            name = place.whole or path
+            catalog.paths[rank][place.leaf].append(name)
             for found, leaf in ((held, place.leaf), (exact, layout.exact.get(place.leaf))):
                 if leaf is not None:
                     memory = layout.aliases.get(leaf, leaf)
                     own = _Held(rank, place, layout.specs[leaf], offsets[leaf], memory)
-                    found.setdefault(path, []).append(own)
+                    found.setdefault(name, []).append(own)
     tensors: dict[Any, str] = {}
     for path, holders in held.items():
         catalog.listings[path] = _list(catalog, catalog.listings, path, holders, tensors, together)
@@ -153,7 +168,7 @@ def owned_tiles(catalog: Catalog) -> list[Overlap]:
         if tensor >= len(catalog.parts)
         for tile in tiles_of(tensor, whole_runs(whole.shape), 0, (0,) * len(whole.shape), 1)
     ]
-    overlaps, gaps = cover(wanted, catalog.parts)
+    overlaps, gaps = cover(wanted, catalog.index)
     if gaps:
         raise ConfigError(f"no rank holds {describe_gap(catalog, gaps[0])}")
     return overlaps
@@ -184,7 +199,8 @@ def _list(
 ) -> Listing:
     first = holders[0]
     spec, region, opaque = first.spec, first.place.region, None
-    if together:
+    is_joined = together or first.place.whole is not None
+    if is_joined:
         for each in holders:
             _check_agreement(path, first, each)
     elif not is_placeable(first.place, spec):
@@ -193,9 +209,9 @@ def _list(
     shape = region.shape if region else spec.shape
     holders = [each for each in holders if has_elements(each.place, each.spec)]
     itemsize = itemsize_of(holders[0].spec if holders else spec)
-    if together and region:
-        spec = spec._replace(shape=shape, nbytes=math.prod(shape) * itemsize, order=None)
-    runs = region.runs if region and not together else whole_runs(shape)
+    if is_joined and region:
+        spec = _of_whole(spec, shape, itemsize)
+    runs = region.runs if region and not is_joined else whole_runs(shape)
 
     # Paths are one tensor if every rank has them in the same memory, and in the same way.
     same = tuple((h.rank, h.memory, h.spec.shape, h.spec.order, h.place.region) for h in holders)
@@ -209,10 +225,14 @@ def _list(
             own = each.place.region.runs if each.place.region else whole_runs(shape)
             strides = dense_strides(each.spec.shape, itemsize, each.spec.order)
             catalog.parts[each.rank] += tiles_of(tensor, own, each.offset, strides, itemsize)
-    if spec.nbytes and not (together and region):  # Such as a tensor and its transpose.
+    if spec.nbytes and not (is_joined and region):  # Such as a tensor and its transpose.
         tied_to = tensors.setdefault((first.rank, first.memory), tied_to)
     tie = None if tied_to == path else tied_to
     return Listing(tensor, spec, runs, first.place.in_attribute, opaque, tie)
+
+
+def _of_whole(spec: Spec, shape: tuple[int, ...], itemsize: int) -> Spec:
+    return spec._replace(shape=shape, nbytes=math.prod(shape) * itemsize, order=None)
 
 
 def _check_agreement(path: str, first: _Held, other: _Held) -> None:
@@ -243,7 +263,7 @@ def _check_structure(
         if keyed and path in entries and not entries[path][1]
     ]
     for path, place in layout.outline.places.items():
-        if path not in held and not place.in_attribute:
+        if (place.whole or path) not in held and not place.in_attribute:
             for entry in [place.entry, *filter(path.startswith, replaced)]:
                 if entry in entries:
                     raise ConfigError(

@@ -8,7 +8,7 @@ from typing import Any
 
 from raymesh._memory.addresses import start_of
 from raymesh._values.pieces import is_device_mesh, is_dtensor
-from raymesh._values.slices import Slice
+from raymesh._values.slices import Slice, Slices
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
@@ -19,7 +19,9 @@ def contents(root: Any, *, through_callables: bool = True) -> Iterator[tuple[str
 
 
 def holds_pieces(root: Any) -> bool:
-    return any(is_dtensor(value) or isinstance(value, Slice) for _, value in _walk(root, True))
+    return any(
+        is_dtensor(value) or isinstance(value, Slice | Slices) for _, value in _walk(root, True)
+    )
 
 
 def path_to(root: Any, wanted: Any) -> str:

@@ -129,12 +129,17 @@ def _copy_part(filled: Any, spec: Spec, held: Region | None, leaf: Any, wanted: 
 def _match(message: Head, into: Head, overlaps: Overlaps) -> _Match:
     sent, sent_settings, *_ = outline_of(message[0])
     wanted, kept_settings, *_ = outline_of(into[0])
-    for path, place in sent.items():
-        if path not in wanted and not place.in_attribute:
-            raise _mismatch(f"the message has a tensor at {path}, and `into` has none")
+    # Each piece of a `Slices` takes its region of a message's tensor, or that of its like.
+    filled: dict[str, list[str]] = {}
     for path, place in wanted.items():
-        if path not in sent and not place.in_attribute:
+        filled.setdefault(path if path in sent else place.whole or path, []).append(path)
+    for path, place in sent.items():
+        if path not in filled and not place.in_attribute:
+            raise _mismatch(f"the message has a tensor at {path}, and `into` has none")
+    for path, own in filled.items():
+        if path not in sent and not wanted[own[0]].in_attribute:
             raise _mismatch(f"`into` has a tensor at {path}, and the message has none")
+    sources = {path: place for name, place in sent.items() for path in filled.get(name, ())}
     ours, theirs = read_manifest(message[1]).specs, read_manifest(into[1]).specs
     if len({place.leaf for place in sent.values()}) < len(ours):
         raise _mismatch("the message has a tensor in a place that can't be named")
@@ -146,9 +151,8 @@ def _match(message: Head, into: Head, overlaps: Overlaps) -> _Match:
     pairs = [_Pairing([], []) for _ in ours]
     aliases = read_manifest(message[1]).aliases
     fillings = []
-    for path, place in sent.items():
-        if (target := wanted.get(path)) is None:
-            continue
+    for path, place in sources.items():
+        target = wanted[path]
         have, want = ours[place.leaf], theirs[target.leaf]
         if want.nbytes:
             is_bytewise = place.region == target.region and have.order == want.order
@@ -171,7 +175,9 @@ def _match(message: Head, into: Head, overlaps: Overlaps) -> _Match:
                 f"at {path} the message has a {have} and `into` a {theirs[target.leaf]}"
             )
     doubtful = find_doubtful(fillings, read_manifest(into[1]).aliases, overlaps)
-    places = {each.path: (sent[each.path], wanted[each.path]) for tie in doubtful for each in tie}
+    places = {
+        each.path: (sources[each.path], wanted[each.path]) for tie in doubtful for each in tie
+    }
     return _Match(pairs, doubtful, places)
 
 

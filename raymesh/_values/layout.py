@@ -83,7 +83,7 @@ def is_scale(path: str) -> bool:
 def _stored_as(layout: Layout, dtype: Any) -> Layout:
     before, places = layout.specs, layout.outline.places
     fixed = {each.leaf for each in places.values() if each.in_attribute or each.wrapped}
-    specs = [s if leaf in fixed else _converted(s, dtype) for leaf, s in enumerate(before)]
+    specs = [s if leaf in fixed else converted(s, dtype) for leaf, s in enumerate(before)]
     aliases = {
         alias: primary
         for alias, primary in layout.aliases.items()
@@ -107,7 +107,7 @@ def _stored_as(layout: Layout, dtype: Any) -> Layout:
     return layout._replace(specs=specs, aliases=aliases, exact=exact)
 
 
-def _converted(spec: Spec, dtype: Any) -> Spec:
+def converted(spec: Spec, dtype: Any) -> Spec:
     name = sys.intern(str(dtype).removeprefix("torch."))
     if spec.kind == "array" or not is_floating(spec) or is_float8(spec.dtype) or spec.dtype == name:
         return spec

@@ -9,6 +9,7 @@ from raymesh._values.recipes import (
     DictRecipe,
     LeafRecipe,
     Recipe,
+    SlicesRecipe,
     are_plain,
     name_of,
     read_recipes,
@@ -27,6 +28,8 @@ class Place(NamedTuple):
     """Whether it is part of a wrapper subclass of `Tensor`."""
     entry: str
     """The start of its path that leads through dictionaries alone."""
+    whole: str | None = None
+    """For a piece of a `Slices`, the path of that, by which the whole tensor goes."""
 
 
 class Outline(NamedTuple):
@@ -39,6 +42,13 @@ class Outline(NamedTuple):
     """All but `None` that is reached through dictionaries alone, and whether it is one itself."""
     key_steps: dict[str, list[str]]
     """For each mapping with objects among its keys, the step to each item in its order."""
+
+    def by_whole(self) -> dict[str, list[str]]:
+        """The paths of each whole tensor's places. Only a `Slices` has more than one."""
+        paths: dict[str, list[str]] = {}
+        for path, place in self.places.items():
+            paths.setdefault(place.whole or path, []).append(path)
+        return paths
 
     def add_place(self, path: str, leaf: int) -> None:
         self.places[path] = Place(leaf, None, False, False, "value")
@@ -64,6 +74,11 @@ def outline_of(skeleton: bytes, regions: Sequence[Region | None] = ()) -> Outlin
         region = getattr(value, "region", None) or region
         if isinstance(value, LeafRecipe):
             outline.places[path] = Place(value.arguments[0], region, in_attribute, wrapped, entry)
+        if isinstance(value, SlicesRecipe):
+            for index, view in enumerate(value.arguments):
+                place = Place(view.arguments[0], view.region, in_attribute, wrapped, entry, path)
+                outline.places[f"{path}.slices[{index}]"] = place
+            continue
         if id(value) in seen:
             continue
         seen.add(id(value))

@@ -18,7 +18,7 @@ from raymesh._values import fsdp, pieces, tensor_kinds, tensors
 from raymesh._values.contents import contents
 from raymesh._values.large_buffers import rebuild_view
 from raymesh._values.shared_targets import Overlaps
-from raymesh._values.slices import Slice, rebuild_slice
+from raymesh._values.slices import Slice, Slices, rebuild_slice, rebuild_slices
 from raymesh._values.staging import Item, Staged
 from raymesh._values.tensors import Spec
 from raymesh.errors import ConfigError
@@ -152,7 +152,10 @@ class PackedValue:
             tensors = pick(self.leaves, self.manifest.tensors)
             if self.wrappers:
                 outer = map(self.outermost, tensors)
-                tensors = [*tensors, *(each for each in outer if type(each) is not Slice)]
+                tensors = [
+                    *tensors,
+                    *(each for each in outer if not isinstance(each, Slice | Slices)),
+                ]
             sys.modules["torch"].autograd.graph.increment_version(tensors)
 
     def join(self) -> Any:
@@ -173,9 +176,12 @@ class PackedValue:
         return view
 
     def is_still_wrapped(self, view: Any) -> bool:
-        outer, start = self.outermost(view), start_of(view)
+        outer = self.outermost(view)
+        start = start_of(view)
         if outer is view or not start:
             return True
+        if self.wrappers and isinstance(own := self.wrappers[id(view)], Slice):
+            return start_of(own.tensor) == start
         return any(start_of(inner) == start for _, inner in contents(outer))
 
 
@@ -219,6 +225,7 @@ def parts_around_own(own: list[Any]) -> dict[str, Callable[..., Any]]:
         "_set_attributes": lambda _tensor, _attributes: None,
         "_dtensor": unless_own(pieces.as_sent),
         "_slice": unless_own(rebuild_slice),
+        "_slices": lambda views, _extents: views[0],
     }
 
 
@@ -259,6 +266,11 @@ def piece(whole: Any, _number: int, requires_grad: bool) -> Any:
     return whole.requires_grad_() if requires_grad else whole
 
 
+def piece_list(wholes: list[Any], _first_number: int) -> Any:
+    """Stands for the numbered pieces of a `Slices`, each of which comes back as the same whole."""
+    return wholes[0]
+
+
 def load_class(pickled: bytes) -> Any:
     """Stands for a class that travels by value."""
     loader = Joiner(io.BytesIO(pickled))
@@ -271,9 +283,11 @@ _REBUILDERS: list[Any] = [
     *tensor_kinds.REBUILDERS,
     *pieces.REBUILDERS,
     rebuild_slice,
+    rebuild_slices,
     rebuild_view,
     load_class,
     piece,
+    piece_list,
 ]
 _PARTS: dict[str, Callable[..., Any]] = {each.__name__: each for each in _REBUILDERS}
 

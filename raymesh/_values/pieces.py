@@ -5,6 +5,7 @@ import functools
 import math
 import pickle
 import sys
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from raymesh._public_names import prints_as_its_base
@@ -88,6 +89,14 @@ def cut_of(tensor: Any) -> tuple[Any, ...]:
     spec = tensor._spec
     order = getattr(spec, "shard_order", None)
     return id(spec.mesh), spec.placements, order, spec.tensor_meta.shape, tensor._local_tensor.shape
+
+
+def with_local(tensor: Any, replace: Callable[[Any], Any]) -> Any:
+    """A DTensor of the same region, around what `replace` makes of the local tensor."""
+    from torch.distributed.tensor import DTensor
+
+    local = replace(tensor._local_tensor).detach()
+    return DTensor(local, tensor._spec, requires_grad=tensor.requires_grad)
 
 
 def reduce_dtensor(tensor: Any, local: Any) -> tuple[Any, ...]:

@@ -13,7 +13,15 @@ from raymesh._memory.strided import View
 from raymesh._values.catalog import Catalog, describe_gap
 from raymesh._values.documents import Document
 from raymesh._values.moves import Move, cut, plan_moves, views_of
-from raymesh._values.tiles import Overlap, Tile, aligned, cover, dense_strides
+from raymesh._values.tiles import (
+    Overlap,
+    Tile,
+    TileIndex,
+    aligned,
+    cover,
+    dense_strides,
+    without_repeats,
+)
 from raymesh._values.wants import Wants
 from raymesh.errors import ConfigError
 
@@ -83,9 +91,17 @@ class CopyPlan(NamedTuple):
     """What comes from the parts on this host. Its gaps are those that nobody holds any more."""
 
 
+class PrivatePlan(NamedTuple):
+    """A read through shares that only its reader has, and that end with it."""
+
+    read: ReadPlan
+    shares: list[tuple[int, CopyPlan]]
+    """The size of each, and what fills it."""
+
+
 def divide(catalog: Catalog, wants: Wants, near: frozenset[int], *, in_place: bool) -> Division:
     """Raises if the version lacks a region. To be used `in_place`, a tile can't be divided."""
-    overlaps, gaps = cover(wants.tiles, catalog.parts)
+    overlaps, gaps = cover(wants.tiles, catalog.index)
     if gaps:
         raise ConfigError(
             f"the version lacks {describe_gap(catalog, gaps[0])}. To join the pieces of several "
@@ -134,17 +150,33 @@ def plan_read(
             rest = [tile for tile in gaps if tile not in taken]
         overlaps += [Overlap(holder, each.source, each.target) for each in found]
         gaps = rest
-    placed = {}
-    if in_place:
-        tiles = Counter(tile.buffer for tile in wants.tiles)
-        placed = {
-            target.buffer: (holder, source.offset)
-            for holder, source, target in overlaps
-            if target.tensor >= len(catalog.parts)
-            and tiles[target.buffer] == 1
-            and source.strides == target.strides
-        }
+    placed = _placed(catalog, overlaps) if in_place else {}
     return _read_plan(overlaps, wants.typed, placed, gaps)
+
+
+def plan_read_from(catalog: Catalog, wants: Wants, held: TileIndex, *, in_place: bool) -> ReadPlan:
+    """A plan whose holders are those of the index, wherever they have their tiles from."""
+    overlaps, gaps = cover(wants.tiles, held)
+    placed = _placed(catalog, overlaps) if in_place and not gaps else {}
+    return _read_plan(overlaps, wants.typed, placed, gaps)
+
+
+def plan_private_read(
+    catalog: Catalog,
+    wants: Wants,
+    near: frozenset[int],
+    missing: frozenset[int] = frozenset(),
+    copies: Sequence[ShareLayout] = (),
+    *,
+    in_place: bool = False,
+) -> PrivatePlan:
+    """With `in_place`, a lone tensor that comes from other hosts stays where it has arrived."""
+    division = divide(catalog, wants, near, in_place=in_place)
+    shares = plan_shares(catalog, division, division.far)
+    read = plan_read(catalog, wants, division, shares, in_place=in_place and not division.near)
+    assert not read.gaps
+    fills = [(share.size, plan_copy(catalog, share, near, missing, copies)) for share in shares]
+    return PrivatePlan(read, fills)
 
 
 def plan_shares(catalog: Catalog, division: Division, gaps: list[Tile]) -> list[ShareLayout]:
@@ -153,14 +185,10 @@ def plan_shares(catalog: Catalog, division: Division, gaps: list[Tile]) -> list[
     Whole tensors go apart from pieces. The ranks of an engine all want the former, and so the
     shares come out the same on every host, whichever rank is first.
     """
-    by_tensor: defaultdict[int, list[Tile]] = defaultdict(list)
-    for gap in sorted(gaps, key=lambda tile: tile.buffer not in division.wholes):
-        earlier = by_tensor[gap.tensor]
-        earlier += cover([gap], [earlier])[1] if earlier else [gap]
+    distinct = without_repeats(sorted(gaps, key=lambda tile: tile.buffer not in division.wholes))
     groups: tuple[list[Tile], list[Tile]] = [], []
-    for tensor in sorted(by_tensor):
-        for tile in sorted(by_tensor[tensor]):
-            groups[tile.buffer in division.wholes].append(tile)
+    for tile in sorted(distinct):
+        groups[tile.buffer in division.wholes].append(tile)
     return [_lay_out(catalog, group) for group in groups if group]
 
 
@@ -174,7 +202,7 @@ def plan_copy(
     """`copies` stand in for the parts that are `missing`."""
     by_origin = defaultdict(list)
     orphans = []
-    for overlap in cover(share.tiles, catalog.parts)[0]:
+    for overlap in cover(share.tiles, catalog.index)[0]:
         if overlap.holder in missing:
             orphans.append(overlap.target)
         else:
@@ -208,6 +236,18 @@ def read_chunks(document: Document) -> list[Chunk]:
 def chunks_of(tiles: Iterable[Tile]) -> list[Chunk]:
     """Small enough for a message."""
     return _chunks([(tile, tile) for tile in tiles], _MIN_CHUNK)[0]
+
+
+def _placed(catalog: Catalog, overlaps: list[Overlap]) -> dict[int, tuple[int, int]]:
+    """The leaves that lie at one holder just as they are wanted."""
+    pieces = Counter(overlap.target.buffer for overlap in overlaps)
+    return {
+        target.buffer: (holder, source.offset)
+        for holder, source, target in overlaps
+        if target.tensor >= len(catalog.parts)
+        and pieces[target.buffer] == 1
+        and source.strides == target.strides
+    }
 
 
 def _read_plan(

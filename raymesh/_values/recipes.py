@@ -59,6 +59,10 @@ class LeafRecipe(Recipe):
     """Stands for a tensor or an array. Its one argument is the leaf's number."""
 
 
+class SlicesRecipe(Recipe):
+    """Stands for a `Slices`. Its arguments are the leaves, each with its region."""
+
+
 class DictRecipe(Recipe):
     """Stands for one of the standard library's subclasses of `dict`."""
 
@@ -71,7 +75,10 @@ class DictRecipe(Recipe):
 def read_recipes(skeleton: bytes, regions: Sequence[Region | None] = ()) -> Any:
     """`regions` are those of a skeleton with numbered pieces."""
     reader = _RecipeReader(io.BytesIO(skeleton), buffers=itertools.repeat(b""))
-    reader.parts = _PARTS | {"piece": lambda local, number, _: _held(local, regions[number])}
+    reader.parts = _PARTS | {
+        "piece": lambda local, number, _: _held(local, regions[number]),
+        "piece_list": lambda views, first: _all_held(views, regions[first : first + len(views)]),
+    }
     return reader.load()
 
 
@@ -143,6 +150,10 @@ def _held(local: Recipe, region: Region | None) -> Recipe:
     return local
 
 
+def _all_held(views: list[Recipe], regions: Iterable[Region | None]) -> Recipe:
+    return SlicesRecipe(*map(_held, views, regions))
+
+
 def _wrapper(*arguments: Any) -> Recipe:
     node, state = Recipe(*arguments), arguments[-1]
     parts = state if isinstance(state, tuple) else (state,)  # With slots, it is two.
@@ -171,6 +182,7 @@ _PARTS: dict[str, Any] = {
     "_set_attributes": lambda node, attributes: setattr(node, "attributes", attributes),
     "_dtensor": lambda local, region, *_: _held(local, region and Region(*region)),
     "_slice": lambda local, *where: _held(local, region_at(*where)),
+    "_slices": lambda views, extents: _all_held(views, itertools.starmap(region_at, extents)),
 }
 
 

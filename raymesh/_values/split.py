@@ -13,12 +13,24 @@ from raymesh._memory.pins import check_extents
 from raymesh._values import fsdp, pieces, tensor_kinds, tensors
 from raymesh._values.contents import contents, path_to
 from raymesh._values.large_buffers import SkeletonFile, reduce_view
-from raymesh._values.packed import PackedValue, leaf, load_class, piece
+from raymesh._values.packed import PackedValue, leaf, load_class, piece, piece_list
 from raymesh._values.shared_targets import find_overlaps, may_overlap
-from raymesh._values.slices import Slice, SliceError, open_slice, rebuild_slice, region_at
+from raymesh._values.slices import (
+    Extent,
+    Slice,
+    SliceError,
+    Slices,
+    open_slice,
+    open_slices,
+    rebuild_slice,
+    rebuild_slices,
+    region_at,
+)
 from raymesh._values.split_cache import SplitCache
 from raymesh._values.staging import Item, Staged
 from raymesh.errors import ConfigError
+
+_STAND_INS = frozenset(map(id, (leaf, piece, piece_list, rebuild_slice, rebuild_slices)))
 
 
 @functools.cache
@@ -38,7 +50,7 @@ def splitter(base: Any = pickle.Pickler, *, numbered: bool = False) -> Callable[
             return pickler.split(value)  # type: ignore[no-any-return]
         except SliceError as error:
             where = path_to(value, error.piece).replace("value", "into" if filling else "value", 1)
-            raise ConfigError(f"the Slice at {where} {error}") from None
+            raise ConfigError(f"the {type(error.piece).__name__} at {where} {error}") from None
         except ConfigError:
             raise
         except Exception as error:
@@ -125,7 +137,7 @@ def splitter_class(base: Any) -> Any:
                             plain_specs.clear()
                         plain_specs[key] = tuple(tensors.describe(value)[0])
                         return self.reducer_override(value)
-            elif value is leaf or value is piece or value is rebuild_slice:
+            elif id(value) in _STAND_INS:
                 return NotImplemented
             elif tensors.is_plain_array(value):
                 return self.add(value)
@@ -140,20 +152,35 @@ def splitter_class(base: Any) -> Any:
         def reduce_dtensor(self, tensor: Any, local: Any) -> tuple[Any, ...]:
             return pieces.reduce_dtensor(tensor, local)
 
-        def reduce_slice(self, view: Any, *where: tuple[int, ...]) -> tuple[Any, ...]:
-            return rebuild_slice, (view, *where)
+        def reduce_slice(self, view: Any, extent: Extent) -> tuple[Any, ...]:
+            return rebuild_slice, (view, *extent)
+
+        def reduce_slices(self, views: list[Any], extents: list[Extent]) -> tuple[Any, ...]:
+            return rebuild_slices, (views, list(map(tuple, extents)))
+
+        def note_slice(self, view: Any, outer: Slice) -> None:
+            if self.gathered_copies is not None:
+                self.gathered_copies.refuse(view)
+            if self.wrappers is not None:
+                self.wrappers[id(view)] = outer
 
         def reduce_view(self, view: memoryview) -> tuple[Any, ...]:
             return reduce_view(view, in_place=True)
 
         def reduce_object(self, value: Any) -> Any:
             if isinstance(value, Slice):
-                view, *where = open_slice(value)
-                if self.gathered_copies is not None:
-                    self.gathered_copies.refuse(view)
-                if self.wrappers is not None:
-                    self.wrappers[id(view)] = value
-                return self.reduce_slice(view, *where)
+                view, extent = open_slice(value)
+                self.note_slice(view, value)
+                return self.reduce_slice(view, extent)
+            if isinstance(value, Slices):
+                views, extents = open_slices(value, may_overlap=self.wrappers is not None)
+                for view, given in zip(views, value.slices, strict=True):
+                    # The caller's Slice may also be in another Slices, or stand alone.
+                    own = Slice(given.tensor, given.offsets, given.shape)
+                    self.note_slice(view, own)
+                    if self.wrappers is not None:
+                        self.wrappers[id(own)] = value
+                return self.reduce_slices(views, extents)
             if type(value) is memoryview:
                 if self.wrappers is not None:
                     raise ConfigError("`into` can't fill a memoryview: give numpy.asarray(view)")
@@ -220,9 +247,13 @@ def _numbering(base: Any) -> Any:
             self.regions.append(self.known[cut])
             return piece, (local, len(self.regions) - 1, tensor.requires_grad)
 
-        def reduce_slice(self, view: Any, *where: tuple[int, ...]) -> tuple[Any, ...]:
-            self.regions.append(region_at(*where))
+        def reduce_slice(self, view: Any, extent: Extent) -> tuple[Any, ...]:
+            self.regions.append(region_at(*extent))
             return piece, (view, len(self.regions) - 1, False)
+
+        def reduce_slices(self, views: list[Any], extents: list[Extent]) -> tuple[Any, ...]:
+            self.regions += [region_at(*extent) for extent in extents]
+            return piece_list, (views, len(self.regions) - len(views))
 
     return NumberingSplitter
 

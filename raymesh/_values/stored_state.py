@@ -17,7 +17,7 @@ from raymesh._values.serialize import (
     deserialize,
     serializer_class,
 )
-from raymesh._values.slices import SliceError, region_at
+from raymesh._values.slices import Extent, SliceError, region_at
 from raymesh._values.staging import copy
 from raymesh.errors import ConfigError
 
@@ -112,10 +112,15 @@ def _state_serializer(base: Any) -> Any:
                 raise _PieceFound
             return super().reduce_dtensor(tensor, local)
 
-        def reduce_slice(self, view: Any, *where: tuple[int, ...]) -> Any:
-            if region_at(*where):
+        def reduce_slice(self, view: Any, extent: Extent) -> Any:
+            if region_at(*extent):
                 raise _PieceFound
-            return super().reduce_slice(view, *where)
+            return super().reduce_slice(view, extent)
+
+        def reduce_slices(self, views: list[Any], extents: list[Extent]) -> Any:
+            if any(region_at(*extent) for extent in extents):
+                raise _PieceFound
+            return super().reduce_slices(views, extents)
 
     return StateSerializer
 

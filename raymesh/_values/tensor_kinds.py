@@ -26,10 +26,10 @@ def reduce_tensor(
     kind = type(tensor)
     plain = kind in plain_tensor_types()
     if is_dtensor(tensor):
-        local = _awaited(tensor._local_tensor).detach()
+        local = awaited(tensor._local_tensor).detach()
         return _with_attributes(reduce_dtensor(tensor, local), tensor, local, wrappers)
-    if (awaited := _awaited(tensor)) is not tensor:
-        inner = awaited.detach()
+    if (result := awaited(tensor)) is not tensor:
+        inner = result.detach()
         reduced = (_subclassed, (torch.Tensor, inner, tensor.requires_grad))
         return _with_attributes(reduced, tensor, inner, wrappers)
     if not plain and (
@@ -80,7 +80,7 @@ def reduce_overlapping(value: Any) -> tuple[Any, ...] | None:
     return _with_attributes(reduced, value, value, None)
 
 
-def _awaited(tensor: Any) -> Any:
+def awaited(tensor: Any) -> Any:
     """The result of a functional collective, whose bytes may still be on their way."""
     return tensor.wait() if type(tensor).__name__ == "AsyncCollectiveTensor" else tensor
 

@@ -2,7 +2,7 @@
 
 import itertools
 import pickle
-from collections.abc import Sequence, Set
+from collections.abc import Mapping, Sequence, Set
 from typing import Any, NamedTuple
 
 from raymesh._values import tensors
@@ -58,12 +58,19 @@ def irregular_leaves(into: PackedValue) -> Irregular:
 
 
 def want_everything(catalog: Catalog, skeletons: tuple[int, ...], device_type: str) -> Wants:
+    return want_listed(catalog, catalog.listings, skeletons, device_type)
+
+
+def want_listed(
+    catalog: Catalog, listings: Mapping[str, Listing], skeletons: tuple[int, ...], device_type: str
+) -> Wants:
+    """Wants some of the catalog's listings, each in a new leaf."""
     wants = Wants([], {}, {})
     specs, aliases = [], {}
-    for leaf, (path, listing) in enumerate(catalog.listings.items()):
+    for leaf, (path, listing) in enumerate(listings.items()):
         spec, wants.leaves[path] = listing.spec, leaf
         specs.append(tuple(spec))
-        if listing.tied_to is not None:
+        if listing.tied_to is not None and listing.tied_to in wants.leaves:
             aliases[leaf] = wants.leaves[listing.tied_to]
         elif spec.nbytes:
             itemsize = itemsize_of(spec)
@@ -88,26 +95,28 @@ def want_into(
 ) -> Wants:
     """Raises on a mismatch. Even without `partial`, `into` may lack the `optional` paths."""
     places = into.outline.places
-    _check_paths(catalog, into, partial, optional)
+    paths = into.outline.by_whole()
+    _check_paths(catalog, into, paths, partial, optional)
     wants = Wants([], {}, {})
     strided = {leaf: facts for leaf, *facts in irregular}
     chosen: dict[str, Listing] = {}
     fillings = []
-    for path, listing in catalog.listings.items():
-        if (place := places.get(path)) is not None:
+    for name, listed in catalog.listings.items():
+        for path in paths.get(name, ()):
+            place = places[path]
             spec = into.specs[place.leaf]
-            if path in catalog.exact and catalog.exact[path].spec.dtype == spec.dtype:
-                listing = catalog.exact[path]
+            exact = catalog.exact.get(name)
+            listing = exact if exact and exact.spec.dtype == spec.dtype else listed
             _check_fit(
-                catalog.subject, catalog.wholes[listing.tensor], listing, path, place, spec, cast
+                catalog.subject, catalog.wholes[listing.tensor], listing, name, place, spec, cast
             )
-            wants.leaves[path] = place.leaf
+            wants.leaves[name] = place.leaf
             if has_elements(place, spec):
                 chosen[path] = listing
                 source = listing.tensor, place.region, spec.shape, spec.order, spec.dtype
                 fillings.append(Filling(path, place.leaf, source))
     if cast:
-        _check_scales(catalog, into)
+        _check_scales(catalog, into, paths)
 
     def want(path: str, buffer: int, strides: Any, plain: Any) -> None:
         listing, place = chosen[path], places[path]
@@ -135,13 +144,14 @@ def _want_skeletons(wants: Wants, catalog: Catalog, parts: tuple[int, ...], firs
         wants.tiles.append(catalog.parts[part][0]._replace(buffer=buffer))
 
 
-def _check_paths(catalog: Catalog, into: Layout, partial: bool, optional: Set[str]) -> None:
-    places = into.outline.places
-    for path, place in places.items():
-        if path not in catalog.listings and not place.in_attribute:
+def _check_paths(
+    catalog: Catalog, into: Layout, paths: dict[str, list[str]], partial: bool, optional: Set[str]
+) -> None:
+    for path, own in paths.items():
+        if path not in catalog.listings and not into.outline.places[own[0]].in_attribute:
             raise _mismatch(f"`into` has a tensor at {path}, and {catalog.subject} has none")
     for path, listing in () if partial else catalog.listings.items():
-        if path not in places and not listing.in_attribute and path not in optional:
+        if path not in paths and not listing.in_attribute and path not in optional:
             hint = "" if path.startswith(UNNAMED) else " (partial=True would leave it unfetched)"
             raise _mismatch(f"{catalog.subject} has a tensor at {path}, and `into` has none{hint}")
     for path, setting in catalog.settings.items():
@@ -149,12 +159,12 @@ def _check_paths(catalog: Catalog, into: Layout, partial: bool, optional: Set[st
             raise _mismatch(f"{path} differs, and would give the wrapper's data another meaning")
 
 
-def _check_scales(catalog: Catalog, into: Layout) -> None:
+def _check_scales(catalog: Catalog, into: Layout, paths: dict[str, list[str]]) -> None:
     """A cast out of float8 is exact, but its result still needs the scales."""
     places = into.outline.places
-    scale = next((path for path in catalog.listings if is_scale(path) and path not in places), None)
+    scale = next((path for path in catalog.listings if is_scale(path) and path not in paths), None)
     for path, place in places.items() if scale else ():
-        listing = catalog.listings.get(path)
+        listing = catalog.listings.get(place.whole or path)
         if (
             listing
             and is_float8(listing.spec.dtype)
