@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+STACKS := .venv-stacks/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --no-loadscope-reorder
 
-.PHONY: bench quick-benchmarks gpu-check quick quick-uvloop test lint compiled
+.PHONY: bench quick-benchmarks gpu-check quick quick-uvloop test test-stacks lint compiled
 
 bench: compiled
 	$(BIN)/raymesh bench $(ARGS)
@@ -24,6 +25,12 @@ quick-uvloop: compiled
 test: compiled
 	$(PYTEST) --dist loadgroup $(ARGS)
 
+# With the real vLLM, on the CPU.
+test-stacks: .venv-stacks/installed
+	@$(STACKS)/python -m compileall -q raymesh
+	$(STACKS)/pytest --numprocesses 2 --dist loadfile --timeout 900 tests/stacks $(ARGS)
+	$(if $(ARGS),,$(STACKS)/python -m benchmarks --quick vllm_update)
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -37,4 +44,10 @@ compiled: .venv/installed
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+.venv-stacks/installed: pyproject.toml tests/stacks/requirements.txt tests/stacks/plugin/pyproject.toml
+	$(PYTHON) -m venv .venv-stacks
+	$(STACKS)/pip install --quiet --no-deps --requirement tests/stacks/requirements.txt
+	$(STACKS)/pip install --quiet --no-deps --editable . --editable tests/stacks/plugin
 	touch $@

@@ -18,6 +18,7 @@ from raymesh.transport import conformance
 
 ROOT = Path(__file__).parent.parent
 MODULES = [raymesh, errors, raymesh.lightgbm, raymesh.testing, raymesh.transport, conformance]
+MODULES += [raymesh.vllm]
 # The others are only ever made by raymesh.
 CONSTRUCTED = {"Scale", "TpuSlice", "Cluster", "Ability", "Transport", "Host", *errors.__all__}
 CONSTRUCTED |= {"Classifier", "Regressor", "Ranker"}

@@ -6,8 +6,8 @@ WAIT = 90
 """Only turns a hang into a failure. No test depends on how long something takes."""
 
 
-def until(condition):
-    deadline = time.monotonic() + WAIT
+def until(condition, seconds=WAIT):
+    deadline = time.monotonic() + seconds
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.05)
