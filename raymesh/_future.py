@@ -144,6 +144,7 @@ class Future(Coroutine[Any, Any, T]):
             self._outcome, self._state = outcome, state
             callbacks, self._callbacks = self._callbacks, []
             waits.pop(self, None)
+            self._waiting_for = None  # It may name a meeting, which refers back to this future.
         if first is not None:
             first()
         for callback in callbacks:
@@ -364,7 +365,8 @@ finish(FINISHED, None)
 def chain(source: Future[T], target: Future[T], *, cancel: bool = True) -> None:
     """End `target` as `source` ends. With `cancel`, ending `target` first cancels `source`."""
     ignore_failure(source)
-    source.add_done_callback(lambda _: target._settle(source._state, source._outcome))
+    # A callback that named `source` would keep it and `target` in a cycle, if it never ends.
+    source.add_done_callback(lambda ended: target._settle(ended._state, ended._outcome))
     if cancel:
         target.add_done_callback(lambda _: source.cancel())
 

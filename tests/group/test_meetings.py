@@ -1,6 +1,8 @@
 """Ranks that make different calls, come late or never come. Real clients, without Ray."""
 
+import gc
 import time
+import weakref
 
 import numpy
 import pytest
@@ -171,3 +173,22 @@ def test_two_group_calls_may_publish_one_key_in_either_order(local_mesh):
             me._scope = lambda _what, scope=Scope(call): scope  # noqa: B008
             calls.append(me.publish("k", call, together=True))
     assert results(calls) == [1, 2, 2, 1]
+
+
+@pytest.mark.parametrize("call", ["fetch", "hold", "all_gather", "broadcast"])
+def test_a_result_is_freed_as_soon_as_it_is_dropped(local_mesh, call):
+    ranks = local_mesh.group("a", "a")
+    value = numpy.ones(1 << 18)
+    ranks[0].publish("w", value).result(WAIT)
+    start, part_of = {
+        "fetch": (lambda me: me.fetch("w", together=True), lambda got: got.value),
+        "hold": (lambda me: me.hold("w", together=True), lambda got: got),
+        "all_gather": (lambda me: me.all_gather(value), lambda got: got[0]),
+        "broadcast": (lambda me: me.broadcast(value), lambda got: got),
+    }[call]
+    gc.disable()
+    try:
+        kept = weakref.ref(part_of(results(map(start, ranks))[1]))
+        until(lambda: kept() is None)
+    finally:
+        gc.enable()
