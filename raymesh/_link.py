@@ -72,7 +72,7 @@ class Link(Peer):
         self._failure: RaymeshError | None = None
         self._mesh = access.mesh
         self._is_guest = is_guest
-        self.was_connected = False
+        self.was_connected = bool(lane)  # The first lane has shown that the address is right.
         self._listeners: dict[type, Callable[[Any], object]] = {}
         switchboard.handle(Notice, self._on_notice)
         switchboard.add(self)
@@ -159,7 +159,10 @@ class Link(Peer):
             unreached = TransportError(f"{where} can't be reached ({describe_failed_dial(error)})")
             unreached.__cause__ = error
             return unreached
+        if self._is_guest and isinstance(error, ConnectionError | PermissionError):
+            return RaymeshError(f"{where} has ended ({describe_failed_dial(error)})")
         if self._is_guest:
-            return RaymeshError(f"{where} has ended or is cut off ({describe_failed_dial(error)})")
+            problem = f"{me} is cut off from {where} ({describe_failed_dial(error)})"
+            return MemberLostError(problem, me.group, me.rank)
         await asyncio.sleep(self._local.explanation_seconds)  # Ray may say why it has died.
         return coordinator_died(self._mesh)

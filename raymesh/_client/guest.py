@@ -8,6 +8,7 @@ import os
 import secrets
 import sys
 import threading
+import weakref
 from numbers import Integral, Real
 from typing import Any, NoReturn
 
@@ -36,11 +37,15 @@ from raymesh._public_names import prints_as_its_base, public
 from raymesh._tasks import TaskOwner
 from raymesh.errors import CapacityError, ConfigError, RaymeshError, TransportError
 from raymesh.transport._interface import Host
+from raymesh.transport._messaging.protocol import Ping
 from raymesh.transport._net.address import Address, address_towards
 from raymesh.transport._net.tcp_state import SILENCE_SECONDS
 
 _FAREWELL_SECONDS = 5.0
 """A coordinator that doesn't answer in this time will find the guest gone by itself."""
+
+_stays: "weakref.WeakValueDictionary[tuple[str, int], Stay]" = weakref.WeakValueDictionary()
+"""This process's latest, by invitation and rank."""
 
 
 @prints_as_its_base
@@ -59,12 +64,17 @@ def join(ticket: str, *, rank: int = 0, timeout: float = 300) -> "Guest":
         )
     if timeout is not None and not (isinstance(timeout, Real) and float(timeout) > 0):
         raise ConfigError(f"timeout must be a positive number of seconds, not {timeout!r:.80}")
+    earlier = _stays.get((terms.id, int(rank)))
+    if earlier is not None and earlier.has_lost_a_rank():
+        earlier.leave()  # The next generation would end it too, but without handing its puts over.
     stay = Stay(read, int(rank))
     try:
-        return Guest(stay, block_anywhere(stay.begin(math.inf if timeout is None else timeout)))
+        client = block_anywhere(stay.begin(math.inf if timeout is None else timeout))
     except BaseException:
         stay.leave()
         raise
+    _stays[terms.id, int(rank)] = stay
+    return Guest(stay, client)
 
 
 @public
@@ -121,6 +131,15 @@ class Stay:
         if self._has_left:
             raise ConfigError("this guest has left its group. Call raymesh.join() again.")
         return self._call
+
+    def has_lost_a_rank(self) -> bool:
+        client = self._client
+        if client is None or self._has_left or self._depth != _fork.depth:
+            return False
+        with contextlib.suppress(RaymeshError):
+            block_anywhere(client.link.request(Ping()))  # The news of a loss comes before this.
+        dead = client.service_endpoint.dead
+        return any(address.id in dead for address in client.membership.roster.addresses)
 
     def leave(self) -> None:
         if self._depth != _fork.depth:  # A child's clean-up must leave its parent's stay alone.
@@ -209,6 +228,7 @@ class Stay:
         if client is None or client.link.ended.done():
             return
         if self._admission is not None and not is_settled(client):
+            has_values = client.queues.has_puts() or bool(client.receives.takes)
             departure = Departure(client)
             try:
                 with waiting("this guest to deliver what it has sent and put", client.log):
@@ -217,7 +237,8 @@ class Stay:
                         if stage != "under way":
                             break
             except RaymeshError as error:
-                client.log.warning("a guest's queued values are lost", reason=str(error))
+                if has_values:
+                    client.log.warning("a guest's queued values are lost", reason=str(error))
         await self._say_farewell(client)
 
     async def _say_farewell(self, client: Client) -> list[int]:

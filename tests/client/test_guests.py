@@ -129,11 +129,20 @@ def test_after_a_kill_the_next_generation_begins_once_all_have_joined_again(
         assert type(error) is MemberLostError and (error.group, error.rank) == ("pair", 1)
     until(lambda: states(local_mesh) == [(0, "alive"), (1, "lost")])
     assert survivor.publish("alone", 1).result(WAIT) == 1
+    survivor.put("q", "from before")
     guests = join_all(ticket, [0, 1])
+    assert guests[1].take("q").result(WAIT) == "from before"
     assert [me.generation for me in guests] == [1, 1]
     assert results(me.all_gather(me.rank) for me in guests) == [[0, 1]] * 2
-    with pytest.raises(MemberLostError, match="went on to generation 1"):
-        survivor.fetch("never").result(WAIT)
+    with pytest.raises(ConfigError, match="has left"):
+        survivor.fetch("never")
+
+
+def test_a_large_put_outlasts_the_end_of_its_script(local_mesh, start_guest):
+    (member,) = local_mesh.group("a")
+    body = "import concurrent.futures.thread, numpy\nme.put('q', numpy.ones(1 << 18))"
+    assert start_guest(local_mesh.invite(), 0, body).wait(WAIT) == 0
+    assert member.take("q").result(WAIT).sum() == 1 << 18
 
 
 def test_a_frozen_guest_is_lost_and_goes_on_to_learn_so(start_guest):

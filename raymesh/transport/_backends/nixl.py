@@ -23,7 +23,7 @@ from raymesh._log import Log
 from raymesh._memory.addresses import USER_SPACE, Regions, regions_of
 from raymesh._memory.arena import SLOT, SLOTS, Arena
 from raymesh._memory.buffers import batches
-from raymesh._tasks import TaskOwner, defer_cancellation
+from raymesh._tasks import TaskOwner, defer_cancellation, in_thread
 from raymesh.transport._backends import rdma
 from raymesh.transport._backends.libraries import default_environment, is_installed
 from raymesh.transport._interface import Ability, Channel, Host, Transport
@@ -125,7 +125,7 @@ class Nixl(Transport):
             self._misjudged = False
             raise ConnectionError(_UNUSED_RDMA)  # The pair then negotiates again.
         spare = self.spare[device]
-        arena = spare.pop() if spare else await asyncio.to_thread(_RegisteredArena, self, device)
+        arena = spare.pop() if spare else await in_thread(lambda: _RegisteredArena(self, device))
         channel = _NixlChannel(self, stream_of(wire), arena)
         try:
             await channel.exchange_metadata(sending)
@@ -173,7 +173,7 @@ class _NixlChannel(Channel):
         metadata, self._their_slots, self._their_index, in_place = await self._stream.recv()
         self._in_place = in_place and arena.in_place
         if not sending:
-            self._their_name = await asyncio.to_thread(self._nixl.load, metadata)
+            self._their_name = await in_thread(lambda: self._nixl.load(metadata))
 
     async def try_reading(self, sending: bool) -> None:
         """Two working cards may be on fabrics that aren't joined, and a read has no time-out."""

@@ -1,15 +1,17 @@
 """What the parts of one process's endpoint share."""
 
-import asyncio
+import functools
 import pickle
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from raymesh._future import Future, shield
 from raymesh._log import Log
 from raymesh._memory.buffers import Pool
 from raymesh._memory.devices import device_uuid
+from raymesh._tasks import in_thread
 from raymesh._values.packed import PackedValue
 from raymesh._values.split import splitter
 from raymesh.transport import _registry
@@ -46,14 +48,14 @@ class LocalState:
     """Unpickles what a new peer sends."""
     sockets: dict[str, set[tuple[int, str]]] = field(default_factory=dict, init=False)
     """By back end, the sockets that its library has opened, whose bytes show its progress."""
-    _transports: dict[str, "asyncio.Future[Transport]"] = field(default_factory=dict, init=False)
+    _transports: dict[str, Future[Transport]] = field(default_factory=dict, init=False)
 
     def __post_init__(self) -> None:
         self.freezer = Freezer(self.pool)
 
     async def abilities(self, device: str) -> Abilities:
         if device == self.host.device_type != "cpu":
-            uuid = await asyncio.to_thread(device_uuid, device)
+            uuid = await in_thread(lambda: device_uuid(device))
             self.host = replace(self.host, gpu=uuid or self.host.gpu)
         transports = _registry.probe_all(self.host)
         devices = {name: frozenset(_registry.lookup(name).devices) for name in transports}
@@ -61,9 +63,10 @@ class LocalState:
 
     async def transport(self, name: str) -> Transport:
         if name not in self._transports:
-            loop, backend = asyncio.get_running_loop(), _registry.lookup(name)
-            self._transports[name] = loop.run_in_executor(None, backend, self.host)
-        return await asyncio.shield(self._transports[name])
+            # An executor would refuse this at the interpreter's exit, when a guest hands over.
+            create = functools.partial(_registry.lookup(name), self.host)
+            self._transports[name] = in_thread(create)
+        return await shield(self._transports[name])
 
     async def connect(
         self, transport: Transport, stream: Stream, device: str, *, sending: bool
