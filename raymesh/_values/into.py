@@ -1,7 +1,7 @@
 """Pairs a message's tensors with those of `into`, by their place in the structure."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from raymesh._memory.addresses import start_of_leaf
@@ -22,6 +22,7 @@ from raymesh._values.tensors import Spec
 from raymesh._values.tiles import (
     Runs,
     Tile,
+    TileIndex,
     cover,
     dense_strides,
     tiles_of,
@@ -36,7 +37,7 @@ class _Pairing(NamedTuple):
     """The leaves of `into` that one leaf of a message fills."""
 
     alike: list[int]
-    smaller: list[tuple[int, Region | None, Region]]
+    smaller: list[tuple[int, Region | None, Region | None]]
     """Those that take a part of it, each with the message's region and its own."""
 
 
@@ -44,8 +45,8 @@ class _Match(NamedTuple):
     pairs: list[_Pairing]
     doubtful: list[list[Filling]]
     """Where `into` ties what the message doesn't, so that its bytes have to be compared."""
-    places: dict[str, tuple[Place, Place]]
-    """For those paths, the place in the message and that in `into`."""
+    places: dict[str, tuple[list[Place], Place]]
+    """For those paths, the places in the message and that in `into`."""
 
 
 def match_into(head: Head, into: PackedValue) -> PackedValue:
@@ -102,44 +103,43 @@ def _check_ties(message: Manifest, items: list[Item], into: PackedValue, match: 
     for doubtful in match.doubtful:
         trials = [trial_tensor(into.manifest.specs[each.leaf]) for each in doubtful]
         for filling, trial in zip(doubtful, trials, strict=True):
-            held, wanted = match.places[filling.path]
-            spec, filled = (
-                message.specs[held.leaf],
-                items[message.aliases.get(held.leaf, held.leaf)],
-            )
-            if wanted.region and held.region != wanted.region:
-                _copy_part(filled, spec, held.region, trial, wanted.region)
-            else:
-                copy([filled], [tensors.item_of(trial, spec.order)])
+            sources, wanted = match.places[filling.path]
+            for held in sources:
+                spec = message.specs[held.leaf]
+                filled = items[message.aliases.get(held.leaf, held.leaf)]
+                if held.region == wanted.region:
+                    copy([filled], [tensors.item_of(trial, spec.order)])
+                else:
+                    _copy_part(filled, spec, held.region, trial, wanted.region)
         check_agreement(doubtful, into.leaves, trials)
 
 
-def _copy_part(filled: Any, spec: Spec, held: Region | None, leaf: Any, wanted: Region) -> None:
+def _copy_part(
+    filled: Any, spec: Spec, held: Region | None, leaf: Any, wanted: Region | None
+) -> None:
     import numpy
 
+    if not spec.nbytes:
+        return
     flat = numpy.frombuffer(readable([filled])[0], numpy.uint8)
     strides = dense_strides(spec.shape, leaf.itemsize, spec.order)
-    sources = tiles_of(0, _runs(held, spec), 0, strides, leaf.itemsize)
-    targets = tiles_of(0, wanted.runs, 0, tensors.byte_strides(leaf), leaf.itemsize)
+    sources = tiles_of(0, _runs(held, spec.shape), 0, strides, leaf.itemsize)
+    targets = tiles_of(0, _runs(wanted, leaf.shape), 0, tensors.byte_strides(leaf), leaf.itemsize)
     typed = {} if tensors.is_plain_memory(leaf) else {0: spec.dtype}
     for window in plan_moves(cover(targets, [sources])[0], typed):
         make_moves(window, {0: start_of_leaf(flat)}, [start_of_leaf(leaf)], [leaf])
 
 
 def _match(message: Head, into: Head, overlaps: Overlaps) -> _Match:
-    sent, sent_settings, *_ = outline_of(message[0])
-    wanted, kept_settings, *_ = outline_of(into[0])
-    # Each piece of a `Slices` takes its region of a message's tensor, or that of its like.
-    filled: dict[str, list[str]] = {}
-    for path, place in wanted.items():
-        filled.setdefault(path if path in sent else place.whole or path, []).append(path)
-    for path, place in sent.items():
-        if path not in filled and not place.in_attribute:
-            raise _mismatch(f"the message has a tensor at {path}, and `into` has none")
-    for path, own in filled.items():
-        if path not in sent and not wanted[own[0]].in_attribute:
-            raise _mismatch(f"`into` has a tensor at {path}, and the message has none")
-    sources = {path: place for name, place in sent.items() for path in filled.get(name, ())}
+    outlines = outline_of(message[0]), outline_of(into[0])
+    (sent, sent_settings, *_), (wanted, kept_settings, *_) = outlines
+    sent_paths, wanted_paths = (each.by_whole() for each in outlines)
+    for name, paths in sent_paths.items():
+        if name not in wanted_paths and not sent[paths[0]].in_attribute:
+            raise _mismatch(f"the message has a tensor at {name}, and `into` has none")
+    for name, paths in wanted_paths.items():
+        if name not in sent_paths and not wanted[paths[0]].in_attribute:
+            raise _mismatch(f"`into` has a tensor at {name}, and the message has none")
     ours, theirs = read_manifest(message[1]).specs, read_manifest(into[1]).specs
     if len({place.leaf for place in sent.values()}) < len(ours):
         raise _mismatch("the message has a tensor in a place that can't be named")
@@ -151,54 +151,87 @@ def _match(message: Head, into: Head, overlaps: Overlaps) -> _Match:
     pairs = [_Pairing([], []) for _ in ours]
     aliases = read_manifest(message[1]).aliases
     fillings = []
-    for path, place in sources.items():
-        target = wanted[path]
-        have, want = ours[place.leaf], theirs[target.leaf]
-        if want.nbytes:
-            is_bytewise = place.region == target.region and have.order == want.order
-            how = None if is_bytewise else (have, place.region, want, target.region)
-            fillings.append(Filling(path, target.leaf, (aliases.get(place.leaf, place.leaf), how)))
-        if place.region == target.region:
-            if target.leaf not in pairs[place.leaf].alike:
-                pairs[place.leaf].alike.append(target.leaf)
-        elif target.region and _contains(place.region, have, target.region, want):
-            pairs[place.leaf].smaller.append((target.leaf, place.region, target.region))
-            want = want._replace(shape=have.shape)
-        else:
-            raise _mismatch(
-                f"at {path} the message has {place.region or f'a whole {have}'} and `into` "
-                f"{target.region or f'a whole {want}'}. A piece is only filled from the same "
-                "region of the whole: to gather pieces from several ranks, publish them together"
-            )
-        if str(have) != str(want):
-            raise _mismatch(
-                f"at {path} the message has a {have} and `into` a {theirs[target.leaf]}"
-            )
+    places: dict[str, tuple[list[Place], Place]] = {}
+    for name, paths in sent_paths.items():
+        held = [sent[path] for path in paths]
+        targets = {path: wanted[path] for path in wanted_paths.get(name, ())}
+        for path, sources in _sources(name, held, ours, targets, theirs).items():
+            target = targets[path]
+            want = theirs[target.leaf]
+            places[path] = sources, target
+            origins = []
+            for place in sources:
+                have = ours[place.leaf]
+                is_alike = place.region == target.region
+                if str(have) != str(want if is_alike else want._replace(shape=have.shape)):
+                    raise _mismatch(f"at {name} the message has a {have} and `into` a {want}")
+                if not is_alike:
+                    pairs[place.leaf].smaller.append((target.leaf, place.region, target.region))
+                elif target.leaf not in pairs[place.leaf].alike:
+                    pairs[place.leaf].alike.append(target.leaf)
+                is_bytewise = is_alike and have.order == want.order
+                how = None if is_bytewise else (have, place.region, want, target.region)
+                origins.append((aliases.get(place.leaf, place.leaf), how))
+            if want.nbytes:
+                fillings.append(Filling(path, target.leaf, tuple(origins)))
     doubtful = find_doubtful(fillings, read_manifest(into[1]).aliases, overlaps)
-    places = {
-        each.path: (sources[each.path], wanted[each.path]) for tie in doubtful for each in tie
-    }
-    return _Match(pairs, doubtful, places)
+    return _Match(
+        pairs, doubtful, {each.path: places[each.path] for tie in doubtful for each in tie}
+    )
+
+
+def _sources(
+    name: str, held: list[Place], ours: list[Spec], targets: dict[str, Place], theirs: list[Spec]
+) -> dict[str, list[Place]]:
+    """For each of `into`'s pieces of one whole, the message's pieces that fill it."""
+    by_region = {place.region: place for place in held}
+    index = None
+    sources = {}
+    for path, target in targets.items():
+        if target.region in by_region:
+            sources[path] = [by_region[target.region]]
+            continue
+        index = index or TileIndex(
+            [[tile for n, p in enumerate(held) for tile in _boxes(p, ours, n)]]
+        )
+        has_one_shape = _whole_shape(held[0], ours) == _whole_shape(target, theirs)
+        are_boxes = _is_boxes(held[0], ours) and _is_boxes(target, theirs)
+        found, gaps = cover(_boxes(target, theirs), index) if has_one_shape else ([], [])
+        if gaps or not (has_one_shape and are_boxes):
+            has = held[0].region or f"a whole {ours[held[0].leaf]}"
+            more = f" and {len(held) - 1} more," * (len(held) > 1)
+            raise _mismatch(
+                f"at {name} the message has {has}{more} and `into` "
+                f"{target.region or f'a whole {theirs[target.leaf]}'}. A piece is only filled from "
+                "the same region of the whole: to gather pieces from several ranks, publish them "
+                "together"
+            )
+        sources[path] = [held[number] for number in sorted({each.source.buffer for each in found})]
+    for path in list(targets)[:1]:  # The message's first piece stands for all in the result.
+        if not any(held[0] in each for each in sources.values()):
+            sources[path].append(held[0])
+    return sources
 
 
 _cached_match = functools.lru_cache(maxsize=16)(_match)
 
 
-def _contains(held: Region | None, have: Spec, wanted: Region, want: Spec) -> bool:
-    held = held or Region(have.shape, whole_runs(have.shape), ())
-    if held.shape != wanted.shape or held.terms or wanted.terms:
-        return False
-    if (held.sizes, wanted.sizes) != (have.shape, want.shape):
-        return False
-    return not cover(_boxes(wanted), [_boxes(held)])[1]
+def _whole_shape(place: Place, specs: list[Spec]) -> tuple[int, ...]:
+    return place.region.shape if place.region else specs[place.leaf].shape
 
 
-def _boxes(region: Region) -> list[Tile]:
-    return list(tiles_of(0, region.runs, 0, (0,) * len(region.runs), 1))
+def _is_boxes(place: Place, specs: list[Spec]) -> bool:
+    region = place.region
+    return region is None or (not region.terms and region.sizes == specs[place.leaf].shape)
 
 
-def _runs(region: Region | None, spec: Spec) -> Runs:
-    return region.runs if region else whole_runs(spec.shape)
+def _boxes(place: Place, specs: list[Spec], number: int = 0) -> Iterator[Tile]:
+    runs = _runs(place.region, specs[place.leaf].shape)
+    return tiles_of(0, runs, 0, (0,) * len(runs), 1, number)
+
+
+def _runs(region: Region | None, shape: Sequence[int]) -> Runs:
+    return region.runs if region else whole_runs(shape)
 
 
 def _mismatch(detail: str) -> ConfigError:

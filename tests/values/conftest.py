@@ -29,8 +29,9 @@ def deliver(request):
         return ranks[1].fetch("w", into=into).result(WAIT).value
 
     def by_restore(value, into=None):
-        if request.param == "unsharded":
-            return restore(ranks[1], dump_state(value, pickle.Pickler).copied(), into)
+        stored = dump_state(value, pickle.Pickler) if request.param == "unsharded" else None
+        if stored is not None:  # A state with pieces is sharded in any case.
+            return restore(ranks[1], stored.copied(), into)
         return restore(ranks[1], commit(ranks, [value, value], next(numbers)), into)
 
     if request.param == "carried":

@@ -42,10 +42,32 @@ def test_a_message_keeps_its_pieces(ends):
     assert [each.offsets for each in got.slices] == [(5, 0), (1, 0)]
     assert torch.equal(joined(got), WHOLE[[5, 1]])
     ends.send({"w": rows([5, 1], -WHOLE)})
-    with pytest.raises(ConfigError, match="doesn't match"):
-        ends.recv(into={"w": rows([1, 5])}).result(WAIT)
+    with pytest.raises(ConfigError, match="and 1 more, and `into` the piece"):
+        ends.recv(into={"w": rows([1, 6])}).result(WAIT)
     ends.recv(into={"w": got}).result(WAIT)
     assert torch.equal(joined(got), -WHOLE[[5, 1]])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda blank: rows([4, 9, 0], blank),
+        lambda blank: rows([3], blank),
+        lambda blank: Slice(blank[2:7, 1:3], (2, 1), (12, 8)),
+        lambda blank: Slices(
+            [Slice(blank[2:7], (2, 0), (12, 8)), Slice(blank[6:], (6, 0), (12, 8))]
+        ),
+        lambda blank: blank,
+    ],
+    ids=["reordered", "one", "across", "overlapping", "whole"],
+)
+def test_they_fill_any_region_that_they_hold_whichever_way_they_come(deliver, make):
+    into = make(torch.zeros_like(WHOLE))
+    assert deliver({"w": rows(range(11, -1, -1))}, {"w": into})["w"] is into
+    for got, expected in zip(
+        *(getattr(each, "slices", [each]) for each in (into, make(WHOLE))), strict=True
+    ):
+        assert torch.equal(getattr(got, "tensor", got), getattr(expected, "tensor", expected))
 
 
 @pytest.mark.parametrize("seed", range(6))
