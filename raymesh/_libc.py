@@ -34,3 +34,9 @@ libc = _Libc()
 def last_error() -> OSError:
     """What this thread's last call into `libc` failed with."""
     return OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+
+
+def trim_heap() -> None:
+    """Has glibc give back the pages of what was freed."""
+    if hasattr(libc, "malloc_trim"):
+        libc.malloc_trim(0)

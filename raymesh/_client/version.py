@@ -10,7 +10,7 @@ from raymesh._client.call import Call, block_on
 from raymesh._client.client import Client
 from raymesh._client.receives import ReceiveHandle
 from raymesh._event_loop import running_loop
-from raymesh._future import Future
+from raymesh._future import Future, failure_in
 from raymesh._public_names import public
 from raymesh._publishing.held import HeldVersion
 from raymesh._publishing.service import Watch
@@ -44,7 +44,11 @@ class Version:
     def prefetch(self, into: Any = None, *, partial: bool = False) -> Future[None]:
         """Bring the regions of `into`, or all, to this host. Nothing is written."""
         watch = watch_in(self._call())
-        return self._client.publishing.prefetch(self._held, watch, into=into, partial=partial)
+        prefetching = self._client.publishing.prefetch(
+            self._held, watch, into=into, partial=partial
+        )
+        prefetching.add_done_callback(lambda _: self)  # Dropping this version would end it.
+        return prefetching
 
     def read(
         self, into: Any = None, *, partial: bool = False, cast: bool = False, copy: bool = True
@@ -76,6 +80,12 @@ class Version:
     def __exit__(self, *_error: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> "Version":
+        return self
+
+    async def __aexit__(self, *_error: object) -> None:
+        self.close()
+
     def __del__(self) -> None:
         self.close()
 
@@ -97,19 +107,44 @@ def watch_in(call: Call | None, *, in_group: bool = False) -> Watch:
     return (lambda _operation: None) if call is None else functools.partial(call.watch, in_group)
 
 
+def loss_of_link(version: Version) -> BaseException | None:
+    """Why no read can succeed any more, if the holder has left the mesh or been lost to it."""
+    return failure_in(version._client.link.ended)
+
+
 def layout_name(version: Version) -> str:
     """The same for versions whose tensors have the same names, shapes, dtypes and owners."""
     return version._held.claim.catalog.digest
 
 
 def described(version: Version, into: Any) -> object:
-    """It stands for `into` in the reads of any version, and saves them looking at each tensor."""
-    return version._client.publishing.target_of(version._held.claim.key, into)
+    """It stands for `into` in the reads of any version, which then do little but copy.
+
+    They give no value, and the caller must keep the memory of `into`'s tensors as it is.
+    """
+    target = version._client.publishing.target_of(version._held.claim.key, into)
+    target.wants_value = False
+    target.packed.wrappers = None
+    return target
 
 
 def names_of(version: Version) -> list[str]:
     """The names that `items` gives."""
     return list(version._held.paths_by_name)
+
+
+def are_tied(version: Version, one: str, other: str) -> bool:
+    """Whether the two names stand for one tensor at the publishers."""
+    held = version._held
+    listings = held.claim.catalog.listings
+    return listings[held.paths_by_name[one]].tensor == listings[held.paths_by_name[other]].tensor
+
+
+def read_privately(version: Version, into: Any) -> Future[Any]:
+    """A partial read that casts, and leaves the host's shares as they are."""
+    watch = watch_in(version._call())
+    options = {"partial": True, "cast": True, "copy": True, "is_private": True}
+    return version._client.publishing.read(version._held, watch, into=into, **options)
 
 
 def prefetch_named(version: Version, names: Iterable[str]) -> Future[None]:
@@ -126,7 +161,8 @@ def items_named(
     held = version._held
     publishing = version._client.publishing
     # What comes from another host is in memory twice: as it has arrived, and as tensors.
-    limit = max_bytes // 2
+    # The allocator may keep as much again of the last batch.
+    limit = max_bytes // 4
     for batch, nbytes in held.batches(names, limit):
         if running_loop() is publishing.endpoint.loop:
             raise ConfigError("items() blocks, so it can't be used in a done callback")

@@ -119,7 +119,7 @@ class VersionClaim:
             holder = located.version.parts[min(located.version.missing)].holding.holder
             raise MemberLostError(
                 f"{holder}, which held a part of {name}, is lost or can't be reached, and no other "
-                "member holds what was asked for. Close this version, and hold a newer one.",
+                "member holds what was asked for. Publish the key again.",
                 holder.group,
                 holder.rank,
             )

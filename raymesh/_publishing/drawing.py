@@ -10,7 +10,10 @@ import pickle
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from raymesh._libc import trim_heap
 from raymesh._memory.addresses import start_of_leaf
+from raymesh._memory.buffers import POOLED_FROM
+from raymesh._memory.segments import private_memory
 from raymesh._memory.threads import copying_threads, run_in_threads
 from raymesh._publishing.snapshots import PART, Snapshot
 from raymesh._publishing.state import PublishingState
@@ -23,6 +26,10 @@ from raymesh._values.slices import Slice, Slices
 from raymesh._values.tensor_kinds import awaited
 from raymesh._values.tensors import Spec
 from raymesh.errors import ConfigError
+
+_TRIM_BYTES = 128 << 20
+"""The small objects that are kept of each tensor split the heap's free blocks, so an iterator that
+makes new tensors would leave a whole copy's worth of them behind."""
 
 
 class _LastDrawn(NamedTuple):
@@ -44,6 +51,7 @@ class Drawing:
         self._snapshot: Snapshot | None = None
         self._copies: list[tuple[Spec, int]] = []
         """The spec and the address of each."""
+        self._untrimmed = 0
 
     def __enter__(self) -> "Drawing":
         return self
@@ -56,16 +64,21 @@ class Drawing:
     def draw(self, pairs: Iterator[Any]) -> dict[Any, Any]:
         value: dict[Any, Any] = {}
         for pair in pairs:
-            if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            if not (isinstance(pair, tuple | list) and len(pair) == 2):
                 raise ConfigError(
                     f"an iterator must give (name, tensor) pairs, and its item {len(value)} is "
                     f"a {type(pair).__name__} that isn't one"
                 )
             name = pair[0]
+            if not isinstance(name, str):
+                raise ConfigError(f"the names in an iterator's pairs are strings, not {name!r:.80}")
             if name in value:
                 raise ConfigError(f"the iterator gives {name!r} twice")
             value[name] = self._copy_of(name, pair[1])
             del pair  # The iterator may need that memory for its next tensor.
+            if self._untrimmed >= _TRIM_BYTES:
+                self._untrimmed = 0
+                trim_heap()
         return value
 
     def with_devices(self, packed: PackedValue) -> PackedValue:
@@ -135,12 +148,15 @@ class Drawing:
         expected, offset = self._last.places.get(len(self._copies), (None, 0))
         if spec == expected:
             memory = tensors.over(self._room(), offset, spec)
+        elif spec.nbytes >= POOLED_FROM:  # Unlike the heap's, these pages go back when it is freed.
+            memory = tensors.over(private_memory(spec.nbytes), 0, spec)
         else:
             memory = tensors.empty(spec, "cpu", None)
         if spec.kind == "array":
             memory[...] = tensors.arranged(leaf, spec.order)
         else:
             memory.copy_(tensors.arranged(leaf.detach(), spec.order))
+        self._untrimmed += leaf.nbytes if spec.device == "cpu" else 0
         self._copies.append((spec, start_of_leaf(memory)))
         return tensors.restore_view(memory, spec, shared=False)
 

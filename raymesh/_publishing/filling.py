@@ -64,7 +64,8 @@ def check_ties(reading: Reading, into: PackedValue) -> None:
         check_agreement(tie, into.leaves, filled)
 
 
-def fill_into(reading: Reading, into: PackedValue, guard: FetchGuard) -> Any:
+def write_into(reading: Reading, into: PackedValue, guard: FetchGuard) -> dict[int, bytes]:
+    """Fills the tensors, and returns the skeletons."""
     into.stop_unless_intact()
     with guard.writing():  # Before and after, for a fetch that ends in between.
         into.mark_written()
@@ -73,6 +74,11 @@ def fill_into(reading: Reading, into: PackedValue, guard: FetchGuard) -> Any:
         into.mark_written()
     into.stop_unless_intact()
     guard.settle(reading.version)
+    return skeletons
+
+
+def fill_into(reading: Reading, into: PackedValue, guard: FetchGuard) -> Any:
+    skeletons = write_into(reading, into, guard)
     if into.value is not None and list(skeletons.values()) == [into.head[0]]:
         return into.value
     own = {path: into.outermost(into.leaves[leaf]) for path, leaf in reading.wants.leaves.items()}

@@ -30,8 +30,11 @@ class HeldVersion:
         reader: Reader,
         claim: VersionClaim,
         skeletons: dict[int, bytes],
+        threads: int,
     ) -> None:
         self.claim = claim
+        self.threads = threads
+        """For each read. Ranks that hold together are taken to read at the same time."""
         self._loop = state.endpoint.loop
         self._reader = reader
         self._skeletons = skeletons
@@ -54,14 +57,14 @@ class HeldVersion:
     def paths_by_name(self) -> dict[Any, str]:
         """Those of the tensors, if the value is a flat dictionary."""
         listings = self.claim.catalog.listings
-        problem = f"items() needs a flat dictionary of tensors, but {self.claim.key!r}"
+        problem = f"a flat dictionary of tensors is needed, but {self.claim.key!r}"
         if not isinstance(self.manifest, Mapping):
-            raise ConfigError(f"{problem} is a {type(self.manifest).__name__}. Use read()")
+            raise ConfigError(f"{problem} is a {type(self.manifest).__name__}")
         paths = {name: f"value[{name!r}]" for name in self.manifest}
         flat = set(paths.values())
         for path, listing in listings.items():
             if path not in flat and not listing.in_attribute:
-                raise ConfigError(f"{problem} has a tensor at {path}. Use read()")
+                raise ConfigError(f"{problem} has a tensor at {path}")
         return {name: path for name, path in paths.items() if path in listings}
 
     def batches(self, names: Iterable[Any], limit: int) -> Iterator[tuple[list[Any], int]]:

@@ -8,10 +8,17 @@ from collections.abc import Hashable, Iterator, Mapping
 from typing import Any
 
 from raymesh._publishing.claim import AGAIN, READY, VersionClaim
-from raymesh._publishing.filling import Reading, check_ties, fill_into, fill_leaves, fill_new
+from raymesh._publishing.filling import (
+    Reading,
+    check_ties,
+    fill_into,
+    fill_leaves,
+    fill_new,
+    write_into,
+)
 from raymesh._publishing.keeper import Keeper
 from raymesh._publishing.plan_cache import Outdated
-from raymesh._publishing.reads import Portion, VersionRead
+from raymesh._publishing.reads import Portion, Target, VersionRead
 from raymesh._publishing.requests import Located, distinct_skeletons
 from raymesh._publishing.sources import Opening, Sources
 from raymesh._publishing.state import PublishingState
@@ -116,8 +123,10 @@ class Reader:
 
         def fill() -> Any:
             began = time.monotonic()
-            if read.into is not None:
-                value = fill_into(reading, read.into, read.guard)
+            value: Any
+            if isinstance(read.wanted, Target):
+                fill_target = fill_into if read.wanted.wants_value else write_into
+                value = fill_target(reading, read.wanted.packed, read.guard)
             elif read.wanted is Portion.VALUE:
                 value = fill_new(reading, read.device_type, local.pool, read.guard)
             else:

@@ -33,6 +33,7 @@ class Target:
     """The same for every `into` of one layout."""
     layout: Layout
     irregular: Irregular
+    wants_value: bool = True
 
     @staticmethod
     def of(into: PackedValue, cache: KeyCache) -> "Target":

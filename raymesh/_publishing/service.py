@@ -7,7 +7,7 @@ import contextlib
 import copy as copying
 import functools
 import sys
-from collections.abc import Callable, Coroutine, ItemsView, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, ItemsView, Iterator
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -80,6 +80,8 @@ class PublishingService:
             drawing = None
             if isinstance(value, ItemsView):
                 value = dict(value)
+            elif isinstance(value, AsyncIterator):
+                raise ConfigError("it takes a plain iterator of pairs, and not an async one")
             elif isinstance(value, Iterator):
                 drawing = until.enter_context(Drawing(self.state, key, dtype))
                 value = drawing.draw(value)
@@ -126,7 +128,7 @@ class PublishingService:
         with _beginning("hold", key, meeting) as key:
             least = least_version(min_version)
         claim = VersionClaim(self.state, key, least, meeting, lasts=True)
-        read = VersionRead(Portion.STRUCTURE)
+        read = VersionRead(Portion.STRUCTURE, is_private=True)
 
         async def hold() -> T:
             try:
@@ -134,7 +136,9 @@ class PublishingService:
             except BaseException:
                 claim.close(has_read=False)
                 raise
-            return present(HeldVersion(self.state, self._reader, claim, leaves.skeletons))
+            return present(
+                HeldVersion(self.state, self._reader, claim, leaves.skeletons, _threads(meeting))
+            )
 
         return self._start(hold(), key, read, _waiting_for(least, key, meeting), watch, meeting)
 
@@ -157,17 +161,26 @@ class PublishingService:
         return self.state.tasks.launch(held.prefetch(read), prefetching)
 
     def read(
-        self, held: HeldVersion, watch: Watch, *, into: Any, partial: bool, cast: bool, copy: bool
+        self,
+        held: HeldVersion,
+        watch: Watch,
+        *,
+        into: Any,
+        partial: bool,
+        cast: bool,
+        copy: bool,
+        is_private: bool = False,
     ) -> Future[Any]:
         with _beginning("read", held.claim.key, None) as key:
             read = self._describe(key, into, None, partial=partial, cast=cast, copy=copy)
+        read.is_private = is_private
         return self._read_held(held, read, watch)
 
     def read_whole(
         self, held: HeldVersion, watch: Watch, paths: tuple[str, ...], *, copy: bool
     ) -> Future[Leaves]:
         """Keeps nothing on this host but the tensors that it gives."""
-        read = VersionRead(paths, _threads(None), copy=copy, is_private=True)
+        read = VersionRead(paths, copy=copy, is_private=True)
         return self._read_held(held, read, watch)
 
     def target_of(self, key: str, into: Any) -> Target:
@@ -200,6 +213,7 @@ class PublishingService:
             held.stay_for(reading, outlasts_close=True)
             watch(reading)
 
+        read.threads = held.threads
         work = held.read(read)
         return self._start(work, held.claim.key, read, _regions_of(held), stay_and_watch, None)
 

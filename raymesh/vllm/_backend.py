@@ -17,16 +17,19 @@ from vllm.model_executor.model_loader.reload import finish_reload, start_reload
 from vllm.v1.worker.worker_base import WorkerBase
 
 from raymesh._client.guest import Guest, join
+from raymesh._client.ticket import Ticket
+from raymesh._client.version import loss_of_link
 from raymesh._future import Future, finish
 from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, RaymeshError
 from raymesh.vllm._download import Download, Fitting, GroupBroken, gather
 from raymesh.vllm._plan import plan_write
-from raymesh.vllm._rehearsal import abandon_reload, have_experts_repacked
+from raymesh.vllm._rehearsal import abandon_reload, have_experts_repacked, keeping_parameters
 from raymesh.vllm._replies import METHOD, Reply, WorkerFailure, combined
 
 _JOIN_SECONDS = 60.0
 _BY_HAND = "the raymesh back end is driven by raymesh.vllm.connect(), not by vLLM's own calls"
+_REPLACED = "the engine has been restarted, or another connection has begun to update it"
 
 logger = logging.getLogger("vllm.raymesh")
 
@@ -43,11 +46,14 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
     def __init__(self, *arguments: Any) -> None:
         super().__init__(*arguments)
         self._guest: Guest | None = None
+        self._invitation = ""
+        self._job_name = ""
         self._job: Future[Reply] = Future()
         finish(self._job, Reply())
         self._download: Download | None = None
         self._fitting: Fitting | None = None
         self._is_writing = False
+        self._is_half_written = False
         self._owes_resume = False
         # vLLM's own calls to a back end give no reply, so its workers get one that does.
         setattr(WorkerBase, METHOD, _answer)
@@ -71,10 +77,11 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         assert self._download is not None and self._download.version is not None
         fitting = self._download.fitting
         assert fitting is not None
-        if fitting.is_rehearsed:
-            plan = plan_write(self.model, fitting.manifest)
-            fitting = fitting._replace(plan=plan, is_rehearsed=False)
-        fitting.plan.write(self._download.version, self.model)
+        with keeping_parameters(self.model):
+            if fitting.is_rehearsed:
+                plan = plan_write(self.model, fitting.manifest)
+                fitting = fitting._replace(plan=plan, is_rehearsed=False)
+            fitting.plan.write(self._download.version, self.model)
         self._fitting = fitting
 
     def finish_weight_update(self) -> None:
@@ -86,7 +93,7 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
 
     # `Engine` asks for these.
 
-    def on_join(self, worker: Any, ticket: str) -> Reply:
+    def on_join(self, worker: Any, job: str, ticket: str) -> Reply:
         parallel = self.parallel_config
         rank = parallel.data_parallel_index * parallel.world_size + worker.rank
 
@@ -95,23 +102,28 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
             if self.device.type != "cpu":
                 torch.accelerator.set_device_index(self.device)
             self._guest = join(ticket, rank=rank, timeout=_JOIN_SECONDS)
+            self._invitation = Ticket.read(ticket).terms.id
             return Reply()
 
-        return self._begin(join_anew)
+        return self._begin(job, join_anew)
 
-    def on_download(self, _worker: Any, key: str, min_version: int) -> Reply:
-        download = Download(self.model, is_quantized=self.model_config.quantization is not None)
+    def on_download(
+        self, _worker: Any, job: str, invitation: str, key: str, min_version: int
+    ) -> Reply:
+        download = Download(self.model, self.model_config)
 
         def run() -> Reply:
-            if self._guest is None:
+            if self._guest is None or self._invitation != invitation:
                 raise GroupBroken("the engine's workers have left the mesh")
             return Reply(version=download.run(self._guest, key, min_version, self._fitting))
 
-        reply = self._begin(run)
+        reply = self._begin(job, run)
         self._download = download
         return reply
 
-    def on_poll(self, _worker: Any) -> Reply:
+    def on_poll(self, _worker: Any, job: str) -> Reply:
+        if job != self._job_name:
+            raise RaymeshError(_REPLACED)
         if self._download is not None:
             with set_current_vllm_config(self.vllm_config):
                 self._download.serve()
@@ -119,13 +131,21 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
             return Reply(is_pending=True)
         return self._job.result()._replace(owes_resume=self._owes_resume)
 
-    def on_abandon(self, _worker: Any) -> Reply:
-        self._abandon_download()
+    def on_abandon(self, _worker: Any, job: str) -> Reply:
+        if job == self._job_name:
+            self._abandon_download()
         return Reply()
 
-    def on_write(self, worker: Any, version: int) -> Reply:
+    def on_owe_resume(self, _worker: Any, owes: bool) -> Reply:
+        self._owes_resume = owes
+        return Reply()
+
+    def on_write(self, worker: Any, job: str) -> Reply:
         """The engine is paused."""
-        reply = self._write(worker, version)
+        if job != self._job_name:
+            failure = WorkerFailure.of(RaymeshError(_REPLACED))
+            return Reply(failure=failure, is_halted=self._is_half_written)
+        reply = self._write(worker)._replace(is_halted=self._is_half_written)
         self._abandon_download()
         if self._guest is not None and self._guest.size > self.parallel_config.world_size:
             try:  # vLLM passes on the replies of only one data-parallel replica.
@@ -134,9 +154,9 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
                 return Reply(failure=WorkerFailure.of(error), has_written=True)
         return reply
 
-    def on_halt(self, worker: Any, owes_resume: bool) -> Reply:
+    def on_halt(self, worker: Any) -> Reply:
         """A write has failed on some worker. If the engine is resumed all the same, it ends."""
-        self._owes_resume = owes_resume
+        self._is_half_written = True
         execute = type(worker).execute_model
 
         def execute_model(scheduled: Any, *arguments: Any, **keywords: Any) -> Any:
@@ -147,18 +167,14 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
         worker.execute_model = execute_model
         return Reply()
 
-    def on_leave(self, _worker: Any) -> Reply:
-        return self._begin(self._leave)
+    def on_leave(self, _worker: Any, job: str) -> Reply:
+        return self._begin(job, self._leave)
 
-    def _write(self, worker: Any, version: int) -> Reply:
-        self._job.exception()
-        held = self._download and self._download.version
-        try:
-            if not held or held.number != version:
-                raise RaymeshError("another connection has begun an update of this engine")
-            held.read({}, partial=True).result()  # It fails if this guest has been lost.
-        except RaymeshError as error:
-            return Reply(failure=WorkerFailure.of(error))
+    def _write(self, worker: Any) -> Reply:
+        version = self._job.result().version
+        assert self._download is not None and self._download.version is not None
+        if (loss := loss_of_link(self._download.version)) is not None:
+            return Reply(failure=WorkerFailure.of(loss))
         self._is_writing = True
         try:
             worker.start_weight_update()
@@ -166,17 +182,19 @@ class Backend(base.WeightTransferEngine):  # type: ignore[misc]
             worker.finish_weight_update()
         except Exception as error:
             logger.exception("raymesh couldn't write version %d", version)
+            self._is_half_written = True
             abandon_reload(self.model)
             return Reply(failure=WorkerFailure.of(error), has_written=True)
         finally:
             self._is_writing = False
         vars(worker).pop("execute_model", None)
-        self._owes_resume = False
+        self._is_half_written = False
         return Reply(version=version, has_written=True)
 
-    def _begin(self, job: Callable[[], Reply]) -> Reply:
+    def _begin(self, name: str, job: Callable[[], Reply]) -> Reply:
         """The job runs after the last one, which is told to end."""
         self._abandon_download()
+        self._job_name = name
         previous = self._job
 
         def run() -> Reply:

@@ -6,15 +6,17 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+from vllm.distributed import get_pp_group
 
 from raymesh._client.guest import Guest
 from raymesh._client.version import Version, layout_name, names_of
 from raymesh._future import Future, fail, finish
 from raymesh.errors import ConfigError, RaymeshError
-from raymesh.vllm._fit import Manifest, Usage, check_all_used, check_fit
+from raymesh.vllm._fit import Fit, Manifest, Usage, check_all_used, check_fit
 from raymesh.vllm._plan import WritePlan, plan_write
 from raymesh.vllm._rehearsal import rehearsal
 from raymesh.vllm._replies import WorkerFailure
+from raymesh.vllm._ties import check_tie, tied_head
 
 T = TypeVar("T")
 
@@ -28,7 +30,10 @@ class Fitting(NamedTuple):
 
     layout: str
     manifest: Manifest
-    usage: Usage
+    """It lacks the head."""
+    head: str | None
+    """The name of an output layer that the engine has tied to its embeddings."""
+    fit: Fit
     plan: WritePlan
     is_rehearsed: bool
     """Whether the plan is a rehearsal's. A real one also leaves padding and state in the model."""
@@ -41,11 +46,11 @@ class Download:
     fails where, so that their next downloads still pair up.
     """
 
-    def __init__(self, model: Any, *, is_quantized: bool) -> None:
+    def __init__(self, model: Any, model_config: Any) -> None:
         self.version: Version | None = None
         self.fitting: Fitting | None = None
         self._model = model
-        self._is_quantized = is_quantized
+        self._model_config = model_config
         self._for_main_thread: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._is_abandoned = False
@@ -94,13 +99,18 @@ class Download:
                     raise ConfigError(f"vLLM takes torch tensors by name, and {name!r} isn't one")
             known = self._on_main_thread(lambda: self._fit(layout, manifest))
         self.fitting = known
-        return tuple(known.usage)
+        if known.head is not None and known.fit.embeddings and get_pp_group().is_last_rank:
+            check_tie(version, known.head, known.fit.embeddings, self._wait)
+        return tuple(known.fit.usage)
 
     def _fit(self, layout: str, manifest: Manifest) -> Fitting:
-        usage = check_fit(self._model, manifest, is_quantized=self._is_quantized)
+        head = tied_head(self._model, self._model_config, manifest)
+        manifest = {name: meta for name, meta in manifest.items() if name != head}
+        is_quantized = self._model_config.quantization is not None
+        fit = check_fit(self._model, manifest, is_quantized=is_quantized)
         with rehearsal(self._model):
             plan = plan_write(self._model, manifest)
-        return Fitting(layout, manifest, usage, plan, is_rehearsed=True)
+        return Fitting(layout, manifest, head, fit, plan, is_rehearsed=True)
 
     def _on_main_thread(self, function: Callable[[], T]) -> T:
         outcome: Future[T] = Future()

@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import json
+import secrets
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -25,7 +26,8 @@ T = TypeVar("T")
 _POLL_SECONDS = (0.001, 0.1)
 _POLL_SHARE = 1 / 8
 """Of the time waited so far, so that asking adds at most this much to it."""
-_UNCHANGED = "The engine keeps the weights that it had."
+_CLOSE_SECONDS = 20.0
+_UNCHANGED = "Nothing was written to the engine."
 _HALTED = "It serves nothing until the next update() has repaired its weights."
 
 
@@ -54,8 +56,11 @@ class Engine:
         self._front = front
         self._ticket = ticket
         self._group = read.terms.group
+        self._invitation = read.terms.id
         self._size = read.terms.size
         self._log = Log(mesh=read.access.mesh, group=self._group)
+        self._job = ""
+        """Names this connection's latest job, since another connection may begin one too."""
         self._has_joined = False
         self._is_closed = False
         self._turns = threading.Lock()
@@ -80,14 +85,22 @@ class Engine:
         if not self._is_closed:
             self._is_closed = True
             self._in_turn(self._leave, ignore_failure(Future()))
-        if self._front.can_block():
-            block_anywhere(self._last_turn)
+        ended = threading.Event()
+        self._last_turn.add_done_callback(lambda _: ended.set())
+        if self._front.can_block() and not ended.wait(_CLOSE_SECONDS):
+            self._log.warning("the engine doesn't answer, and its workers will leave once it does")
 
     def __enter__(self) -> "Engine":
         return self
 
     def __exit__(self, *_error: object) -> None:
         self.close()
+
+    async def __aenter__(self) -> "Engine":
+        return self
+
+    async def __aexit__(self, *_error: object) -> None:
+        await in_thread(self.close)
 
     def __reduce__(self) -> NoReturn:
         raise TypeError(
@@ -141,69 +154,81 @@ class Engine:
     def _update(self, key: str, min_version: int, outcome: Future[int]) -> int:
         with _ending_with(_UNCHANGED):
             self._stop_if_unwanted(outcome)
+            wish = {"invitation": self._invitation, "key": key, "min_version": min_version}
             reply = Reply(must_join=True)
             if self._has_joined:
-                reply = self._run_job("download", outcome, key=key, min_version=min_version)
+                reply = self._run_job("download", outcome, **wish)
             if reply.must_join:  # The engine is new, has been restarted, or was given up as lost.
                 self._join(outcome)
-                reply = self._run_job("download", outcome, key=key, min_version=min_version)
+                reply = self._run_job("download", outcome, **wish)
             _raise_failure(reply)
             self._stop_if_unwanted(outcome)
-        self._write(key, reply.version, is_halted=reply.owes_resume)
+            must_resume = self._pause() or reply.owes_resume
+        self._write(key, reply.version, must_resume=must_resume)
         return reply.version
 
-    def _write(self, key: str, version: int, *, is_halted: bool) -> None:
+    def _pause(self) -> bool:
+        """Returns whether the engine was serving."""
         front = self._front
-        with _ending_with(_UNCHANGED):
-            was_serving = not front.is_paused()
-            try:
-                if was_serving:
-                    front.pause()
-                else:
-                    front.clear_caches()
-            except Exception:
-                with contextlib.suppress(Exception):
-                    self._ask("abandon")
-                    if was_serving:
-                        front.resume()
-                raise
+        was_serving = not front.is_paused()
         try:
-            reply = self._ask("write", version=version)
+            if was_serving:
+                # If this process dies now, the next update must not take the pause for the user's.
+                self._ask("owe_resume", owes=True)
+                front.pause()
+            else:
+                front.clear_caches()
+        except Exception:
+            with contextlib.suppress(Exception):
+                self._ask("abandon", job=self._job)
+                if was_serving:
+                    self._resume()
+            raise
+        return was_serving
+
+    def _resume(self) -> None:
+        self._front.resume()
+        self._ask("owe_resume", owes=False)
+
+    def _write(self, key: str, version: int, *, must_resume: bool) -> None:
+        try:
+            reply = self._ask("write", job=self._job)
         except Exception as error:
             reply = Reply(failure=WorkerFailure.of(error), has_written=True)
         if reply.failure is None:
             with _ending_with(f"The engine has version {version}, and may still be paused."):
-                front.label(version)
-                if was_serving or is_halted:
-                    front.resume()
-        elif reply.has_written:
+                self._front.label(version)
+                if must_resume:
+                    self._resume()
+        elif reply.has_written or reply.is_halted:
             problem = f"the engine couldn't write version {version} of {key!r}"
             reason = f"{problem}: {reply.failure.text.rstrip('.')}. {_HALTED}"
             with contextlib.suppress(Exception):  # An engine that doesn't answer is paused or dead.
-                front.halt(reason)
-                self._ask("halt", owes_resume=was_serving or is_halted)
+                self._front.halt(reason)
+                self._ask("halt")
             raise RaymeshError(reason)
         else:
             with _ending_with(_UNCHANGED):
-                if was_serving:
-                    front.resume()
+                if must_resume:
+                    self._resume()
                 _raise_failure(reply)
 
     def _run_job(self, name: str, outcome: Future[Any] | None, **arguments: Any) -> Reply:
         began = time.monotonic()
         shortest, longest = _POLL_SECONDS
-        reply = self._ask(name, **arguments)
+        self._job = secrets.token_hex(8)
+        reply = self._ask(name, job=self._job, **arguments)
         while reply.is_pending:
             if outcome is not None:
                 self._stop_if_unwanted(outcome)
             time.sleep(min(max((time.monotonic() - began) * _POLL_SHARE, shortest), longest))
-            reply = self._ask("poll")
+            reply = self._ask("poll", job=self._job)
         return reply
 
     def _stop_if_unwanted(self, outcome: Future[Any]) -> None:
         if outcome.done() or self._is_closed:
             if self._has_joined:
-                self._ask("abandon")
+                self._ask("abandon", job=self._job)
             ignore_failure(outcome)
             raise RaymeshError("the connection to the engine was closed")
 

@@ -19,9 +19,9 @@ from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from raymesh._memory.pins import span_of
-from raymesh._values.layout import is_float8
+from raymesh._values.layout import is_scale
 from raymesh.errors import ConfigError
-from raymesh.vllm._rehearsal import is_from_checkpoint, loaded_at_start, rehearsal
+from raymesh.vllm._rehearsal import Observer, is_from_checkpoint, loaded_at_start, rehearsal
 
 Manifest = Mapping[str, torch.Tensor]
 
@@ -40,11 +40,17 @@ class Usage(NamedTuple):
     """Those of which it takes the last element."""
 
 
-def check_fit(model: Any, manifest: Manifest, *, is_quantized: bool) -> Usage:
+class Fit(NamedTuple):
+    usage: Usage
+    embeddings: list[str]
+    """The names that go into this worker's embeddings."""
+
+
+def check_fit(model: Any, manifest: Manifest, *, is_quantized: bool) -> Fit:
     """Raises if a tensor has no place in the model, or a weight wouldn't be filled."""
     ties = {name: id(each) for name, each in model.named_parameters(remove_duplicate=False)}
     trial = _Trial(model, manifest)
-    with rehearsal(model, trial.on_copy):
+    with rehearsal(model, trial):
         loaded = trial.load()
         parameters = dict(model.named_parameters(remove_duplicate=False))
         optional = _OPTIONAL_IF_QUANTIZED if is_quantized else _OPTIONAL
@@ -63,7 +69,9 @@ def check_fit(model: Any, manifest: Manifest, *, is_quantized: bool) -> Usage:
         ]
     if lacking:
         raise ConfigError(_describe_lack(model, manifest, lacking, trial.sources))
-    return Usage(trial.bits(trial.begun), trial.bits(trial.finished))
+    embedded = [names for each, names in trial.sources.items() if _is_embedding(model, each)]
+    usage = Usage(trial.bits(trial.begun), trial.bits(trial.finished))
+    return Fit(usage, sorted(set().union(*embedded)))
 
 
 def check_all_used(manifest: Manifest, usages: list[Usage]) -> None:
@@ -78,7 +86,7 @@ def check_all_used(manifest: Manifest, usages: list[Usage]) -> None:
         raise ConfigError(f"{name} has the shape {shape}, which is larger than the engine's")
 
 
-class _Trial:
+class _Trial(Observer):
     """Gives the model's loader a blank tensor for each name, and notes where it would go."""
 
     def __init__(self, model: Any, manifest: Manifest) -> None:
@@ -91,8 +99,9 @@ class _Trial:
         self._model = model
         self._manifest = manifest
         self._names: weakref.WeakKeyDictionary[Any, str] = weakref.WeakKeyDictionary()
-        """By the storage of each blank."""
+        """By the storage of each blank, and of what is computed from one."""
         self._latest = ""
+        self._has_scales = any(map(is_scale, manifest))
 
     def load(self) -> set[str]:
         """Gives the parameters that would be loaded."""
@@ -117,20 +126,32 @@ class _Trial:
             return
         self.written[parameter] += target.nbytes
         name = self._names.get(source.untyped_storage())
-        if name is None:  # The loader has computed the source, so nothing more is known.
+        if name is None:
             return
         self.sources[parameter].add(name)
-        is_lossy = is_float8(target.dtype) or not target.is_floating_point()
-        if is_lossy and source.is_floating_point() and source.dtype != target.dtype:
+        given = self._manifest[name]
+        is_rounded = source.is_floating_point() and source.dtype != target.dtype
+        if is_rounded and not is_plain_float(target):
             raise ConfigError(
                 f"{name} is {source.dtype}, and the engine's {parameter} is {target.dtype}. "
                 "Publish it quantized, or have vLLM quantize as it loads"
             )
+        is_unscaled = not is_plain_float(given) and not self._has_scales
+        if is_unscaled and is_plain_float(target):
+            raise ConfigError(
+                f"{name} is {given.dtype}, and the engine's {parameter} is {target.dtype}. "
+                "Publish the weights as they were before they were quantized"
+            )
         if _is_filled_exactly(self._model, parameter):
             self.begun.add(name)
         end = (source.storage_offset() + span_of(source)) * source.itemsize
-        if end == self._manifest[name].nbytes:
+        if end == source.untyped_storage().nbytes():
             self.finished.add(name)
+
+    def on_computed(self, results: list[Any], operands: list[Any]) -> None:
+        names = {self._names[each] for each in operands if each in self._names}
+        if len(names) == 1:
+            self._names.update(dict.fromkeys(results, *names))
 
     def bits(self, names: set[str]) -> int:
         return int(
@@ -168,6 +189,15 @@ class _Trial:
         return self._latest
 
 
+def is_plain_float(tensor: torch.Tensor) -> bool:
+    """Whether its elements are numbers that need no scale."""
+    return tensor.is_floating_point() and tensor.itemsize > 1
+
+
+def _is_embedding(model: Any, name: str) -> bool:
+    return isinstance(model.get_submodule(name.rpartition(".")[0]), VocabParallelEmbedding)
+
+
 def _is_filled_exactly(model: Any, name: str) -> bool:
     """Other layers have loaders of their own, which may pad or cut on purpose."""
     layer = model.get_submodule(name.rpartition(".")[0])
@@ -178,7 +208,7 @@ def _bytes_to_fill(model: Any, name: str, parameter: torch.Tensor) -> int:
     """0 if that isn't known."""
     if not _is_filled_exactly(model, name) or getattr(parameter, "fill_on_reload", False):
         return 0
-    if isinstance(model.get_submodule(name.rpartition(".")[0]), VocabParallelEmbedding):
+    if _is_embedding(model, name):
         return 0  # It is padded, and its loader checks the number of rows.
     return int(getattr(parameter, "weight_loader_numel", parameter.numel()) * parameter.itemsize)
 

@@ -195,7 +195,7 @@ class _OverHttp(Front):
     def describe(self) -> tuple[bool, int]:
         size = self._request("GET", "/get_world_size")["world_size"]
         try:
-            self.ask_workers(json.dumps(["poll", {}]))
+            self.ask_workers(json.dumps(["poll", {"job": ""}]))
         except _ServerError:  # They lack the method.
             return False, size
         return True, size

@@ -11,7 +11,7 @@ from vllm.model_executor.model_loader.reload.direct import mark_loaded
 from raymesh._client.version import Version, described, items_named, prefetch_named
 from raymesh._future import Future, all_of
 from raymesh._values.slices import Slice, Slices
-from raymesh.vllm._fit import Manifest
+from raymesh.vllm._fit import Manifest, is_plain_float
 
 
 @dataclass
@@ -69,7 +69,7 @@ def _slices(
         return None
     slices = []
     for box, target in targets:
-        if target.dtype != meta.dtype and not (_is_castable(target) and _is_castable(meta)):
+        if target.dtype != meta.dtype and not (is_plain_float(target) and is_plain_float(meta)):
             return None
         try:
             view = target.view([stop - start for start, stop in box])
@@ -77,7 +77,3 @@ def _slices(
             return None
         slices.append(Slice(view, [start for start, _ in box], meta.shape))
     return slices
-
-
-def _is_castable(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.itemsize > 1

@@ -8,7 +8,7 @@ This module has all of the private names of vLLM's reloading that raymesh uses.
 
 import contextlib
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -16,16 +16,24 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from vllm.model_executor.model_loader.reload import direct, layerwise, lifecycle
 
-OnCopy = Callable[[torch.Tensor, torch.Tensor], object]
-"""Is given the target and the source of each copy that is left out."""
+
+class Observer:
+    """Hears what the loaders do in a rehearsal."""
+
+    def on_copy(self, target: torch.Tensor, source: torch.Tensor) -> None:
+        """This copy is left out."""
+
+    def on_computed(self, results: list[Any], operands: list[Any]) -> None:
+        """Both are lists of storages."""
+
 
 _TABLES = ("_parameters", "_buffers", "_modules", "_non_persistent_buffers_set")
 
 
 @contextlib.contextmanager
-def rehearsal(model: Any, on_copy: OnCopy = lambda _target, _source: None) -> Iterator[None]:
+def rehearsal(model: Any, observer: Observer | None = None) -> Iterator[None]:
     """A reload in which nothing is written, and after which the model is as it was."""
-    with _restoring(model), torch.no_grad(), _WithoutWrites(on_copy):
+    with _restoring(model), torch.no_grad(), _WithoutWrites(observer or Observer()):
         try:
             if direct.reloads_directly(model):
                 direct.begin_direct_reload(model)
@@ -46,6 +54,25 @@ def abandon_reload(model: Any) -> None:
             layerwise._place_kernel_tensors(layer, info)
             info.reset()
     layerwise.LOADING_LAYERS.clear()
+
+
+@contextlib.contextmanager
+def keeping_parameters(model: Any) -> Iterator[None]:
+    """Some loaders register a parameter anew, after which vLLM refuses every direct reload."""
+    modules = model.modules() if direct.reloads_directly(model) else ()
+    before = [(each._parameters, *item) for each in modules for item in each._parameters.items()]
+    try:
+        yield
+    finally:
+        for table, name, old in before:
+            new = table.get(name)
+            if (
+                new is not old
+                and hasattr(old, "_ckpt")
+                and getattr(new, "shape", None) == old.shape
+            ):
+                old.data.copy_(new.data)
+                table[name] = old
 
 
 def have_experts_repacked(model: Any) -> None:
@@ -87,9 +114,9 @@ def _restoring(model: Any) -> Iterator[None]:
 class _WithoutWrites(TorchDispatchMode):
     """Leaves out each write to memory that is older than this mode."""
 
-    def __init__(self, on_copy: OnCopy) -> None:
+    def __init__(self, observer: Observer) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._on_copy = on_copy
+        self._observer = observer
         self._new: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def __torch_dispatch__(
@@ -105,11 +132,12 @@ class _WithoutWrites(TorchDispatchMode):
         ]
         if not all(storage in self._new for storage in _storages(written)):
             if func is torch.ops.aten.copy_.default:
-                self._on_copy(args[0], args[1])
+                self._observer.on_copy(args[0], args[1])
             return written[0] if func._schema.returns else None
         result = func(*args, **kwargs)
         if not (written or func.is_view) or func is torch.ops.aten.lift_fresh.default:
             self._new.update(_storages(result))
+            self._observer.on_computed(_storages(result), _storages(args))
         return result
 
 

@@ -38,7 +38,9 @@ class Reply(NamedTuple):
     has_written: bool = False
     """Whether a write that has failed may have changed the weights."""
     owes_resume: bool = False
-    """Whether the engine is paused only because a write has failed."""
+    """Whether an earlier update has paused the engine, and hasn't got as far as resuming it."""
+    is_halted: bool = False
+    """Whether an earlier write has left the weights half-written."""
 
     @staticmethod
     def read(fields: dict[str, Any]) -> "Reply":
@@ -58,4 +60,5 @@ def combined(replies: list[Reply]) -> Reply:
         must_join=any(each.must_join for each in replies),
         has_written=any(each.has_written for each in replies),
         owes_resume=any(each.owes_resume for each in replies),
+        is_halted=any(each.is_halted for each in replies),
     )

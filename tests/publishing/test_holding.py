@@ -172,6 +172,15 @@ def test_a_version_is_freed_whatever_becomes_of_its_holder(local_mesh, end):
     assert not publisher.segments()
 
 
+async def test_a_prefetch_keeps_its_version_and_async_code_may_enter_one(local_mesh):
+    publisher, reader = local_mesh.group("a", "b")
+    await publisher.publish("w", WHOLE)
+    await (await reader.hold("w")).prefetch()
+    async with await reader.hold("w") as version:
+        assert torch.equal(await version.read(), WHOLE)
+    await publisher.unpublish("w")
+
+
 def test_closing_lets_a_read_finish_and_ends_a_prefetch(local_mesh):
     publisher, reader = local_mesh.group("a", "b")
     publisher.publish("w", WHOLE).result(WAIT)
@@ -187,7 +196,7 @@ def test_closing_lets_a_read_finish_and_ends_a_prefetch(local_mesh):
 
 
 @pytest.mark.parametrize("hosts", ["aa", "ab", "bb"])
-@pytest.mark.parametrize("max_bytes", [0, 5 * MIB, 256 * MIB])
+@pytest.mark.parametrize("max_bytes", [0, 10 * MIB, 256 * MIB])
 def test_items_are_whole_and_exact_and_in_order(local_mesh, hosts, max_bytes):
     *publishers, reader = local_mesh.group(*hosts) + local_mesh.group("a")
     bias = torch.rand(6)
@@ -198,18 +207,17 @@ def test_items_are_whole_and_exact_and_in_order(local_mesh, hosts, max_bytes):
         values.append({"w": tied, "step": 3, "bias": own_bias, "tied": tied, "no": torch.ones(0)})
     publish_together(publishers, "w", values, dtype=torch.bfloat16)
     with reader.hold("w").result(WAIT) as version:
-        kept = reader.segments()
         got = dict(version.items(max_bytes=max_bytes))
     assert list(got) == ["w", "bias", "tied", "no"]
     assert torch.equal(got["w"], WHOLE.bfloat16()) and torch.equal(got["tied"], got["w"])
     assert got["bias"].dtype == torch.float32 and torch.equal(got["bias"], bias)
-    assert reader.segments() == kept
+    assert not reader.segments()
 
 
 def test_items_hold_no_more_than_they_may(local_mesh, monkeypatch):
     publisher, reader = local_mesh.group("a", "b")
     value = {str(number): torch.full((MIB // 4,), float(number)) for number in range(12)}
-    publisher.publish("w", value | {"large": torch.ones(2 * MIB)}).result(WAIT)
+    publisher.publish("w", value | {"large": torch.ones(3 * MIB)}).result(WAIT)
     version = reader.hold("w").result(WAIT)
     rooms = []
     allocate = segments.private_memory
@@ -217,11 +225,11 @@ def test_items_hold_no_more_than_they_may(local_mesh, monkeypatch):
         segments, "private_memory", lambda size: rooms.append(size) or allocate(size)
     )
     before = reader.received()
-    for number, (name, tensor) in enumerate(version.items(max_bytes=4 * MIB)):
+    for number, (name, tensor) in enumerate(version.items(max_bytes=8 * MIB)):
         if name != "large":
             assert tensor.untyped_storage().nbytes() == MIB and tensor[0] == number
             assert reader.received() - before < (number + 2.1) * MIB
-    assert [size // MIB for size in rooms] == [2] * 6 + [8]
+    assert [size // MIB for size in rooms] == [2] * 6 + [12]
     assert not tensor.untyped_storage().resizable(), "the large one was copied once more"
 
 

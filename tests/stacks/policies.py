@@ -55,13 +55,15 @@ class Policy:
         with torch.no_grad():
             return self.model(torch.tensor([tokens])).logits[0, -1].log_softmax(-1)
 
-    def publish(self, key, without=(), instead=None, last=None, **options):
+    def publish(self, key, without=(), instead=None, last=None, one_by_one=False, **options):
         state = {
             name: each for name, each in self.model.state_dict().items() if name not in without
         }
         if last is not None:
             state[last] = state.pop(last)
-        return raymesh.context().publish(key, state | (instead or {}), together=True, **options)
+        state |= instead or {}
+        value = iter(state.items()) if one_by_one else state
+        return raymesh.context().publish(key, value, together=True, **options)
 
     def die(self):
         os._exit(1)

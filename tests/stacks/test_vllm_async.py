@@ -68,7 +68,10 @@ async def test_updates_while_requests_are_in_flight(mesh, smol_folder):
             await ask(llm)
         await engine.update("smol")
         assert_is(await ask(llm), expected, earlier)
-        await asyncio.to_thread(engine.close)
+        async with engine:
+            assert await engine.update("smol")
+        with pytest.raises(ConfigError, match="closed"):
+            engine.update("smol")
     finally:
         llm.shutdown()
         policy.close()

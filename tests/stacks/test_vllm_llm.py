@@ -20,6 +20,7 @@ from policies import (
     spawn_policy,
     step_and_publish,
 )
+from waiting import until
 
 import raymesh
 from raymesh import ConfigError, MemberLostError, RaymeshError
@@ -97,8 +98,10 @@ def test_each_worker_reads_only_its_regions_straight_into_its_weights(llm, engin
         assert "lm_head.weight" not in plan["direct"]
 
 
-@pytest.mark.parametrize("options", [{"without": ["lm_head.weight"]}, {"dtype": torch.float64}])
-def test_a_version_may_leave_out_a_tied_name_or_have_another_dtype(
+@pytest.mark.parametrize(
+    "options", [{"without": ["lm_head.weight"]}, {"dtype": torch.float64}, {"one_by_one": True}]
+)
+def test_a_version_may_lack_or_repeat_a_tied_weight_or_have_another_dtype(
     llm, engine, policy, current, options
 ):
     _, expected = step_and_publish(policy, "policy", **options)
@@ -120,6 +123,8 @@ def test_a_version_may_leave_out_a_tied_name_or_have_another_dtype(
         (LAYER + "mlp.down_proj.weight", (128, 384)),
         (LAYER + "input_layernorm.weight", (127,)),
         ("model.embed_tokens.weight", (110, 128)),
+        ("lm_head.weight", (102, 128)),
+        ("lm_head.weight", (1, 128)),
         ("value_head.weight", (1, 128)),
     ],
 )
@@ -129,11 +134,19 @@ def test_a_version_that_doesnt_fit_is_named_and_nothing_is_written(
     before = llm.collective_rpc("probe_weights")
     change = {"without": [name]} if shape is None else {"instead": {name: torch.ones(shape)}}
     step_and_publish(policy, "misfit", **change)
-    with pytest.raises(ConfigError, match="keeps the weights that it had") as caught:
+    with pytest.raises(ConfigError, match="Nothing was written") as caught:
         engine.update("misfit").result(LONG)
     assert name in str(caught.value)
     assert llm.collective_rpc("probe_weights") == before
     assert_is(ask(llm), current)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.float8_e4m3fn])
+def test_a_quantized_tensor_isnt_cast(engine, policy, dtype):
+    name = LAYER + "mlp.down_proj.weight"
+    step_and_publish(policy, "misfit", instead={name: torch.ones(128, 192).to(dtype)})
+    with pytest.raises(ConfigError, match=f"{name} is {dtype}"):
+        engine.update("misfit").result(LONG)
 
 
 def test_the_engine_generates_while_an_update_waits(llm, engine, policy, current):
@@ -209,6 +222,28 @@ def test_an_engine_that_its_owner_has_paused_stays_paused(llm, engine, policy, c
     assert_is(ask(llm), expected, current)
 
 
+def test_an_update_never_takes_another_connections_version(llm, mesh, engine, policy, current):
+    waiting = engine.update("never published")
+    until(lambda: llm.collective_rpc("probe_is_downloading")[0])
+    with raymesh.vllm.connect(llm, mesh.invite("rival", size=2)) as rival:
+        rival.update("policy").result(LONG)
+        with pytest.raises(RaymeshError, match="another connection"):
+            waiting.result(LONG)
+        _, expected = step_and_publish(policy, "policy")
+        engine.update("policy").result(LONG)
+    assert_is(ask(llm), expected, current)
+
+
+def test_a_pause_that_a_dead_connection_has_left_ends_with_the_next_update(
+    llm, engine, policy, current
+):
+    engine._pause()
+    _, expected = step_and_publish(policy, "policy")
+    engine.update("policy").result(LONG)
+    assert not llm.llm_engine.is_sleeping()
+    assert_is(ask(llm), expected, current)
+
+
 def test_workers_that_were_lost_to_the_mesh_join_again(llm, engine, policy, current):
     llm.collective_rpc("probe_leave", args=(1,))
     _, expected = step_and_publish(policy, "policy")
@@ -223,7 +258,7 @@ def test_the_engine_keeps_its_version_when_a_trainer_dies(llm, mesh, folder, eng
         step_and_publish(doomed, "doomed")
         with pytest.raises(MemberLostError):
             doomed[1].call("die").result(LONG)
-        with pytest.raises(MemberLostError, match="keeps the weights that it had"):
+        with pytest.raises(MemberLostError, match="Nothing was written"):
             engine.update("doomed", min_version=version + 1).result(LONG)
     assert_is(ask(llm), expected)
 

@@ -1,11 +1,13 @@
 """Other ways in which vLLM loads: experts, a layerwise reload, and an engine that isn't fed."""
 
 import pytest
+import torch
 import transformers
 from policies import (
     FED,
     FROM_NOTHING,
     LONG,
+    PROMPT,
     SMALL,
     ask,
     assert_is,
@@ -98,6 +100,50 @@ def test_a_layerwise_reload_gets_whole_tensors_in_the_callers_process(mesh, tmp_
             _, expected = step_and_publish(policy, "layers")
             engine.update("layers").result(LONG)
             assert_is(ask(llm), expected, earlier)
+    finally:
+        shut_down(llm)
+
+
+@pytest.mark.parametrize(
+    ("config", "fused"),
+    [
+        (transformers.PhiConfig(**SMALL), "model.layers.0.self_attn.q_proj.weight"),
+        (
+            transformers.FalconConfig(
+                vocab_size=102,
+                hidden_size=128,
+                num_hidden_layers=2,
+                num_attention_heads=4,
+                num_kv_heads=2,
+                new_decoder_architecture=True,
+            ),
+            "transformer.h.0.self_attention.query_key_value.weight",
+        ),
+    ],
+    ids=["it replaces a parameter", "it computes with a tensor"],
+)
+def test_an_unusual_loader(mesh, tmp_path, monkeypatch, config, fused):
+    import vllm
+
+    monkeypatch.setenv("VLLM_ENABLE_V1_MULTIPROCESSING", "0")
+    llm = vllm.LLM(saved(config, tmp_path), distributed_executor_backend="uni", **FROM_NOTHING)
+    try:
+        with (
+            raymesh.join(mesh.invite("plain trainer")) as me,
+            raymesh.vllm.connect(llm, mesh.invite("unusual")) as engine,
+            torch.no_grad(),
+        ):
+            model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+            for _ in range(3):
+                for parameter in model.parameters():
+                    parameter += torch.randn_like(parameter) / 50
+                me.publish("unusual", model.state_dict()).result(LONG)
+                engine.update("unusual").result(LONG)
+                assert_is(ask(llm), model(torch.tensor([PROMPT])).logits[0, -1].log_softmax(-1))
+            state = model.state_dict()
+            me.publish("unusual", state | {fused: state[fused].repeat(2, 1)}).result(LONG)
+            with pytest.raises(ConfigError, match=fused):
+                engine.update("unusual").result(LONG)
     finally:
         shut_down(llm)
 

@@ -10,8 +10,3 @@ def unmap_large_blocks_when_freed() -> None:
     if hasattr(libc, "malloc_trim"):
         libc.mallopt(_TRIM_THRESHOLD, 8 << 20)
         libc.mallopt(_MMAP_THRESHOLD, 1 << 20)
-
-
-def trim_heap() -> None:
-    if hasattr(libc, "malloc_trim"):
-        libc.malloc_trim(0)

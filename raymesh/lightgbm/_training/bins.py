@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import xxhash
 
+from raymesh._libc import trim_heap
 from raymesh.lightgbm._data.schema import FeatureSchema
 from raymesh.lightgbm._data.shards import Shard
 from raymesh.lightgbm._engine.arrays import (
@@ -18,7 +19,6 @@ from raymesh.lightgbm._engine.arrays import (
 )
 from raymesh.lightgbm._engine.c_api import BinSample, NativeDataset, format_param
 from raymesh.lightgbm._engine.communicator import RankCommunicator
-from raymesh.lightgbm._engine.heap import trim_heap
 from raymesh.lightgbm._engine.params import TrainParams
 from raymesh.lightgbm._training.forced_files import BINS, as_file
 

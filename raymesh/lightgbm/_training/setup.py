@@ -7,12 +7,12 @@ from typing import Any
 
 import numpy as np
 
+from raymesh._libc import trim_heap
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.schema import model_names
 from raymesh.lightgbm._data.shards import Shard, fewest_rows
 from raymesh.lightgbm._engine.c_api import NativeBooster, NativeDataset
 from raymesh.lightgbm._engine.communicator import RankCommunicator
-from raymesh.lightgbm._engine.heap import trim_heap
 from raymesh.lightgbm._engine.model_text import ModelText
 from raymesh.lightgbm._engine.network import native_network
 from raymesh.lightgbm._engine.params import MULTICLASS

@@ -34,6 +34,9 @@ class Probes:
         plan = self.weight_transfer_engine._fitting.plan
         return {"direct": sorted(plan.into), "whole": plan.whole}
 
+    def probe_is_downloading(self):
+        return self.weight_transfer_engine._download is not None
+
     def probe_received(self):
         """In bytes, from publishers and relays."""
         endpoint = self.weight_transfer_engine._guest._client.service_endpoint
