@@ -16,8 +16,9 @@ quick-benchmarks: compiled
 gpu-check:
 	$(firstword $(wildcard $(BIN)/python) $(PYTHON)) benchmarks/_gpu_check.py $(ARGS)
 
+# One process more than there are cores, since these tests often wait.
 quick: compiled
-	$(PYTEST) --dist loadscope -m 'not cluster and not slow' $(ARGS)
+	$(PYTEST) --numprocesses 3 --dist loadscope -m 'not cluster and not slow' $(ARGS)
 
 quick-uvloop: compiled
 	$(PYTEST) --dist loadscope -m 'not cluster and not slow' --uvloop $(ARGS)
