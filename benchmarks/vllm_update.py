@@ -25,7 +25,7 @@ import raymesh
 from benchmarks._figures import MIB, Skip, report, report_times
 from benchmarks._processes import LINK, local_mesh, mesh_of_hosts
 
-QUICK = {"layers": 1, "rounds": 1}
+QUICK = {"layers": 2, "rounds": 1}  # Each pipeline stage needs a layer.
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 OURS = "publish and update"
 
