@@ -31,7 +31,9 @@ if TYPE_CHECKING:
     from raymesh._member.handle import Member
     from raymesh._publishing.service import Published
     from raymesh._scaling.scale import Scale, TpuSlice
+    from raymesh._state.state import State
     from raymesh._status import Status
+    from raymesh._values.per_rank import PerRank
     from raymesh._values.slices import Slice, Slices
     from raymesh.transport import Route
 
@@ -47,12 +49,14 @@ __all__ = [
     "MemberError",
     "MemberLostError",
     "Mesh",
+    "PerRank",
     "Published",
     "RaymeshError",
     "Route",
     "Scale",
     "Slice",
     "Slices",
+    "State",
     "Status",
     "TpuSlice",
     "TransportError",
@@ -81,6 +85,8 @@ _HOMES = {
     "Slice": "_values.slices",
     "Slices": "_values.slices",
     "Version": "_client.version",
+    "PerRank": "_values.per_rank",
+    "State": "_state.state",
     "Status": "_status",
     "TpuSlice": "_scaling.scale",
     "BenchResult": "_bench.result",

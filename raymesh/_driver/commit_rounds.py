@@ -25,8 +25,8 @@ from raymesh._future import (
     until_ended,
     waiting,
 )
-from raymesh._messages import Accepted, AttemptReply, AttemptReport, Commit, SafeCommit
 from raymesh._messages.api import MemberApi
+from raymesh._messages.commits import Accepted, AttemptReply, AttemptReport, Commit, SafeCommit
 from raymesh._publishing.requests import distinct_skeletons
 from raymesh._tasks import TaskOwner, in_thread
 from raymesh._values.stored_state import StoredState

@@ -15,7 +15,7 @@ from raymesh._driver.member_actor import MemberActor
 from raymesh._driver.replicas import Replicas, Stayers, give_order
 from raymesh._future import all_of, waiting
 from raymesh._log import Log
-from raymesh._messages import Commit
+from raymesh._messages.commits import Commit
 from raymesh._tasks import TaskOwner, in_thread
 from raymesh._values.stored_state import StoredState
 from raymesh.errors import MemberLostError, RaymeshError
@@ -28,6 +28,7 @@ class LastCommit:
         self, checkpoints: Checkpoints | None, stayers: Stayers, tasks: TaskOwner, log: Log
     ) -> None:
         self.stayers = stayers
+        self.metrics: dict[str, float | str] = {}
         self._checkpoints = checkpoints
         self._writer = CheckpointWriter(checkpoints, tasks, log) if checkpoints else None
         self._tasks = tasks
@@ -136,6 +137,9 @@ class LastCommit:
 
     def status(self) -> tuple[int, float] | None:
         return None if self._state is None else (self._number, time.time() - self._time)
+
+    async def before_close(self) -> None:
+        await self.flush()
 
     def on_change(self) -> None:
         self._changed.set()

@@ -19,6 +19,7 @@ from raymesh._log import Log
 from raymesh._member import payloads
 from raymesh._member.attempt import enter_attempt
 from raymesh._messages.api import MemberApi
+from raymesh._messages.commits import AttemptSetup
 from raymesh._tasks import TaskOwner
 from raymesh.errors import MemberLostError, RaymeshError, TransportError
 
@@ -103,8 +104,8 @@ class Run:
     async def _attempt(self, generation: Generation) -> Any:
         self._rounds = None
         await self._last.load(generation.actors)
-        setup = self._last.keep_order(), self._last.directory
-        await all_of([actor.ask(MemberApi.begin_attempt, *setup) for actor in generation.actors])
+        setup = AttemptSetup(self._last.keep_order(), self._last.directory)
+        await all_of([actor.ask(MemberApi.begin_attempt, setup) for actor in generation.actors])
         arguments = await self._job.reference(), await self._last.reference()
         # A collective can time out on a frozen node before the heartbeats give that node up.
         timeout = self._session.settings.node_timeout + 3

@@ -46,7 +46,11 @@ _LEAVING_SECONDS = 5.0
 class HeldState(Protocol):
     """A state that lives in the members, and must not go with those that the group lets go."""
 
+    metrics: dict[str, float | str]
+    """The last commit's, as `status` shows them."""
+
     def status(self) -> tuple[int, float] | None: ...
+    async def before_close(self) -> None: ...
     def on_change(self) -> None: ...
     def dispensable(self, actors: Sequence[MemberActor]) -> list[MemberActor]: ...
     async def hand_over(self, stayers: Sequence[MemberActor]) -> None: ...
@@ -184,6 +188,8 @@ class GroupSupervisor:
         await shield(self._closing)
 
     async def _close(self, failure: RaymeshError | None) -> None:
+        if self.held is not None:
+            await self.held.before_close()
         actors = self.actors + self._joiners
         if self.session.has_receivers:
             await see_off(actors, self.session, whole_group=True)

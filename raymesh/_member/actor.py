@@ -33,7 +33,7 @@ from raymesh._member.metrics import report_metrics
 from raymesh._member.state import MemberState
 from raymesh._member.threads import follow_calls_into_threads
 from raymesh._memory.shared import memory_domain
-from raymesh._messages import Failure
+from raymesh._messages import Failure, commits
 from raymesh._messages.api import MemberApi
 from raymesh._messages.liveness import keep_ray_from_children
 from raymesh.errors import RaymeshError, TransportError
@@ -165,21 +165,21 @@ class MemberProcess:
         self._calls.interrupt_plain(error)
         await self._calls.on_thread(lambda: self._state.process_group.stop(after_failure=True))
 
-    async def begin_attempt(self, keep: orders.KeepOnly, directory: str | None) -> None:
-        self._commits.keep_only(keep)
-        attempt = Attempt(self._client, self._commits, directory)
+    async def begin_attempt(self, setup: commits.AttemptSetup) -> None:
+        self._commits.keep_only(setup.keep)
+        attempt = Attempt(self._client, self._commits, setup)
         self._state.attempt = self._instance.attempt = attempt
 
-    async def report(self, reply: messages.AttemptReply | None) -> messages.AttemptReport:
+    async def report(self, reply: commits.AttemptReply | None) -> commits.AttemptReport:
         attempt = self._state.attempt
         return "raised" if attempt is None else await attempt.report(reply)
 
-    async def taken_part(self) -> messages.TakenPart | RaymeshError:
+    async def taken_part(self) -> commits.TakenPart | RaymeshError:
         if (attempt := self._state.attempt) is None:
             return TransportError("the group has moved on since the commit")
         return await attempt.commits.taken
 
-    async def commit_safe(self, safe: messages.SafeCommit) -> None:
+    async def commit_safe(self, safe: commits.SafeCommit) -> None:
         if self._state.attempt and safe.generation == self._client.membership.position.generation:
             self._state.attempt.commits.on_safe(safe)
 

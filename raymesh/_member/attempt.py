@@ -13,7 +13,7 @@ from raymesh._future import Future, finish
 from raymesh._member import payloads
 from raymesh._member.committer import Committer, Resize, get
 from raymesh._member.run_puts import RunPuts
-from raymesh._messages import AttemptReply, AttemptReport
+from raymesh._messages.commits import AttemptReply, AttemptReport, AttemptSetup
 from raymesh.errors import TransportError
 
 _BROKEN_GLOO = re.compile(r"gloo/transport/.*(Connection (closed|reset)|Broken pipe)")
@@ -22,11 +22,9 @@ _BROKEN_GLOO = re.compile(r"gloo/transport/.*(Connection (closed|reset)|Broken p
 class Attempt:
     """The driver asks for one report after another, and each request answers the last."""
 
-    def __init__(self, client: Client, service: CommitService, directory: str | None) -> None:
+    def __init__(self, client: Client, service: CommitService, setup: AttemptSetup) -> None:
         self.running = False
-        self.commits = Committer(
-            service, client.membership, directory, self._ask_driver, client.log
-        )
+        self.commits = Committer(service, client.membership, setup, self._ask_driver, client.log)
         self.puts = RunPuts()
         self._endpoint = client.endpoint
         self._generation = client.membership.position.generation

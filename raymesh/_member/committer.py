@@ -15,10 +15,11 @@ from raymesh._future import FINISHED, Future, chain, finish
 from raymesh._group.membership import Membership
 from raymesh._log import Log
 from raymesh._member import payloads
-from raymesh._messages import (
+from raymesh._messages.commits import (
     Accepted,
     AttemptReply,
     AttemptReport,
+    AttemptSetup,
     Commit,
     SafeCommit,
     TakenPart,
@@ -44,18 +45,17 @@ class Committer:
         self,
         service: CommitService,
         membership: Membership,
-        directory: str | None,
+        setup: AttemptSetup,
         ask_driver: Callable[[AttemptReport], Future[AttemptReply]],
         log: Log,
     ) -> None:
-        """`directory` is the driver's own, in `checkpoint_dir`."""
         self.last_commit: Any = None
         self.taken: Future[TakenPart | RaymeshError] = Future()
         """This rank's part of the commit that it has reported last."""
         self._service = service
         self._membership = membership
         self._me = membership.position
-        self._unchecked_directory = directory
+        self._unchecked_directory = setup.directory
         self._ask_driver = ask_driver
         self._log = log
         self._safe: Future[Any] = FINISHED

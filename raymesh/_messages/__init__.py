@@ -9,12 +9,10 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from raymesh._accelerators import Binding
-from raymesh._commits import orders
 from raymesh._group.roster import Roster
-from raymesh._publishing.protocol import Holding
 from raymesh._scaling.scale import Scale, TpuSlice
 from raymesh._status import RouteStatus, Status
-from raymesh.errors import ConfigError, RaymeshError
+from raymesh.errors import RaymeshError
 from raymesh.transport._messaging.negotiation import Negotiation, Route
 from raymesh.transport._messaging.protocol import Question
 from raymesh.transport._net.address import Address
@@ -163,56 +161,6 @@ class GetActivity(Question[MemberActivity]):
 
 
 # Between a driver and a member
-
-
-@dataclass(frozen=True)
-class Commit:
-    """A rank's report of a commit. By reference, it is also what members restore from."""
-
-    wait: bool = True
-    state: Any = None
-    """Rank 0's `StoredState`, or a reference to a large one, unless it has a piece."""
-    metrics: Any = None
-    """Rank 0's, packed."""
-    part: orders.CommitPart | None = None
-    """From a rank whose state may be sharded, or that was told to describe it."""
-    problem: str | None = None
-    directory_problem: str | None = None
-    """It counts only if the state is sharded."""
-    may_be_unsharded: bool = False
-    """Whether the state that has the `problem` is rank 0's, and has no piece."""
-
-
-@dataclass(frozen=True)
-class Accepted:
-    """The commit becomes safe in the background, and a `SafeCommit` follows."""
-
-    commit: int
-    take: bool
-    """Whether this rank's snapshot is needed."""
-    resize: bool
-
-
-@dataclass(frozen=True)
-class TakenPart:
-    holding: Holding
-    waited: float
-    """The seconds for which the disk held the snapshot up."""
-
-
-@dataclass(frozen=True)
-class SafeCommit:
-    generation: int
-    commit: Any
-    """A reference to a `Commit` with the state."""
-    keep: orders.KeepOnly
-    resize: bool
-
-
-AttemptReport = Commit | Literal["asking", "returned", "resizing", "raised"]
-"""A commit, a call of `resize_pending`, or how the function of a run has ended."""
-AttemptReply = Accepted | SafeCommit | ConfigError | Literal["describe"] | bool
-"""With `describe`, the ranks report the commit again, each with its `part`."""
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""`State`: models, optimizers and the like, as the dictionary that a commit holds."""
