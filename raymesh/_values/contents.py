@@ -2,7 +2,7 @@
 
 import inspect
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import MemberDescriptorType
 from typing import Any
 
@@ -22,6 +22,11 @@ def holds_pieces(root: Any) -> bool:
     return any(
         is_dtensor(value) or isinstance(value, Slice | Slices) for _, value in _walk(root, True)
     )
+
+
+def find(root: Any, is_wanted: Callable[[Any], bool]) -> Any:
+    """The first such object that attributes and items lead to, or else `None`."""
+    return next((value for _, value in _walk(root, True) if is_wanted(value)), None)
 
 
 def path_to(root: Any, wanted: Any) -> str:
