@@ -19,7 +19,7 @@ from waiting import WAIT, until
 
 import raymesh
 
-pytest_plugins = ["local_fixtures"]
+pytest_plugins = ["buckets", "local_fixtures"]
 
 TESTS = Path(__file__).parent
 
@@ -54,6 +54,7 @@ def pytest_configure(config):
     os.environ.setdefault("XDG_CACHE_HOME", str(Path.home() / ".cache"))
     os.environ.pop("RAY_ADDRESS", None)
     os.environ.update(
+        AWS_EC2_METADATA_DISABLED="true",  # An S3 client then asks no metadata address.
         HOME=str(home),
         PYTHONUSERBASE=site.getuserbase(),
         RAY_TMPDIR=str(home),  # A bare ray.init() then finds no cluster of the developer's.

@@ -9,10 +9,10 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any
 
+from raymesh._uris import is_uri, shown
 from raymesh.errors import ConfigError, RaymeshError
 from raymesh.lightgbm._data.blocks import ColumnRoles
 from raymesh.lightgbm._data.sources import find_fragments, store_tables
-from raymesh.lightgbm._data.uris import is_uri, shown
 from raymesh.lightgbm._engine.c_api import format_param
 from raymesh.lightgbm._engine.model_text import ModelText
 from raymesh.lightgbm._engine.params import RANKING, TrainParams, read_params

@@ -8,8 +8,8 @@ import shutil
 from pathlib import Path
 from typing import Any
 
+from raymesh._uris import is_uri, shown
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._data.uris import is_uri, shown
 
 _FORMAT = "raymesh.lightgbm.model"
 _VERSION = 1

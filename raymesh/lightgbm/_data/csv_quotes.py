@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from typing import Any
 
 from raymesh.errors import ConfigError
+from raymesh.lightgbm._data.arrow_errors import as_config_error
 from raymesh.lightgbm._data.columns import NULL_WORDS
-from raymesh.lightgbm._data.uris import as_config_error
 
 _LONGEST_VALUE = 1 << 22  # Arrow reads none that is longer.
 _NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?|[-+]?inf", re.IGNORECASE)

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any
 
 from raymesh.errors import ConfigError
+from raymesh.lightgbm._data.arrow_errors import as_config_error
 from raymesh.lightgbm._data.blocks import ColumnRoles
 from raymesh.lightgbm._data.columns import NULL_WORDS
 from raymesh.lightgbm._data.csv_quotes import check_quotes, refuse_swallowed_rows
-from raymesh.lightgbm._data.uris import as_config_error
 from raymesh.lightgbm._data.vocabulary import PADDED_QUOTES, plain_text
 
 _SUFFIX = re.compile(r"\.(csv|tsv)(\.(gz|bz2|zst|lz4))?$", re.IGNORECASE)

@@ -14,15 +14,11 @@ from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from raymesh._log import Log
+from raymesh._uris import is_uri, shown, split_uri
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._data.uris import as_config_error, is_uri, shown
+from raymesh.lightgbm._data.arrow_errors import as_config_error
 
 FileLocation = str | os.PathLike[str]
-
-# A `?` begins the query only before `option=`. Any other is the glob's.
-_URI = re.compile(r"(?P<host>.*?://[^/?]*)(?P<path>.*?)(?P<query>\?[A-Za-z_][\w-]*=.*)?", re.DOTALL)
-# Arrow would take a secret key's start for a port, and its end for a path. Only HDFS has ports.
-_SPLIT_SECRET = re.compile(r"(?!hdfs|viewfs)[^/]*://[^/@?]*:[^/@?]*[/?][^@]*@")
 
 # The folder in which each table format says which files are current, and the reader that obeys it.
 _TABLE_FORMATS = {
@@ -72,16 +68,11 @@ def _list(location: str) -> FileListing:
 def _resolve(location: str) -> tuple[Any, str]:
     from pyarrow.fs import FileSystem, LocalFileSystem
 
-    uri = _URI.fullmatch(location)
-    if uri is None and is_uri(location):
-        raise ConfigError(f"{shown(location)} lacks a slash; pass a URI as a str")
-    if uri is None:
+    if not is_uri(location):
         # Arrow lists files with forward slashes, on Windows too.
         return LocalFileSystem(), os.path.abspath(os.path.expanduser(location)).replace(os.sep, "/")
-    if _SPLIT_SECRET.match(location):
-        raise ConfigError(f"percent-encode the credentials in {shown(location)}, with %2F for /")
-    path = quote(uri["path"], safe="/%")
-    filesystem, pattern = FileSystem.from_uri(uri["host"] + path + (uri["query"] or ""))
+    origin, path, query = split_uri(location)
+    filesystem, pattern = FileSystem.from_uri(origin + quote(path, safe="/%") + query)
     return filesystem, pattern.rstrip("/")
 
 

@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import Any
 
 from raymesh.errors import ConfigError
+from raymesh.lightgbm._data.arrow_errors import as_config_error
 from raymesh.lightgbm._data.blocks import ColumnRoles, block_rows, index_columns
-from raymesh.lightgbm._data.uris import as_config_error
 
 _MAGIC = b"PAR1"
 _SUFFIXES = (".parquet", ".parq", ".pq")

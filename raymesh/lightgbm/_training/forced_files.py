@@ -8,8 +8,8 @@ from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
+from raymesh._uris import is_uri, shown
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._data.uris import is_uri, shown
 from raymesh.lightgbm._engine.params import TrainParams
 
 BINS, SPLITS = "forcedbins_filename", "forcedsplits_filename"
