@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from raymesh._bench.run import bench
     from raymesh._client.guest import Guest, join
     from raymesh._client.version import Version
+    from raymesh._commits.loading import load
     from raymesh._driver.group import Group
     from raymesh._driver.mesh import Mesh, start
     from raymesh._future import Future
@@ -66,6 +67,7 @@ __all__ = [
     "context",
     "each",
     "join",
+    "load",
     "start",
 ]
 
@@ -95,6 +97,7 @@ _HOMES = {
     "bench": "_bench.run",
     "context": "_member.context",
     "join": "_client.guest",
+    "load": "_commits.loading",
     "start": "_driver.mesh",
 }
 

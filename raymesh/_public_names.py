@@ -2,8 +2,10 @@
 
 import copyreg
 import pkgutil
+import sys
+import types
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 C = TypeVar("C", bound=type)
 
@@ -17,6 +19,14 @@ def public_in(module: str) -> Callable[[C], C]:
 
 
 public = public_in("raymesh")
+
+
+def name_as_stored(*functions: Callable[..., Any]) -> None:
+    """Checkpoints name these functions in `raymesh.stored`, wherever their code lives."""
+    module = sys.modules.setdefault("raymesh.stored", types.ModuleType("raymesh.stored"))
+    for function in functions:
+        function.__module__ = module.__name__
+        setattr(module, function.__name__, function)
 
 
 def prints_as_its_base(cls: C) -> C:

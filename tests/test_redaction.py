@@ -6,11 +6,11 @@ from pathlib import Path
 import click
 import pytest
 import ray
+from raymesh._driver.checkpoints import Checkpoints
 from waiting import WAIT
 
 import raymesh
 from raymesh._connection import connected
-from raymesh._driver.checkpoints import Checkpoints
 from raymesh._log import Log
 from raymesh._redaction import without_secrets
 

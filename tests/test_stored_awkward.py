@@ -2,7 +2,6 @@
 
 import contextlib
 import pickle
-import shutil
 
 import local_commits
 import numpy as np
@@ -10,17 +9,11 @@ import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from local_mesh import LocalMesh
-from ray.cloudpickle import CloudPickler
 from samples import STORED
 from stored import awkward
 
 import raymesh
 from raymesh import ConfigError, MemberError, Scale, TpuSlice, TransportError
-from raymesh._commits.restoring import restore_unsharded
-from raymesh._driver.checkpoints import Checkpoints
-from raymesh._log import Log
-from raymesh._values.split import splitter
-from raymesh._values.stored_state import dump_state, with_plain_leaves
 from raymesh.transport import Ability, Host
 
 FOLDER = STORED / "awkward-0.2"
@@ -31,19 +24,18 @@ def unpickled(name):
     return pickle.loads((FOLDER / f"{name}.pickle").read_bytes())
 
 
-def newest_state(name, tmp_path):
-    directory = shutil.copytree(FOLDER / name, tmp_path / name, dirs_exist_ok=True)
-    with contextlib.closing(Checkpoints(directory, Log())) as files:
-        return files.load().state
+@pytest.fixture(params=["resume", "load"])
+def restored(request):
+    def by_a_member(name, into=None):
+        with contextlib.closing(LocalMesh()) as mesh:
+            (me,) = mesh.group("a")
+            stored = local_commits.resume(me, FOLDER / name)
+            return local_commits.restore(me, stored, into, partial=into is not None)
 
+    def by_load(name, into=None):
+        return raymesh.load(FOLDER / name, into=into, partial=into is not None)
 
-def restored(name, tmp_path, into=None):
-    stored = newest_state(name, tmp_path)
-    with contextlib.closing(LocalMesh()) as mesh:
-        (me,) = mesh.group("a")
-        if not isinstance(stored, bytes):
-            stored = local_commits.load(me, *stored)
-        return local_commits.restore(me, stored, into, partial=into is not None)
+    return by_load if request.param == "load" else by_a_member
 
 
 def assert_same(found, expected):
@@ -76,30 +68,25 @@ def assert_holds(state, expected):
         assert_same(state[key], value)
 
 
-def test_an_unsharded_checkpoint(tmp_path):
-    state = restored("checkpoint-v2", tmp_path)
+def test_an_unsharded_checkpoint(restored):
+    state = restored("checkpoint-v2")
     replicated = state.pop("replicated")
     assert [str(placement) for placement in replicated.placements] == ["R"]
     assert_same(replicated.to_local(), awkward.WHOLE)
     assert_holds(state, awkward.state() | {"bytes": awkward.LARGE_BYTES})
 
 
-@pytest.mark.parametrize("from_a_file", [False, True])
-def test_an_unsharded_commit_fills_tensors_in_place(tmp_path, from_a_file):
-    state = restored("checkpoint-v2", tmp_path)
-    commit = dump_state(state, CloudPickler).copied()
-    if from_a_file:
-        commit = newest_state("checkpoint-v2", tmp_path)
+def test_an_unsharded_checkpoint_fills_tensors_in_place(restored):
+    state = restored("checkpoint-v2")
     into = {"expanded": torch.zeros(4, 3), "by_value": type(state["by_value"])()}
     into["by_value"].tensor = torch.zeros(2)
-    target = splitter(CloudPickler, numbered=True)(into, filling=True)
-    restore_unsharded(with_plain_leaves(commit, CloudPickler), target, partial=True, threads=1)
+    restored("checkpoint-v2", into)
     assert into["expanded"].tolist() == [[0, 1, 2]] * 4
     assert into["by_value"].tensor.tolist() == [1, 1]
 
 
-def test_a_sharded_checkpoint(tmp_path):
-    state = restored("checkpoint-v3", tmp_path)
+def test_a_sharded_checkpoint(restored):
+    state = restored("checkpoint-v3")
     assert state["tied_rows"] is state["rows"]
     wholes = {
         **dict.fromkeys(["replicated", "rows", "tied_rows"], awkward.WHOLE),
@@ -113,12 +100,12 @@ def test_a_sharded_checkpoint(tmp_path):
     assert_holds(state, awkward.state() | wholes)
 
 
-def test_a_sharded_checkpoint_fills_tensors_in_place(tmp_path):
+def test_a_sharded_checkpoint_fills_tensors_in_place(restored):
     keys = ["weights", "transposed", "strided", "bfloat16", "subclass"]
     expected = {key: awkward.state()[key] for key in keys}
     into = {key: tensor.clone().zero_() for key, tensor in expected.items()}
     rows = torch.zeros(2, 3)
-    restored("checkpoint-v3", tmp_path, into | {"rows": raymesh.Slice(rows, (2, 0), (5, 3))})
+    restored("checkpoint-v3", into | {"rows": raymesh.Slice(rows, (2, 0), (5, 3))})
     assert all(into[key].equal(expected[key]) for key in keys)
     assert rows.equal(awkward.WHOLE[2:4])
 
@@ -174,8 +161,8 @@ def test_a_model_file_predicts_as_it_did():
     )
 
 
-def test_the_checkpoint_of_a_fit_has_the_trees_of_its_model(tmp_path):
-    state = restored("lightgbm-state", tmp_path)
+def test_the_checkpoint_of_a_fit_has_the_trees_of_its_model(restored):
+    state = restored("lightgbm-state")
     model = raymesh.lightgbm.load(FOLDER / "lightgbm-model.json").booster.model_to_string()
     assert (state["version"], state["rounds"], len(state["trees"])) == (1, 3, 9)
     assert all(tree.strip() in model for tree in state["trees"][3:])  # The first have the bias.

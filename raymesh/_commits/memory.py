@@ -1,9 +1,9 @@
-"""The snapshots of a member's commits. Those of the one before last become the next one's."""
+"""The snapshots of a holder's commits. Commit N+1 reuses the memory of commit N-1."""
 
 import contextlib
 from collections.abc import Iterator
 
-from raymesh._memory.segments import new_stamp
+from raymesh._memory.segments import BorrowedSegment, new_stamp
 from raymesh._publishing.plan_cache import Outdated
 from raymesh._publishing.snapshots import Snapshot, SnapshotStore
 
@@ -15,7 +15,8 @@ _SLACK = 1.05
 class CommitMemory:
     """Any thread may call it."""
 
-    def __init__(self, store: SnapshotStore) -> None:
+    def __init__(self, store: SnapshotStore, key: str) -> None:
+        self._key = key
         self.kept: int | None = None
         self._latest = 0
         self._store = store
@@ -23,11 +24,12 @@ class CommitMemory:
     @contextlib.contextmanager
     def filling(self, commit: int | None, size: int) -> Iterator[Snapshot]:
         """A new snapshot. It is freed if the block fails, or if it is for no commit."""
-        spares = [each for each in self._store.of_key(KEY) if each.is_spare]
+        spares = [each for each in self._store.of_key(self._key) if each.is_spare]
         fitting = [each for each in spares if size <= each.segment.size <= _SLACK * size]
         if not fitting:
             self._free(spares)
-        snapshot = self._store.allocate(KEY, fitting[0].slot if fitting else new_stamp(), "", size)
+        slot = fitting[0].slot if fitting else new_stamp()
+        snapshot = self._store.allocate(self._key, slot, "", size)
         try:
             yield snapshot
             if commit is not None:
@@ -42,11 +44,20 @@ class CommitMemory:
                 self._free([snapshot])
             self._store.done(snapshot)
 
+    def adopt(self, commit: int, name: str, segment: BorrowedSegment) -> Snapshot:
+        """It keeps its name, since readers check the stamp in its memory against that."""
+        snapshot = Snapshot(name, self._key, new_stamp(), "", segment, commit, 0, reusable=False)
+        self._store.add(snapshot)
+        if self._is_over(commit):
+            self._free([snapshot])
+            raise Outdated
+        return snapshot
+
     def keep_only(self, commit: int | None, latest: int) -> None:
         if latest < self._latest:
             return
         self.kept, self._latest = commit, latest
-        snapshots = [each for each in self._store.of_key(KEY) if each.version]
+        snapshots = [each for each in self._store.of_key(self._key) if each.version]
         over = [each for each in snapshots if self._is_over(each.version)]
         spares = sum(each.version == commit for each in snapshots)
         over.sort(key=lambda each: -each.version)

@@ -1,8 +1,12 @@
-"""What a run's driver knows of a sharded commit, and what it has members do. No tensor is in it."""
+"""What a run's driver knows of a commit, and what it has the holders do. No tensor is in it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 
+from raymesh._checkpoints.folder import Folder
+from raymesh._checkpoints.index import PartFile
+from raymesh._checkpoints.marker import Marker
 from raymesh._publishing.protocol import Holding
 from raymesh._values.documents import Document
 from raymesh._values.tiles import Tile
@@ -14,7 +18,7 @@ OwnedTiles = dict[int, list[Tile]]
 
 
 class CommitPart(NamedTuple):
-    """One rank's state. Each copy of it is its snapshot, byte for byte."""
+    """What one rank adds to a commit. Each copy of it is its snapshot, byte for byte."""
 
     layout: Document
     """Holds a `PartLayout`."""
@@ -23,22 +27,17 @@ class CommitPart(NamedTuple):
     skeleton_size: int
     size: int
     absent: frozenset[int] = frozenset()
-    """For a part from a file, the leaves that it has no bytes of. Lower parts should have them."""
+    """The leaves that it has no bytes of, since lower parts have them."""
+    ranks: tuple[int, ...] = ()
+    """The rank that gave it, and then those that had the same. Format 3 doesn't say."""
+    own: Mapping[int, int] = {}
+    """Maps each leaf whose tensor differs between ranks to the lowest rank with its variant."""
 
 
-class ShardedState(NamedTuple):
+class HeldCommit(NamedTuple):
     parts: list[CommitPart]
     holdings: list[list[Holding]]
     """By part."""
-
-
-class PartFile(NamedTuple):
-    """Enough to find a file's index, and to trust it."""
-
-    name: str
-    size: int
-    index_offset: int
-    index_digest: str
 
 
 class Damage(NamedTuple):
@@ -46,7 +45,7 @@ class Damage(NamedTuple):
 
 
 class Order(Generic[T]):
-    """Answered by a `T`. Its `commit` counts all that the run has begun, safe or not."""
+    """Answered by a `T`. Its `commit` counts all that the driver has begun, safe or not."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +53,24 @@ class CopyPart(Order[Holding]):
     commit: int
     size: int
     sources: list[Holding]
+
+
+@dataclass(frozen=True)
+class HoldPart(Order[Holding]):
+    """For the driver. It keeps the memory of a source on its host, and copies any other."""
+
+    commit: int
+    size: int
+    sources: list[Holding]
+
+
+@dataclass(frozen=True)
+class BringPart(Order[Holding | None]):
+    """Makes a copy for the members of a host, unless one of `holdings` is there already."""
+
+    commit: int
+    size: int
+    holdings: list[Holding]
 
 
 @dataclass(frozen=True)
@@ -65,10 +82,18 @@ class KeepOnly:
 
 
 @dataclass(frozen=True)
+class PrepareToWrite(Order[None]):
+    """Fails unless the member shares `checkpoint_dir`. The ranks wait in a commit meanwhile."""
+
+    marker: Marker
+
+
+@dataclass(frozen=True)
 class WritePart(Order[tuple[PartFile, Document]]):
     """Also gives the part's entries for `WriteMetadata`."""
 
-    path: str
+    folder: Folder
+    name: str
     snapshot: str
     part: CommitPart
     owned: OwnedTiles
@@ -80,7 +105,7 @@ class WritePart(Order[tuple[PartFile, Document]]):
 class WriteMetadata(Order[str]):
     """Gives the file's digest."""
 
-    path: str
+    folder: Folder
     entries: dict[str, Document]
     """By the name of the part's file, the lowest first."""
 
@@ -88,5 +113,5 @@ class WriteMetadata(Order[str]):
 @dataclass(frozen=True)
 class LoadPart(Order[tuple[CommitPart, Holding] | Damage]):
     commit: int
-    directory: str
+    folder: Folder
     file: PartFile

@@ -1,25 +1,28 @@
-"""One part of a sharded commit as a file, which `torch.distributed.checkpoint` reads too.
+"""One part of a commit as a file, which `torch.distributed.checkpoint` reads too.
 
 The file is a row of items, each written by `torch.save`, and then an index. That is a pickle of
 plain values: the state's skeleton, manifest and regions, and for each item its length, its digest,
-and where in which leaf it belongs. Layouts are made anew from those, so they are no stored format.
+and where in which leaf it belongs. Format 4 adds the part's ranks and its own leaves. Layouts are
+made anew from those, so they are no stored format.
 """
 
+import contextlib
 import io
-import os
 import pickle
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any, BinaryIO
+from collections.abc import Callable, Iterable
+from typing import Any, BinaryIO, NamedTuple
 
+from raymesh._checkpoints.folder import Folder
+from raymesh._checkpoints.index import PartFile
 from raymesh._commits import dcp_metadata
 from raymesh._commits.dcp_metadata import Span
-from raymesh._commits.orders import CommitPart, PartFile, WritePart
+from raymesh._commits.orders import CommitPart, WritePart
 from raymesh._commits.parts import PartLayout, describe_part
 from raymesh._memory.addresses import bare_view, start_of, start_of_buffer
 from raymesh._memory.segments import Segment
 from raymesh._memory.strided import copy_view
 from raymesh._values.documents import Document, digest_of
+from raymesh._values.layout import Layout
 from raymesh._values.moves import views_of
 from raymesh._values.packed import PackedValue
 from raymesh._values.pieces import Region
@@ -31,80 +34,120 @@ class DamagedPart(Exception):
     pass
 
 
+class StoredTile(NamedTuple):
+    span: Span
+    digest: str
+    tile: Tile | None
+    """Its place in the part's snapshot. `None` for a value, which only torch reads."""
+
+
+class StoredPart(NamedTuple):
+    """What a file's index says."""
+
+    folder: Folder
+    name: str
+    part: CommitPart
+    skeleton: bytes
+    items: list[StoredTile]
+
+
 def write_part(
-    order: WritePart, segment: Segment, on_copied: Callable[[], object]
+    order: WritePart, use_snapshot: Callable[[], contextlib.AbstractContextManager[Segment]]
 ) -> tuple[PartFile, Document]:
-    """`on_copied` is called once the segment isn't needed, which may be long before the end."""
-    described: PartLayout = order.part.layout.read()
-    skeleton = bytes(bare_view(segment.start, order.part.skeleton_size))
-    offsets, specs = described.layout.offsets()[0], described.layout.specs
-    with open(order.path, "xb") as file:
-        items, spans = _ItemWriter(file), dict[Tile, Span]()
-        for leaf, tiles in order.owned.items():
-            for tile in tiles:
-                # Tied leaves have the same tiles, and each piece of a `Slices` has those of all.
-                if tile not in spans and 0 <= tile.offset - offsets[leaf] < specs[leaf].nbytes:
-                    place = (
-                        leaf,
-                        tile.box,
-                        tile.offset - offsets[leaf],
-                        tile.strides,
-                        tile.itemsize,
-                    )
-                    spans[tile] = items.add(_as_tensor(segment, tile, specs[leaf]), place)
-        chunks = {
-            leaf: [(tile.box, spans[tile]) for tile in tiles] for leaf, tiles in order.owned.items()
-        }
-        entries = dcp_metadata.list_entries(
-            skeleton, described, segment, chunks, items.add if order.with_values else None
-        )
-        on_copied()
+    """The snapshot is used only until its bytes are copied, which may be long before the end."""
+    dcp_metadata.import_dcp()
+    part = order.part
+    described: PartLayout = part.layout.read()
+    layout = described.layout._replace(absent=part.absent)
+
+    def fill(file: BinaryIO) -> tuple[PartFile, Document]:
+        items = _ItemWriter(file)
+        with use_snapshot() as segment:
+            skeleton = bytes(bare_view(segment.start, part.skeleton_size))
+            spans = _write_tiles(items, segment, layout, order)
+            chunks = {
+                leaf: [(tile.box, spans[tile]) for tile in tiles]
+                for leaf, tiles in order.owned.items()
+            }
+            add_value = items.add if order.with_values else None
+            entries = dcp_metadata.list_entries(part, described, segment, chunks, add_value)
         regions = [region and tuple(region) for region in described.regions]
-        index, offset = (
-            pickle.dumps((skeleton, described.manifest, regions, items.index), 5),
-            file.tell(),
-        )
+        contents = skeleton, described.manifest, regions, items.index, part.ranks, dict(part.own)
+        index = pickle.dumps(contents, 5)
         file.write(index)
-        file.flush()
-        os.fsync(file.fileno())
-    written = PartFile(Path(order.path).name, offset + len(index), offset, digest_of(index))
-    return written, Document.of(entries)
+        written = PartFile(order.name, items.size + len(index), items.size, digest_of(index))
+        return written, Document.of(entries)
+
+    return order.folder.write(order.name, fill)
 
 
-def read_part(directory: str, facts: PartFile, allocate: Callable[[int], Segment]) -> CommitPart:
+def read_index(folder: Folder, facts: PartFile) -> StoredPart:
     """Nothing is unpickled before its digest has been checked."""
-    import torch
+    span = facts.index_offset, facts.size - facts.index_offset
+    index = folder.read(facts.name, lambda file: _read(file, facts.name, span, facts.index_digest))
+    skeleton, manifest, regions, items, *since_format_4 = pickle.loads(index)
+    ranks, own = since_format_4 or ((), {})
+    packed = PackedValue((skeleton, manifest), [], [], [])
+    packed.regions = [region and Region(*region) for region in regions]
+    part, (layout, *_) = describe_part(packed)
+    absent = layout.all_but({place[0] for _, _, place in items if place is not None})
+    offsets, size = layout._replace(absent=absent).offsets()
+    stored = []
+    position = 0
+    for length, digest, place in items:
+        tile = None
+        if place is not None:
+            leaf, box, offset, strides, itemsize = place
+            tile = Tile(0, box, offsets[leaf] + offset, strides, itemsize)
+        stored.append(StoredTile((position, length), digest, tile))
+        position += length
+    part = part._replace(size=size, absent=absent, ranks=ranks, own=own)
+    return StoredPart(folder, facts.name, part, skeleton, stored)
 
-    with open(Path(directory, facts.name), "rb") as file:
 
-        def read(length: int, digest: str) -> bytes:
-            if digest_of(data := file.read(length)) != digest:
-                raise DamagedPart(f"a checksum in {facts.name} is wrong")
-            return data
+def read_items(stored: StoredPart, items: Iterable[StoredTile], segment: Segment) -> None:
+    """Checks some of a part's items, and puts them and its skeleton in their places."""
+    items = list(items)
 
-        file.seek(facts.index_offset)
-        skeleton, manifest, regions, items = pickle.loads(read(-1, facts.index_digest))
-        packed = PackedValue((skeleton, manifest), [], [], [])
-        packed.regions = [region and Region(*region) for region in regions]
-        part, layout = describe_part(packed)
-        segment, offsets = allocate(part.size), layout.offsets()[0]
-        for step in segment.allocation_steps(part.size):
-            step()
-        bare_view(segment.start, len(skeleton))[:] = skeleton
-        file.seek(0)
-        for length, digest, place in items:
-            data = read(length, digest)
-            if place is not None:
-                leaf, box, offset, strides, itemsize = place
-                tile = Tile(0, box, offsets[leaf] + offset, strides, itemsize)
+    def read(file: BinaryIO) -> None:
+        for span, digest, tile in items:
+            data = _read(file, stored.name, span, digest)
+            if tile is not None:
+                import torch
+
                 tensor = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
                 source, target = views_of(tile, [_dense(tile), tile])
                 copy_view(segment.start, target, start_of(tensor), source)
-    stored = {offsets[place[0]] for _, _, place in items if place is not None}
-    stored.update(offsets[place.leaf] for place in layout.outline.places.values() if place.whole)
-    return part._replace(
-        absent=frozenset(leaf for leaf, at in enumerate(offsets) if at not in stored)
-    )
+
+    for step in segment.allocation_steps(stored.part.size):
+        step()
+    bare_view(segment.start, len(stored.skeleton))[:] = stored.skeleton
+    if items:
+        stored.folder.read(stored.name, read)
+
+
+def _read(file: BinaryIO, name: str, span: Span, digest: str) -> bytes:
+    file.seek(span[0])
+    data = file.read(span[1])
+    if digest_of(data) != digest:
+        raise DamagedPart(f"a checksum in {name} is wrong")
+    return data
+
+
+def _write_tiles(
+    items: "_ItemWriter", segment: Segment, layout: Layout, order: WritePart
+) -> dict[Tile, Span]:
+    offsets = layout.offsets()[0]
+    spans: dict[Tile, Span] = {}
+    for leaf, tiles in order.owned.items():
+        spec = layout.specs[leaf]
+        for tile in tiles:
+            offset = tile.offset - offsets[leaf]
+            # Tied leaves have the same tiles, and each piece of a `Slices` has those of all.
+            if tile not in spans and 0 <= offset < spec.nbytes:
+                place = leaf, tile.box, offset, tile.strides, tile.itemsize
+                spans[tile] = items.add(_as_tensor(segment, tile, spec), place)
+    return spans
 
 
 class _ItemWriter:
@@ -114,6 +157,7 @@ class _ItemWriter:
         import xxhash
 
         self.index: list[tuple[int, str, Any]] = []
+        self.size = 0
         self._file = file
         self._digest = xxhash.xxh3_128()
         self._error: OSError | None = None
@@ -122,7 +166,7 @@ class _ItemWriter:
         """A tensor, or what `torch.save` has made of a value."""
         import torch
 
-        offset = self._file.tell()
+        offset = self.size
         self._digest.reset()
         if isinstance(item, bytes):
             self.write(item)
@@ -130,14 +174,15 @@ class _ItemWriter:
             torch.save(item, self)  # type: ignore[arg-type]
         if self._error is not None:
             raise self._error
-        self.index.append((self._file.tell() - offset, self._digest.hexdigest(), place))
-        return offset, self.index[-1][0]
+        self.index.append((self.size - offset, self._digest.hexdigest(), place))
+        return offset, self.size - offset
 
     def write(self, data: Any) -> int:
         try:
             if self._error is None:
                 self._file.write(data)
                 self._digest.update(data)
+                self.size += len(data)
         except OSError as error:  # torch would raise an error of its own over it.
             self._error = error
         return len(data)

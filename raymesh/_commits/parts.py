@@ -1,4 +1,4 @@
-"""Describes the ranks' states, and works out whether and how they make one. Pure."""
+"""Describes the ranks' states, and lists the whole tensors that their parts make. Pure."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,12 +8,13 @@ from raymesh._commits.orders import CommitPart, OwnedTiles
 from raymesh._values.catalog import Catalog, merge, owned_tiles
 from raymesh._values.documents import Document, digest_of
 from raymesh._values.layout import Layout, layout_of
-from raymesh._values.outline import outline_of
+from raymesh._values.outline import Place, outline_of
 from raymesh._values.packed import PackedValue
 from raymesh._values.pieces import Region
 from raymesh.errors import ConfigError
 
-SUBJECT = "the commit"
+SMALL = 64 * 1024
+"""A part up to this size leaves nothing out, since it may travel in its rank's report."""
 _ANY_REGION = Region((), (), ())
 
 
@@ -26,7 +27,7 @@ class PartLayout(NamedTuple):
     """The paths of the pieces, also of those that are all of their tensor."""
 
 
-def describe_part(packed: PackedValue) -> tuple[CommitPart, Layout]:
+def describe_part(packed: PackedValue) -> tuple[CommitPart, PartLayout]:
     """`packed` has numbered pieces."""
     (skeleton, manifest), regions = packed.head, list(packed.regions)
     digest = digest_of(skeleton)
@@ -35,53 +36,64 @@ def describe_part(packed: PackedValue) -> tuple[CommitPart, Layout]:
     if None in regions:
         outline = outline_of(skeleton, [_ANY_REGION] * len(regions))
     pieces = [path for path, place in outline.places.items() if place.region]
-    document = Document.of(PartLayout(layout, manifest, regions, pieces))
-    return CommitPart(document, digest, len(skeleton), layout.offsets()[1]), layout
+    for path in pieces:
+        if outline.places[path].is_per_rank:
+            raise ConfigError(
+                f"the PerRank at {path} holds a piece of a whole tensor. "
+                "Give the piece without PerRank, or give PerRank its local tensor"
+            )
+    described = PartLayout(layout, manifest, regions, pieces)
+    return CommitPart(Document.of(described), digest, len(skeleton), layout.offsets()[1]), described
 
 
-def is_sharded(parts: Sequence[CommitPart]) -> bool:
-    """Whether some rank has a piece that rank 0 doesn't hold whole."""
-    layouts: list[PartLayout] = [part.layout.read() for part in parts]
-    whole = {path for path, place in layouts[0].layout.outline.places.items() if not place.region}
-    return not all(whole.issuperset(each.pieces) for each in layouts)
+def read_layouts(parts: Sequence[CommitPart]) -> list[PartLayout]:
+    """Parts with equal layouts get the same object."""
+    documents = {part.layout.digest: part.layout for part in parts}
+    read = {digest: document.read() for digest, document in documents.items()}
+    return [read[part.layout.digest] for part in parts]
 
 
-def catalog_of(parts: Sequence[CommitPart]) -> Catalog:
-    """Raises if the ranks disagree."""
-    catalog = merge("", [part.layout.read().layout for part in parts], together=True)
-    catalog.subject = SUBJECT
+def stored_name(part: CommitPart, path: str, place: Place) -> str:
+    """What a catalog calls a place's whole tensor. Each variant of one has a name of its own."""
+    name = place.whole or path
+    if place.is_per_rank:
+        return f"{name} in the PerRank of rank {part.ranks[0]}"
+    return f"{name} of rank {part.own[place.leaf]}" if place.leaf in part.own else name
+
+
+def catalog_of(parts: Sequence[CommitPart], layouts: Sequence[PartLayout]) -> Catalog:
+    """Raises if the ranks' pieces don't fit together."""
+    stored = [_as_stored(part, each.layout) for part, each in zip(parts, layouts, strict=True)]
+    catalog = merge("", stored, together=True)
+    catalog.subject = "the commit"
     return catalog
 
 
-def check_stored(parts: Sequence[CommitPart], catalog: Catalog) -> None:
-    """Raises if the parts' files lack a tensor, as when release 0.2 took two keys for one."""
-    if any(catalog.key_steps) and any(part.absent for part in parts):
-        for number, owned in enumerate(divide_ownership(parts)):
-            for leaf in parts[number].absent.intersection(owned):
-                raise ConfigError(
-                    f"the checkpoint lacks {catalog.paths[number][leaf][0]}, since release 0.2 "
-                    "couldn't tell apart keys that are objects. Resume from another one, "
-                    "or from an empty checkpoint_dir"
-                )
-
-
-def divide_ownership(parts: Sequence[CommitPart]) -> list[OwnedTiles]:
+def divide_ownership(
+    parts: Sequence[CommitPart], layouts: Sequence[PartLayout] | None = None
+) -> list[OwnedTiles]:
     """Raises unless the parts hold all of every tensor."""
-    catalog = catalog_of(parts)
+    catalog = catalog_of(parts, layouts or read_layouts(parts))
     by_tensor = defaultdict(list)
     for holder, source, _ in owned_tiles(catalog):
         by_tensor[holder, source.tensor].append(source)
-    return [
-        {
-            leaf: tiles
-            for leaf, paths in enumerate(leaves)
-            if (
-                tiles := [
-                    tile
-                    for tensor in sorted({catalog.listings[path].tensor for path in paths})
-                    for tile in by_tensor.get((holder, tensor), ())
-                ]
-            )
-        }
-        for holder, leaves in enumerate(catalog.paths)
-    ]
+    owned: list[OwnedTiles] = [{} for _ in parts]
+    for holder, leaves in enumerate(catalog.paths):
+        for leaf, names in enumerate(leaves):
+            for tensor in sorted({catalog.listings[name].tensor for name in names}):
+                if tiles := by_tensor.get((holder, tensor)):
+                    owned[holder].setdefault(leaf, []).extend(tiles)
+    return owned
+
+
+def _as_stored(part: CommitPart, layout: Layout) -> Layout:
+    """It has no entries, since a rank gets its own back where the ranks' structures differ."""
+    places = {
+        path: place._replace(whole=stored_name(part, path, place))
+        if place.is_per_rank or place.leaf in part.own
+        else place
+        for path, place in layout.outline.places.items()
+        if place.leaf not in part.absent
+    }
+    outline = layout.outline._replace(places=places, entries={})
+    return layout._replace(outline=outline, absent=part.absent)

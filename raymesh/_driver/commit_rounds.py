@@ -2,14 +2,15 @@
 
 import asyncio
 import contextlib
-import functools
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Awaitable, Callable
 from typing import Any
 
 import ray
 
 from raymesh._commits import orders
-from raymesh._commits.parts import divide_ownership, is_sharded
+from raymesh._commits.agreement import Agreement, Division
+from raymesh._commits.parts import SMALL
 from raymesh._driver.generation import Generation
 from raymesh._driver.last_commit import LastCommit
 from raymesh._driver.replicas import Replicas, unwrapped
@@ -27,10 +28,11 @@ from raymesh._future import (
 )
 from raymesh._messages.api import MemberApi
 from raymesh._messages.commits import Accepted, AttemptReply, AttemptReport, Commit, SafeCommit
-from raymesh._publishing.requests import distinct_skeletons
+from raymesh._scaling.scale import max_size
 from raymesh._tasks import TaskOwner, in_thread
-from raymesh._values.stored_state import StoredState
 from raymesh.errors import ConfigError, MemberLostError, TransportError
+
+_REMEMBERED_DIVISIONS = 8
 
 
 class CommitRounds:
@@ -39,22 +41,24 @@ class CommitRounds:
         supervisor: GroupSupervisor,
         generation: Generation,
         last: LastCommit,
-        on_safe: Callable[[Any], object],
+        make_safe: Callable[[Replicas, Commit], Awaitable[None]],
         tasks: TaskOwner,
     ) -> None:
-        """`on_safe` is given a commit's packed metrics, on a thread."""
+        """`make_safe` is given a commit that has its copies, and rank 0's report."""
         self._supervisor = supervisor
         self._generation, self._actors = generation.number, generation.actors
         self._last = last
-        self._on_safe = on_safe
+        self._make_safe = make_safe
         self._tasks = tasks
         self._resizing = False
         self._changed = asyncio.Event()
         self._securing: Future[Any] = FINISHED
         """The first step of `_pending`, and the only one that may be given up."""
         self._pending: Future[Any] = FINISHED
-        self._decided: dict[tuple[str, ...], list[orders.OwnedTiles] | None] = {}
-        """For the latest layouts, who owns what. `None` if they make no sharded state."""
+        self._agreements: dict[tuple[str, ...], Agreement] = {}
+        """That of the latest layouts, by their digests."""
+        self._divisions: dict[frozenset[str], Division] = {}
+        """For those layouts, by the tensors that differ."""
 
     async def serve(self, call: Future[Any]) -> bool:
         """Returns when the function has ended somewhere, with whether that is for a resize."""
@@ -71,7 +75,7 @@ class CommitRounds:
             commits = [each for each in reports if isinstance(each, Commit)]
             if len(commits) == len(reports):
                 await self.until_safe()
-                replies = list(await self._commit(commits, references[0]))
+                replies = list(await self._commit(commits))
             elif all(each == "asking" for each in reports):
                 replies = [self._will_resize()] * len(reports)
             elif commits or "asking" in reports:  # They had met, so an exception came between.
@@ -94,6 +98,9 @@ class CommitRounds:
         self._securing.cancel()
         await until_ended([self._pending])
 
+    def stop(self) -> None:
+        self._pending.cancel()
+
     async def _gather(
         self, references: list["ray.ObjectRef[AttemptReport]"], call: Future[Any]
     ) -> list[AttemptReport] | None:
@@ -115,85 +122,95 @@ class CommitRounds:
         self._resizing = self._resizing or self._supervisor.wants_change()
         return self._resizing
 
-    async def _commit(self, commits: list[Commit], first: Any) -> list[AttemptReply]:
-        """`first` refers to rank 0's report."""
-        parts = [each.part for each in commits if each.part is not None]
+    async def _commit(self, commits: list[Commit]) -> list[AttemptReply]:
+        described = [each.part for each in commits if each.part is not None]
         try:  # It is refused on all ranks, or their next commits wouldn't match.
             _refuse_on([each.problem for each in commits])
-            if 0 < len(parts) < len(commits):
-                return ["describe"] * len(commits)
-            owned = await self._ownership(parts) if parts else None
-            if owned is not None:
-                _refuse_on([each.directory_problem for each in commits])
+            agreement = await self._agreement_on(described)
+            if agreement.compares_pieces and not all(each.has_sampled_pieces for each in commits):
+                return ["sample"] * len(commits)
+            division = await self._divide(agreement, [each.samples for each in commits])
+            if division.is_sharded:
+                await self._last.prepare_to_write(self._actors)
         except ConfigError as error:
             return [ConfigError(f"can't commit: {error}")] * len(commits)
-        commit, ranks = self._last.begin(), []
+        parts = division.parts(described)
+        replicas = Replicas(self._last.begin(), parts, is_sharded=division.is_sharded)
+        takers = {}
+        for number, part in enumerate(parts):
+            snapshot = commits[part.ranks[0]].snapshot
+            if snapshot is None or division.is_sharded:
+                takers[part.ranks[0]] = number
+            else:
+                driver = self._last.driver
+                replicas.add(number, driver, driver.hold(replicas.commit, snapshot))
         blocking = all(each.wait for each in commits)
-        if owned is None:
-            securing = self._fetch(commits[0].state)
-            if blocking:
-                state = await securing
-                return [await self._make_safe(state, commits[0], first, None)] * len(commits)
-            self._securing = self._tasks.launch(securing)
-        else:
-            ranks = sorted(
-                {r for r, tiles in enumerate(owned) if tiles} | {*distinct_skeletons(parts)}
-            )
-            self._securing = self._tasks.launch(self._copy(commit, ranks, parts, owned))
-        ignore_failure(self._securing)
+        if blocking and not takers:
+            return [await self._conclude(replicas, commits[0], None)] * len(commits)
+        self._securing = ignore_failure(self._tasks.launch(self._secure(replicas, takers)))
         resize = None if blocking else self._will_resize()
-        self._pending = self._tasks.launch(
-            self._announce(self._securing, commits[0], first, resize)
-        )
+        self._pending = self._tasks.launch(self._announce(replicas, commits[0], resize))
         ignore_failure(self._pending).add_done_callback(lambda _: self._changed.set())
-        taking = set(ranks)
-        return [Accepted(commit, rank in taking, bool(resize)) for rank in range(len(commits))]
+        nodes = [actor.slot.node_id for actor in self._actors]
+        copiers = Counter(nodes[rank] for rank, part in takers.items() if parts[part].size > SMALL)
+        return [
+            Accepted(
+                commit=replicas.commit,
+                absent=parts[takers[rank]].absent if rank in takers else None,
+                copiers=max(copiers[node], 1),
+                resize=bool(resize),
+            )
+            for rank, node in enumerate(nodes)
+        ]
 
-    async def _ownership(self, parts: list[orders.CommitPart]) -> list[orders.OwnedTiles] | None:
+    async def _agreement_on(self, parts: list[orders.CommitPart]) -> Agreement:
         layouts = tuple([part.layout.digest for part in parts])
-        if layouts not in self._decided:
-            owned = await in_thread(lambda: divide_ownership(parts) if is_sharded(parts) else None)
-            self._decided = {layouts: owned}
-        return self._decided[layouts]
+        if layouts not in self._agreements:
+            self._agreements = {layouts: await in_thread(lambda: Agreement(parts))}
+            self._divisions = {}
+        return self._agreements[layouts]
 
-    async def _fetch(self, state: "StoredState | ray.ObjectRef[StoredState]") -> StoredState:
-        return state if isinstance(state, StoredState) else await self._actors[0].answer(state)
+    async def _divide(self, agreement: Agreement, samples: list[bytes]) -> Division:
+        differing = agreement.differing(samples)
+        if differing not in self._divisions:
+            if len(self._divisions) >= _REMEMBERED_DIVISIONS:
+                self._divisions = {}
+            self._divisions[differing] = await in_thread(lambda: agreement.divide(differing))
+        division, scale = self._divisions[differing], self._supervisor.scale
+        if division.size_bound is not None and scale.min != max_size(scale):
+            raise ConfigError(
+                f"{division.size_bound} differs between the ranks, so it couldn't be restored "
+                "after a resize. If it is a shard, give it as a DTensor or a raymesh.Slice. If "
+                "each rank has its own, put it in a raymesh.PerRank"
+            )
+        return division
 
-    async def _copy(
-        self,
-        commit: int,
-        ranks: list[int],
-        parts: list[orders.CommitPart],
-        owned: list[orders.OwnedTiles],
-    ) -> Replicas:
-        """Only `ranks` have anything that a lower rank hasn't."""
-        actors = [self._actors[rank] for rank in ranks]
+    async def _secure(self, replicas: Replicas, takers: dict[int, int]) -> None:
+        """`takers` maps each rank that takes a snapshot to its part."""
+        actors = [self._actors[rank] for rank in takers]
         answers = [unwrapped(actor.ask(MemberApi.taken_part)) for actor in actors]
         await ignore_failure(all_of(answers))
-        taken = [each.result() for each in answers]
-        self._last.note_stall(max(each.waited for each in taken))
-        holdings = zip(actors, (each.holding for each in taken), strict=True)
-        replicas = Replicas(commit, [parts[r] for r in ranks], holdings, [owned[r] for r in ranks])
+        for actor, part, answer in zip(actors, takers.values(), answers, strict=True):
+            self._last.note_stall(answer.result().waited)
+            replicas.add(part, actor, answer.result().holding)
+        if not replicas.is_sharded:
+            return await replicas.give_to(self._last.driver)
         await replicas.complete(self._last.stayers)
         for actor in self._actors:
             if actor.lost:  # The rest may be too few to make it safe.
                 raise actor.error()
-        return replicas
 
-    async def _announce(
-        self, securing: Future[Any], report: Commit, first: Any, resize: bool | None
-    ) -> None:
-        safe = await self._make_safe(await securing, report, first, resize)
+    async def _announce(self, replicas: Replicas, report: Commit, resize: bool | None) -> None:
+        await self._securing
+        safe = await self._conclude(replicas, report, resize)
         for actor in self._actors:
             actor.ask(MemberApi.commit_safe, safe)
 
-    async def _make_safe(
-        self, state: StoredState | Replicas, report: Commit, first: Any, resize: bool | None
+    async def _conclude(
+        self, replicas: Replicas, report: Commit, resize: bool | None
     ) -> SafeCommit:
-        self._last.replace(state)
-        self._supervisor.session.renew_soon()
-        await in_thread(functools.partial(self._on_safe, report.metrics))
-        commit = await self._last.reference() if isinstance(state, Replicas) else first
+        await self._make_safe(replicas, report)
+        commit = await self._last.reference()
         resize = self._will_resize() if resize is None else resize
         return SafeCommit(self._generation, commit, self._last.keep_order(), resize)
 

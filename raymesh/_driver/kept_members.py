@@ -5,16 +5,21 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from raymesh._driver.checkpoints import Checkpoints
+from raymesh._checkpoints.directory import Checkpoints
+from raymesh._commits.dcp_metadata import import_dcp
 from raymesh._driver.generation import Generation
 from raymesh._driver.member_actor import LOSS_TIMEOUT, MemberSpec, ping_members
-from raymesh._driver.run import Run
+from raymesh._driver.run import MetricsHooks, Run
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import StoredCall
 from raymesh._driver.supervisor import GroupSupervisor, HeldState
-from raymesh._future import Future, fail, waiting
+from raymesh._event_loop import running_loop
+from raymesh._future import Future, block_anywhere, fail, waiting
 from raymesh._messages.api import MemberApi
 from raymesh.errors import ConfigError, RaymeshError
+
+_ending: set[Future[None]] = set()
+"""Each is a run that was cancelled, and that still writes to its `checkpoint_dir`."""
 
 
 class KeptMembers:
@@ -37,6 +42,9 @@ class KeptMembers:
         *,
         max_failures: int = 3,
         checkpoint_dir: str | os.PathLike[str] | None = None,
+        keep: int = 2,
+        keep_best: Callable[[Any], object] | None = None,
+        resume_from: str | os.PathLike[str] | None = None,
         on_commit: Callable[[Any], object] | None = None,
         then_close: bool = False,
         on_end: Callable[[int], object] = lambda _restarts: None,
@@ -47,12 +55,26 @@ class KeptMembers:
                 f"max_failures must be a whole number from 0 up, not {max_failures!r}"
             )
         job, log = StoredCall(fn, args, kwargs), self._session.log.bind(group=self._spec.group)
-        checkpoints = None if checkpoint_dir is None else Checkpoints(checkpoint_dir, log)
-        run = Run(self._session, self._begin, job, max_failures, checkpoints, on_commit, log)
-        self._runs.add(future := self._session.launch(self._serve(run, then_close, on_end)))
-        future.add_done_callback(self._runs.discard)
+        checkpoints = None
+        if checkpoint_dir is not None or resume_from is not None:
+            for ending in list(_ending) if running_loop() is not self._session.loop else ():
+                block_anywhere(ending)
+            checkpoints = Checkpoints(checkpoint_dir, log, keep=keep, resume_from=resume_from)
+        hooks = MetricsHooks(on_commit, keep_best)
+        run = Run(self._session, self._begin, job, max_failures, checkpoints, hooks, log)
+
+        def on_done(_: object) -> None:
+            self._runs.discard(future)
+            ending = run.end()
+            if checkpoint_dir is not None:
+                _ending.add(ending)
+                ending.add_done_callback(_ending.discard)
+
+        future = self._session.launch(self._serve(run, then_close, on_end))
+        self._runs.add(future)
+        future.add_done_callback(on_done)
         if checkpoints is not None:
-            future.add_done_callback(lambda _: checkpoints.close())
+            import_dcp()  # The driver reads and writes an unsharded state. Members start meanwhile.
         return future
 
     def call_rank_0(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
@@ -81,10 +103,10 @@ class KeptMembers:
         finally:
             self._turn.release()
             on_end(run.restarts)
-            if self._supervisor is not None:
+            if self._supervisor is not None and then_close:
+                await self._supervisor.close()
+            elif self._supervisor is not None:
                 self._supervisor.held = None
-                if then_close:
-                    await self._supervisor.close()
 
     async def _begin(self, held: HeldState) -> tuple[GroupSupervisor, Generation]:
         if self._closed:

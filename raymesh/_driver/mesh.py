@@ -138,22 +138,29 @@ class Mesh:
         max_failures: int = 3,
         checkpoint_dir: str | os.PathLike[str] | None = None,
         on_commit: Callable[[Any], object] | None = None,
+        keep: int = 2,
+        keep_best: Callable[[Any], object] | None = None,
+        resume_from: str | os.PathLike[str] | None = None,
     ) -> Future[list[Any]]:
         """Run `fn` on every member, and enter it again after each resize or loss."""
         if not callable(fn) or inspect.iscoroutinefunction(fn):
             raise ConfigError(f"run takes a plain function, not {fn!r}")
-        if on_commit is not None and (
-            not callable(on_commit) or inspect.iscoroutinefunction(on_commit)
-        ):
-            raise ConfigError(f"on_commit must be a plain function, not {on_commit!r}")
         refuse_generator(fn)
-        refuse_generator(on_commit)
+        for option, hook in (("on_commit", on_commit), ("keep_best", keep_best)):
+            if hook is not None and (not callable(hook) or inspect.iscoroutinefunction(hook)):
+                raise ConfigError(f"{option} must be a plain function, not {hook!r}")
+            refuse_generator(hook)
+        if checkpoint_dir is None and (keep != 2 or keep_best is not None):
+            raise ConfigError("keep and keep_best choose among checkpoints: give a checkpoint_dir")
         return keep_members(self, fn, scale, name, runtime_env).run(
             fn,
             args,
             kwargs,
             max_failures=max_failures,
             checkpoint_dir=checkpoint_dir,
+            keep=keep,
+            keep_best=keep_best,
+            resume_from=resume_from,
             on_commit=on_commit,
             then_close=True,
         )

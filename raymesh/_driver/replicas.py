@@ -1,11 +1,13 @@
-"""Which members hold each part of a sharded commit, and having them make the copies it lacks."""
+"""Who holds each part of a commit, and having them make the copies that it lacks."""
 
 import asyncio
-from collections.abc import Callable, Iterable, Sequence
+import contextlib
+from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from raymesh._commits import orders
 from raymesh._commits.placement import plan_copies
+from raymesh._commits.service import CommitService
 from raymesh._driver.member_actor import LOSS_TIMEOUT, MemberActor, ping_members
 from raymesh._future import Future, fail, finish, ignore_failure
 from raymesh._messages.api import MemberApi
@@ -14,77 +16,132 @@ from raymesh.errors import MemberLostError, RaymeshError
 
 T = TypeVar("T")
 
+Holder = MemberActor | CommitService
+"""The service is the driver's own, which is never lost."""
 Stayers = Callable[[], Sequence[Sequence[MemberActor]]]
 """Gives the sets of members that should each have two copies of every part among them."""
 
+_WORTH_SPREADING = 1 << 20
+
 
 class Replicas:
-    def __init__(
-        self,
-        commit: int,
-        parts: list[orders.CommitPart],
-        first: Iterable[tuple[MemberActor, Holding]],
-        owned: Sequence[orders.OwnedTiles] = (),
-    ) -> None:
-        """`owned` is what each part writes to disk. One that came from there needs none."""
-        self.commit, self.parts, self.owned = commit, parts, owned
-        self._holdings = [{actor: holding} for actor, holding in first]
+    """The driver holds every part of a state that isn't sharded, and then no other copy is due."""
+
+    def __init__(self, commit: int, parts: list[orders.CommitPart], *, is_sharded: bool) -> None:
+        self.commit = commit
+        self.parts = parts
+        self.is_sharded = is_sharded
+        self._holdings: list[dict[Holder, Holding]] = [{} for _ in parts]
         self._copying = asyncio.Lock()
 
-    def holders(self) -> list[dict[MemberActor, Holding]]:
+    def add(self, part: int, holder: Holder, holding: Holding) -> None:
+        self._holdings[part][holder] = holding
+
+    def holders(self) -> list[dict[Holder, Holding]]:
         """For each part, the live ones, the earliest first."""
-        return [{a: h for a, h in each.items() if not a.lost} for each in self._holdings]
+        return [{a: h for a, h in each.items() if not is_lost(a)} for each in self._holdings]
+
+    def writers(self) -> list[tuple[Holder, Holding]]:
+        """For each part, who writes its file. Only the driver need see an unsharded state's."""
+        return [
+            next(
+                each for each in held.items() if isinstance(each[0], MemberActor) == self.is_sharded
+            )
+            for held in self.holders()
+        ]
 
     def loss(self) -> MemberLostError | None:
         for holdings in self._holdings:
-            if all(actor.lost for actor in holdings):
-                text = "; ".join(f"{actor.address}: {actor.why_lost}" for actor in holdings)
-                last = [*holdings][-1].error()
+            if all(map(is_lost, holdings)):
+                actors = [each for each in holdings if isinstance(each, MemberActor)]
+                text = "; ".join(f"{actor.address}: {actor.why_lost}" for actor in actors)
+                last = actors[-1].error()
                 message = f"every copy of a part of it is gone ({text})"
                 return MemberLostError(message, last.group, last.rank)
         return None
 
-    def state(self) -> orders.ShardedState:
-        return orders.ShardedState(self.parts, [list(each.values()) for each in self.holders()])
+    def state(self) -> orders.HeldCommit:
+        return orders.HeldCommit(self.parts, [list(each.values()) for each in self.holders()])
+
+    async def give_to(self, driver: CommitService) -> None:
+        copies = [(part, driver) for part, held in enumerate(self._holdings) if driver not in held]
+        await self._copy(copies, orders.HoldPart)
+        if loss := self.loss():
+            raise loss
 
     async def complete(self, stayers: Stayers) -> None:
         """Goes on through any loss that leaves each part a holder."""
         async with self._copying:
-            while True:
+            while self.is_sharded:
                 if loss := self.loss():
                     raise loss
                 for members in stayers():
-                    nodes = {actor: actor.slot.node_id for actor in members if not actor.lost}
+                    nodes: dict[Holder, str] = {a: a.slot.node_id for a in members if not a.lost}
                     if nodes and (copies := plan_copies(self.holders(), nodes)):
-                        await self._copy(copies)
+                        await self._copy(copies, orders.CopyPart)
                         break
                 else:
                     return
 
-    async def _copy(self, copies: list[tuple[int, MemberActor]]) -> None:
+    async def spread(self, members: Sequence[MemberActor]) -> None:
+        """Brings the first part of an unsharded state to each node, for all ranks there to read.
+
+        Each round doubles the holders. A node that it fails for pulls the part when it restores.
+        """
+        size = self.parts[0].size
+        if self.is_sharded or size < _WORTH_SPREADING:
+            return
+        served = {each.slot.node_id for each in self.holders()[0] if isinstance(each, MemberActor)}
+        by_node = {each.slot.node_id: each for each in members if each.slot.node_id not in served}
+        waiting = list(by_node.values())
+        while waiting:
+            held = list(self.holders()[0].values())
+            takers, waiting = waiting[: len(held)], waiting[len(held) :]
+            answers = [
+                give_order(actor, orders.BringPart(self.commit, size, held[turn:] + held[:turn]))
+                for turn, actor in enumerate(takers)
+            ]
+            for actor, answer in zip(takers, answers, strict=True):
+                with contextlib.suppress(RaymeshError):
+                    if holding := await answer:
+                        self.add(0, actor, holding)
+
+    async def _copy(
+        self, copies: Sequence[tuple[int, Holder]], kind: type[orders.CopyPart | orders.HoldPart]
+    ) -> None:
+        """Raises unless each copy is made, or a member that it needed is lost."""
+        if loss := self.loss():
+            raise loss
         holders, failure = self.holders(), None
         answers = [
-            give_order(
-                actor,
-                orders.CopyPart(self.commit, self.parts[part].size, [*holders[part].values()]),
-            )
-            for part, actor in copies
+            give_order(holder, kind(self.commit, self.parts[part].size, [*holders[part].values()]))
+            for part, holder in copies
         ]
-        involved = set()
-        for (part, actor), answer in zip(copies, answers, strict=True):
+        involved: set[Holder] = set()
+        for (part, holder), answer in zip(copies, answers, strict=True):
             try:
-                self._holdings[part][actor] = await answer
+                self.add(part, holder, await answer)
             except RaymeshError as error:
                 failure = error
-                involved |= {actor, *holders[part]}
+                involved |= {holder, *holders[part]}
         if failure is not None:
-            await ping_members(list(involved), LOSS_TIMEOUT)
-            if not any(actor.lost for actor in involved):
+            actors = [each for each in involved if isinstance(each, MemberActor)]
+            await ping_members(actors, LOSS_TIMEOUT)
+            lost = [actor for actor in actors if actor.lost]
+            if not lost:
                 raise type(failure)(f"a part of a commit couldn't be copied: {failure}")
+            if not self.is_sharded:  # No other holder can stand in.
+                raise lost[0].error()
 
 
-def give_order(actor: MemberActor, order: orders.Order[T]) -> Future[T]:
-    return unwrapped(actor.ask(MemberApi.carry_out, order))
+def is_lost(holder: Holder) -> bool:
+    return isinstance(holder, MemberActor) and holder.lost
+
+
+def give_order(holder: Holder, order: orders.Order[T]) -> Future[T]:
+    if isinstance(holder, MemberActor):
+        return unwrapped(holder.ask(MemberApi.carry_out, order))
+    return unwrapped(holder.carry_out(order))
 
 
 def unwrapped(answer: Future[T | RaymeshError]) -> Future[T]:

@@ -1,29 +1,43 @@
 """`mesh.run`: enters a function on a group again after each resize or loss."""
 
+import itertools
+import math
+import secrets
 from collections.abc import Awaitable, Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
+from ray.cloudpickle import CloudPickler
 
-from raymesh._driver.checkpoints import Checkpoints
+from raymesh._checkpoints.directory import Checkpoints
+from raymesh._commits.service import CommitService
 from raymesh._driver.commit_rounds import CommitRounds
 from raymesh._driver.generation import Generation
 from raymesh._driver.last_commit import LastCommit
+from raymesh._driver.loop import driver_tasks
 from raymesh._driver.member_actor import first_cause
+from raymesh._driver.replicas import Replicas
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import StoredCall
 from raymesh._driver.stuck import silent
 from raymesh._driver.supervisor import GroupSupervisor, HeldState
-from raymesh._future import all_of, ignore_failure, until_ended
+from raymesh._future import Future, all_of, chain, failure_in, ignore_failure, until_ended
 from raymesh._log import Log
 from raymesh._member import payloads
 from raymesh._member.attempt import enter_attempt
 from raymesh._messages.api import MemberApi
-from raymesh._messages.commits import AttemptSetup
-from raymesh._tasks import TaskOwner
-from raymesh.errors import MemberLostError, RaymeshError, TransportError
+from raymesh._messages.commits import AttemptSetup, Commit
+from raymesh._tasks import TaskOwner, in_thread
+from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
 
 _RESIZED: Any = object()
+
+
+class MetricsHooks(NamedTuple):
+    """The user's functions of a commit's metrics."""
+
+    on_commit: Callable[[Any], object] | None
+    keep_best: Callable[[Any], object] | None
 
 
 class Run:
@@ -34,7 +48,7 @@ class Run:
         job: StoredCall,
         max_failures: int,
         checkpoints: Checkpoints | None,
-        on_commit: Callable[[Any], object] | None,
+        hooks: MetricsHooks,
         log: Log,
     ) -> None:
         """`begin` gives the group and its first generation."""
@@ -42,26 +56,69 @@ class Run:
         self._session, self._begin, self._log = session, begin, log
         self._job = job
         self._max_failures = max_failures
-        self._on_commit = on_commit
+        self._hooks = hooks
         self._failures = 0
         self._tasks = TaskOwner(session.loop, log.task_failed)
-        self._last = LastCommit(checkpoints, lambda: self._supervisor.stayers(), self._tasks, log)
+        driver = CommitService(session.client.publishing.state, CloudPickler, secrets.token_hex(8))
+        self._supervisor: GroupSupervisor
+        self._last = LastCommit(
+            checkpoints, driver, lambda: self._supervisor.stayers(), self._tasks, log
+        )
         self._rounds: CommitRounds | None = None
+        self._is_written = False
+        self._ends = itertools.count()
+        self._ended: Future[None] = ignore_failure(Future())
 
     async def run(self) -> list[Any]:
         try:
             await self._last.start()
-            generation = await self._start_group()
-            try:
-                results = await self._until_done(generation)
-            except (Exception, SystemExit, KeyboardInterrupt):
-                await self._save_what_can_be()
-                raise
+            results = await self._until_done(await self._start_group())
+        except (Exception, SystemExit, KeyboardInterrupt):
+            if self._rounds is not None:  # A run that fails still ends its last commit.
+                pending = ignore_failure(self._tasks.launch(self._rounds.until_safe()))
+                await self._while_members_answer(pending)
+            raise
+        else:
+            await self._write_last()
+            return results
+        finally:
+            await until_ended([self.end()])
+
+    def end(self) -> Future[None]:
+        """However the run ends, this writes its last safe commit. Any thread may call it."""
+        if not next(self._ends):
+            self._last.ending = self._ended
+            chain(driver_tasks().start(self._end()), self._ended, cancel=False)
+        return self._ended
+
+    async def _end(self) -> None:
+        try:
+            if self._rounds is not None:
+                self._rounds.stop()
+            writing = self._tasks.launch(self._write_last())
+            with anyio.move_on_after(1):
+                await until_ended([writing])
+            if not writing.done():
+                self._log.warning("writing the last safe commit, before the run ends")
+            if self._last.needs_members:
+                await self._while_members_answer(writing)
             else:
-                await self._last.flush()
-                return results
+                await until_ended([writing])
+            if error := failure_in(ignore_failure(writing)):
+                self._log.warning("the last safe commit isn't on disk", error=str(error))
         finally:
             self._tasks.close()
+            await self._last.close()
+
+    async def _write_last(self) -> None:
+        if self._is_written:
+            return
+        try:
+            await self._last.write_last()
+        except RaymeshError:
+            self._is_written = True
+            raise
+        self._is_written = True
 
     async def _start_group(self) -> Generation:
         while True:
@@ -104,14 +161,15 @@ class Run:
     async def _attempt(self, generation: Generation) -> Any:
         self._rounds = None
         await self._last.load(generation.actors)
-        setup = AttemptSetup(self._last.keep_order(), self._last.directory)
+        setup = AttemptSetup(self._last.keep_order(), self._last.marker)
         await all_of([actor.ask(MemberApi.begin_attempt, setup) for actor in generation.actors])
+        await self._last.spread(generation.actors)
         arguments = await self._job.reference(), await self._last.reference()
         # A collective can time out on a frozen node before the heartbeats give that node up.
         timeout = self._session.settings.node_timeout + 3
         call = generation.call(enter_attempt, arguments, {}, timeout, watched=False)
         self._rounds = CommitRounds(
-            self._supervisor, generation, self._last, self._on_safe, self._tasks
+            self._supervisor, generation, self._last, self._make_safe, self._tasks
         )
         try:
             resizing = await self._rounds.serve(call)
@@ -123,25 +181,37 @@ class Run:
             ignore_failure(call).cancel()
         return _RESIZED if resizing else results
 
-    def _on_safe(self, metrics: Any) -> None:
+    async def _make_safe(self, replicas: Replicas, report: Commit) -> None:
+        """An error of one of the user's functions ends the run, with this commit as its last."""
+        on_commit, keep_best = self._hooks
+        score = None
+        try:
+            if keep_best is not None and report.metrics is not None:
+                score = await in_thread(lambda: _score(keep_best(payloads.unpack(report.metrics))))
+        except (Exception, SystemExit):
+            await self._last.replace(replicas, None)
+            raise
+        await self._last.replace(replicas, score)
+        self._last.metrics = report.summary or self._last.metrics
         self._failures = 0
-        self._last.save_unsharded()
-        if self._on_commit is not None:
-            self._on_commit(payloads.unpack(metrics))
+        self._session.renew_soon()
+        if on_commit is not None:
+            await in_thread(lambda: on_commit(payloads.unpack(report.metrics)))
 
-    async def _save_what_can_be(self) -> None:
-        """A run that fails still ends its last commit, for as long as its members answer."""
-
-        async def save() -> None:
-            if self._rounds is not None:
-                await until_ended([ignore_failure(self._tasks.launch(self._rounds.until_safe()))])
-            await self._last.flush()
-
-        saving = self._tasks.start(save())
-        while self._supervisor.failure is None:
+    async def _while_members_answer(self, work: Future[Any]) -> None:
+        while True:
             with anyio.move_on_after(1):
-                return await until_ended([saving])
+                return await until_ended([work])
             if await silent(self._supervisor.actors, self._supervisor.scale.stuck_timeout):
-                return self._supervisor.log.warning(
+                return self._log.warning(
                     "the last commit may not be on disk, since a member doesn't answer"
                 )
+
+
+def _score(given: Any) -> float | None:
+    """Neither `None` nor NaN is ever the best."""
+    if given is None:
+        return None
+    if not hasattr(given, "__float__") or math.prod(getattr(given, "shape", ())) != 1:
+        raise ConfigError(f"keep_best must give a number or None, not {given!r:.80}")
+    return None if math.isnan(given) else float(given)

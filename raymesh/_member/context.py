@@ -113,8 +113,8 @@ class Context(Operations):
     def commit(self, state: Any, metrics: Any = None, *, wait: bool = True) -> None:
         """Make `state` the one to go back to. Every rank must call it at the same step.
 
-        A sharded state is merged over the ranks, and any other is rank 0's. Without `wait`, it
-        returns after a local snapshot, unless the group resizes.
+        The commit keeps what every rank gives it. Without `wait`, it returns after a local
+        snapshot, unless the group resizes.
         """
         attempt = self._running("commit")
         attempt.puts.on_commit()  # First, since the commit may become safe even if this raises.
@@ -123,7 +123,7 @@ class Context(Operations):
     def restore(self, *, into: Any = None, partial: bool = False) -> Any:
         """The last safe commit, filling the tensors and pieces of `into`, or else `None`.
 
-        With `partial`, the commit may have tensors that `into` lacks.
+        A `State` is updated in place. With `partial`, `into` may lack some of the commit's tensors.
         """
         return self._running("restore").commits.restore(into, partial)
 

@@ -92,6 +92,27 @@ class Segment:
             os.close(self.descriptor)
 
 
+class BorrowedSegment(Segment):
+    """Memory that was opened for reading, served as this process's own until it is given back."""
+
+    def __init__(self, memory: Any, start: int, size: int, give_back: Callable[[], object]) -> None:
+        self.id = secrets.token_hex(8)
+        self.memory = memory
+        self.start = start
+        self.size = self._allocated = size
+        self.descriptor = getattr(memory, "descriptor", None)
+        self._give_back = give_back
+
+    def stamp(self, name: str) -> bool:
+        return False
+
+    def free(self) -> None:
+        self._give_back()
+
+    def __del__(self) -> None:
+        """The descriptor is the mapping's."""
+
+
 class MappedSegment:
     """Another process's segment. It is mapped once for all the snapshots that it will hold."""
 

@@ -1,8 +1,9 @@
 """What a run's driver and its ranks say to each other about commits."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from raymesh._checkpoints.marker import Marker
 from raymesh._commits import orders
 from raymesh._publishing.protocol import Holding
 from raymesh.errors import ConfigError
@@ -11,26 +12,25 @@ from raymesh.errors import ConfigError
 @dataclass(frozen=True)
 class AttemptSetup:
     keep: orders.KeepOnly
-    directory: str | None
-    """A member can see this directory only if it shares `checkpoint_dir`."""
+    marker: Marker | None
+    """A member can see it only if it shares `checkpoint_dir`."""
 
 
 @dataclass(frozen=True)
 class Commit:
-    """A rank's report of a commit. By reference, it is also what members restore from."""
+    """A rank's report of a commit. It has either a `part` or a `problem`."""
 
-    wait: bool = True
-    state: Any = None
-    """Rank 0's `StoredState`, or a reference to a large one, unless it has a piece."""
+    wait: bool
+    problem: str | None = None
+    part: orders.CommitPart | None = None
+    snapshot: bytes | None = None
+    """That of a small part."""
+    samples: bytes = b""
+    has_sampled_pieces: bool = False
     metrics: Any = None
     """Rank 0's, packed."""
-    part: orders.CommitPart | None = None
-    """From a rank whose state may be sharded, or that was told to describe it."""
-    problem: str | None = None
-    directory_problem: str | None = None
-    """It counts only if the state is sharded."""
-    may_be_unsharded: bool = False
-    """Whether the state that has the `problem` is rank 0's, and has no piece."""
+    summary: dict[str, float | str] = field(default_factory=dict)
+    """What `status` shows of those."""
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,10 @@ class Accepted:
     """The commit becomes safe in the background, and a `SafeCommit` follows."""
 
     commit: int
-    take: bool
-    """Whether this rank's snapshot is needed."""
+    absent: frozenset[int] | None
+    """The leaves that this rank's snapshot leaves out. `None` if no snapshot is needed."""
+    copiers: int
+    """How many ranks on its node take a large one."""
     resize: bool
 
 
@@ -54,12 +56,12 @@ class TakenPart:
 class SafeCommit:
     generation: int
     commit: Any
-    """A reference to a `Commit` with the state."""
+    """A `HeldCommit`, or a reference to a large one."""
     keep: orders.KeepOnly
     resize: bool
 
 
 AttemptReport = Commit | Literal["asking", "returned", "resizing", "raised"]
 """A commit, a call of `resize_pending`, or how the function of a run has ended."""
-AttemptReply = Accepted | SafeCommit | ConfigError | Literal["describe"] | bool
-"""With `describe`, the ranks report the commit again, each with its `part`."""
+AttemptReply = Accepted | SafeCommit | ConfigError | Literal["sample"] | bool
+"""With `sample`, the ranks report the commit again, with samples of their pieces too."""

@@ -4,26 +4,17 @@ Rank 0 plans the comparisons once for a set of layouts. For each version, every 
 its samples, and rank 0 compares the digests. Shards that don't overlap cost nothing.
 """
 
-import functools
 import itertools
 import math
-import re
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
 
-from raymesh._memory.strided import View, array_at
+from raymesh._memory.strided import View
 from raymesh._values.catalog import Catalog, Comparison, Samples, Summary, Whole
 from raymesh._values.documents import Document
+from raymesh._values.samples import DIGEST_SIZE, digest_of_view, may_differ
 from raymesh._values.tiles import Box, Tile, intersect, narrow
 from raymesh.errors import ConfigError
-
-_WHOLE_UP_TO = 64 * 1024
-_SAMPLED = 512
-_DIGEST = 8
-_GOLDEN_RATIO = (math.sqrt(5) - 1) / 2
-_QUICK_DTYPES = {1: "u1", 2: "u2", 4: "u4", 8: "u8"}
-_RUNNING_STATISTIC = re.compile(r"running_(mean|var)('\])?$")
 
 _Holders = dict[int, Tile]
 """One box, as it lies at each rank that holds it."""
@@ -31,10 +22,8 @@ _Holders = dict[int, Tile]
 
 def take_samples(start: int, probes: dict[int, list[View]]) -> Samples:
     """`probes` is what a rank's document in the summary holds, and `start` its snapshot's."""
-    import xxhash
-
     return {
-        number: b"".join([xxhash.xxh3_64_digest(_sample(start, view)) for view in views])
+        number: b"".join([digest_of_view(start, view) for view in views])
         for number, views in probes.items()
     }
 
@@ -47,9 +36,10 @@ def compare(key: str, comparisons: Sequence[Comparison], samples: Sequence[Sampl
             if ours != theirs:
                 at = next(at for at in range(len(ours)) if ours[at] != theirs[at])
                 raise ConfigError(
-                    f"can't publish {key!r}: {names[at // _DIGEST]} differs between ranks {first} "
-                    f"and {rank}, and a version has room for only one. If it is a shard, give it "
-                    "as a DTensor or a raymesh.Slice. If each rank has its own, use a key for each"
+                    f"can't publish {key!r}: {names[at // DIGEST_SIZE]} differs between ranks "
+                    f"{first} and {rank}, and a version has room for only one. If it is a shard, "
+                    "give it as a DTensor or a raymesh.Slice. If each rank has its own, use a key "
+                    "for each"
                 )
 
 
@@ -62,7 +52,7 @@ def with_comparisons(summary: Summary, catalog: Catalog) -> Summary:
     by_ranks: defaultdict[tuple[int, ...], list[tuple[str, _Holders]]] = defaultdict(list)
     for tensor, boxes in held.items():
         whole = catalog.wholes[tensor]
-        if whole.shape and not _RUNNING_STATISTIC.search(whole.name):
+        if not may_differ(whole.name, whole.shape):
             for holders in _held_twice(whole, boxes):
                 by_ranks[tuple(sorted(holders))].append((whole.name, holders))
     comparisons = []
@@ -84,20 +74,3 @@ def _held_twice(whole: Whole, boxes: Mapping[Box, _Holders]) -> Iterator[_Holder
         for (rank, tile), (other, its_tile) in itertools.combinations(lowest, 2):
             if rank != other and (common := intersect(tile.box, its_tile.box)):
                 yield {rank: narrow(tile, common), other: narrow(its_tile, common)}
-
-
-def _sample(start: int, view: View) -> bytes:
-    elements = array_at(start, view, _QUICK_DTYPES.get(view.run))
-    if view.nbytes > _WHOLE_UP_TO:
-        elements = elements[_positions(view.shape)]
-    return bytes(elements.tobytes())
-
-
-@functools.lru_cache(maxsize=256)
-def _positions(shape: tuple[int, ...]) -> Any:
-    """The first element, the last, and others that are spread evenly but in no row or column."""
-    import numpy
-
-    count = math.prod(shape)
-    spread = (numpy.arange(_SAMPLED - 1) * _GOLDEN_RATIO % 1 * count).astype(numpy.int64)
-    return numpy.unravel_index(numpy.append(numpy.sort(spread), count - 1), shape)

@@ -61,10 +61,17 @@ async def copy_part(
 ) -> None:
     if (source := nearest(state, sources)) is None:
         return await pull(state, key, plan_replica(size), sources, target)
-    everything = functools.partial(chunks_of, [Tile(0, ((0, size),), 0, (1,), 1)])
     with contextlib.ExitStack() as until:
-        opened = await state.neighbours.open(source, Wanted(size, size, everything), until)
+        opened = await open_part(state, source, size, until)
         await in_thread(lambda: _copy(opened, target, size))
+
+
+async def open_part(
+    state: PublishingState, source: Holding, size: int, until: contextlib.ExitStack
+) -> Opened:
+    """All of a snapshot on this host."""
+    everything = functools.partial(chunks_of, [Tile(0, ((0, size),), 0, (1,), 1)])
+    return await state.neighbours.open(source, Wanted(size, size, everything), until)
 
 
 async def copy_near_parts(

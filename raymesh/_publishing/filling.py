@@ -89,9 +89,9 @@ def fill_into(reading: Reading, into: PackedValue, guard: FetchGuard) -> Any:
         leaves = [next((own[path] for path in each if path in own), None) for each in paths]
         values.append(join(skeleton, parts_around_own(leaves)))
         if unwanted:
-            _prune(values[-1], "value", unwanted, reading.catalog.key_steps[part])
-    value = functools.reduce(_merged, values)
-    return into.value if into.value is not None and _is_same(value, into.value) else value
+            prune(values[-1], "value", unwanted, reading.catalog.key_steps[part])
+    value = functools.reduce(merged, values)
+    return into.value if into.value is not None and is_same(value, into.value) else value
 
 
 def fill_new(reading: Reading, device_type: str, pool: Pool | None, guard: FetchGuard) -> Any:
@@ -117,7 +117,7 @@ def join_parts(catalog: Catalog, leaves: Leaves, around: Callable[[list[Any]], A
         join(skeleton, around([leaves.by_path[paths[0]] for paths in catalog.paths[part]]))
         for part, skeleton in leaves.skeletons.items()
     ]
-    return functools.reduce(_merged, values)
+    return functools.reduce(merged, values)
 
 
 def _copy(reading: Reading, target: PackedValue, guard: FetchGuard) -> dict[int, bytes]:
@@ -137,13 +137,13 @@ def _copy(reading: Reading, target: PackedValue, guard: FetchGuard) -> dict[int,
     return {part: bytes(memoryview(rooms[part])[:size]) for part, size in reading.skeletons.items()}
 
 
-def _merged(lower: Any, higher: Any) -> Any:
-    """Two ranks' values as one. The lower rank gives what both have, unless it has `None`."""
+def merged(lower: Any, higher: Any) -> Any:
+    """Two ranks' values as one. The first gives what both have, unless it has `None`."""
     if type(lower) in _DICTIONARIES and type(higher) in _DICTIONARIES:
         for key, value in higher.items():
             if type(key) is str and key == "param_groups":
                 _add_param_groups(lower.get(key), value)
-            lower[key] = _merged(lower[key], value) if key in lower else value
+            lower[key] = merged(lower[key], value) if key in lower else value
     return higher if lower is None else lower
 
 
@@ -165,7 +165,7 @@ def _are_named_groups(groups: Any) -> bool:
     )
 
 
-def _prune(value: Any, path: str, unwanted: set[str], key_steps: dict[str, list[str]]) -> None:
+def prune(value: Any, path: str, unwanted: set[str], key_steps: dict[str, list[str]]) -> None:
     """Takes what `partial` has left out of its dictionary. Anywhere else it is `None`."""
     if type(value) in _DICTIONARIES:
         steps = key_steps.get(path) or [f"[{key!r}]" for key in value]
@@ -175,18 +175,18 @@ def _prune(value: Any, path: str, unwanted: set[str], key_steps: dict[str, list[
             if path + step in unwanted:
                 del value[key]
             elif path.count("[") < 32:  # A dictionary may hold itself.
-                _prune(value[key], path + step, unwanted, key_steps)
+                prune(value[key], path + step, unwanted, key_steps)
 
 
-def _is_same(value: Any, into: Any, depth: int = 32) -> bool:
+def is_same(value: Any, into: Any, depth: int = 32) -> bool:
     if value is into or not depth:
         return value is into
     if type(value) in _DICTIONARIES and type(into) in _DICTIONARIES:
         same_keys = value.keys() == into.keys()
-        return same_keys and all(_is_same(value[key], into[key], depth - 1) for key in value)
+        return same_keys and all(is_same(value[key], into[key], depth - 1) for key in value)
     if type(value) is not type(into):
         return False
     if type(value) in (list, tuple):
         pairs = zip(value, into, strict=False)
-        return len(value) == len(into) and all(_is_same(*pair, depth - 1) for pair in pairs)
+        return len(value) == len(into) and all(is_same(*pair, depth - 1) for pair in pairs)
     return type(value) in _ATOMS and bool(value == into)

@@ -68,10 +68,14 @@ class SnapshotStore:
             segment = Segment(size)
             segment.stamp(name)
         snapshot = Snapshot(name, key, slot, layout, segment)
-        with self._lock:
-            self._snapshots[name], self._segments[segment.id] = snapshot, segment
-            self._slots.setdefault((key, slot), []).append(snapshot)
+        self.add(snapshot)
         return snapshot
+
+    def add(self, snapshot: Snapshot) -> None:
+        with self._lock:
+            self._snapshots[snapshot.id] = snapshot
+            self._segments[snapshot.segment.id] = snapshot.segment
+            self._slots.setdefault((snapshot.key, snapshot.slot), []).append(snapshot)
 
     def use(self, name: str) -> Snapshot | None:
         """Nothing overwrites it until `done`."""

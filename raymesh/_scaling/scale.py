@@ -7,9 +7,11 @@ from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
 from typing import Literal
 
+from raymesh._public_names import public
 from raymesh.errors import ConfigError
 
 
+@public
 @dataclass(frozen=True)
 class TpuSlice:
     """A kind of TPU slice, such as `TpuSlice("v6e", "4x4")`."""
@@ -40,6 +42,7 @@ _LARGEST_AMOUNT = 1e14  # Ray counts ten-thousandths in 64 bits.
 _SINGLE_CORE = ("v5litepod", "v6e")
 
 
+@public
 @dataclass(frozen=True)
 class Scale:
     """Between `min` and `max` members, each holding `cpus`, `gpus` and `resources`.

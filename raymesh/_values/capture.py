@@ -38,7 +38,7 @@ def plan_snapshot(packed: PackedValue, layout: Layout) -> SnapshotPlan:
     windows: list[list[_Step]] = []
     room, nbytes = 0, len(packed.head[0])
     for leaf, (spec, source) in enumerate(zip(layout.specs, layout.sources, strict=True)):
-        if not spec.nbytes or leaf in layout.aliases:
+        if not spec.nbytes or leaf in layout.aliases or leaf in layout.absent:
             continue
         nbytes += spec.nbytes if leaf == source else 0
         converted = None if spec == packed.manifest.specs[source] else spec

@@ -22,11 +22,22 @@ class Layout(NamedTuple):
     skeleton_room: int
     exact: dict[int, int]
     """For a small leaf that `dtype=` has rounded, the extra leaf with its values as they were."""
+    absent: frozenset[int] = frozenset()
+    """The leaves that the snapshot leaves out, since a lower rank's has their elements."""
 
     @property
     def sources(self) -> list[int]:
         """For each leaf, that of the value from which it is copied."""
         return [*range(len(self.specs) - len(self.exact)), *self.exact]
+
+    def all_but(self, kept: set[int]) -> frozenset[int]:
+        """The leaves that a snapshot with these can leave out. It has those tied to them too."""
+        memories = {self.aliases.get(leaf, leaf) for leaf in kept}
+        return frozenset(
+            leaf
+            for leaf, spec in enumerate(self.specs)
+            if spec.nbytes and self.aliases.get(leaf, leaf) not in memories
+        )
 
     def offsets(self) -> tuple[list[int], int]:
         """Where each leaf starts in a snapshot, behind the skeleton, and where the last ends."""
@@ -37,7 +48,7 @@ class Layout(NamedTuple):
                 offsets.append(offsets[self.aliases[index]])
             else:
                 offsets.append(end)
-                end += aligned(spec.nbytes)
+                end += 0 if index in self.absent else aligned(spec.nbytes)
         return offsets, end
 
 

@@ -1,13 +1,15 @@
 """Reads a skeleton without running it: where its leaves lie, each named by a path."""
 
 import operator
-from collections.abc import Iterable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from raymesh._values.documents import digest_of
 from raymesh._values.pieces import Region
 from raymesh._values.recipes import (
     DictRecipe,
     LeafRecipe,
+    PerRankRecipe,
     Recipe,
     SlicesRecipe,
     are_plain,
@@ -17,6 +19,8 @@ from raymesh._values.recipes import (
 )
 
 _CONTAINERS = (Recipe, dict, list, tuple)
+TABLE_FROM = 1024
+"""A dictionary with this many plain keys and plain values is a *table*, and counts as one value."""
 
 
 class Place(NamedTuple):
@@ -30,6 +34,9 @@ class Place(NamedTuple):
     """The start of its path that leads through dictionaries alone."""
     whole: str | None = None
     """For a piece of a `Slices`, the path of that, by which the whole tensor goes."""
+    in_object: bool = False
+    """Whether it lies in an object, whose class may need it in order to be unpickled."""
+    is_per_rank: bool = False
 
 
 class Outline(NamedTuple):
@@ -42,6 +49,8 @@ class Outline(NamedTuple):
     """All but `None` that is reached through dictionaries alone, and whether it is one itself."""
     key_steps: dict[str, list[str]]
     """For each mapping with objects among its keys, the step to each item in its order."""
+    per_rank: list[str]
+    """The paths of the `PerRank`s. A path leads through one without a step."""
 
     def by_whole(self) -> dict[str, list[str]]:
         """The paths of each whole tensor's places. Only a `Slices` has more than one."""
@@ -51,63 +60,89 @@ class Outline(NamedTuple):
         return paths
 
     def add_place(self, path: str, leaf: int) -> None:
-        self.places[path] = Place(leaf, None, False, False, "value")
+        self.places[path] = Place(leaf, None, False, False, "value", in_object=True)
+
+
+class _Visit(NamedTuple):
+    path: str
+    value: Any
+    region: Region | None
+    wrapped: bool
+    entry: str
+    in_object: bool
+    is_per_rank: bool
 
 
 def outline_of(skeleton: bytes, regions: Sequence[Region | None] = ()) -> Outline:
     """`regions` are those of a skeleton with numbered pieces."""
-    outline = Outline({}, {}, {}, {})
+    outline = Outline({}, {}, {}, {}, [])
     seen: set[int] = set()
-    pending: list[_Visit] = [("value", read_recipes(skeleton, regions), None, False, "value")]
+    pending = [_Visit("value", read_recipes(skeleton, regions), None, False, "value", False, False)]
     # Attributes come last, since one may lead back to a part that has a path of its own.
     attributes: list[_Visit] = []
     in_attribute = False
     while pending or attributes:
         if not pending:
             pending, attributes, in_attribute = attributes[::-1], [], True
-        path, value, region, wrapped, entry = pending.pop()
-        keyed = entry == path and isinstance(value, dict | DictRecipe)
-        if entry == path and value is not None:
+        visit = pending.pop()
+        path, value, region, wrapped, entry, in_object, is_per_rank = visit
+        is_entry = entry == path and not is_per_rank
+        keyed = is_entry and isinstance(value, dict | DictRecipe)
+        if is_entry and value is not None:
             outline.entries[path] = keyed
         if not isinstance(value, _CONTAINERS):
             continue
+        if isinstance(value, PerRankRecipe):
+            outline.per_rank.append(path)
+            pending.append(visit._replace(value=value.arguments[0], is_per_rank=True))
+            continue
         region = getattr(value, "region", None) or region
+        facts = in_attribute, wrapped, entry
         if isinstance(value, LeafRecipe):
-            outline.places[path] = Place(value.arguments[0], region, in_attribute, wrapped, entry)
+            leaf = value.arguments[0]
+            outline.places[path] = Place(leaf, region, *facts, None, in_object, is_per_rank)
         if isinstance(value, SlicesRecipe):
             for index, view in enumerate(value.arguments):
-                place = Place(view.arguments[0], view.region, in_attribute, wrapped, entry, path)
+                place = Place(view.arguments[0], view.region, *facts, path, in_object, is_per_rank)
                 outline.places[f"{path}.slices[{index}]"] = place
             continue
         if id(value) in seen:
             continue
         seen.add(id(value))
         if isinstance(value, Recipe):
+            in_object |= not isinstance(value, DictRecipe)
             if value.settings is not None:
                 wrapped = True
                 for name, part in value.settings.items():
                     outline.settings[f"{path}.{name}"] = _plain(part)
             attributes += [
-                (f"{path}.{name}", value.attributes[name], None, wrapped, entry)
-                for name in sorted(value.attributes or ())
+                _Visit(f"{path}.{name}", part, None, wrapped, entry, in_object, is_per_rank)
+                for name, part in sorted((value.attributes or {}).items())
             ]
-        if isinstance(value, LeafRecipe):
+        if isinstance(value, LeafRecipe) or (isinstance(value, list | tuple) and are_plain(value)):
             continue
-        steps = steps_to(_items_of(value))
-        if not are_plain(_items_of(value)):
+        items = _items_of(value)
+        if type(value) is dict and is_table(items):
+            if keyed:  # One entry stands for all of its keys.
+                outline.entries[f"{path}[{digest_of(repr(list(items)).encode())}]"] = False
+            continue
+        steps = steps_to(items)
+        if not are_plain(items):
             outline.key_steps[path] = steps
-        pending += [
-            (path + step, child, region, wrapped, path + step if is_entry else entry)
-            for step, child in _children(value, steps)
-            if (is_entry := keyed and step[0] == "[") or isinstance(child, _CONTAINERS)
-        ][::-1]
+        for step, child in reversed(_children(value, steps)):
+            own_entry = path + step if keyed and step[0] == "[" else entry
+            if own_entry is not entry or isinstance(child, _CONTAINERS):
+                pending.append(
+                    _Visit(path + step, child, region, wrapped, own_entry, in_object, is_per_rank)
+                )
     return outline
 
 
-_Visit = tuple[str, Any, Region | None, bool, str]
+def is_table(mapping: Mapping[Any, Any]) -> bool:
+    return len(mapping) >= TABLE_FROM and are_plain(mapping) and are_plain(mapping.values())
 
 
-def _children(value: Any, steps: list[str]) -> Iterable[tuple[str, Any]]:
+def _children(value: Any, steps: list[str]) -> list[tuple[str, Any]]:
     """`steps` lead to a mapping's items."""
     if isinstance(value, list | tuple):
         return [(f"[{index}]", child) for index, child in enumerate(value)]

@@ -14,6 +14,7 @@ from raymesh._memory.addresses import start_of
 from raymesh._memory.buffers import Pool
 from raymesh._memory.devices import fence
 from raymesh._memory.pins import Pin
+from raymesh._public_names import name_as_stored
 from raymesh._values import fsdp, pieces, tensor_kinds, tensors
 from raymesh._values.contents import contents
 from raymesh._values.large_buffers import rebuild_view
@@ -290,13 +291,17 @@ _REBUILDERS: list[Any] = [
     piece_list,
 ]
 _PARTS: dict[str, Callable[..., Any]] = {each.__name__: each for each in _REBUILDERS}
+name_as_stored(leaf, *_REBUILDERS)
 
 
 class Joiner(pickle.Unpickler):
     parts: dict[str, Callable[..., Any]]
 
+    def is_part(self, module: str, name: str) -> bool:
+        return name in self.parts and module.partition(".")[0] == "raymesh"
+
     def find_class(self, module: str, name: str) -> Any:
-        if name in self.parts and module.startswith("raymesh."):
+        if self.is_part(module, name):
             return self.parts[name]
         if module.startswith("ray.cloudpickle") and "ray" not in sys.modules:
             module = "cloudpickle.cloudpickle"  # A guest gets a member's classes without Ray.

@@ -15,3 +15,7 @@ class PerRank:
     """
 
     value: Any
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """As a call to the class, in whose place `restore` puts a function that unwraps it."""
+        return PerRank, (self.value,)

@@ -3,7 +3,8 @@
 import functools
 import io
 import itertools
-from collections.abc import Iterable, Sequence
+import pickle
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from raymesh._values.packed import Joiner
@@ -54,6 +55,9 @@ class Recipe:
     def append(self, value: Any) -> None:
         self.parts[f"[{len(self.parts)}]"] = value
 
+    def __reduce__(self) -> Any:
+        raise pickle.PicklingError("a recipe only stands for an object")
+
 
 class LeafRecipe(Recipe):
     """Stands for a tensor or an array. Its one argument is the leaf's number."""
@@ -61,6 +65,10 @@ class LeafRecipe(Recipe):
 
 class SlicesRecipe(Recipe):
     """Stands for a `Slices`. Its arguments are the leaves, each with its region."""
+
+
+class PerRankRecipe(Recipe):
+    """Stands for a `PerRank`. Its one argument is the value."""
 
 
 class DictRecipe(Recipe):
@@ -79,6 +87,14 @@ def read_recipes(skeleton: bytes, regions: Sequence[Region | None] = ()) -> Any:
         "piece": lambda local, number, _: _held(local, regions[number]),
         "piece_list": lambda views, first: _all_held(views, regions[first : first + len(views)]),
     }
+    return reader.load()
+
+
+def join_without_objects(skeleton: bytes, parts: dict[str, Callable[..., Any]]) -> Any:
+    """The value around its real leaves, with a recipe in place of each object."""
+    reader = _RecipeReader(io.BytesIO(skeleton), buffers=itertools.repeat(b""))
+    reader.dictionary = lambda *_: {}
+    reader.parts = parts | {"load_class": _class_by_value}
     return reader.load()
 
 
@@ -176,6 +192,7 @@ def _class_by_value(pickled: bytes) -> type[Recipe]:
 
 _PARTS: dict[str, Any] = {
     "leaf": LeafRecipe,
+    "PerRank": PerRankRecipe,
     "load_class": _class_by_value,
     "_subclassed": lambda _kind, inner, _requires_grad: inner,
     "_array_subclassed": lambda _kind, inner: inner,
@@ -189,11 +206,13 @@ _PARTS: dict[str, Any] = {
 class _RecipeReader(Joiner):
     """Sees through a tensor's class, so that any two classes can be paired."""
 
+    dictionary: Callable[..., Any] = DictRecipe
+
     def find_class(self, module: str, name: str) -> Any:
         if (module, name) == ("torch._tensor", "_rebuild_from_type_v2"):
             return _wrapper
         if module == "collections" and name in ("OrderedDict", "defaultdict"):
-            return DictRecipe
-        if module.startswith("raymesh.") and name in self.parts:
+            return self.dictionary
+        if self.is_part(module, name):
             return self.parts[name]
         return _recipe_class(module, name)

@@ -1,4 +1,4 @@
-"""Values that travel in one piece, and not between members: calls, results and commits.
+"""Values that travel in one piece, and not between members: calls and their results.
 
 They are split like messages, since torch's own pickling can't load float8, unties tensors and
 repeats a storage for each view of it.
@@ -76,9 +76,6 @@ def _filled(head: Head, data: Sequence[Any]) -> PackedValue:
 @functools.cache
 def serializer_class(base: Any) -> Any:
     class Serializer(splitter_class(base)):  # type: ignore[misc]
-        keeps_overlaps = True
-        """Whether an expanded tensor travels as the memory under it, and not as a leaf."""
-
         def __init__(
             self, attached: tuple[type, ...], buffers: list[pickle.PickleBuffer] | None
         ) -> None:
@@ -99,7 +96,7 @@ def serializer_class(base: Any) -> Any:
             # A class stays in the skeleton, where the attachments in its code are seen.
             if isinstance(value, type):
                 return self.fall_back(value)
-            overlapping = self.keeps_overlaps and tensor_kinds.reduce_overlapping(value)
+            overlapping = tensor_kinds.reduce_overlapping(value)
             return overlapping or super().reducer_override(value)
 
     return Serializer

@@ -5,12 +5,14 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from raymesh._public_names import public
 from raymesh._values.pieces import Region, is_dtensor
 from raymesh._values.tensors import is_plain_array, plain_tensor_types
 from raymesh._values.tiles import Tile, without_repeats
 from raymesh.errors import ConfigError
 
 
+@public
 @dataclass(frozen=True, eq=False)
 class Slice:
     """A plain tensor, array or view that lies at `offsets` in a whole of `shape`.
@@ -23,6 +25,7 @@ class Slice:
     shape: Sequence[int]
 
 
+@public
 @dataclass(frozen=True, eq=False)
 class Slices:
     """Several `Slice`s of one whole, under one name."""

@@ -31,15 +31,21 @@ from raymesh._values.staging import Item, Staged
 from raymesh.errors import ConfigError
 
 _STAND_INS = frozenset(map(id, (leaf, piece, piece_list, rebuild_slice, rebuild_slices)))
+_LARGEST_EXPANDED = 64 << 20
+"""A smaller view is stored element by element, so that any `into` of its shape can take it."""
 
 
 @functools.cache
-def splitter(base: Any = pickle.Pickler, *, numbered: bool = False) -> Callable[..., PackedValue]:
+def splitter(
+    base: Any = pickle.Pickler, *, numbered: bool = False, compact: bool = False
+) -> Callable[..., PackedValue]:
     """The function that splits values. Members pass Ray's pickler, which knows their classes.
 
     With `numbered`, the skeleton has a number for each piece, and so is the same on every rank.
+    With `compact`, a very large view whose elements overlap gives only the memory under it.
     """
     kind = _numbering(splitter_class(base)) if numbered else splitter_class(base)
+    kind = _compacting(kind) if compact else kind
 
     def split(
         value: Any, filling: bool, message: bool, copies: fsdp.GatheredCopies | None = None
@@ -256,6 +262,16 @@ def _numbering(base: Any) -> Any:
             return piece_list, (views, len(self.regions) - len(views))
 
     return NumberingSplitter
+
+
+def _compacting(base: Any) -> Any:
+    class CompactingSplitter(base):  # type: ignore[misc]
+        def add(self, value: Any) -> tuple[Any, ...]:
+            is_large = self.wrappers is None and value.nbytes > _LARGEST_EXPANDED
+            reduced = tensor_kinds.reduce_overlapping(value) if is_large else None
+            return reduced[:2] if reduced else super().add(value)  # The caller adds attributes.
+
+    return CompactingSplitter
 
 
 def _is_filled_in_place(into: Any, packed: PackedValue) -> bool:

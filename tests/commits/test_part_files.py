@@ -1,7 +1,6 @@
 """Sharded commits on disk, as raymesh and as torch read them."""
 
 import dataclasses
-import os
 
 import numpy
 import pytest
@@ -14,6 +13,7 @@ from torch.distributed.tensor import Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from raymesh import RaymeshError, Slice
+from raymesh._checkpoints.folder import Folder
 from raymesh._commits import orders
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
@@ -102,11 +102,11 @@ def test_torch_loads_all_that_it_has_keys_for_at_any_size(tmp_path, written):
 
 def test_a_flipped_bit_anywhere_is_damage(local_mesh, tmp_path, written):
     (me,) = local_mesh.group("c")
-    path = tmp_path / written[0].name
+    path = tmp_path / written.files[0].name
     intact = path.read_bytes()
     for at in [*range(0, len(intact), 997), len(intact) - 1]:
         path.write_bytes(intact[:at] + bytes([intact[at] ^ 1]) + intact[at + 1 :])
-        damage = carry_out(me, orders.LoadPart(1, str(tmp_path), written[0]))
+        damage = carry_out(me, orders.LoadPart(1, Folder.at(tmp_path), written.files[0]))
         assert damage == orders.Damage(f"a checksum in {path.name} is wrong")
     assert not me.segments()
 
@@ -115,11 +115,12 @@ def test_a_full_disk_is_the_error_that_a_write_gives(local_mesh, tmp_path, monke
     ranks = local_mesh.group(*"ab")
     whole = torch.zeros(1000, 1000)
     state = commit(ranks, [columns(whole, 500 * rank, 500 * rank + 500) for rank in range(2)])
-    monkeypatch.setattr(
-        "raymesh._commits.part_files.open",
-        lambda *_: os.fdopen(os.open("/dev/full", os.O_WRONLY), "wb"),
-        raising=False,
-    )
+
+    def write_to_a_full_disk(_folder, _name, fill):
+        with open("/dev/full", "wb", buffering=0) as file:
+            return fill(file)
+
+    monkeypatch.setattr(Folder, "write", write_to_a_full_disk)
     with pytest.raises(RaymeshError, match="No space left"):
         write(ranks, state, tmp_path)
     assert ranks[1].commits.spares_written().done()

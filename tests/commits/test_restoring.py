@@ -5,14 +5,12 @@ import pickle
 import numpy
 import pytest
 import torch
-from local_commits import carry_out, commit, restore, service_of, without
+from local_commits import carry_out, commit, divide, restore, service_of, without
 from sharding import as_rank, piece
 from torch.distributed.tensor import Replicate, Shard
 
 from raymesh import ConfigError, Slice, TransportError
 from raymesh._commits import orders
-from raymesh._commits.parts import divide_ownership, is_sharded
-from raymesh._values.stored_state import dump_state
 
 WHOLE = torch.rand(1201, 1000)
 
@@ -99,7 +97,7 @@ def test_a_mismatch_is_named_and_leaves_into_untouched(local_mesh, sharded, othe
     ranks = local_mesh.group(*"aa")
     state = commit(ranks, [{"a": rows(WHOLE, rank, 2), "b": torch.ones(2)} for rank in range(2)])
     if not sharded:
-        state = dump_state({"a": WHOLE, "b": torch.ones(2)}, pickle.Pickler)
+        state = pickle.dumps({"a": WHOLE, "b": torch.ones(2)})
     into = {"a": rows(0 * WHOLE, 0, 2), **other}
     with pytest.raises(ConfigError, match=f"can't restore the last commit: .*{problem}"):
         restore(ranks[0], state, into)
@@ -117,20 +115,18 @@ def test_a_rank_restores_what_it_committed_without_the_other_ranks_keys(local_me
     ranks = local_mesh.group(*"ab")
     state = commit(ranks, [state_of(rank, 7) for rank in range(2)])
     for rank, me in enumerate(ranks):
-        got = restore(me, state, into := state_of(rank, 0))
+        got = restore(me, state, into := state_of(rank, 0), rank=rank)
         assert got.keys() == {"a", f"random{rank}", "position0", "position1"}
         assert into[f"random{rank}"].tolist() == [7 + rank] * 2 and got["position1"] == 7
 
 
-@pytest.mark.parametrize("form", ["in memory", "format 2", "format 1"])
+@pytest.mark.parametrize("form", ["in memory", "format 1"])
 def test_an_unsharded_commit_fills_pieces(local_mesh, form):
     (me,) = local_mesh.group("a")
     with as_rank(0, 1) as mesh:
         value = {"w": piece(WHOLE, mesh, Shard(0)), "array": numpy.arange(6).reshape(3, 2)}
         value |= {"tied": (tied := torch.rand(4)), "again": tied[:], "none": tied[:0], "step": 3}
-        stored = dump_state(value, pickle.Pickler)
-        forms = {"in memory": stored.copied(), "format 2": b"".join(stored.pickled())}
-        stored = forms.get(form) or pickle.dumps(value)
+        stored = commit([me], [value]) if form == "in memory" else pickle.dumps(value)
     with as_rank(1, 2) as mesh:
         into = {
             "w": piece(0 * WHOLE, mesh, Shard(0)),
@@ -158,12 +154,12 @@ def whole_slice(tensor):
 )
 def test_a_state_is_sharded_if_rank_0_lacks_some_of_a_piece(local_mesh, states, sharded):
     (me,) = local_mesh.group("a")
-    assert is_sharded([service_of(me).describe(each).part for each in states]) == sharded
+    assert divide([service_of(me).describe(each) for each in states]).is_sharded == sharded
 
 
 def test_replicas_own_nothing_and_a_missing_region_is_named(local_mesh):
     (me,) = local_mesh.group("a")
-    parts = [service_of(me).describe(rows(WHOLE, rank % 2, 2)).part for rank in range(4)]
-    assert list(map(bool, divide_ownership(parts))) == [True, True, False, False]
+    described = [service_of(me).describe(rows(WHOLE, rank % 2, 2)) for rank in range(4)]
+    assert [each.has_tensors for each in divide(described).contributions] == [1, 1, 0, 0]
     with pytest.raises(ConfigError, match=r"no rank holds the region \[600:1201, 0:1000\]"):
-        divide_ownership(parts[::2])
+        divide(described[::2])

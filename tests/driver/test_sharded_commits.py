@@ -74,14 +74,10 @@ def test_a_commit_without_wait_is_a_snapshot_that_becomes_safe_later(mesh, tmp_p
                 me.commit(wrong if me.rank else state_at(2), wait=False)
         with pytest.raises(ConfigError, match=r"on rank 0, .* can't be pickled"):
             me.commit(state_at(2) if me.rank else threading.Lock())
-        if me.rank == 0:  # Of an unsharded state only rank 0 hears, and it may try again.
-            with pytest.raises(ConfigError, match="can't be pickled"):
-                me.commit(threading.Lock())
-        else:
-            assert restored_step() == 1
+        assert restored_step() == 1
 
         large = {"w": whole_at(2), "step": 2}
-        me.commit(threading.Lock() if me.rank else large, 2, wait=False)
+        me.commit(None if me.rank else large, 2, wait=False)
         large["w"][:] = 0
         assert restored_step() == 2
         me.commit({"stage": Slice(numpy.ones(2), (0,), (2,))} if me.rank else {"step": 3}, 3)
@@ -112,7 +108,8 @@ def test_each_death_goes_back_to_the_last_safe_commit_until_both_copies_go(mesh,
                 commits._service.take = die
         elif me.generation == 1:  # Once the copies are made up: both have their snapshots.
             store = me._client.publishing.state.store
-            until(lambda: sum(each.version == 1 for each in store.of_key("")) == 2)
+            kept = commits._service._memory.kept
+            until(lambda: sum(each.version == kept for each in store.of_key("")) == 2)
             if me.rank == 0:
                 hold_orders("CopyPart", die)
         elif me.generation == 2:
@@ -202,9 +199,9 @@ def test_a_directory_that_isnt_shared_refuses_the_first_sharded_commit(mesh, tmp
         raymesh.context().commit(state_at(1), wait=False)
 
     monkeypatch.chdir(tmp_path)
-    with pytest.raises(ConfigError, match=r"all nodes share.* doesn't see its files"):
+    with pytest.raises(ConfigError, match=r"all nodes share, and on this node"):
         mesh.run(train, scale=2, checkpoint_dir="/proc/self/cwd").result(WAIT)
-    assert sorted(os.listdir(tmp_path)) == ["commit-000000000001.ckpt", "writer.lock"]
+    assert [path.name for path in tmp_path.glob("commit-*")] == ["commit-000000000001.ckpt"]
 
 
 def test_the_disk_lags_behind_and_serves_when_both_copies_go(mesh, tmp_path, caplog):
@@ -218,7 +215,7 @@ def test_the_disk_lags_behind_and_serves_when_both_copies_go(mesh, tmp_path, cap
             me.commit(state_at(6), wait=False)
             raise ZeroDivisionError
         me.commit(state_at(1))
-        until((saved / "commit-000000000001.ckpt").exists)
+        until((saved / "commit-000000000001.ckpt" / "index").exists)
         hold_orders("WritePart", lambda: False)
         for step in (2, 3, 4):
             me.commit(state_at(step))
@@ -229,8 +226,8 @@ def test_the_disk_lags_behind_and_serves_when_both_copies_go(mesh, tmp_path, cap
         mesh.run(train, scale=2, checkpoint_dir=saved).result(WAIT)
     assert "lost_commit=4 to_commit=1 commits_back=3" in caplog.text
     assert "its group shrank" not in caplog.text
-    older, newest, lock = sorted(saved.iterdir())
-    assert (newest.name, lock.name) == ("commit-000000000006.ckpt", "writer.lock")
+    older, newest = sorted(saved.glob("commit-*"))
+    assert newest.name == "commit-000000000006.ckpt"
 
     part = newest / "__1_0.distcp"
     part.write_bytes(part.read_bytes().replace(numpy.float64(200_000).tobytes(), bytes(8)))

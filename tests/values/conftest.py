@@ -1,16 +1,16 @@
 import itertools
-import pickle
 
 import pytest
-from local_commits import commit, restore
+from local_commits import commit, restore, without
 from waiting import WAIT
 
 from raymesh._values.copies import value_of
 from raymesh._values.split import splitter
-from raymesh._values.stored_state import dump_state
 
 
-@pytest.fixture(params=["recv", "carried", "fetch near", "fetch far", "unsharded", "sharded"])
+@pytest.fixture(
+    params=["recv", "carried", "fetch near", "fetch far", "restore near", "restore far"]
+)
 def deliver(request):
     """`deliver(value, into)` by each way in which a value comes, and the result."""
     numbers = itertools.count(1)
@@ -29,10 +29,8 @@ def deliver(request):
         return ranks[1].fetch("w", into=into).result(WAIT).value
 
     def by_restore(value, into=None):
-        stored = dump_state(value, pickle.Pickler) if request.param == "unsharded" else None
-        if stored is not None:  # A state with pieces is sharded in any case.
-            return restore(ranks[1], stored.copied(), into)
-        return restore(ranks[1], commit(ranks, [value, value], next(numbers)), into)
+        state = commit(ranks, [value, value], next(numbers))
+        return restore(ranks[1], without(state, ranks[1]), into, rank=1)
 
     if request.param == "carried":
         return as_a_small_broadcast

@@ -14,6 +14,7 @@ from local_mesh import publish_together
 from waiting import WAIT
 
 from raymesh import ConfigError, Slice
+from raymesh._commits.agreement import Agreement
 from raymesh._values import recipes
 from raymesh._values.split import splitter
 
@@ -88,8 +89,9 @@ def test_a_checkpoint_that_took_two_keys_for_one_is_refused(local_mesh, tmp_path
     ranks = local_mesh.group("a", "a")
     with monkeypatch.context() as release_0_2:
         release_0_2.setattr(recipes, "name_of", lambda *_: "()")
+        release_0_2.setattr(Agreement, "differing", lambda *_: frozenset())
         files = write(ranks, commit(ranks, states()), tmp_path)
-    with pytest.raises(ConfigError, match=r"the checkpoint lacks value\['own'\]\[UUID"):
+    with pytest.raises(ConfigError, match=r"the checkpoint lacks value\['own'\]\["):
         restore(ranks[0], load(ranks[0], tmp_path, files))
 
 

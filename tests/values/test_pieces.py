@@ -16,9 +16,9 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from waiting import WAIT
 
 from raymesh import ConfigError, Slice
+from raymesh._commits.pickled_state import load_state
 from raymesh._values.pieces import region_of
 from raymesh._values.serialize import deserialize, serialize
-from raymesh._values.stored_state import dump_state, load_state
 
 WHOLE = torch.arange(24.0).view(8, 3)
 
@@ -74,7 +74,6 @@ def test_a_piece_arrives_without_into_where_it_belongs(ends):
 def test_a_whole_dtensor_travels_and_is_cut_for_its_new_rank(ends):
     with as_rank(0, 2) as mesh:
         value = piece(WHOLE, mesh, Replicate())
-        state = dump_state(value, pickle.Pickler)
         stored_by_the_first_release = pickle.dumps(value)
         for _ in range(4):
             ends.send(value).result(WAIT)
@@ -84,22 +83,21 @@ def test_a_whole_dtensor_travels_and_is_cut_for_its_new_rank(ends):
         assert ends.recv(into=rows).result(WAIT) is rows and torch.equal(rows.to_local(), WHOLE[4:])
         into = piece(0 * WHOLE, mesh, Replicate())
         assert torch.equal(ends.recv(into=into).result(WAIT).to_local(), WHOLE)
-        got = [ends.recv().result(WAIT), *map(load_state, [state, stored_by_the_first_release])]
+        got = [ends.recv().result(WAIT), load_state(stored_by_the_first_release)]
         for each in got:
             assert torch.equal(each.redistribute(placements=[Shard(0)]).to_local(), WHOLE[4:])
 
 
-def test_a_shard_is_never_stored_or_restored_as_a_whole_state():
+def test_a_shard_is_never_restored_as_a_whole_state():
     with as_rank(0, 2) as mesh:
         state = {"w": torch.nn.Parameter(piece(WHOLE, mesh, Shard(0)))}
-        assert dump_state(state, pickle.Pickler) is None
         with pytest.raises(ConfigError, match="only rank 0's shard"):
             load_state(pickle.dumps(state))
 
 
 def test_a_state_from_one_rank_isnt_silently_taken_for_a_shard_of_two():
     with as_rank(0, 1) as mesh:
-        state = dump_state(piece(WHOLE, mesh, Shard(0)), pickle.Pickler)
+        state = pickle.dumps(piece(WHOLE, mesh, Shard(0)))
     for rank in range(2):
         with as_rank(rank, 2) as mesh, pytest.raises((RuntimeError, ValueError), match=r"(?i)mesh"):
             piece(0 * WHOLE, mesh, Shard(0)).copy_(load_state(state))
@@ -151,7 +149,6 @@ def test_a_slice_arrives_as_one_and_fills_only_what_it_holds(ends):
         assert not into.tensor.any()
     got = ends.recv().result(WAIT)["w"]
     assert (got.tensor.tolist(), got.offsets, got.shape) == (WHOLE[2:4].tolist(), (2, 0), (8, 3))
-    assert dump_state(got, pickle.Pickler) is None
 
 
 @pytest.mark.parametrize(

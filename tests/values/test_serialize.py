@@ -5,16 +5,20 @@ import pickle
 import numpy
 import pytest
 import torch
+from local_commits import commit, restore
 
 from raymesh import ConfigError
+from raymesh._commits.pickled_state import load_state
 from raymesh._values.serialize import deserialize, serialize
-from raymesh._values.stored_state import dump_state, load_state
 
 
-def as_a_commit(value):
-    stored = dump_state(value, pickle.Pickler)
-    pickled = b"".join(stored.pickled())
-    return load_state(pickled), len(pickled)
+@pytest.fixture(params=["commit", "result"])
+def travel(request, local_mesh):
+    def as_a_commit(value):
+        state = commit(ranks := local_mesh.group("a"), [value])
+        return restore(ranks[0], state), state.parts[0].size
+
+    return as_a_commit if request.param == "commit" else as_a_result
 
 
 def as_a_result(value):
@@ -22,7 +26,6 @@ def as_a_result(value):
     return deserialize(pickle.loads(pickled), foreign_pieces=True), len(pickled)
 
 
-@pytest.mark.parametrize("travel", [as_a_commit, as_a_result])
 def test_tensors_keep_their_dtypes_and_ties_and_take_only_their_own_bytes(travel):
     flat = torch.rand(1_000_000)
     value = {"views": list(flat.split(100_000)), "tied": flat[:100_000], "strided": flat[:10:2]}
@@ -48,8 +51,7 @@ def test_a_plain_pickle_opens_also_where_torch_cant_load_it(dtype):
     ]
 
 
-@pytest.mark.parametrize("travel", [as_a_commit, as_a_result])
 def test_views_whose_elements_overlap_stay_small(travel):
-    windows = torch.arange(5000.0)[10:].unfold(0, 1000, 1)
+    windows = torch.arange(10_000.0)[10:].unfold(0, 5000, 1)
     (got, mask), size = travel([windows, torch.ones(1).expand(10**6, 10**6)])
-    assert torch.equal(got, windows) and mask[-1, -1] == 1 and size < 25_000
+    assert torch.equal(got, windows) and mask[-1, -1] == 1 and size < 50_000
