@@ -67,6 +67,14 @@ class RankView:
             if (keys := _keys_in(path)) is not None
         }
 
+    @property
+    def has_grown(self) -> bool:
+        return self._size > sum(len(part.ranks) for part in self.parts)
+
+    def is_on_every_rank(self, path: str) -> bool:
+        outlines = (each.layout.outline for each in self._layouts)
+        return all(path in each.entries or path in each.places for each in outlines)
+
     def is_per_rank(self, path: str) -> bool:
         return any(path.startswith(tuple(source.outline.per_rank)) for source in self.sources)
 

@@ -65,6 +65,13 @@ class CommitReader:
     def tensors(self) -> Mapping[Keys, StoredTensor]:
         return self._view.tensors
 
+    @property
+    def has_grown(self) -> bool:
+        return self._view.has_grown
+
+    def is_on_every_rank(self, keys: Keys) -> bool:
+        return self._view.is_on_every_rank(path_of(keys))
+
     def read(self, into: Any, whole: Collection[Keys]) -> Any:
         starts = tuple(map(path_of, whole))
         paths = [path for path in self._view.catalog.listings if path.startswith(starts)]

@@ -22,6 +22,7 @@ from raymesh._values.capture import SnapshotPlan
 from raymesh._values.contents import contents
 from raymesh._values.layout import converted, is_scale
 from raymesh._values.packed import PackedValue
+from raymesh._values.sharded_tensors import is_sharded_tensor, slices_of
 from raymesh._values.slices import Slice, Slices
 from raymesh._values.tensor_kinds import awaited
 from raymesh._values.tensors import Spec
@@ -126,6 +127,8 @@ class Drawing:
             )
         if type(value) is Slices:
             return Slices(self._copy_of(name, each) for each in value.slices)
+        if is_sharded_tensor(value):
+            return self._copy_of(name, slices_of(value))
         if tensors.is_plain_array(value):
             return self._copy_elements(name, value)
         value = awaited(value)

@@ -12,6 +12,7 @@ from raymesh._state.values import ContainerEntry, PerRankEntry, TensorEntry, Val
 from raymesh._state.wrappers import loaded, module_of
 from raymesh._values.contents import find
 from raymesh._values.per_rank import PerRank
+from raymesh._values.sharded_tensors import is_sharded_tensor
 from raymesh._values.tensors import is_plain_array, plain_tensor_types
 from raymesh.errors import ConfigError
 
@@ -46,6 +47,8 @@ def refuse_hidden_models(name: str, value: Any, depth: int = 0) -> None:
 def _entry(keys: Keys, value: Any, parameters: Parameters, is_per_rank: bool) -> Entry:
     if isinstance(value, PerRank):
         return PerRankEntry(keys, value, _entry(keys, value.value, parameters, True))
+    if is_sharded_tensor(value):
+        return ValueEntry(keys, value)
     if isinstance(value, plain_tensor_types()) or is_plain_array(value):
         parameters.add_tensor(keys, value, is_per_rank)
         return TensorEntry(keys, value)

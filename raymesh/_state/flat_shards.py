@@ -36,6 +36,8 @@ class FlatRun(NamedTuple):
 
     def piece(self, elements: Any) -> Any:
         """Views the run's elements as a part of the parameter, or as all of it."""
+        if self.is_elsewhere:
+            return Slice(elements.view(0, *self.shape[1:]), [0] * len(self.shape), self.shape)
         axes = list(range(len(self.shape)))
         if self.strides is not None:
             strides = self.strides

@@ -11,6 +11,7 @@ from raymesh._state.stored import Keys
 from raymesh._state.values import plan_pieces
 from raymesh._state.wrappers import FLAT_PARAMETER, Unwrapped, loaded
 from raymesh._values.pieces import is_dtensor
+from raymesh._values.sharded_tensors import is_sharded_tensor
 from raymesh._values.tensors import plain_tensor_types
 
 _EXTRA_STATE = "_extra_state"
@@ -46,7 +47,7 @@ class Model:
 
     def flat_pieces(self) -> Iterator[tuple[str, Any]]:
         for name, (shard, run) in self.flat.items():
-            if not run.is_elsewhere:
+            if run.shape or run.length:  # A scalar has no empty piece.
                 yield name, run.piece_of_shard(shard.local)
 
     def save(self) -> dict[str, Any]:
@@ -115,7 +116,7 @@ class ModulesEntry:
 def _is_free_form(name: str, value: Any) -> bool:
     """Whether the module takes whatever was committed, of any shape."""
     is_tensor: bool = isinstance(value, plain_tensor_types())
-    if name.endswith(_EXTRA_STATE) or not is_tensor:
+    if name.endswith(_EXTRA_STATE) or not is_tensor or is_sharded_tensor(value):
         return True
     is_lazy = isinstance(value, loaded("torch.nn.parameter", "UninitializedTensorMixin"))
     return bool(is_lazy or value.is_quantized or value.is_sparse)

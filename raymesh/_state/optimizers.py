@@ -141,10 +141,7 @@ class OptimizersEntry:
                 states[parameter.names[0]] = state
             elif state:
                 for name, run in _own_runs(parameter):
-                    states[name] = {
-                        key: _piece(parameter, run, value) if _is_flat(parameter, value) else value
-                        for key, value in state.items()
-                    }
+                    states[name] = {key: _of_run(parameter, run, v) for key, v in state.items()}
         saved: dict[str, Any] = {"state": states, "param_groups": []}
         for each in self._optimizers:
             for live, group in zip(each.optimizer.param_groups, each.groups, strict=True):
@@ -291,6 +288,13 @@ def _is_flat(parameter: Parameter, value: Any) -> bool:
 
 def _piece(parameter: Parameter, run: FlatRun, flat: Any) -> Any:
     return run.piece(flat) if parameter.tensor is run.original else run.piece_of_shard(flat)
+
+
+def _of_run(parameter: Parameter, run: FlatRun, value: Any) -> Any:
+    """Each run gets a copy of a counter. Unflattened, a shared one would count each step often."""
+    if _is_flat(parameter, value):
+        return _piece(parameter, run, value)
+    return value.clone() if _is_tensor(value) else value
 
 
 def _settings_of(group: dict[str, Any]) -> dict[str, Any]:

@@ -30,6 +30,7 @@ class Restoring:
     def __init__(
         self, tensors: Mapping[Keys, StoredTensor], partial: bool, commit: StoredCommit | None
     ) -> None:
+        """There is no `commit` for the value of a `PerRank`, which has been read already."""
         self.tensors = tensors
         self.partial = partial
         self.into: dict[Any, Any] = {}
@@ -71,16 +72,16 @@ class Restoring:
             )
 
     def check_left_out(self, left_out: Iterable[Keys], *, may_be_a_stage: bool = False) -> None:
-        """A rank needn't ask for what only some ranks held, such as another stage of a pipeline."""
-        if may_be_a_stage and getattr(self._commit, "size", None) == 1:
-            return
-        for keys in () if self.partial else left_out:
-            if self._is_on_every_rank(keys):
-                raise left_out_error(path_of(keys))
+        """A rank needn't ask for what only some ranks held, such as another stage of a pipeline.
 
-    def _is_on_every_rank(self, keys: Keys) -> bool:
-        ask = getattr(self._commit, "is_on_every_rank", None)
-        return ask is None or bool(ask(keys))
+        In a group that has grown, a stage may also have given some of its layers away.
+        """
+        commit = self._commit
+        if self.partial or (may_be_a_stage and commit is not None and commit.has_grown):
+            return
+        for keys in left_out:
+            if commit is None or commit.is_on_every_rank(keys):
+                raise left_out_error(path_of(keys))
 
 
 def items_of(container: Any) -> dict[Any, Any]:

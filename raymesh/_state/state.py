@@ -56,13 +56,7 @@ def saved_form(state: State) -> dict[str, Any]:
 
 
 def restore_state(state: State, commit: StoredCommit, *, partial: bool) -> None:
-    """Reads the commit twice: once to check it against the state, and once to fill the tensors.
-
-    The first reading has `into={}`. To tell another stage of a pipeline from a mismatch, this
-    needs two more facts of the commit: `commit.size`, the number of ranks that made it, and
-    `commit.is_on_every_rank(keys)`, whether each of them had a tensor or another value there.
-    Without those, whatever the state lacks is a mismatch unless `partial` is given.
-    """
+    """Reads the commit twice: once to check it against the state, and once to fill the tensors."""
     entries = entries_of(_marked(state))
     restoring = Restoring(commit.tensors, partial, commit)
     objects = [keys for entry in entries.values() for keys in entry.objects(restoring)]

@@ -23,6 +23,13 @@ class StoredCommit(Protocol):
     def tensors(self) -> Mapping[Keys, StoredTensor]:
         """Those that plain keys lead to, also other ranks'. Listing them moves no bytes."""
 
+    @property
+    def has_grown(self) -> bool:
+        """Whether the group that reads it is larger than the group that made it."""
+
+    def is_on_every_rank(self, keys: Keys) -> bool:
+        """Whether each rank that made it had more than `None` there."""
+
     def read(self, into: Any, whole: Collection[Keys]) -> Any:
         """Fills the tensors and pieces of `into` in place, and returns the committed value.
 

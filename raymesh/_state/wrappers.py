@@ -90,7 +90,7 @@ class Unwrapped:
         """Whether other ranks may hold other layers. They can't if a wrapper spans all of them."""
         dist: Any = sys.modules.get("torch.distributed")
         if dist is None or not dist.is_available() or not dist.is_initialized():
-            return False
+            return True
         wrappers = [*(ddp for _, ddp in self._replicated), *self._flattened]
         sizes = [each.process_group.size() for each in wrappers]
         sizes += [each.device_mesh.size() for each in self.model.parameters() if is_dtensor(each)]

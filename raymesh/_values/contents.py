@@ -8,6 +8,7 @@ from typing import Any
 
 from raymesh._memory.addresses import start_of
 from raymesh._values.pieces import is_device_mesh, is_dtensor
+from raymesh._values.sharded_tensors import is_sharded_tensor
 from raymesh._values.slices import Slice, Slices
 
 _ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
@@ -18,10 +19,12 @@ def contents(root: Any, *, through_callables: bool = True) -> Iterator[tuple[str
     return (each for each in _walk(root, through_callables) if start_of(each[1]))
 
 
+def is_piece(value: Any) -> bool:
+    return is_dtensor(value) or isinstance(value, Slice | Slices) or is_sharded_tensor(value)
+
+
 def holds_pieces(root: Any) -> bool:
-    return any(
-        is_dtensor(value) or isinstance(value, Slice | Slices) for _, value in _walk(root, True)
-    )
+    return find(root, is_piece) is not None
 
 
 def find(root: Any, is_wanted: Callable[[Any], bool]) -> Any:

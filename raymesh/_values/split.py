@@ -14,6 +14,7 @@ from raymesh._values import fsdp, pieces, tensor_kinds, tensors
 from raymesh._values.contents import contents, path_to
 from raymesh._values.large_buffers import SkeletonFile, reduce_view
 from raymesh._values.packed import PackedValue, leaf, load_class, piece, piece_list
+from raymesh._values.sharded_tensors import is_sharded_tensor, slices_of
 from raymesh._values.shared_targets import find_overlaps, may_overlap
 from raymesh._values.slices import (
     Extent,
@@ -149,6 +150,8 @@ def splitter_class(base: Any) -> Any:
                 return self.add(value)
             elif not isinstance(value, self.tensor_types):
                 return self.reduce_object(value)
+            elif is_sharded_tensor(value):
+                return self.reduce_sharded_tensor(value)
             reduced = tensor_kinds.reduce_tensor(
                 value, self.add, self.reduce_dtensor, self.wrappers
             )
@@ -163,6 +166,12 @@ def splitter_class(base: Any) -> Any:
 
         def reduce_slices(self, views: list[Any], extents: list[Extent]) -> tuple[Any, ...]:
             return rebuild_slices, (views, list(map(tuple, extents)))
+
+        def reduce_sharded_tensor(self, tensor: Any) -> Any:
+            slices = slices_of(tensor)
+            if self.wrappers is not None:
+                self.wrappers[id(slices)] = tensor
+            return self.reduce_object(slices)
 
         def note_slice(self, view: Any, outer: Slice) -> None:
             if self.gathered_copies is not None:
