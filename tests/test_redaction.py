@@ -6,13 +6,12 @@ from pathlib import Path
 import click
 import pytest
 import ray
-from raymesh._driver.checkpoints import Checkpoints
 from waiting import WAIT
 
 import raymesh
 from raymesh._connection import connected
-from raymesh._log import Log
-from raymesh._redaction import without_secrets
+from raymesh._redaction import without_secrets, without_secrets_of
+from raymesh._uris import shown
 
 SECRET = "wJal/rXUt+nF"
 
@@ -39,16 +38,23 @@ def test_the_values_of_variables_are_hidden_but_for_short_ones():
     assert without_secrets(f"1: TOKEN={SECRET}", runtime_env) == "1: TOKEN=***"
 
 
-@pytest.mark.parametrize("kind", [str, Path])
-@pytest.mark.parametrize("scheme", ["s3", "git+ssh", "simplecache::s3"])
-def test_a_uri_as_checkpoint_dir_is_refused_and_makes_no_folder(
-    scheme, kind, tmp_path, monkeypatch
-):
-    monkeypatch.chdir(tmp_path)
-    uri = kind(f"{scheme}://id:{SECRET}@bucket/run")
-    with pytest.raises(raymesh.ConfigError, match="a path on the driver, not a URI") as caught:
-        Checkpoints(uri, Log())
-    assert "rXUt" not in printed(caught) and not list(tmp_path.iterdir())
+@pytest.mark.parametrize("spelling", ["wJal%2FrXUt+nF", SECRET, "wJal%252FrXUt%2BnF"])
+def test_a_uris_secrets_are_hidden_on_their_own_too(spelling):
+    uri = "s3://AKIAKEYID:wJal%2FrXUt+nF@bucket/run?region=us-east-1&token=0123456"
+    text = f"AKIAKEYID, {spelling} and 0123456 are wrong for bucket in us-east-1"
+    assert without_secrets_of(uri, text) == "***, *** and *** are wrong for bucket in us-east-1"
+
+
+@pytest.mark.parametrize(
+    ("location", "expected"),
+    [
+        (Path(f"s3://id:{SECRET}@bucket/run"), "s3://***@bucket/run"),
+        ("s3://id:two words@bucket/run?token=1", "s3://***@bucket/run?***"),
+        ("runs/me@host?a=0123456", "runs/me@host?a=0123456"),
+    ],
+)
+def test_a_location_is_shown_without_its_credentials(location, expected):
+    assert shown(location) == expected
 
 
 @pytest.mark.parametrize("address", [f"me:{SECRET}@127.0.0.1:1", f"ray://127.0.0.1:1?t={SECRET}"])

@@ -1,5 +1,6 @@
 """Files behind one of Arrow's file systems. Every error of Arrow's loses its credentials here."""
 
+import atexit
 import contextlib
 import errno
 import functools
@@ -10,8 +11,8 @@ import threading
 from collections.abc import Callable
 from typing import Any, BinaryIO, TypeVar, cast
 
+from raymesh import _fork
 from raymesh._checkpoints.disk import FileFacts
-from raymesh._fork import after_fork
 from raymesh._redaction import without_secrets_of
 from raymesh.errors import ConfigError
 
@@ -31,15 +32,28 @@ _READ_AHEAD = 1 << 20
 _MOST_UNSENT = 256 << 20
 """Arrow copies what it is given and uploads it in the background, with no limit of its own."""
 
-_buckets: dict[tuple[str, str], "Bucket"] = {}
-after_fork(_buckets.clear)
+_buckets: dict[tuple[int, str, str], "Bucket"] = {}
+"""A forked child makes its own. Dropping its parent's would close their shared connections."""
+_exit_handlers: set[Callable[[], None]] = set()
 
 
 def bucket_at(origin: str, query: str) -> "Bucket":
     """`origin` is a URI up to its path."""
-    if (origin, query) not in _buckets:
-        _buckets.setdefault((origin, query), Bucket(origin, query))
-    return _buckets[origin, query]
+    key = (_fork.depth, origin, query)
+    if key not in _buckets:
+        _buckets.setdefault(key, Bucket(origin, query))
+    return _buckets[key]
+
+
+@atexit.register
+def _shut_s3_down() -> None:
+    """Stands in for Arrow's exit handler, which may run before that of a mesh.
+
+    A mesh that closes at exit still writes its last commit. This handler is older than any mesh's,
+    so it runs after them.
+    """
+    for shut_down in _exit_handlers:
+        shut_down()
 
 
 class Bucket:
@@ -51,6 +65,9 @@ class Bucket:
             raise ConfigError(
                 f"a {self._scheme}:// URI needs pyarrow. Install raymesh[buckets] on every node."
             ) from None
+        if shut_down := vars(pyarrow.fs).get("ensure_s3_finalized"):
+            atexit.unregister(shut_down)
+            _exit_handlers.add(shut_down)
         self._arrow = pyarrow
         self._uri = f"{origin}/root{query}"
         self._opening = threading.Lock()

@@ -61,6 +61,8 @@ class Checkpoints:
         self._lock: WriterLock | None = None
         self._lapses = 0
         self._highest = 0
+        self._inherited = 0
+        """The highest number from earlier runs. A damaged checkpoint of theirs is left alone."""
         self._scores: dict[int, float | None] = {}
         """Has an entry for each intact checkpoint. It is replaced whole, for `best_score`."""
         self._damaged: set[Folder] = set()
@@ -137,7 +139,8 @@ class Checkpoints:
             inventory = self._confirm()
             folder = inventory.directory / checkpoint_name(number)
             if number in inventory.checkpoints:
-                if number not in self._abandoned and folder not in self._begun:
+                is_spoilt = folder in self._damaged and number > self._inherited
+                if not (is_spoilt or number in self._abandoned or folder in self._begun):
                     raise FileExistsError(errno.EEXIST, "a checkpoint has this name", str(folder))
                 folder.remove_all(first=INDEX)
             self._highest = max(self._highest, number)
@@ -208,6 +211,7 @@ class Checkpoints:
         self._lock = WriterLock(directory, self._log)
         inventory = Inventory(directory, directory.names())
         self._highest = inventory.highest
+        self._inherited = inventory.highest
         intact = inventory.read(self._note_damage, skim=True)
         self._scores = {checkpoint.number: checkpoint.score for checkpoint in intact}
         numbered = inventory.checkpoints.keys() | inventory.partials.keys()

@@ -120,6 +120,8 @@ def _read_folder(folder: Folder, number: int | None) -> Checkpoint:
         index = json.loads(body)
         files = [PartFile(**file) for file in index["files"]]
         contents = Contents(files, index["metadata"], index.get("about", {}))
+    except ConfigError:  # It is a ValueError too, but a newer format is no damage.
+        raise
     except (DamagedCheckpoint, FileNotFoundError, ValueError, KeyError, TypeError) as error:
         raise NoIndex(f"its {INDEX} can't be read: {error}") from None
     if problem := wrong_file(files, {name: facts.size for name, facts in entries.items()}):

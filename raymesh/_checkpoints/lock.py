@@ -122,8 +122,8 @@ class WriterLock:
         ]
         for name in dead:
             self._directory.remove(name)
-        # A holder that only seemed dead may have renewed its lease in the meantime.
-        return self._rivals(self._directory.names() if dead else entries)
+        # A holder that seemed dead, or whose file went just then, may have renewed its lease.
+        return self._rivals(self._directory.names())
 
     def _rivals(self, names: Collection[str]) -> set[str]:
         return {name for name in names if _token_of(name) not in (None, self._token)}
@@ -210,8 +210,8 @@ class WriterLock:
         except ConfigError:
             raise self.give_up() from None
 
-    def _lock_with_flock(self) -> int | None:
-        """Returns the device of the locked file, or `None` where there is no such lock."""
+    def _lock_with_flock(self) -> str | None:
+        """Returns which file is locked, or `None` where there is no such lock."""
         self._unlock()
         if not self._directory.is_local:
             return None
@@ -226,7 +226,8 @@ class WriterLock:
             self._unlock()
             return None
         keep_from_children(self._flocked)
-        return os.fstat(self._flocked.fileno()).st_dev
+        status = os.fstat(self._flocked.fileno())
+        return f"{status.st_dev} {status.st_ino}"
 
     def _unlock(self) -> None:
         if self._flocked is not None:
@@ -244,7 +245,7 @@ def _token_of(name: str) -> str | None:
     return match[1] if match else None
 
 
-def _identify(locked_device: int | None) -> dict[str, Any]:
+def _identify(locked_file: str | None) -> dict[str, Any]:
     """What lets a later run on this machine tell that this process has ended."""
     try:
         with open("/proc/sys/kernel/random/boot_id") as file:
@@ -255,7 +256,7 @@ def _identify(locked_device: int | None) -> dict[str, Any]:
         namespace = ""
     return {
         "host": socket.gethostname(),
-        "flock": None if locked_device is None else f"{machine} {locked_device}",
+        "flock": None if locked_file is None else f"{machine} {locked_file}",
         "processes": f"{machine} {namespace}",
         "pid": os.getpid(),
     }

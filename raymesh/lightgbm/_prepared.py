@@ -13,9 +13,10 @@ from raymesh._driver.kept_members import KeptMembers
 from raymesh._driver.loop import driver_tasks
 from raymesh._driver.mesh import Mesh, keep_members
 from raymesh._event_loop import refuse_to_block
-from raymesh._future import Future
+from raymesh._future import Future, has_failed, shield
 from raymesh._public_names import public_in
 from raymesh._scaling.scale import ScaleLike, as_scale
+from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, MemberError, RaymeshError
 from raymesh.lightgbm._arguments import DataArguments, read_data_arguments, read_folds, read_job
 from raymesh.lightgbm._engine.params import TrainParams
@@ -201,7 +202,7 @@ class Fitter:
             with progress:
                 located = dataclasses.replace(job, rows=rows)
                 told: dict[str, Any] = {"on_commit": progress.on_commit, "on_end": restarts.append}
-                run = members.run(fit, [located], **(options | told))
+                run = await _off_the_loop(lambda: members.run(fit, [located], **(options | told)))
                 # The import takes seconds, which the members' start hides.
                 driver_tasks().start(asyncio.to_thread(importlib.import_module, "lightgbm"))
                 outcome = await _first_result(run)
@@ -226,6 +227,16 @@ class Fitter:
         # On this thread, so that a notebook shows it in the caller's cell.
         progress = ProgressReporter(job.params.rounds, on_round, stop_after)
         return driver_tasks().launch(drive())
+
+
+async def _off_the_loop(start_run: Callable[[], Future[list[Any]]]) -> Future[list[Any]]:
+    """Opening a `checkpoint_dir` blocks, for half a minute if another run has just died in it."""
+    starting = in_thread(start_run)
+    try:
+        return await shield(starting)
+    except asyncio.CancelledError:
+        starting.add_done_callback(lambda _: has_failed(starting) or starting.result().cancel())
+        raise
 
 
 async def _first_result(run: Future[list[Any]]) -> Any:

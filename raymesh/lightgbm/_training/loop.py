@@ -21,6 +21,8 @@ from raymesh.lightgbm._training.setup import FitSetup
 
 _LONGEST_INTERVAL = 2.0  # seconds of work that a loss can undo, besides the round under way
 _DEFAULT_INTERVAL = 0.5  # between commits when nobody is waiting for each round
+_QUICK_COMMIT = 0.1
+"""Slower commits, such as those to a bucket, stretch the default interval in proportion."""
 _SNAPSHOT_INTERVAL = 3.0
 _LONGEST_STRIDE = 10
 _COMMIT_BYTES_PER_SECOND = 1e6
@@ -69,6 +71,8 @@ class _BoostingLoop:
         self.is_dart = self.params["boosting"] == "dart"
         self.stopping = self._new_stopping()
         self.means: Evals = {VALID: {}}
+        self.commit_seconds = (0.0, 0.0)
+        """How long the last two took. One slow commit says nothing about the next."""
 
     def run(self) -> FitOutcome | dict[str, list[float]] | None:
         state, is_rank_0 = self.state, self.comm.rank == 0
@@ -133,8 +137,9 @@ class _BoostingLoop:
         return self.job.reports_each_round and self.comm.broadcast(is_stopped)
 
     def _interval(self, size: int) -> float:
-        shortest = 0 if self.job.reports_each_round else _DEFAULT_INTERVAL
-        return min(max(shortest, size / _COMMIT_BYTES_PER_SECOND - 0.25), _LONGEST_INTERVAL)
+        slowness = max(min(self.commit_seconds) / _QUICK_COMMIT, 1)
+        shortest = 0 if self.job.reports_each_round else _DEFAULT_INTERVAL * slowness
+        return max(shortest, min(size / _COMMIT_BYTES_PER_SECOND - 0.25, _LONGEST_INTERVAL))
 
     def _stride(self, round_seconds: float, interval: float) -> int:
         """How many rounds to grow before the ranks agree again, which takes a message's time."""
@@ -155,6 +160,7 @@ class _BoostingLoop:
         return RoundsReport(start, self.state.rounds, evals, self.setup.warnings)
 
     def _commit(self) -> None:
+        began = time.monotonic()
         if self.comm.rank == 0:
             states = [model.state.dump() for model in self.models]
             report = {"report": self._report(self.committed)}
@@ -162,6 +168,7 @@ class _BoostingLoop:
         else:
             self.me.commit(None)
         self.committed = self.state.rounds
+        self.commit_seconds = (self.commit_seconds[1], time.monotonic() - began)
 
     def _summary(self, best: int) -> dict[str, list[float]]:
         evals = [model.state.evals for model in self.models]

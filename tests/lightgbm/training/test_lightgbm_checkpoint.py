@@ -1,13 +1,17 @@
 """The committed state: what it resumes, and what it refuses."""
 
 import json
+from collections import Counter
+from types import SimpleNamespace
 
 import numpy as np
 import pandas as pd
 import pytest
-from lightgbm_helpers import STORED, labelled, split
+from lightgbm_helpers import STORED, ScriptedContext, labelled, split
 
 from raymesh import ConfigError
+from raymesh.lightgbm._training import loop
+from raymesh.lightgbm._training.boosting import Boosting
 
 FRAME = labelled("binary", 400)
 PARAMS = {"objective": "binary", "learning_rate": 0.2}
@@ -84,3 +88,22 @@ def test_a_foreign_state_is_refused(solo, stored, message):
     solo.stored = stored
     with pytest.raises(ConfigError, match=message):
         solo.train(PARAMS, FRAME, 1, resume=True)
+
+
+def test_slow_commits_take_about_a_fifth_of_the_time(solo, monkeypatch):
+    """On a made-up clock, where a round takes a second and a commit two."""
+    spent = Counter()
+
+    def taking(seconds, owner, name):
+        def slow(*arguments):
+            spent[name] += seconds
+            return original(*arguments)
+
+        original = getattr(owner, name)
+        monkeypatch.setattr(owner, name, slow)
+
+    taking(1, Boosting, "add_round")
+    taking(2, ScriptedContext, "commit")
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=spent.total))
+    solo.train(PARAMS, FRAME, 1, num_boost_round=100)
+    assert 0.15 < spent["commit"] / spent.total() < 0.25

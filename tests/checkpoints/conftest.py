@@ -1,0 +1,1 @@
+from places import mount, place, short_pauses  # noqa: F401
