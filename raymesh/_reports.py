@@ -5,7 +5,7 @@ import math
 import threading
 import time
 from collections import defaultdict
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 
 from raymesh import _fork
 from raymesh._log import Log
@@ -24,8 +24,20 @@ waits: dict[object, list[Any]] = {}
 and its length at its next report."""
 
 
+@runtime_checkable
+class Gathering(Protocol):
+    """An argument of a phrase that can find out where the ranks are that it waits for."""
+
+    def late_ranks(self) -> str: ...
+
+
 def text_of(phrase: Phrase) -> str:
     return phrase if isinstance(phrase, str) else str(phrase[0]).format(*phrase[1:])
+
+
+def _late_ranks(phrase: Phrase) -> str:
+    arguments = () if isinstance(phrase, str) else phrase[1:]
+    return next((each.late_ranks() for each in arguments if isinstance(each, Gathering)), "")
 
 
 class Reporter:
@@ -53,6 +65,8 @@ class Reporter:
         for alike in kinds[:_MOST_LINES]:
             seconds, phrase, log = alike[0]  # The oldest.
             fields = {"on": text_of(phrase), "waits": len(alike), "seconds": round(seconds)}
+            if late := _late_ranks(phrase):
+                fields["late"] = late
             (log or Log()).warning("still waiting", **fields)
         if others := sum(map(len, kinds[_MOST_LINES:])):
             Log().warning("still waiting", on="other things", waits=others)

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from raymesh._public_names import public
 
+WAIT_WINDOW = 60
+"""The seconds over which the waits for a rank are added up."""
 _SHOWN_DECISIONS = 15
 _SHOWN_MEMBERS = 6
 
@@ -45,6 +47,13 @@ class CommitStatus:
 
 
 @dataclass(frozen=True)
+class WaitStatus:
+    rank: int
+    seconds: float
+    """For how long the other ranks have waited for it in the last minute."""
+
+
+@dataclass(frozen=True)
 class GroupStatus:
     name: str
     generation: int
@@ -53,6 +62,10 @@ class GroupStatus:
     """The last safe one, in a group of `mesh.run`."""
     guests: bool = False
     """Whether the group was invited, so that its members are guests."""
+    metrics: dict[str, float | str] | None = None
+    """Those of the last safe commit."""
+    waited_for: WaitStatus | None = None
+    """The rank that the others wait for most in raymesh's calls, such as `commit`."""
 
 
 @dataclass(frozen=True)
@@ -155,8 +168,8 @@ class Status:
         ):
             groups = [group for group in self.groups if group.guests == guests]
             yield title, [columns, *(row for group in groups for row in _member_rows(group))]
-        commits = [(g.name, c.number, f"{c.age:.0f} s") for g in self.groups if (c := g.commit)]
-        yield "Commits", [_COMMIT_COLUMNS, *commits]
+        yield "Commits", [_COMMIT_COLUMNS, *_commit_rows(self.groups)]
+        yield "Waited for most", [_WAIT_COLUMNS, *_wait_rows(self.groups)]
         yield "Leases", [_LEASE_COLUMNS, *map(_lease_row, self.leases)]
         yield "Routes", [_ROUTE_COLUMNS, *map(_route_row, self.routes)]
         yield "Published", [_KEY_COLUMNS, *map(_key_row, self.published)]
@@ -185,7 +198,8 @@ def _html_row(tag: str, row: Sequence[object]) -> str:
 _NODE_COLUMNS = ("node", "address", "state", "agent", "resources", "labels")
 _MEMBER_COLUMNS = ("group", "generation", "rank", "state", "node", "pid", "devices")
 _GUEST_COLUMNS = ("group", "generation", "rank", "state", "address", "pid", "devices")
-_COMMIT_COLUMNS = ("group", "last safe commit", "age")
+_COMMIT_COLUMNS = ("group", "last safe commit", "age", "metrics")
+_WAIT_COLUMNS = ("group", "rank", "in the last minute")
 _LEASE_COLUMNS = (
     *("group", "requester", "size", "reserved", "each holds"),
     *("priority", "expires in", "waiting for"),
@@ -213,6 +227,19 @@ def _member_rows(group: GroupStatus) -> Iterator[Sequence[object]]:
         where = member.node_id if group.guests else member.node_id[:8]
         process = where, member.pid, ",".join(member.devices)
         yield group.name, group.generation, member.rank, member.state, *process
+
+
+def _commit_rows(groups: Sequence[GroupStatus]) -> Iterator[Sequence[object]]:
+    for group in groups:
+        if group.commit is not None:
+            age = f"{group.commit.age:.0f} s"
+            yield group.name, group.commit.number, age, _pairs(group.metrics or {})
+
+
+def _wait_rows(groups: Sequence[GroupStatus]) -> Iterator[Sequence[object]]:
+    for group in groups:
+        if group.waited_for is not None:
+            yield group.name, group.waited_for.rank, f"{group.waited_for.seconds:.1f} s"
 
 
 def _lease_row(lease: LeaseStatus) -> Sequence[object]:
@@ -247,10 +274,14 @@ def _clock(seconds: float) -> str:
 
 
 def _pairs(values: Mapping[str, object]) -> str:
-    return " ".join(
-        f"{key}={value:g}" if isinstance(value, float) else f"{key}={value}"
-        for key, value in sorted(values.items())
-    )
+    return " ".join(f"{key}={_number(value)}" for key, value in sorted(values.items()))
+
+
+def _number(value: object) -> str:
+    """A whole number, such as a step, keeps all of its digits."""
+    if not isinstance(value, float):
+        return str(value)
+    return f"{value:.15g}" if value.is_integer() else f"{value:g}"
 
 
 def _size(count: int) -> str:

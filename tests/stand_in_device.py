@@ -7,12 +7,14 @@ the device `standin`. Each stream is a thread, and a test can hold it up.
 import contextlib
 import ctypes
 import itertools
+import os
 import queue
 import threading
 import time
 import types
 
 import torch
+import torch.distributed as dist
 from torch.utils._pytree import tree_map
 from waiting import WAIT
 
@@ -34,7 +36,10 @@ module = types.SimpleNamespace(
     manual_seed_all=lambda seed: None,
     _is_in_bad_fork=lambda: False,
     get_device_properties=lambda index: module,
+    MemPool=list,
 )
+expandable = []
+"""The start of each allocation that lies in an expandable segment."""
 
 _kept = []
 _queues = {}
@@ -116,6 +121,10 @@ def _empty_strided(size, stride, *, dtype=None, **_):
         torch.empty_strided(size, stride, dtype=dtype, device="meta").untyped_storage().nbytes()
     )
     _kept.append(memory := ctypes.create_string_buffer(b"\xab" * nbytes))
+    # Outside a new pool, the cache may reuse a segment from before the setting changed.
+    is_on = "expandable_segments:True" in torch._C._accelerator_getAllocatorSettings()
+    if is_on or (expandable and getattr(_thread, "pool", None) is None):
+        expandable.append(ctypes.addressof(memory))
     tensor = torch._C._acc.create_empty_tensor([0], dtype)
     storage = torch._C._construct_storage_from_data_pointer(
         ctypes.addressof(memory), tensor.device, nbytes
@@ -180,6 +189,15 @@ def _empty_or_pinned(*args, pin_memory=False, **kwargs):
     return tensor
 
 
+@contextlib.contextmanager
+def _use_mem_pool(pool, device=None):
+    _thread.pool = pool
+    try:
+        yield
+    finally:
+        _thread.pool = None
+
+
 def install(_endpoint=None):
     torch.utils.backend_registration._setup_privateuseone_for_python_backend(NAME, module)
     _kept.extend(libraries := [torch.library.Library(name, "IMPL") for name in ("aten", "_")])
@@ -196,6 +214,7 @@ def install(_endpoint=None):
         libraries[0].impl("_copy_from", torch.library.fallthrough_kernel, key)
     libraries[1].fallback(_anything_else, "PrivateUse1")
     module.default_stream = Stream()
+    module.use_mem_pool = _use_mem_pool
     torch.Stream, torch.empty = Stream, _empty_or_pinned
     torch.accelerator.current_stream = current_stream
     torch.accelerator.current_accelerator = lambda check_available=False: torch.device(NAME)
@@ -252,3 +271,80 @@ class NcclGroup:
                     theirs.ended.set()
                     break
         work.ended.set()
+
+
+class WatchedGroup:
+    """The NCCL back end of the user's default group, with torch's watchdog. Gloo moves its bytes.
+
+    A kernel whose peer is dead or late spins until an abort, and then ends like any other, with
+    garbage. The watchdog records what has gone wrong, and then acts as its mode says.
+    """
+
+    current = None
+
+    def __init__(self):
+        self.timeout = WAIT
+        self.notices_deaths = True
+        """NCCL doesn't within a host."""
+        self._mode = os.environ.get("TORCH_NCCL_ASYNC_ERROR_HANDLING", "3")
+        self._error = torch._C._distributed_c10d.ErrorType.SUCCESS
+        self._aborted = threading.Event()
+
+    def get_error(self):
+        return self._error
+
+    def abort(self):
+        self._aborted.set()
+
+    def all_reduce(self, tensor):
+        if self._aborted.is_set():
+            raise dist.DistBackendError("NCCL communicator was aborted")
+        total = tensor.cpu()
+        work = dist.all_reduce(total, async_op=True)
+        current_stream().enqueue(lambda: on_host(tensor).copy_(self._spin(work, total)))
+
+    def _spin(self, work, total):
+        errors = type(self._error)
+        deadline = time.monotonic() + self.timeout
+        while not self._aborted.wait(0.001):
+            if work.is_completed():
+                with contextlib.suppress(RuntimeError):
+                    work.wait()
+                    return total
+                if self.notices_deaths:
+                    self._notice(errors.COMM_ERROR)
+            elif time.monotonic() > deadline:
+                self._notice(errors.TIMEOUT)
+        return torch.full_like(total, torch.nan)
+
+    def _notice(self, error):
+        self._error = error
+        if self._mode in ("1", "3"):
+            os._exit(1)
+        if self._mode == "2":
+            self.abort()
+
+
+USERS_BACKEND = f"cpu:gloo,{NAME}:nccl"
+
+
+def install_with_users_nccl():
+    """Also lets `init_process_group` take `USERS_BACKEND`. It may be called again."""
+    if hasattr(module, "default_stream"):
+        return
+    install()
+    init, get_backend = dist.init_process_group, dist.ProcessGroup._get_backend
+
+    def init_with_nccl(backend, **options):
+        init("cpu:gloo", **options)
+        dist.distributed_c10d._world.pg_backend_config[dist.group.WORLD] = backend
+        WatchedGroup.current = WatchedGroup()
+
+    def backend_for(group, device):
+        return WatchedGroup.current if device.type == NAME else get_backend(group, device)
+
+    dist.init_process_group = init_with_nccl
+    dist.ProcessGroup._get_backend = backend_for
+    dist.ProcessGroup.abort = lambda _group: WatchedGroup.current.abort()
+    torch.accelerator.current_device_index = lambda: 0
+    torch.accelerator.synchronize = lambda _index: module.default_stream.synchronize()

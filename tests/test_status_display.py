@@ -3,6 +3,7 @@
 from html.parser import HTMLParser
 
 from raymesh._status import (
+    CommitStatus,
     DecisionStatus,
     GroupStatus,
     LeaseStatus,
@@ -10,6 +11,7 @@ from raymesh._status import (
     NodeStatus,
     RouteStatus,
     Status,
+    WaitStatus,
 )
 
 NODE = "0123456789abcdef"
@@ -21,11 +23,13 @@ def status_with(name):
         MemberStatus(0, NODE, 71, ("2", "3"), "alive"),
         MemberStatus(None, NODE, 72, (), "joining"),
     )
+    metrics = {name: name, "loss": 0.25, "step": 1234567.0}
+    run = GroupStatus(name, 3, members, CommitStatus(9, 2.0), False, metrics, WaitStatus(0, 4.25))
     return Status(
         name,
         coordinator_pid=7,
         nodes=(NodeStatus(NODE, "127.0.0.1", {"CPU": 2.0, name: 0.5}, {name: name}, "alive", 8),),
-        groups=(GroupStatus(name, 3, members), GroupStatus("empty", 0, ())),
+        groups=(run, GroupStatus("empty", 0, ())),
         leases=(LeaseStatus(name, name, 2, 8, {name: 1.0}, {name: name}, 5, 29.7, 2, name),),
         routes=(RouteStatus(f"{name}[0]", f"{name}[1]", "shm", {"nccl": name}, 3 << 20),),
         decisions=(DecisionStatus(1e9, name, "grow", name),),
@@ -52,6 +56,8 @@ def test_the_text_shows_every_part():
     assert "w 3 0 alive 01234567 71 2,3" in lines
     assert "w 3 - joining 01234567 72 -" in lines
     assert "empty 0 - no members - - -" in lines
+    assert "w 9 2 s loss=0.25 step=1234567 w=w" in lines
+    assert "w 0 4.2 s" in lines
     assert "w w 2 to 8 2 w=1 on w=w 5 30 s w" in lines
     assert "w[0] w[1] shm 3.0 MiB nccl: w" in lines
     assert lines[-1].endswith(" w grow w")

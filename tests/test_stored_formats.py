@@ -58,7 +58,7 @@ def test_a_slice_and_a_status_with_a_published_key():
 def test_a_status_shows_the_last_safe_commit():
     status = pickle.loads((STORED / "pickles-0.2/status-with-commit.pickle").read_bytes())
     assert dataclasses.asdict(status)["groups"][0]["commit"] == {"number": 42, "age": 3.2}
-    assert "last safe commit age pair 42 3 s" in " ".join(str(status).split())
+    assert "last safe commit age metrics pair 42 3 s -" in " ".join(str(status).split())
 
 
 def test_a_status_shows_a_draining_node():
@@ -73,9 +73,9 @@ def test_a_status_with_every_part():
     fields = json.loads(json.dumps(dataclasses.asdict(status)))
     fields["leases"][0]["expires_in"] = STATUS["leases"][0]["expires_in"]  # Read a moment apart.
     assert fields.pop("published") == fields.pop("queues") == []
-    assert [(group.pop("commit"), group.pop("guests")) for group in fields["groups"]] == [
-        (None, False)
-    ]
+    (group,) = fields["groups"]
+    added = [group.pop(name) for name in ("commit", "guests", "metrics", "waited_for")]
+    assert added == [None, False, None, None]
     assert {node.pop("deadline") for node in fields["nodes"]} == {None}
     assert all(fields.values()) and fields == STATUS
     assert [member.rank for member in status.members] == [0, 1]

@@ -11,7 +11,7 @@ import structlog
 from raymesh.errors import RaymeshError
 
 # Each is in a module of its name, loaded on demand so that none pays for another's imports.
-_COMMANDS = ("bench", "doctor", "status")
+_COMMANDS = ("bench", "doctor", "stacks", "status")
 
 
 class _Commands(click.Group):

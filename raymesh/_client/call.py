@@ -37,6 +37,8 @@ class Call:
     error: RaymeshError | None = None
     group_error: RaymeshError | None = None
     """Like `error`, but only for what needs the other ranks."""
+    spoiled_by: RaymeshError | None = None
+    """The call fails with this however it ends, since it may have computed with garbage."""
     waits: dict[Future[Any], bool] = field(default_factory=dict)
     """Maps each pending operation to True if it needs the other ranks."""
     receiving: dict[Future[Any], None] = field(default_factory=dict)

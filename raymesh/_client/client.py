@@ -14,6 +14,7 @@ from typing import Any
 from raymesh import _messages as messages
 from raymesh._client.receives import Receives
 from raymesh._client.traffic import report_routes
+from raymesh._client.waits import report_waits
 from raymesh._collectives.service import CollectiveService
 from raymesh._event_loop import on_loop, start_loop, stop_when_idle
 from raymesh._future import Future, fail, finish
@@ -105,6 +106,7 @@ class Client:
         if not self.membership.roster.addresses:
             endpoints = self.endpoint, self.service_endpoint
             self.service_endpoint.tasks.start(report_routes(endpoints, self.link))
+            self.service_endpoint.tasks.start(report_waits(self.membership, self.link))
         self.membership.enter_generation(roster)
         rank = self.membership.position.rank
         self.endpoint.local.address = roster.addresses[rank]

@@ -33,6 +33,9 @@ _Agent: Any = ray.remote(Agent)
 _DIAL_SECONDS = 3.0
 _CAUSE_SECONDS = 2.0
 """A raylet that lives tells of a worker's death, with its cause, within this time."""
+_FIRST_PAUSE = 0.005
+"""A node's processes don't end at the same instant."""
+_LONGEST_PAUSE = 0.1
 
 
 class _AgentLink(NamedTuple):
@@ -137,14 +140,15 @@ class ActorCalls:
             self._report(event)
 
     async def _check_port(self, member: Address, node: str) -> None:
-        await anyio.sleep(0.05)  # A node's processes don't end at the same instant.
         if not await _is_refused(member.host, member.port):
             return
         # Ray's memory monitor may kill an agent and a member together. Its reason should win.
         raylet = self._nodes.raylet_ports.get(node)
+        pause = _FIRST_PAUSE
         with anyio.move_on_after(_CAUSE_SECONDS):
             while raylet and not await _is_refused(member.host, raylet):
-                await anyio.sleep(0.05)
+                await anyio.sleep(pause)
+                pause = min(2 * pause, _LONGEST_PAUSE)
         self._report(events.MemberEnded(member.id))
 
     async def _watch(

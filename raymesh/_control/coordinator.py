@@ -22,7 +22,7 @@ from raymesh._control.actor_calls import ActorCalls
 from raymesh._control.core import events, instructions
 from raymesh._control.core.events import CoreEvent
 from raymesh._control.core.nodes import is_quiet
-from raymesh._control.core.report import status_of
+from raymesh._control.core.report import members_of, status_of
 from raymesh._control.core.state import CoordinatorState
 from raymesh._control.core.step import step
 from raymesh._control.links import Links
@@ -105,6 +105,9 @@ class Coordinator:
         ):
             await anyio.sleep(0.05)
         return status_of(self._state, self._now(), os.getpid(), self._decisions)
+
+    async def members(self) -> list[messages.ListedMember]:
+        return members_of(self._state)
 
     async def _on_get_status(self, peer: Peer, _question: messages.GetStatus) -> Status:
         if peer.address.id not in self._state.drivers:

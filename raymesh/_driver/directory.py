@@ -1,16 +1,24 @@
 """Finds the meshes on a cluster without joining or creating one."""
 
+import pickle
+from typing import TypeVar
+
 import ray
 from ray.exceptions import GetTimeoutError, RayError
 
-from raymesh._messages import COORDINATOR_PREFIX, NAMESPACE
-from raymesh._messages.actor_ref import ActorRef
-from raymesh._messages.api import CoordinatorApi
+from raymesh._group.stacks import NO_ANSWER, Stacks
+from raymesh._messages import COORDINATOR_PREFIX, NAMESPACE, ListedMember
+from raymesh._messages.actor_ref import ActorRef, Method
+from raymesh._messages.api import CoordinatorApi, MemberApi
 from raymesh._messages.deaths import coordinator_error
 from raymesh._status import Status
 from raymesh.errors import ConfigError, RaymeshError
 
+T = TypeVar("T")
+
 _TIMEOUT = 20.0
+_SILENCE = 2.0
+"""The members that haven't answered are given up when none has for this long."""
 
 
 def mesh_names() -> list[str]:
@@ -24,17 +32,42 @@ def mesh_names() -> list[str]:
 
 
 def read_status(name: str) -> Status:
+    return _ask_coordinator(name, CoordinatorApi.status)
+
+
+def read_stacks(name: str) -> list[tuple[ListedMember, Stacks | str]]:
+    """Each member, with its stacks or with why it has given none."""
+    members = _ask_coordinator(name, CoordinatorApi.members)
+    actors = [ActorRef[MemberApi](pickle.loads(member.actor)) for member in members]
+    answers = [actor.submit(MemberApi.stacks, with_source=True) for actor in actors]
+    silent = answers
+    while silent:
+        answered, silent = ray.wait(silent, timeout=_SILENCE)
+        if not answered:
+            break
+    unanswered = set(silent)
+    found = [NO_ANSWER if each in unanswered else _stacks_in(each) for each in answers]
+    return list(zip(members, found, strict=True))
+
+
+def _stacks_in(answer: "ray.ObjectRef[Stacks]") -> Stacks | str:
+    try:
+        return ray.get(answer)
+    except RayError:
+        return "has just ended, or can't be reached"
+
+
+def _ask_coordinator(name: str, method: Method[CoordinatorApi, [], T]) -> T:
     try:
         actor = ActorRef[CoordinatorApi](ray.get_actor(COORDINATOR_PREFIX + name, NAMESPACE))
     except ValueError:
         others = ", ".join(map(repr, mesh_names())) or "none"
         raise ConfigError(f"there is no mesh named {name!r}; this cluster has: {others}") from None
     try:
-        status: Status = ray.get(actor.submit(CoordinatorApi.status), timeout=_TIMEOUT)
+        return ray.get(actor.submit(method), timeout=_TIMEOUT)
     except GetTimeoutError:
         raise RaymeshError(
             f"the coordinator of mesh {name!r} didn't answer in {_TIMEOUT:g} s"
         ) from None
     except RayError as error:
         raise coordinator_error(name, error) from None
-    return status

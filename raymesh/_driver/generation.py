@@ -1,18 +1,23 @@
 """The members of one generation of a group, and the calls that go to all of them."""
 
-import asyncio
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
+import anyio
+
+from raymesh._driver import hangs
 from raymesh._driver.member_actor import MemberActor, first_cause
 from raymesh._driver.session import Session
-from raymesh._future import Future, fail, finish
+from raymesh._future import Future, fail, finish, until_ended
 from raymesh._group.roster import Roster
 from raymesh._log import Log
+from raymesh._member.attempt import enter_attempt
 from raymesh._member.each import by_rank
+from raymesh._member.group_errors import is_group_error
 from raymesh._tasks import TaskOwner
-from raymesh.errors import RaymeshError
+from raymesh.errors import RaymeshError, TransportError
+from raymesh.transport._messaging.peer import lost_error
 
 
 class Generation:
@@ -24,11 +29,18 @@ class Generation:
         tasks: TaskOwner,
         log: Log,
         group_failure: Callable[[], RaymeshError | None],
+        stuck_timeout: float,
+        dispensable: Callable[[Sequence[MemberActor]], list[MemberActor]],
     ) -> None:
+        """`dispensable` says which of some members can go without the last commit."""
         self.number = roster.generation
         self.actors = actors
         self.members = list(map(MemberActor.member, actors, roster.addresses))
         self.replaced = False
+        self.group_error: RaymeshError | None = None
+        """A failure of its process group, after which a member may hang."""
+        self._stuck_timeout = stuck_timeout
+        self._dispensable = dispensable
         self._group = roster.addresses[0].group
         self._callees = [actor.callee for actor in actors if actor.callee]
         self._session, self._tasks, self._log = session, tasks, log
@@ -67,7 +79,12 @@ class Generation:
                     callee.abandon(number, shared, error)
 
         async def fail_all(error: RaymeshError) -> None:
-            error = self._group_failure() or await first_cause(error, self.actors, loss_timeout)
+            cause = self._group_failure()
+            if cause is None and is_group_error(error):
+                self.group_error = error
+                if fn is enter_attempt and isinstance(error, TransportError):
+                    cause = await self._replace_hung(futures)
+            error = cause or await first_cause(error, self.actors, loss_timeout)
             error = self._session.failure or error
             abandon(error)  # First, since the caller may try again at once.
             fail(outcome, error)
@@ -106,9 +123,26 @@ class Generation:
     async def retire(self, timeout: float) -> None:
         """Take no more calls, and give those under way a moment to end with their ranks intact."""
         self.replaced = True
-        deadline = asyncio.get_running_loop().time() + timeout
-        while self._calls and asyncio.get_running_loop().time() < deadline:
-            await asyncio.sleep(0.005)
+        with anyio.move_on_after(timeout):
+            await until_ended(self._calls.copy())
+
+    async def _replace_hung(self, calls: Sequence[Future[Any]]) -> RaymeshError | None:
+        """Gives the error that names the culprit, if the process group has timed out.
+
+        A rank that times out closes its connections, so the first error may be of a broken one.
+        """
+        ranks = await hangs.examine(self.actors, calls, self._stuck_timeout)
+        if ranks is None or not any(each.has_timed_out for each in ranks):
+            return None
+        hung = {self.actors[rank]: reason for rank, reason in hangs.hung_ranks(ranks).items()}
+        if not hung:
+            return hangs.late_error(ranks)
+        # The next refresh replaces the rest, once others have their parts of the commit.
+        for actor in self._dispensable(list(hung)):
+            self._log.warning("replacing a hung rank", rank=actor.address.rank, reason=hung[actor])
+            actor.lose(hung[actor])
+        first = next(iter(hung))
+        return lost_error(first.address, hung[first])
 
     def _refusal(self) -> RaymeshError | None:
         if (failure := self._group_failure()) is not None:

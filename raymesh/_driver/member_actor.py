@@ -152,8 +152,14 @@ class MemberActor:
         return self._tasks.launch(self._await(reference), future)
 
     def lose(
-        self, reason: str, *, planned: bool = False, failure: RaymeshError | None = None
+        self,
+        reason: str,
+        *,
+        planned: bool = False,
+        failure: RaymeshError | None = None,
+        by_coordinator: bool = False,
     ) -> None:
+        """The coordinator kills those that it loses. Doing so here would block this loop."""
         self.planned_loss |= planned
         if self._reason is not None:
             # The coordinator's explanation can come after the death.
@@ -165,8 +171,10 @@ class MemberActor:
         if self.callee is not None:
             self.callee.failure = failure
         declare_lost(self.address.id, reason, planned=planned)
-        # The session's, since it must finish even if the group closes first.
-        self._session.tasks.start(self._kill(messages.Loss({self.address.id: reason}, planned)))
+        if not by_coordinator:
+            # The session's, since it must finish even if the group closes first.
+            loss = messages.Loss({self.address.id: reason}, planned)
+            self._session.tasks.start(self._kill(loss))
         for request in list(self._requests):
             fail(request, self.error())
         self._on_change()

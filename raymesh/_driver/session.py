@@ -50,6 +50,7 @@ class LeaseHolder(Protocol):
     safe_points: int
 
     def last_commit(self) -> tuple[int, float] | None: ...
+    def last_metrics(self) -> dict[str, float | str]: ...
     def on_offer(self, offer: messages.SlotOffer) -> None: ...
     def on_loss(self, loss: messages.Loss) -> None: ...
     async def close(self, failure: RaymeshError | None = None) -> None: ...
@@ -144,7 +145,8 @@ class Session:
         holders = self.lease_holders.items()
         safe_points = {lease: holder.safe_points for lease, holder in holders}
         commits = {lease: last for lease, holder in holders if (last := holder.last_commit())}
-        return messages.Renewal(safe_points, commits)
+        metrics = {lease: self.lease_holders[lease].last_metrics() for lease in commits}
+        return messages.Renewal(safe_points, commits, metrics)
 
     def _attach(self, shared: bool) -> Access:
         name = self.settings.mesh

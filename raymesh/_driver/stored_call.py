@@ -1,4 +1,4 @@
-"""User code and its arguments, on their way to members through Ray's object store."""
+"""User code and its arguments, on their way to members, through Ray's object store if large."""
 
 import asyncio
 import time
@@ -11,6 +11,8 @@ from raymesh._member import payloads
 from raymesh.errors import ConfigError
 
 _FRESH_SECONDS = 1.0
+_LARGEST_INLINE = 32 * 1024
+"""Fetching from the store would cost each member a round trip between nodes."""
 
 
 class StoredCall:
@@ -18,18 +20,22 @@ class StoredCall:
         if not isinstance(args, tuple | list):
             raise ConfigError(f"args must be a tuple, not a {type(args).__name__}")
         try:
-            self._reference = ray.put(payloads.pack((target, tuple(args), dict(kwargs or {}))))
+            packed = payloads.pack((target, tuple(args), dict(kwargs or {})))
+            is_small = payloads.size_of(packed) <= _LARGEST_INLINE
+            self._reference = payloads.snapshot(packed) if is_small else ray.put(packed)
         except Exception as error:
             raise ConfigError(f"{target!r} or its arguments can't be sent: {error}") from error
         self._handed_out_at: float | None = None
         self._renewing = asyncio.Lock()
 
     async def reference(self) -> Any:
-        """A reference that no other node has a copy of yet.
+        """The packed call if it is small, or else a reference that no other node has a copy of yet.
 
         Ray fetches from any node that has one, and waits 10 s for one that has vanished. The value
         stays packed, so renewing it runs no code of the user's.
         """
+        if not isinstance(self._reference, ray.ObjectRef):
+            return self._reference
         async with self._renewing:
             if self._handed_out_at is None:
                 self._handed_out_at = time.monotonic()

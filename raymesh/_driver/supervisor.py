@@ -137,6 +137,7 @@ class GroupSupervisor:
             while True:
                 self._raise_pending_error()
                 assert self._current is not None
+                after = after or self._current.group_error
                 if not (restart or after or self._current.replaced or self.wants_change()):
                     return self._current
                 cause = after or next((actor.error() for actor in self.actors if actor.lost), None)
@@ -165,6 +166,9 @@ class GroupSupervisor:
     def last_commit(self) -> tuple[int, float] | None:
         return self.held.status() if self.held else None
 
+    def last_metrics(self) -> dict[str, float | str]:
+        return dict(self.held.metrics) if self.held else {}
+
     def on_offer(self, offer: messages.SlotOffer) -> None:
         if offer.waiting_for and offer.waiting_for != self._offer.waiting_for:
             self.log.warning("waiting for capacity", reason=offer.waiting_for)
@@ -178,7 +182,7 @@ class GroupSupervisor:
     def on_loss(self, loss: messages.Loss) -> None:
         for actor in self.actors + self._joiners:
             if reason := loss.reasons.get(actor.address.id):
-                actor.lose(reason, planned=loss.planned)
+                actor.lose(reason, planned=loss.planned, by_coordinator=True)
 
     async def close(self, failure: RaymeshError | None = None) -> None:
         if self._closing is None:
@@ -337,6 +341,13 @@ class GroupSupervisor:
     def _has_replacements(self) -> bool:
         return len(self._next_actors()) >= self._offer.awaited
 
+    @property
+    def _stuck_timeout(self) -> float:
+        return max(self.scale.stuck_timeout, 0.1)
+
+    def _dispensable(self, actors: Sequence[MemberActor]) -> list[MemberActor]:
+        return list(actors) if self.held is None else self.held.dispensable(actors)
+
     async def _replace_stuck(self, cause: RaymeshError, *, keep_busy: bool) -> None:
         async def check(actor: MemberActor) -> None:
             if keep_busy and await may_continue(actor, cause, limit, self.session, self.log):
@@ -349,7 +360,8 @@ class GroupSupervisor:
                 self.log.warning("replacing a stuck member", rank=actor.address.rank, after=limit)
                 actor.lose(f"it stayed stuck for {limit:g} s after a failure")
 
-        limit, stuck = max(self.scale.stuck_timeout, 0.1), list[MemberActor]()
+        limit = self._stuck_timeout
+        stuck: list[MemberActor] = []
         await all_of([self._tasks.launch(check(actor)) for actor in self.actors if not actor.lost])
         if self.held is not None and self.held.dispensable(stuck) != stuck:
             # In two waves, so that the first one's successors can copy from the second.
@@ -422,7 +434,14 @@ class GroupSupervisor:
 
     def _make_current(self, actors: list[MemberActor], roster: Roster) -> Generation:
         self._current = Generation(
-            roster, actors, self.session, self._tasks, self.log, lambda: self.failure
+            roster,
+            actors,
+            self.session,
+            self._tasks,
+            self.log,
+            lambda: self.failure,
+            self._stuck_timeout,
+            self._dispensable,
         )
         self.log.info("generation", generation=roster.generation, size=len(actors))
         self._reconcile()

@@ -1,6 +1,7 @@
 """A rank's side of meetings: its steps, and its failure, which every other rank hears of."""
 
 import asyncio
+import concurrent.futures
 import contextlib
 import copy
 import time
@@ -21,6 +22,7 @@ from raymesh.transport._net.address import Address
 T = TypeVar("T")
 
 _NAMED_RANKS = 8
+_SEARCH_SECONDS = 5.0
 
 
 class MeetingPlace(Service):
@@ -31,6 +33,7 @@ class MeetingPlace(Service):
         self.table = MeetingTable()
         self.pending: dict[MeetingId, Meeting] = {}
         self.generation = 0
+        self.describe_late: Callable[[Meeting], Future[str]] | None = None
         endpoint.services.append(self)
         endpoint.handle(Arrive, self._on_arrive)
         endpoint.handle(Abandon, lambda _, abandon: self.table.abandon(abandon))
@@ -99,6 +102,13 @@ class Meeting:
         size = self.position.size
         ranks = f"ranks {missing} of {size}" if missing else f"all {size} ranks"
         return f"{ranks} in {self.what}"
+
+    def late_ranks(self) -> str:
+        """Where the ranks are that this one waits for. Blocks for a few seconds at most."""
+        describe = self._place.describe_late
+        with contextlib.suppress(RaymeshError, TimeoutError, concurrent.futures.CancelledError):
+            return describe(self).result(_SEARCH_SECONDS) if describe else ""
+        return ""
 
     @property
     def is_over_well(self) -> bool:

@@ -10,6 +10,7 @@ import anyio
 from raymesh._event_loop import on_loop
 from raymesh._future import Future, chain
 from raymesh._group import stalls
+from raymesh._group.latecomers import Latecomers
 from raymesh._group.meeting import Meeting, MeetingPlace
 from raymesh._group.roster import Position, Roster
 from raymesh.transport._messaging.endpoint import Endpoint
@@ -44,6 +45,9 @@ class Membership:
         self._lock = threading.RLock()
         places = [self.main, self.service]
         self._stalls = stalls.StallWatch(service, places, lambda: self.roster, self._describe_call)
+        latecomers = Latecomers(service, places, lambda: self.roster, main.endpoint.loop)
+        for place in places:
+            place.describe_late = latecomers.describe
 
     def enter_generation(self, roster: Roster) -> None:
         position = Position.of(self.main.endpoint.local.address.id, roster)

@@ -7,6 +7,7 @@ every rank.
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from raymesh._group.stacks import Stacks
 from raymesh.errors import RaymeshError
 from raymesh.transport._messaging.protocol import Question
 
@@ -76,6 +77,18 @@ class CheckMeeting(Question[bool]):
 
     id: MeetingId
     what: str
+
+
+@dataclass(frozen=True)
+class FindLateRanks(Question[str]):
+    """A rank that reports a long wait to rank 0, which answers where the missing ranks are."""
+
+    id: MeetingId
+
+
+@dataclass(frozen=True)
+class GetStacks(Question[Stacks]):
+    """Rank 0 to a rank that is late."""
 
 
 class GiveUp(NamedTuple):

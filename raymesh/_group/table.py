@@ -41,6 +41,8 @@ class MeetingTable:
         self.open: dict[MeetingId, _OpenMeeting] = {}
         self.failed: dict[tuple[int, str], dict[MeetingId, _FailedMeeting]] = {}
         """By generation and group call."""
+        self._waited: defaultdict[tuple[int, int], float] = defaultdict(float)
+        """By generation and rank, how long the meetings took to fill in which it came last."""
 
     def arrive(self, arrive: Arrive, reply: Reply) -> None:
         meeting = self.open.get(arrive.id)
@@ -54,6 +56,8 @@ class MeetingTable:
         if arrive.error is not None:
             self.abandon(Abandon(arrive.id, arrive.error))
         elif len(meeting.arrivals) == meeting.size:
+            if not arrive.step:
+                self._waited[arrive.id[0], arrive.rank] += time.monotonic() - meeting.opened_at
             self._complete_step(arrive.id, meeting)
 
     def conclude(self, name: MeetingId, answers: Sequence[Any]) -> None:
@@ -81,6 +85,23 @@ class MeetingTable:
         """The ranks that have yet to come. Any thread may call this."""
         meeting = self.open.get(name)
         return [r for r in range(meeting.size) if r not in meeting.replies] if meeting else []
+
+    def waits(self, generation: int) -> dict[int, float]:
+        """For how many seconds the others have waited for each rank. Any thread may call this.
+
+        The oldest meeting that is still open counts for its lowest missing rank.
+        """
+        waits: defaultdict[int, float] = defaultdict(float)
+        for (of_generation, rank), seconds in self._waited.copy().items():
+            if of_generation == generation:
+                waits[rank] = seconds
+            elif of_generation < generation:
+                self._waited.pop((of_generation, rank), None)
+        for name, meeting in self.open.copy().items():
+            if name[0] == generation and (missing := self.missing(name)):
+                waits[missing[0]] += time.monotonic() - meeting.opened_at
+                break
+        return waits
 
     def forget(self, generation: int, is_abandoned: Callable[[str], bool]) -> None:
         """Drops the records that no rank needs, since it has been told in another way."""

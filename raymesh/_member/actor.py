@@ -22,6 +22,7 @@ from raymesh._commits import orders
 from raymesh._commits.service import CommitService
 from raymesh._event_loop import forbid_blocking, run_forever
 from raymesh._group.roster import Roster
+from raymesh._group.stacks import Stacks, capture
 from raymesh._link import Access
 from raymesh._member import context, main_thread, payloads
 from raymesh._member.attempt import Attempt
@@ -102,7 +103,13 @@ class MemberProcess:
         return self._facts
 
     async def construct(self, roster: Roster, constructor: Any) -> Failure | None:
-        self._state = MemberState(self._facts, self._client, roster)
+        self._state = MemberState(
+            self._facts,
+            self._client,
+            roster,
+            self._calls.spoil_running,
+            has_one_gpu=ray.get_runtime_context().get_assigned_resources().get("GPU") == 1,
+        )
         context.current = context.Context(self._state)
         instance = await self._calls.on_thread(lambda: [self._make_instance(constructor)])
         if isinstance(instance, Failure):
@@ -152,6 +159,7 @@ class MemberProcess:
     async def may_continue(self, error: RaymeshError) -> bool:
         """After a failure: whether its calls may go on, since none can be stuck on the others."""
         self._calls.interrupt_plain(error, group_only=True)
+        self._state.process_group.free_kernels()  # They may block the loop of `wait_until_free`.
         return not self._state.may_wait_on_others()
 
     @_control_method
@@ -163,7 +171,11 @@ class MemberProcess:
     async def wait_until_free(self, error: RaymeshError) -> None:
         """After a failure: returns once the plain thread is free, which shows it isn't stuck."""
         self._calls.interrupt_plain(error)
-        await self._calls.on_thread(lambda: self._state.process_group.stop(after_failure=True))
+        group = self._state.process_group
+        in_run = self._state.attempt is not None
+        # A run goes back to its last commit, so it needs no kernel to finish.
+        group.free_kernels(at_once=in_run)
+        await self._calls.on_thread(lambda: group.stop(after_failure=True, in_run=in_run))
 
     async def begin_attempt(self, setup: commits.AttemptSetup) -> None:
         self._commits.keep_only(setup.keep)
@@ -177,7 +189,9 @@ class MemberProcess:
     async def taken_part(self) -> commits.TakenPart | RaymeshError:
         if (attempt := self._state.attempt) is None:
             return TransportError("the group has moved on since the commit")
-        return await attempt.commits.taken
+        taken = await attempt.commits.taken
+        # A snapshot that has waited for an aborted kernel holds garbage.
+        return self._state.process_group.aborted_by or taken
 
     async def commit_safe(self, safe: commits.SafeCommit) -> None:
         if self._state.attempt and safe.generation == self._client.membership.position.generation:
@@ -190,6 +204,10 @@ class MemberProcess:
     @_control_method
     async def ping(self) -> None:
         pass
+
+    @_control_method
+    async def stacks(self, *, with_source: bool) -> Stacks:
+        return capture(self._client.endpoint.loop, with_source=with_source)
 
     async def hold(self) -> None:
         """Never returns, so that its failure tells of this member's death."""

@@ -2,8 +2,10 @@
 
 import asyncio
 import inspect
-import re
+import traceback
 from typing import Any
+
+import ray
 
 from raymesh._client.call import current_call, interruptible
 from raymesh._client.client import Client
@@ -12,11 +14,9 @@ from raymesh._event_loop import on_loop
 from raymesh._future import Future, finish
 from raymesh._member import payloads
 from raymesh._member.committer import Committer, Resize, get
+from raymesh._member.group_errors import group_error_of
 from raymesh._member.run_puts import RunPuts
 from raymesh._messages.commits import AttemptReply, AttemptReport, AttemptSetup
-from raymesh.errors import TransportError
-
-_BROKEN_GLOO = re.compile(r"gloo/transport/.*(Connection (closed|reset)|Broken pipe)")
 
 
 class Attempt:
@@ -42,7 +42,8 @@ class Attempt:
         self.commits.last_commit, self.running = last_commit, True
         ending: AttemptReport = "raised"
         try:
-            function, args, kwargs = payloads.unpack(get(job))
+            packed = get(job) if isinstance(job, ray.ObjectRef) else job
+            function, args, kwargs = payloads.unpack(packed)
             result = function(*args, **kwargs)
             ending = "returned"
             if not inspect.iscoroutine(result):
@@ -50,9 +51,11 @@ class Attempt:
             return result
         except Resize:
             ending = "resizing"
-        except RuntimeError as error:
-            if _BROKEN_GLOO.search(str(error)):
-                raise TransportError(f"a connection of the process group broke: {error}") from error
+        except Exception as error:
+            # The error may be kept for long, and its frames hold the model and its process group.
+            traceback.clear_frames(error.__traceback__)
+            if isinstance(error, RuntimeError) and (ours := group_error_of(error)):
+                raise ours from error
             raise
         finally:
             self.running, self.commits.last_commit = False, None

@@ -19,6 +19,7 @@ from raymesh import _fork
 from raymesh._client.call import Call, Recallable, current, has_tasks
 from raymesh._event_loop import on_loop, wake
 from raymesh._group.membership import Scope
+from raymesh._group.stacks import MEMBER_THREAD
 from raymesh._member import payloads
 from raymesh._member.failure import failure_of
 from raymesh.errors import ConfigError, RaymeshError
@@ -89,7 +90,7 @@ class CallRunner:
         self.in_plain_call = False
         self.is_leaving = False
         """From then on no call is answered, since what it sends or puts would be lost."""
-        threading.Thread(target=self._work, name="raymesh-member", daemon=True).start()
+        threading.Thread(target=self._work, name=MEMBER_THREAD, daemon=True).start()
 
     async def run(
         self,
@@ -129,13 +130,13 @@ class CallRunner:
                     caller.last_plain = call
                 result = await self.on_thread(lambda: pack(function(), unless_awaitable=True), call)
                 if not inspect.isawaitable(result):
-                    return result
+                    return _unless_spoiled(call, result)
                 function = lambda: result  # noqa: E731
             call.task = asyncio.current_task()
             current.set(call)
             result = await function()
             _end_if_forked(self._depth)
-            return pack(result)
+            return _unless_spoiled(call, pack(result))
         except BaseException as error:
             if not isinstance(error, GeneratorExit):  # That is only a child's garbage collection.
                 _end_if_forked(self._depth, error)
@@ -199,6 +200,14 @@ class CallRunner:
                 if call.plain:
                     call.interrupt(error, group_only=group_only)
 
+    def spoil_running(self, error: RaymeshError) -> None:
+        """Fail every call that has begun, whatever its code does next. Runs on any thread."""
+        for caller in list(self._callers.values()):
+            for call in list(caller.calls.values()):
+                if call.started or call.task is not None:
+                    call.spoiled_by = error
+                    call.interrupt(error)
+
     def _stop(self, call: Call, error: RaymeshError | None) -> None:
         call.is_abandoned = True
         if error is None:
@@ -239,6 +248,7 @@ class CallRunner:
         if call.shared:
             on_loop(self._loop, self._endpoint.abandon_call, call.shared)
         call.end_receiving()
+        error = call.spoiled_by or error
         return None if call.cancelled else failure_of(error, self._endpoint.local.address)
 
     def _work(self) -> None:
@@ -264,6 +274,12 @@ class CallRunner:
         self._unfinished_jobs -= 1
         if not result.done():
             result.set_result(outcome)
+
+
+def _unless_spoiled(call: Call, result: Any) -> Any:
+    if call.spoiled_by is not None:
+        raise call.spoiled_by
+    return result
 
 
 def pack_result(result: Any, *, unless_awaitable: bool = False) -> Any:

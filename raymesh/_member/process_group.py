@@ -5,14 +5,18 @@ import gc
 import os
 import sys
 import threading
+import time
 from collections.abc import Callable
 from datetime import timedelta
+from typing import Any
 
 from raymesh._collector import collector_paused
 from raymesh._future import failure_in, ignore_failure
 from raymesh._group.roster import Position
 from raymesh._log import Log
-from raymesh._member import torch_state
+from raymesh._member import device_meshes, torch_state
+from raymesh._member.nccl import NcclWatch, watchdog_settings
+from raymesh._memory.devices import own_device
 from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, TransportError
 from raymesh.transport._backends.nccl import has_nccl_group
@@ -21,19 +25,40 @@ from raymesh.transport._net.address import interface_of
 
 _BACKENDS = {"cuda": "cpu:gloo,cuda:nccl", "xpu": "cpu:gloo,xpu:xccl"}
 _PATIENCE, _PATIENCE_AFTER_FAILURE = 60.0, 1.0
-_VARIABLES = ("RANK", "WORLD_SIZE", "LOCAL_RANK")
+_SHORTEST_MEETING = 60.0
+"""A rank gets this long to begin, whatever the timeout, since it may be importing torch."""
+_COLLECT_AFTER = 1.0
+
+ShareStore = Callable[[tuple[str, int] | None, float], tuple[str, int]]
+"""Takes rank 0's store and the seconds to wait, and gives that store on every rank."""
 
 
 class ProcessGroup:
-    def __init__(self, address: str, position: Callable[[], Position], log: Log) -> None:
+    def __init__(
+        self,
+        address: str,
+        position: Callable[[], Position],
+        log: Log,
+        before_abort: Callable[[TransportError], None],
+        *,
+        has_one_gpu: bool,
+    ) -> None:
+        """`before_abort` must fail the running calls, whose collectives are about to be aborted."""
+        self.aborted_by: TransportError | None = None
+        """It is set before an abort, and so before any work that has waited for a kernel ends."""
+        self._before_abort = before_abort
+        self._has_one_gpu = has_one_gpu
+        self._watch: NcclWatch | None = None
+        self._watch_lock = threading.Lock()
         self._log = log
         self._address = address
         self._position = position
         me = position()
+        self._has_device = False
         self._active = False
         self._starting = False
         self._generation, self._place = me.generation, (me.rank, me.size)
-        self._exported = False
+        self._exported: set[str] = set()
         self._lock = threading.RLock()  # An async method may start one beside the plain thread.
 
     @property
@@ -50,10 +75,9 @@ class ProcessGroup:
                 return
             self._generation = me.generation
             self.stop()
-            if self._exported:
-                self._exported = False
-                for name in _VARIABLES:
-                    os.environ.pop(name, None)
+            self.aborted_by = None
+            while self._exported:
+                os.environ.pop(self._exported.pop(), None)
             if self._place != (me.rank, me.size):
                 self._place = (me.rank, me.size)
                 torch_state.forget_place(me.rank, disconnect=not self.exists)
@@ -63,27 +87,26 @@ class ProcessGroup:
         device_type: str,
         backend: str | None,
         timeout: float | timedelta | None,
-        share_store: Callable[[tuple[str, int] | None], tuple[str, int]],
+        share_store: ShareStore,
     ) -> None:
         with self._lock:
             self.enter_generation()
             self._starting = True
             try:
+                self._has_device = device_type != "cpu"
                 _initialise(device_type)
                 self._start(backend or _BACKENDS.get(device_type, "gloo"), timeout, share_store)
             finally:
                 self._starting = False
 
     def _start(
-        self,
-        backend: str,
-        timeout: float | timedelta | None,
-        share_store: Callable[[tuple[str, int] | None], tuple[str, int]],
+        self, backend: str, timeout: float | timedelta | None, share_store: ShareStore
     ) -> None:
         me = self._position()
         with collector_paused():  # Every rank waits for a joiner's import.
             import torch.distributed as dist
 
+        device_meshes.watch_for_the_first()
         self.stop()
         if dist.is_initialized():
             raise ConfigError(
@@ -94,14 +117,16 @@ class ProcessGroup:
             timeout = timedelta(seconds=timeout)
         store_timeout = timeout or dist.default_pg_timeout
         store = open_store(self._address, store_timeout) if me.rank == 0 else None
-        address, port = share_store(store and (self._address, store.port))
+        patience = max(store_timeout.total_seconds(), _SHORTEST_MEETING)
+        address, port = share_store(store and (self._address, store.port), patience)
         # Left alone, Gloo binds whatever the host name resolves to.
         if interface := interface_of(self._address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        values = map(str, (me.rank, me.size, me.local_rank))
-        os.environ.update(zip(_VARIABLES, values, strict=True))
-        self._exported = True
+        place = {"RANK": me.rank, "WORLD_SIZE": me.size, "LOCAL_RANK": me.local_rank}
+        for name, value in (place | watchdog_settings(backend, self._log)).items():
+            os.environ[name] = str(value)
+            self._exported.add(name)
         # A failed start leaves torch's count raised, and the next group's keys would then differ
         # from a newcomer's.
         dist.distributed_c10d._world.group_count = 0
@@ -111,17 +136,41 @@ class ProcessGroup:
             rank=me.rank,
             world_size=me.size,
             timeout=timeout,
+            # NCCL connects at once with this. It would refuse ranks that share a GPU, and tensors
+            # on a member's other GPUs.
+            device_id=own_device("cuda") if "nccl" in backend and self._has_one_gpu else None,
         )
-        self._active = True
+        with self._watch_lock:
+            self._active = True
+            if self._has_device or has_nccl_group():
+                self._watch = NcclWatch(self._note_abort, self._log)
 
-    def stop(self, *, after_failure: bool = False) -> None:
+    def free_kernels(self, *, at_once: bool = False) -> None:
+        """After a failure, abort NCCL beside the call that it blocks, unless `stop` comes first."""
+        with self._watch_lock:
+            if self._active and has_nccl_group():
+                self._watch = self._watch or NcclWatch(self._note_abort, self._log)
+                self._watch.abort_within(0 if at_once else _PATIENCE_AFTER_FAILURE)
+
+    def stop(self, *, after_failure: bool = False, in_run: bool = False) -> None:
         """Close the group's sockets, which frees the ranks that still wait on this one."""
         with self._lock:
             if not self._active:
                 return
             import torch.distributed as dist
 
-            self._active, unfinished = False, None
+            with self._watch_lock:
+                self._active = False
+                watch = self._watch
+                self._watch = None
+            if watch is not None:
+                watch.close()
+            groups = torch_state.current_groups()
+            # Gloo takes a tick of 10 ms to close each socket, and first ends its queued work. A run
+            # needn't wait for that, since it builds its tensors anew.
+            is_hurried = after_failure and in_run and not self._has_device
+            backends = torch_state.current_backends() if is_hurried else []
+            unfinished = None
             patience = _PATIENCE_AFTER_FAILURE if after_failure else _PATIENCE
             with contextlib.suppress(RuntimeError):  # Its peers may be dead.
                 if has_nccl_group():
@@ -131,7 +180,13 @@ class ProcessGroup:
                 elif dist.is_initialized():
                     dist.destroy_process_group()
             torch_state.forget_groups()
-            gc.collect()  # DDP holds the group in reference cycles.
+            # A group's sockets close only when it is freed, and the old model's memory on a device
+            # must be free before the next is built.
+            if is_hurried and groups and all(group() is None for group in groups):
+                threading.Thread(target=_free, args=[backends], daemon=True).start()
+            else:
+                backends.clear()
+                torch_state.collect_groups()
             if unfinished:
                 problem = (
                     f"when the process group ended, the GPU {unfinished}. Its collectives were "
@@ -140,6 +195,20 @@ class ProcessGroup:
                 if not after_failure:
                     raise TransportError(problem)
                 self._log.warning(problem)
+
+    def _note_abort(self, error: TransportError) -> None:
+        self.aborted_by = error
+        self._before_abort(error)
+
+
+def _free(backends: list[Any]) -> None:
+    """A cycle may hold the old model, or a collective's handle and with it the sockets.
+
+    Collecting stops every thread, so it waits until the run has gone on.
+    """
+    backends.clear()
+    time.sleep(_COLLECT_AFTER)
+    gc.collect()
 
 
 def _initialise(device_type: str) -> None:

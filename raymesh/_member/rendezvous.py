@@ -1,13 +1,15 @@
 """Meetings after which the ranks open sockets of their own, for a library that wants to."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
 from raymesh._client.call import block_on, interruptible
 from raymesh._client.client import Client
-from raymesh._future import Future
+from raymesh._future import Future, fail
 from raymesh._group.meeting import Meeting
 from raymesh._group.membership import Scope
+from raymesh._member.group_errors import time_out_error
 from raymesh._messages import EnteredRendezvous, FindPorts
 
 HostPort = tuple[str, int]
@@ -55,8 +57,16 @@ def find_ports(client: Client, scope: Scope | None) -> Future[list[HostPort]]:
     return interruptible(True, begin)
 
 
-def share_store(client: Client, scope: Scope | None, store: HostPort | None) -> Any:
+def share_store(client: Client, scope: Scope | None, store: HostPort | None, seconds: float) -> Any:
     """Blocks, and gives every rank the address of the store that rank 0 has opened."""
     client.link.tell(EnteredRendezvous())
     what = "init_process_group()"
-    return block_on(interruptible(True, client.membership.exchange, scope, what, what, store))[0]
+    stores = interruptible(True, client.membership.exchange, scope, what, what, store)
+    error = time_out_error(f"not every rank has called {what} within {seconds:g} s")
+    timer = threading.Timer(min(seconds, threading.TIMEOUT_MAX), fail, [stores, error])
+    timer.daemon = True
+    timer.start()
+    try:
+        return block_on(stores)[0]
+    finally:
+        timer.cancel()

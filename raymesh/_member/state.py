@@ -1,5 +1,7 @@
 """What a member's actor and its `Context` share."""
 
+from collections.abc import Callable
+
 from raymesh._client.call import current_scope
 from raymesh._client.client import Client
 from raymesh._group.membership import Scope
@@ -7,11 +9,19 @@ from raymesh._group.roster import Roster
 from raymesh._member.attempt import Attempt
 from raymesh._member.process_group import ProcessGroup
 from raymesh._messages import MemberFacts
-from raymesh.errors import ConfigError
+from raymesh.errors import ConfigError, TransportError
 
 
 class MemberState:
-    def __init__(self, facts: MemberFacts, client: Client, roster: Roster) -> None:
+    def __init__(
+        self,
+        facts: MemberFacts,
+        client: Client,
+        roster: Roster,
+        before_abort: Callable[[TransportError], None],
+        *,
+        has_one_gpu: bool,
+    ) -> None:
         self.facts = facts
         self.client = client
         self.attempt: Attempt | None = None
@@ -19,7 +29,9 @@ class MemberState:
         self._is_joining = roster.generation > 0
         client.enter_generation(roster)
         position = lambda: client.membership.position  # noqa: E731
-        self.process_group = ProcessGroup(facts.address.host, position, client.log)
+        self.process_group = ProcessGroup(
+            facts.address.host, position, client.log, before_abort, has_one_gpu=has_one_gpu
+        )
 
     def enter_generation(self, roster: Roster) -> None:
         self.client.enter_generation(roster)

@@ -5,7 +5,7 @@ from typing import Any
 
 from raymesh._memory.addresses import Regions, start_of_leaf
 from raymesh._memory.buffers import Pool, gather, scatter
-from raymesh._memory.devices import copying, empty_bytes, own_device, synchronize
+from raymesh._memory.devices import copying, own_device, registrable_bytes, synchronize
 
 SLOT = 2 * 1024 * 1024
 SLOTS = 8
@@ -19,7 +19,7 @@ class Arena:
             memory = Pool().take(SLOT * SLOTS)
             self._flat = memory.data
         else:
-            memory, events = empty_bytes(SLOT * SLOTS, own_device(device))
+            memory, events = registrable_bytes(SLOT * SLOTS, own_device(device))
             synchronize(events)
             self._flat = memory
             self.device_index = memory.device.index

@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import functools
+import re
 import sys
+import threading
 import time
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -12,6 +14,11 @@ from raymesh.errors import ConfigError
 
 _SPIN_SECONDS = 0.001
 _HIGH_PRIORITY = -1
+_EXPANDABLE = re.compile(r"expandable_segments\s*:\s*True")
+
+_settings_lock = threading.Lock()
+_pools: list[Any] = []
+"""A pool must outlive its memory, and a library keeps that registered for good."""
 
 _own_index = 0
 """A member sees only its own devices. A guest may see all of its host's."""
@@ -154,3 +161,27 @@ def empty_bytes(size: int, device: Any) -> tuple[Any, list[Any]]:
         return torch.empty(size, dtype=torch.uint8, device=device, pin_memory=True), []
     with _side_streams([device]):
         return torch.empty(size, dtype=torch.uint8, device=device), fence([device])
+
+
+def registrable_bytes(size: int, device: Any) -> tuple[Any, list[Any]]:
+    """The same, outside torch's expandable segments, which NIXL fails to register or reads slowly.
+
+    Only a setting of the whole process turns those off. A pool of its own keeps the allocation from
+    reusing a free part of one.
+    """
+    import torch
+
+    configure = torch._C._accelerator_setAllocatorSettings  # noqa: SLF001
+    with _settings_lock:
+        settings = torch._C._accelerator_getAllocatorSettings()  # noqa: SLF001
+        if not _EXPANDABLE.search(settings):
+            return empty_bytes(size, device)
+        runtime = torch.get_device_module(device)
+        _pools.append(runtime.MemPool())
+        # torch resets some options that a new setting doesn't name.
+        configure(_EXPANDABLE.sub("expandable_segments:False", settings))
+        try:
+            with runtime.use_mem_pool(_pools[-1], device):
+                return empty_bytes(size, device)
+        finally:
+            configure(settings)

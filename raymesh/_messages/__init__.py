@@ -93,6 +93,8 @@ class Renewal:
     """For each lease, how many chances to resize its group has had."""
     commits: dict[str, tuple[int, float]] = field(default_factory=dict)
     """For the lease of a run, its last safe commit's number and age."""
+    metrics: dict[str, dict[str, float | str]] = field(default_factory=dict)
+    """For the lease of a run, that commit's metrics."""
 
 
 @dataclass(frozen=True)
@@ -233,6 +235,29 @@ class Negotiate(Question[Route]):
 class Traffic:
     routes: dict[str, RouteStatus]
     """By the sender's id."""
+
+
+@dataclass(frozen=True)
+class WaitedFor:
+    """From rank 0: the rank that has lately held its group's meetings up for longest, if any."""
+
+    generation: int
+    rank: int | None
+    milliseconds: int
+
+
+# From the coordinator to a command
+
+
+class ListedMember(NamedTuple):
+    lease: str
+    group: str
+    rank: int | None
+    """`None` while it is joining."""
+    host: str
+    pid: int
+    actor: bytes
+    """Its pickled handle."""
 
 
 # Between the coordinator and an agent

@@ -1,10 +1,13 @@
 """`raymesh status`, and `raymesh doctor` on a cluster that falls short."""
 
+import asyncio
+import ctypes
 import json
 import signal
 import socket
 import subprocess
 import sys
+import time
 from functools import partial
 from pathlib import Path
 
@@ -13,9 +16,11 @@ import pytest
 import ray
 from click.testing import CliRunner
 from samples import assert_has_the_fields_of
+from waiting import WAIT, until
 
 import raymesh
 from raymesh._cli.doctor import doctor
+from raymesh._cli.stacks import stacks
 from raymesh._cli.status import status
 
 COMMAND = Path(sys.executable).with_name("raymesh")
@@ -25,7 +30,7 @@ def invoke(command, *arguments):
     return CliRunner().invoke(command, arguments, catch_exceptions=False)
 
 
-@pytest.mark.parametrize("command", [status, doctor])
+@pytest.mark.parametrize("command", [status, stacks, doctor])
 def test_an_address_without_a_cluster_is_refused_at_once(command):
     with socket.socket() as deaf:
         deaf.bind(("127.0.0.1", 0))
@@ -97,6 +102,54 @@ class TestOnACluster:
         assert [member["rank"] for member in shown["groups"][0]["members"]] == [0, 1]
         assert max(route["bytes_moved"] for route in shown["routes"]) >= 1 << 20
         assert shown["decisions"][0]["reason"]
+
+    def test_stacks_groups_ranks_and_names_the_one_that_cannot_answer(self, mesh):
+        def doze(_):
+            if raymesh.context().rank == 1:
+                ctypes.PyDLL(None).sleep(3600)
+            time.sleep(3600)
+
+        async def dream(_):
+            await asyncio.sleep(3600)
+
+        def shown():
+            text = invoke(stacks, "--name", mesh.name).stdout
+            return text if all(each in text for each in ("ranks 0, 2:", "GIL", "dream")) else ""
+
+        scale = raymesh.Scale(3, cpus=0)
+        with mesh.spawn(object, scale=scale, name="\x1b[2J").result(WAIT) as group:
+            calls = [group.call(doze), group[0].call(dream), group[2].call(dream)]
+            text = until(shown)
+            for call in calls:
+                call.cancel()
+            silent = f"Group \\x1b[2J, rank 1 (pid {group[1].pid} on 127.0.0.1): doesn't answer"
+        assert silent in text and text.replace("\n", "").isprintable()
+        assert text.count("in doze\n      time.sleep(3600)") == 1
+        assert "Group [b]talkers, ranks 0-1: runs none of your code" in text
+        assert "[red]lab" in invoke(stacks, "--name", "lab").stderr
+
+    def test_status_shows_a_runs_metrics_and_the_rank_that_is_waited_for(self, mesh):
+        def train():
+            me = raymesh.context()
+            me.commit(0)
+            time.sleep(3600 * me.rank)
+            me.commit(1)
+
+        def shown():
+            (listed,) = json.loads(invoke(status, "--json").stdout)["meshes"]
+            runs = [group for group in listed["groups"] if group["metrics"] and group["commit"]]
+            return [run for run in runs if (run["waited_for"] or {}).get("rank") == 1]
+
+        running = mesh.run(train, scale=raymesh.Scale(2, cpus=0), name="run")
+        try:
+            holders = mesh._session.lease_holders
+            (held,) = until(lambda: [each.held for each in list(holders.values()) if each.held])
+            until(held.status)
+            held.metrics = {"loss": float("nan"), "step": 3.0}
+            (run,) = until(shown)
+        finally:
+            running.cancel()
+        assert run["metrics"] == {"loss": "nan", "step": 3} and run["waited_for"]["seconds"] > 0
 
     def test_doctor_fails_a_wrong_binding_and_skips_what_is_missing(self, mesh):
         result = invoke(doctor)

@@ -1,25 +1,43 @@
 """The default group of a member that holds a GPU. Gloo stands in for NCCL, and needs no Ray."""
 
+import gc
+import inspect
 import os
+import pickle
 import threading
 import types
+import weakref
+from datetime import timedelta
 
 import pytest
 import torch
 import torch.distributed as dist
-from waiting import WAIT
+from waiting import WAIT, until
 
 from raymesh import TransportError
 from raymesh._group.roster import Position
 from raymesh._log import Log
-from raymesh._member import process_group
+from raymesh._member import device_meshes, process_group, torch_state
+from raymesh._member.group_errors import group_error_of, is_time_out
+from raymesh.transport._backends import torch_groups
+
+
+def alone(store, _seconds):
+    return store
 
 
 @pytest.fixture
-def group(monkeypatch):
+def failed_calls():
+    return []
+
+
+@pytest.fixture
+def group(monkeypatch, failed_calls):
     monkeypatch.setattr(os, "environ", dict(os.environ, GLOO_SOCKET_IFNAME="lo"))
     me = Position(generation=0, rank=0, size=1, local_rank=3, local_size=4)
-    group = process_group.ProcessGroup("127.0.0.1", lambda: me, Log())
+    group = process_group.ProcessGroup(
+        "127.0.0.1", lambda: me, Log(), failed_calls.append, has_one_gpu=True
+    )
     yield group
     group.stop()
 
@@ -35,7 +53,7 @@ def kernel(group, monkeypatch):
         kernel.ended.set()
         abort()
 
-    group.start("cpu", None, None, lambda value: value)
+    group.start("cpu", None, None, alone)
     monkeypatch.setitem(
         dist.distributed_c10d._world.pg_backend_config, dist.group.WORLD, "cuda:nccl"
     )
@@ -51,7 +69,7 @@ def test_cuda_is_initialised_so_that_a_device_mesh_ignores_local_rank(group, mon
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "init", lambda: started.append(True))
     monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: None)
-    group.start("cuda", None, None, lambda value: value)
+    group.start("cuda", None, None, alone)
     assert started and os.environ["LOCAL_RANK"] == "3"
 
 
@@ -83,11 +101,107 @@ def test_an_error_on_the_device_is_named(group, kernel, monkeypatch):
         group.stop()
 
 
+def test_after_a_failure_calls_fail_and_then_their_kernel_is_aborted(group, kernel, failed_calls):
+    group._before_abort = lambda error: failed_calls.append((type(error), kernel.aborted))
+    group.free_kernels(at_once=True)
+    assert kernel.ended.wait(WAIT) and kernel.aborted
+    assert failed_calls == [(TransportError, False)]
+    assert "aborted after a failure" in str(group.aborted_by)
+
+
+@pytest.mark.parametrize(
+    ("backend", "has_one_gpu", "bound"),
+    [(None, True, torch.device("cuda:0")), (None, False, None), ("gloo", True, None)],
+)
+def test_nccl_is_bound_to_a_members_only_gpu(group, monkeypatch, backend, has_one_gpu, bound):
+    given = {}
+    monkeypatch.setattr(dist, "init_process_group", lambda _, **options: given.update(options))
+    group._has_one_gpu = has_one_gpu
+    group.start("cuda", backend, None, alone)
+    assert given["device_id"] == bound
+
+
+def test_the_watchdog_only_records_for_as_long_as_the_generation_lasts(group):
+    group.start("cpu", None, None, alone)
+    assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "0"
+    assert os.environ["TORCH_NCCL_DUMP_ON_TIMEOUT"] == "0"
+    group._generation = -1
+    group.enter_generation()
+    assert not [name for name in os.environ if name.startswith("TORCH_NCCL")]
+
+
+def test_the_users_own_mode_stays_with_a_warning(group, monkeypatch, caplog):
+    monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: None)
+    os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "1"
+    group.start("cuda", None, None, alone)
+    assert os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] == "1" and "Unset it" in caplog.text
+
+
+def test_a_group_is_freed_without_a_search_although_torch_took_it_as_a_default(group, monkeypatch):
+    from torch.distributed.nn import functional
+
+    group.start("cpu", None, None, alone)
+    function = inspect.unwrap(functional.all_gather)
+    function.__defaults__ = (dist.group.WORLD,)  # As its import would do now.
+    world = weakref.ref(dist.group.WORLD)
+    monkeypatch.setattr(torch_state, "collect_groups", lambda: pytest.fail("that is slow"))
+    group.stop(after_failure=True, in_run=True)
+    assert world() is None and function.__defaults__ == (None,)
+
+
+@pytest.mark.parametrize("held", ["the group", "a collective's handle"])
+def test_what_a_cycle_holds_is_freed_after_a_failure(group, monkeypatch, held):
+    monkeypatch.setattr(process_group, "_COLLECT_AFTER", 0)
+    group.start("cpu", None, None, alone)
+    gc.disable()
+    try:
+        cycle = [dist.group.WORLD if held == "the group" else dist.barrier(async_op=True)]
+        cycle.append(cycle)
+        holder = weakref.ref(cycle[0])
+        del cycle
+        group.stop(after_failure=True, in_run=True)
+        until(lambda: holder() is None)
+    finally:
+        gc.enable()
+
+
+@pytest.mark.parametrize("is_unpickled", [False, True])
+def test_the_heap_is_searched_for_device_meshes_only_once_there_is_one(
+    group, monkeypatch, is_unpickled
+):
+    from torch.distributed.tensor import DeviceMesh
+
+    group.start("cpu", None, None, alone)
+    pickled = pickle.dumps(DeviceMesh("cpu", [0]))
+    methods = dict(vars(DeviceMesh))
+    monkeypatch.setattr(device_meshes, "_was_watched", False)
+    with monkeypatch.context() as patch:
+        patch.setattr(gc, "get_referrers", lambda _: [])  # Other tests leave meshes behind.
+        device_meshes.watch_for_the_first()
+        patch.setattr(gc, "get_referrers", lambda _: pytest.fail("that is slow"))
+        assert device_meshes.device_meshes() == []
+    mesh = pickle.loads(pickled) if is_unpickled else DeviceMesh("cpu", [0])
+    assert any(each is mesh for each in device_meshes.device_meshes())
+    assert dict(vars(DeviceMesh)) == methods
+
+
+def test_a_wait_for_a_rank_that_never_joins_counts_as_a_time_out():
+    store = torch_groups.open_store("127.0.0.1", timedelta(seconds=WAIT))
+    store.set_timeout(moment := timedelta(seconds=0.05))
+    options = dist.ProcessGroupGloo._Options()
+    options._timeout = moment
+    options._devices = [dist.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
+    with pytest.raises(RuntimeError) as caught:
+        dist.ProcessGroupGloo(store, 0, 2, options)
+    assert is_time_out(group_error_of(caught.value))
+    assert group_error_of(RuntimeError("the data loader timed out")) is None
+
+
 @pytest.mark.cuda
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
 def test_a_real_nccl_group_starts_and_ends_twice_on_the_members_own_gpu(group):
     for _ in range(2):
-        group.start("cuda", None, None, lambda value: value)
+        group.start("cuda", None, None, alone)
         mesh = dist.device_mesh.init_device_mesh("cuda", (1,))
         dist.all_reduce(ones := torch.ones(4, device="cuda"), group=mesh.get_group())
         group.stop()

@@ -5,7 +5,7 @@ from typing import Any
 from raymesh import _messages as messages
 from raymesh._control.core import guests, leases, members, ports
 from raymesh._control.core.events import Received
-from raymesh._control.core.instructions import CloseLink, Respond
+from raymesh._control.core.instructions import CheckPort, CloseLink, Respond
 from raymesh._control.core.state import CoordinatorState, DriverRecord, GuestRecord, MemberRecord
 from raymesh._messages.guests import GuestArrival, GuestLeft, Invite, StillHere
 from raymesh._publishing import requests
@@ -36,10 +36,12 @@ def on_received(state: CoordinatorState, event: Received) -> None:
 
 
 def on_link_broken(state: CoordinatorState, sender: str, reason: str) -> None:
-    """Ray tells of a member's or a driver's death, and gives a better reason."""
+    """Ray tells of a death with a better reason, but slowly if the whole node has died."""
     if guest := state.guests.get(sender):
         guests.lose(state, guest, reason)
-    elif sender not in state.members and sender not in state.drivers:
+    elif member := state.members.get(sender):
+        state.emit(CheckPort(member.address, member.node.facts.id))
+    elif sender not in state.drivers:
         state.emit(CloseLink(sender, reason))
 
 
@@ -168,6 +170,8 @@ def _from_client(
         return negotiate(message.case)
     elif isinstance(message, messages.Traffic):
         client.routes = message.routes
+    elif isinstance(message, messages.WaitedFor):
+        client.waited_for = message
     else:
         raise TypeError(f"{client.address} has sent {type(message).__name__}")
     return None

@@ -92,6 +92,7 @@ def renew(state: CoordinatorState, driver: DriverRecord, renewal: messages.Renew
             continue
         commit = renewal.commits.get(lease.id)
         lease.commit = commit and (commit[0], state.now - commit[1])
+        lease.metrics = renewal.metrics.get(lease.id)
         if lease.expired or (lease.declined and safe_points > lease.safe_points):
             lease.expired = lease.declined = False
             lease.progress_at = state.now

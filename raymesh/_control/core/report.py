@@ -12,6 +12,7 @@ from raymesh._control.core.state import (
     MemberRecord,
     NodeRecord,
 )
+from raymesh._messages import ListedMember
 from raymesh._scaling.scale import bundle_of, max_size
 from raymesh._status import (
     CommitStatus,
@@ -23,6 +24,7 @@ from raymesh._status import (
     NodeStatus,
     QueueStatus,
     Status,
+    WaitStatus,
 )
 
 _Clients = dict[str, MemberRecord | GuestRecord]
@@ -53,6 +55,20 @@ def status_of(
     )
 
 
+def members_of(state: CoordinatorState) -> list[ListedMember]:
+    return [
+        ListedMember(
+            lease=member.arrival.lease,
+            group=member.address.group,
+            rank=member.address.rank if member.admitted else None,
+            host=member.address.host,
+            pid=member.arrival.facts.pid,
+            actor=member.arrival.actor,
+        )
+        for member in state.members.values()
+    ]
+
+
 def _node(node: NodeRecord) -> NodeStatus:
     facts = node.facts
     condition = "draining" if node.draining and node.health != "lost" else node.health
@@ -80,7 +96,25 @@ def _group(lease: Lease, now: float) -> GroupStatus:
     members = [*lease.members.values(), *lease.lost_members]
     members.sort(key=lambda each: (not each.admitted, each.address.rank))
     commit = lease.commit and CommitStatus(lease.commit[0], now - lease.commit[1])
-    return GroupStatus(lease.group, lease.generation or 0, tuple(map(_member, members)), commit)
+    generation = lease.generation or 0
+    return GroupStatus(
+        lease.group,
+        generation,
+        tuple(map(_member, members)),
+        commit,
+        metrics=lease.metrics or None,
+        waited_for=_waited_for(members, generation),
+    )
+
+
+def _waited_for(
+    clients: Sequence[MemberRecord | GuestRecord], generation: int
+) -> WaitStatus | None:
+    """The first client is rank 0."""
+    news = clients[0].waited_for if clients else None
+    if news is None or news.generation != generation or news.rank is None:
+        return None
+    return WaitStatus(news.rank, news.milliseconds / 1000)
 
 
 def _member(member: MemberRecord) -> MemberStatus:
@@ -94,7 +128,13 @@ def _guest_group(invitation: Invitation) -> GroupStatus:
     guests = [each for each in invitation.ranks if not each.has_left]
     guests += [guest for _, guest in sorted(invitation.waiting.items())]
     generation = max(invitation.generation, 0)
-    return GroupStatus(invitation.terms.group, generation, tuple(map(_guest, guests)), guests=True)
+    return GroupStatus(
+        invitation.terms.group,
+        generation,
+        tuple(map(_guest, guests)),
+        guests=True,
+        waited_for=_waited_for(guests, generation),
+    )
 
 
 def _guest(guest: GuestRecord) -> MemberStatus:

@@ -108,6 +108,7 @@ class Lease(Timed):
     safe_points: int = 0
     commit: tuple[int, float] | None = None
     """The number and the time of its run's last safe commit."""
+    metrics: dict[str, float | str] | None = None
 
     # Each block is pending, fresh or kept.
     pending: dict[PlacementRequest, dict[Block, None]] = field(default_factory=dict)
@@ -172,6 +173,7 @@ class MemberRecord:
     lost: str | None = None
     had_rendezvous: bool = False
     routes: dict[str, RouteStatus] = field(default_factory=dict)
+    waited_for: messages.WaitedFor | None = None
 
     @property
     def label(self) -> str:
@@ -216,6 +218,7 @@ class GuestRecord(Timed):
     lost: str | None = None
     has_left: bool = False
     routes: dict[str, RouteStatus] = field(default_factory=dict)
+    waited_for: messages.WaitedFor | None = None
 
     @property
     def label(self) -> str:

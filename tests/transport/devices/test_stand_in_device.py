@@ -25,6 +25,7 @@ from waiting import WAIT, until
 
 from raymesh import ConfigError, Future, Slice, TransportError
 from raymesh._memory import devices
+from raymesh._memory.arena import Arena
 from raymesh._values import staging
 from raymesh._values.serialize import deserialize, serialize
 from raymesh.transport import _registry
@@ -471,3 +472,15 @@ def test_a_channels_view_keeps_its_address_if_the_storage_is_given_other_memory(
     start = tensor.data_ptr() + 12
     tensor.untyped_storage()._swap_data_ptr_(late(2, 8).untyped_storage())  # As `resize_` does.
     assert (flat.data_ptr(), len(flat)) == (start, 8) and tensor.data_ptr() + 12 != start
+
+
+@on_the_device
+def test_an_arena_stays_out_of_expandable_segments(bench):
+    settings = "max_split_size_mb:100,expandable_segments:True"
+    bench.stack.callback(device.expandable.clear)
+    bench.stack.callback(torch._C._accelerator_setAllocatorSettings, "expandable_segments:False")
+    torch._C._accelerator_setAllocatorSettings(settings)
+    assert torch.empty(8, device=NAME).data_ptr() in device.expandable
+    ((start, _),) = Arena(NAME).whole.spans
+    assert start not in device.expandable
+    assert torch._C._accelerator_getAllocatorSettings() == settings
