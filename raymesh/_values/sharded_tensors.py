@@ -1,4 +1,4 @@
-"""torch's `ShardedTensor`, which FSDP1 and TorchRec use. It travels as the `Slices` that it holds."""
+"""torch's `ShardedTensor`, of FSDP1 and TorchRec. It travels as the `Slices` that it holds."""
 
 import sys
 from typing import Any
