@@ -10,7 +10,6 @@ import argparse
 
 import torch
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import init_device_mesh
 
@@ -51,23 +50,13 @@ def train(steps):
     me.init_process_group()
     model = fully_shard(new_model(), mesh=init_device_mesh(me.device.type, (me.size,)))
     optimizer, scheduler = new_optimizer(model)
-
-    def current(step):  # Anew each time: the learning rates in it are copies.
-        weights, moments = get_state_dict(model, optimizer)
-        schedule = scheduler.state_dict()
-        return {"model": weights, "optimizer": moments, "scheduler": schedule, "step": step}
-
-    if state := me.restore(into=current(0)):
-        set_state_dict(
-            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-        )
-        scheduler.load_state_dict(state["scheduler"])
-    else:
-        optimizer.state.clear()  # get_state_dict has made it by a step, which Adam would count.
-    for step in range(state["step"] if state else 0, steps):
-        loss = take_step(model, optimizer, scheduler, step, me.rank, me.size, me.device)
-        if (step + 1) % COMMIT_EVERY == 0 or me.resize_pending():
-            me.commit(current(step + 1), (step + 1, me.size, loss), wait=False)
+    state = raymesh.State(model=model, optimizer=optimizer, scheduler=scheduler, step=0)
+    me.restore(into=state)
+    while state.step < steps:
+        loss = take_step(model, optimizer, scheduler, state.step, me.rank, me.size, me.device)
+        state.step += 1
+        if state.step % COMMIT_EVERY == 0 or me.resize_pending():
+            me.commit(state, (state.step, me.size, loss), wait=False)
     return {name: weight.full_tensor().cpu() for name, weight in model.state_dict().items()}
 
 

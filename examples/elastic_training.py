@@ -22,9 +22,9 @@ def dataset():
     return features, features[:, :1].sin() + features[:, 1:2] * features[:, 2:3]
 
 
-def batch_at(position):
-    """The rows of a global batch. They depend on the position alone, never on the group's size."""
-    epoch, offset = divmod(position, ROWS)
+def batch_at(step):
+    """The rows of a global batch. They depend on the step alone, never on the group's size."""
+    epoch, offset = divmod(step * GLOBAL_BATCH, ROWS)
     order = torch.randperm(ROWS, generator=torch.Generator().manual_seed(epoch))
     return order[offset : offset + GLOBAL_BATCH]
 
@@ -36,30 +36,19 @@ def train(pause_by_size):
     features, targets = dataset()
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(8, 32), nn.Tanh(), nn.Linear(32, 1)).double()
-    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
-    position = 0
-    if state := me.restore():
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        position = state["position"]
-
     parallel = DistributedDataParallel(model)
-    while position < STEPS * GLOBAL_BATCH:
-        rows = batch_at(position)[me.rank :: me.size]
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    state = raymesh.State(model=parallel, optimizer=optimizer, step=0)
+    me.restore(into=state)
+    while state.step < STEPS:
+        rows = batch_at(state.step)[me.rank :: me.size]
         squares = (parallel(features[rows]) - targets[rows]).square().sum()
         optimizer.zero_grad()
         # DDP averages over the ranks. This makes that the mean over the batch, however it splits.
         (squares * me.size / GLOBAL_BATCH).backward()
         optimizer.step()
-        position += GLOBAL_BATCH
-        me.commit(
-            {
-                "model": model.state_dict(),
-                "optimizer": optimizer.state_dict(),
-                "position": position,
-            },
-            metrics={"step": position // GLOBAL_BATCH, "size": me.size},
-        )
+        state.step += 1
+        me.commit(state, metrics={"step": state.step, "size": me.size})
         time.sleep(pause_by_size.get(me.size, 0))
     with torch.no_grad():
         return model.state_dict(), (model(features) - targets).square().mean().item()

@@ -51,6 +51,12 @@ def is_idle(pid):
     return psutil.Process(pid).cpu_percent(0.5) < 10
 
 
+def is_being_written(directory):
+    parts = directory.glob("commit-*.ckpt/__0_0.distcp")
+    newest = max(parts, default=None)
+    return newest is not None and not (newest.parent / "index").exists()
+
+
 def undisturbed(steps):
     example = runpy.run_path(str(EXAMPLE))
     model = example["new_model"]()
@@ -100,10 +106,10 @@ def test_it_ends_with_the_weights_of_an_undisturbed_run(tmp_path):
                     victim = ranks()[1].pid
                     while True:
                         os.kill(victim, signal.SIGSTOP)
-                        if list(tmp_path.glob("saved/writing-*/*/__0_0.distcp")):
+                        if is_being_written(tmp_path / "saved"):
                             break
                         os.kill(victim, signal.SIGCONT)
-                        until(lambda: list(tmp_path.glob("saved/writing-*/*/__0_0.distcp")))
+                        until(lambda: is_being_written(tmp_path / "saved"))
                     os.kill(victim, signal.SIGKILL)
                     until(lambda: driver.log.read_text().count("restarting from the last") == 3)
                     driver.until_commits_on(2)
@@ -121,5 +127,5 @@ def test_it_ends_with_the_weights_of_an_undisturbed_run(tmp_path):
             driver.process.kill()
     expected, on_disk = undisturbed(last), {"model": undisturbed(0), "step": 0}
     torch.testing.assert_close(torch.load(tmp_path / "out"), expected, rtol=0, atol=1e-9)
-    dcp.load(on_disk, checkpoint_id=max(tmp_path.glob("saved/commit-*")))
+    dcp.load(on_disk, checkpoint_id=max(tmp_path.glob("saved/commit-*.ckpt")))
     torch.testing.assert_close(on_disk, {"model": expected, "step": last}, rtol=0, atol=1e-9)
