@@ -21,7 +21,7 @@ MODULES = [raymesh, errors, raymesh.lightgbm, raymesh.testing, raymesh.transport
 MODULES += [raymesh.vllm]
 # The others are only ever made by raymesh.
 CONSTRUCTED = {"Scale", "TpuSlice", "Cluster", "Ability", "Transport", "Host", *errors.__all__}
-CONSTRUCTED |= {"Classifier", "Regressor", "Ranker"}
+CONSTRUCTED |= {"State", "PerRank", "Classifier", "Regressor", "Ranker"}
 PROTOCOLS = {
     *("__enter__", "__exit__", "__aenter__", "__aexit__", "__await__", "__aiter__", "__iter__"),
     *("__len__", "__getitem__", "__contains__", "__call__", "_repr_html_"),

@@ -65,6 +65,7 @@ class Checkpoints:
         """The highest number from earlier runs. A damaged checkpoint of theirs is left alone."""
         self._scores: dict[int, float | None] = {}
         """Has an entry for each intact checkpoint. It is replaced whole, for `best_score`."""
+        self._with_nans: set[int] = set()
         self._damaged: set[Folder] = set()
         self._begun: dict[Folder, int] = {}
         self._abandoned: set[int] = set()
@@ -165,12 +166,15 @@ class Checkpoints:
             if problem := wrong_file(contents.files, sizes):
                 raise OSError(f"{folder} can't be completed: {problem}")
             scores = self._scores | {number: score}
-            surplus = retention.surplus(scores, self._keep)
+            if contents.has_nans:
+                self._note_nans(number)
+            surplus = retention.surplus(scores, self._keep, self._with_nans)
             write_index(folder, number, contents, score, sorted(self._surplus | surplus))
             folder.sync()
             inventory.directory.sync()
             del self._begun[folder]
             self._scores = {each: scores[each] for each in scores.keys() - surplus}
+            self._with_nans -= surplus
             self._surplus |= surplus
             self._sweep(inventory)
 
@@ -212,8 +216,13 @@ class Checkpoints:
         inventory = Inventory(directory, directory.names())
         self._highest = inventory.highest
         self._inherited = inventory.highest
-        intact = inventory.read(self._note_damage, skim=True)
+        intact = list(inventory.read(self._note_damage, skim=True))
         self._scores = {checkpoint.number: checkpoint.score for checkpoint in intact}
+        self._with_nans = {
+            each.number
+            for each in intact
+            if isinstance(each.contents, Contents) and each.contents.has_nans
+        }
         numbered = inventory.checkpoints.keys() | inventory.partials.keys()
         self._abandoned = numbered - self._scores.keys() - self._damaged_in(inventory)
         self.marker = Marker.new(directory)
@@ -251,6 +260,16 @@ class Checkpoints:
         except ConfigError as error:
             raise ConfigError(f"resume_from can't be used: {error}") from None
         raise ConfigError(f"resume_from can't be used: {self._resume_from} is damaged")
+
+    def _note_nans(self, number: int) -> None:
+        newest = max(self._scores, default=None)
+        if newest is not None and newest not in self._with_nans:
+            self._log.warning(
+                "the state has NaNs, so the last checkpoint without any is kept too",
+                commit=number,
+                kept=checkpoint_name(newest),
+            )
+        self._with_nans.add(number)
 
     def _note_damage(self, place: Folder, why: str) -> None:
         self._damaged.add(place)

@@ -32,6 +32,7 @@ class PartFile(NamedTuple):
     size: int
     index_offset: int
     index_digest: str
+    has_nans: bool = False
 
 
 class Contents(NamedTuple):
@@ -41,6 +42,10 @@ class Contents(NamedTuple):
     """The digest of the file `METADATA`."""
     about: dict[str, Any]
     """JSON for whoever reads the files."""
+
+    @property
+    def has_nans(self) -> bool:
+        return any(file.has_nans for file in self.files)
 
 
 class Checkpoint(NamedTuple):

@@ -1,6 +1,6 @@
 """Which checkpoints stay."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 
 def best(scores: Mapping[int, float | None]) -> int | None:
@@ -9,6 +9,7 @@ def best(scores: Mapping[int, float | None]) -> int | None:
     return min(ranked)[1] if ranked else None
 
 
-def surplus(scores: Mapping[int, float | None], keep: int) -> set[int]:
-    """The numbers that are neither among the `keep` newest, nor the best."""
-    return set(sorted(scores)[:-keep]) - {best(scores)}
+def surplus(scores: Mapping[int, float | None], keep: int, with_nans: Collection[int]) -> set[int]:
+    """The numbers that aren't among the `keep` newest, the best, or the newest without NaNs."""
+    sound = max(scores.keys() - with_nans, default=None)
+    return set(sorted(scores)[:-keep]) - {best(scores), sound}

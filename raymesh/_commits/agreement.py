@@ -27,7 +27,7 @@ class Contribution(NamedTuple):
     """Whether it has any that no lower rank has."""
 
 
-class Division(NamedTuple):
+class Allotment(NamedTuple):
     contributions: list[Contribution]
     is_sharded: bool
     size_bound: str | None
@@ -159,7 +159,7 @@ class Agreement:
                 self._compared.append(name)
         self._pairs = numpy.array(pairs, numpy.int64).T
 
-    def divide(self, differing: frozenset[str]) -> Division:
+    def divide(self, differing: frozenset[str]) -> Allotment:
         """Raises unless the ranks hold all of every tensor."""
         differing = self._with_tied(differing)
         own: list[dict[int, int]] = [{} for _ in self._parts]
@@ -182,7 +182,7 @@ class Agreement:
         added = sum(each.size for each in contributions[1:] if each.has_tensors)
         is_sharded = added > _MOST_FROM_OTHER_RANKS or _has_other_pieces(self._layouts)
         bound = (name for name in sorted(differing) if not self._may_differ(name))
-        return Division(contributions, is_sharded, next(bound, None))
+        return Allotment(contributions, is_sharded, next(bound, None))
 
     def _with_tied(self, differing: frozenset[str]) -> frozenset[str]:
         """A leaf is its rank's own under all of its names, or under none."""

@@ -29,6 +29,8 @@ from raymesh._values.pieces import Region
 from raymesh._values.tensors import Spec
 from raymesh._values.tiles import Tile, dense_strides
 
+_SAMPLED = 512
+
 
 class DamagedPart(Exception):
     pass
@@ -75,7 +77,8 @@ def write_part(
         contents = skeleton, described.manifest, regions, items.index, part.ranks, dict(part.own)
         index = pickle.dumps(contents, 5)
         file.write(index)
-        written = PartFile(order.name, items.size + len(index), items.size, digest_of(index))
+        size = items.size + len(index)
+        written = PartFile(order.name, size, items.size, digest_of(index), items.has_nans)
         return written, Document.of(entries)
 
     return order.folder.write(order.name, fill)
@@ -158,6 +161,7 @@ class _ItemWriter:
 
         self.index: list[tuple[int, str, Any]] = []
         self.size = 0
+        self.has_nans = False
         self._file = file
         self._digest = xxhash.xxh3_128()
         self._error: OSError | None = None
@@ -172,6 +176,7 @@ class _ItemWriter:
             self.write(item)
         else:
             torch.save(item, self)  # type: ignore[arg-type]
+            self.has_nans = self.has_nans or _has_nans(item)
         if self._error is not None:
             raise self._error
         self.index.append((self.size - offset, self._digest.hexdigest(), place))
@@ -189,6 +194,13 @@ class _ItemWriter:
 
     def flush(self) -> None:
         pass
+
+
+def _has_nans(tensor: Any) -> bool:
+    """By a sample, since NaNs spread. A scalar, such as a best loss, may rightly be one."""
+    if not tensor.dim() or not tensor.is_floating_point() or tensor.itemsize < 2:
+        return False
+    return bool(tensor.view(-1)[:: (tensor.numel() // _SAMPLED) | 1].isnan().any())
 
 
 def _dense(tile: Tile) -> Tile:

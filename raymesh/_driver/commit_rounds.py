@@ -9,7 +9,7 @@ from typing import Any
 import ray
 
 from raymesh._commits import orders
-from raymesh._commits.agreement import Agreement, Division
+from raymesh._commits.agreement import Agreement, Allotment
 from raymesh._commits.parts import SMALL
 from raymesh._driver.generation import Generation
 from raymesh._driver.last_commit import LastCommit
@@ -32,7 +32,7 @@ from raymesh._scaling.scale import max_size
 from raymesh._tasks import TaskOwner, in_thread
 from raymesh.errors import ConfigError, MemberLostError, TransportError
 
-_REMEMBERED_DIVISIONS = 8
+_REMEMBERED_ALLOTMENTS = 8
 
 
 class CommitRounds:
@@ -57,7 +57,7 @@ class CommitRounds:
         self._pending: Future[Any] = FINISHED
         self._agreements: dict[tuple[str, ...], Agreement] = {}
         """That of the latest layouts, by their digests."""
-        self._divisions: dict[frozenset[str], Division] = {}
+        self._allotments: dict[frozenset[str], Allotment] = {}
         """For those layouts, by the tensors that differ."""
 
     async def serve(self, call: Future[Any]) -> bool:
@@ -129,17 +129,17 @@ class CommitRounds:
             agreement = await self._agreement_on(described)
             if agreement.compares_pieces and not all(each.has_sampled_pieces for each in commits):
                 return ["sample"] * len(commits)
-            division = await self._divide(agreement, [each.samples for each in commits])
-            if division.is_sharded:
+            allotment = await self._divide(agreement, [each.samples for each in commits])
+            if allotment.is_sharded:
                 await self._last.prepare_to_write(self._actors)
         except ConfigError as error:
             return [ConfigError(f"can't commit: {error}")] * len(commits)
-        parts = division.parts(described)
-        replicas = Replicas(self._last.begin(), parts, is_sharded=division.is_sharded)
+        parts = allotment.parts(described)
+        replicas = Replicas(self._last.begin(), parts, is_sharded=allotment.is_sharded)
         takers = {}
         for number, part in enumerate(parts):
             snapshot = commits[part.ranks[0]].snapshot
-            if snapshot is None or division.is_sharded:
+            if snapshot is None or allotment.is_sharded:
                 takers[part.ranks[0]] = number
             else:
                 driver = self._last.driver
@@ -167,23 +167,23 @@ class CommitRounds:
         layouts = tuple([part.layout.digest for part in parts])
         if layouts not in self._agreements:
             self._agreements = {layouts: await in_thread(lambda: Agreement(parts))}
-            self._divisions = {}
+            self._allotments = {}
         return self._agreements[layouts]
 
-    async def _divide(self, agreement: Agreement, samples: list[bytes]) -> Division:
+    async def _divide(self, agreement: Agreement, samples: list[bytes]) -> Allotment:
         differing = agreement.differing(samples)
-        if differing not in self._divisions:
-            if len(self._divisions) >= _REMEMBERED_DIVISIONS:
-                self._divisions = {}
-            self._divisions[differing] = await in_thread(lambda: agreement.divide(differing))
-        division, scale = self._divisions[differing], self._supervisor.scale
-        if division.size_bound is not None and scale.min != max_size(scale):
+        if differing not in self._allotments:
+            if len(self._allotments) >= _REMEMBERED_ALLOTMENTS:
+                self._allotments = {}
+            self._allotments[differing] = await in_thread(lambda: agreement.divide(differing))
+        allotment, scale = self._allotments[differing], self._supervisor.scale
+        if allotment.size_bound is not None and scale.min != max_size(scale):
             raise ConfigError(
-                f"{division.size_bound} differs between the ranks, so it couldn't be restored "
+                f"{allotment.size_bound} differs between the ranks, so it couldn't be restored "
                 "after a resize. If it is a shard, give it as a DTensor or a raymesh.Slice. If "
                 "each rank has its own, put it in a raymesh.PerRank"
             )
-        return division
+        return allotment
 
     async def _secure(self, replicas: Replicas, takers: dict[int, int]) -> None:
         """`takers` maps each rank that takes a snapshot to its part."""

@@ -1,10 +1,10 @@
 """Where the user's code is in a process, and how that is shown."""
 
 import asyncio
+import gc
 import linecache
 import os
 import sys
-import sysconfig
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
@@ -21,7 +21,7 @@ _FRAMES_IN_A_LINE = 6
 
 _RAYMESH = Path(__file__).parents[1]
 _OURS = (f"{_RAYMESH}{os.sep}_", f"{_RAYMESH / 'transport'}{os.sep}")
-_STANDARD = (sysconfig.get_path("stdlib") + os.sep, "<frozen ")
+_STANDARD = (f"{Path(threading.__file__).parent}{os.sep}", "<frozen ")
 _RUNTIMES = tuple(f"-packages{os.sep}{name}{os.sep}" for name in ("ray", "anyio", "uvloop"))
 
 
@@ -125,9 +125,12 @@ def _awaited(coroutine: Any) -> Iterator[FrameType]:
     """A task that is running shows in its thread's stack instead."""
     if getattr(coroutine, "cr_running", False):
         return
-    while (frame := getattr(coroutine, "cr_frame", None)) is not None:
-        yield frame
-        coroutine = coroutine.cr_await
+    while coroutine is not None:
+        if (frame := getattr(coroutine, "cr_frame", None)) is not None:  # Cython's have none.
+            yield frame
+        coroutine = getattr(coroutine, "cr_await", None)
+        if type(coroutine).__name__ == "coroutine_wrapper":  # Ray awaits a call through one.
+            (coroutine,) = gc.get_referents(coroutine)
 
 
 def _users_part(frames: Sequence[FrameType], with_source: bool) -> tuple[StackFrame, ...]:

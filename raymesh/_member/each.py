@@ -17,10 +17,10 @@ def each(values: Iterable[Any]) -> Any:
     )
     if yields_other_things or not isinstance(values, Iterable):
         raise ConfigError(f"each takes a list with a value for each rank, not {values!r:.80}")
-    return PerRank(list(itertools.islice(values, _MOST)))  # An iterator may be endless.
+    return Each(list(itertools.islice(values, _MOST)))  # An iterator may be endless.
 
 
-class PerRank:
+class Each:
     def __init__(self, values: list[Any]) -> None:
         self.values = values
 
@@ -33,7 +33,7 @@ class PerRank:
 
 def by_rank(args: tuple[Any, ...], kwargs: dict[str, Any], size: int) -> list[Arguments]:
     """Each rank's arguments, or just one set if all get the same."""
-    varying = [value for value in (*args, *kwargs.values()) if isinstance(value, PerRank)]
+    varying = [value for value in (*args, *kwargs.values()) if isinstance(value, Each)]
     for count in (len(value.values) for value in varying):
         if count != size:
             raise ConfigError(
@@ -42,7 +42,7 @@ def by_rank(args: tuple[Any, ...], kwargs: dict[str, Any], size: int) -> list[Ar
             )
 
     def pick(value: Any, rank: int) -> Any:
-        return value.values[rank] if isinstance(value, PerRank) else value
+        return value.values[rank] if isinstance(value, Each) else value
 
     return [
         (tuple(pick(value, rank) for value in args), {k: pick(v, rank) for k, v in kwargs.items()})

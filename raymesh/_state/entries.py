@@ -26,6 +26,15 @@ def entries_of(named: dict[str, Any]) -> dict[str, Entry]:
     return {name: _entry((name,), value, parameters, False) for name, value in named.items()}
 
 
+def refuse_late_model(name: str, value: Any) -> None:
+    """A new `State` would have `None` under that name, and so nothing to load the value into."""
+    if _is_stateful(value) or module_of(value) is not None:
+        raise ConfigError(
+            f"state.{name} was None, so a {type(value).__name__} there couldn't be restored. Give "
+            "it to State() from the start, or keep a copy of its state_dict() instead"
+        )
+
+
 def refuse_hidden_models(name: str, value: Any, depth: int = 0) -> None:
     """An object without `state_dict` is restored as a copy, which would leave its model behind."""
     if isinstance(value, PerRank):

@@ -9,7 +9,7 @@ from raymesh._state.flat_shards import FlatRun, FlatShard
 from raymesh._state.restoring import Restoring, items_of, mismatch, name_of_dtype, path_of
 from raymesh._state.stored import Keys
 from raymesh._state.values import plan_pieces
-from raymesh._state.wrappers import FLAT_PARAMETER, Unwrapped, loaded
+from raymesh._state.wrappers import FLAT_PARAMETER, Unwrapped, is_lazy
 from raymesh._values.pieces import is_dtensor
 from raymesh._values.sharded_tensors import is_sharded_tensor
 from raymesh._values.tensors import plain_tensor_types
@@ -118,8 +118,7 @@ def _is_free_form(name: str, value: Any) -> bool:
     is_tensor: bool = isinstance(value, plain_tensor_types())
     if name.endswith(_EXTRA_STATE) or not is_tensor or is_sharded_tensor(value):
         return True
-    is_lazy = isinstance(value, loaded("torch.nn.parameter", "UninitializedTensorMixin"))
-    return bool(is_lazy or value.is_quantized or value.is_sparse)
+    return bool(is_lazy(value) or value.is_quantized or value.is_sparse)
 
 
 def _plan_tensor(restoring: Restoring, keys: Keys, tensor: Any, is_parameter: bool) -> None:

@@ -16,7 +16,7 @@ from raymesh._state.restoring import (
 )
 from raymesh._state.stored import Keys, StoredTensor
 from raymesh._state.values import plan_pieces
-from raymesh._state.wrappers import local_optimizer
+from raymesh._state.wrappers import is_lazy, local_optimizer
 from raymesh._values.per_rank import PerRank
 from raymesh._values.pieces import is_dtensor
 from raymesh._values.tensors import plain_tensor_types
@@ -213,6 +213,8 @@ class OptimizersEntry:
         keys = self._state_keys(held.parameter.names[0])
         live = held.optimizer.state_of(held.tensor)
         restoring.whole.append(keys)
+        if is_lazy(held.tensor):  # It has no shape yet, so its state comes whole.
+            return
         for found in restoring.tensors_under(keys):
             stored = restoring.tensors[found]
             is_direct = len(found) == len(keys) + 1

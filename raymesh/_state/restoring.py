@@ -36,7 +36,7 @@ class Restoring:
         self.into: dict[Any, Any] = {}
         self.whole: list[Keys] = []
         self.claimed: set[int] = set()
-        """The addresses of the tensors that will be filled in place."""
+        """The addresses of the tensors and containers that will be filled in place."""
         self._commit = commit
         self._under: dict[Keys, list[Keys]] = {}
         for keys in tensors:

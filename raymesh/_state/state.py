@@ -3,7 +3,7 @@
 from typing import Any
 
 from raymesh._public_names import public
-from raymesh._state.entries import entries_of, refuse_hidden_models
+from raymesh._state.entries import entries_of, refuse_hidden_models, refuse_late_model
 from raymesh._state.restoring import Restoring, mismatch
 from raymesh._state.stored import StoredCommit
 from raymesh._values.per_rank import PerRank
@@ -21,21 +21,21 @@ class State:
 
     def __init__(self, /, **named: Any) -> None:
         self._per_rank: set[str] = set()
-        vars(self).update(dict.fromkeys(named))
         for name, value in named.items():
             refuse_hidden_models(name, value)
-            setattr(self, name, value)
+            _assign(self, name, value)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in vars(self) and name != "_per_rank":
+        if name == "_per_rank":
+            return object.__setattr__(self, name, value)
+        if name not in vars(self):
             raise AttributeError(
                 f"this State has no {name!r}. Give State() every name from the start, such as "
                 f"{name}=None, so that a new State matches the commit"
             )
-        if isinstance(value, PerRank):
-            self._per_rank = self._per_rank | {name}
-            value = value.value
-        object.__setattr__(self, name, value)
+        if vars(self)[name] is None:
+            refuse_late_model(name, value.value if isinstance(value, PerRank) else value)
+        return _assign(self, name, value)
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"this State has no {name!r}. It has {', '.join(vars(self))}")
@@ -72,7 +72,15 @@ def restore_state(state: State, commit: StoredCommit, *, partial: bool) -> None:
         entry.plan(restoring, survey.get(name))
     committed = commit.read(restoring.into, [*objects, *restoring.whole])
     for name, entry in entries.items():
-        setattr(state, name, entry.load(committed.get(name)))
+        _assign(state, name, entry.load(committed.get(name)))
+
+
+def _assign(state: State, name: str, value: Any) -> None:
+    """A name stays a `PerRank` once it has been one."""
+    if isinstance(value, PerRank):
+        state._per_rank = state._per_rank | {name}  # noqa: SLF001
+        value = value.value
+    vars(state)[name] = value
 
 
 def _marked(state: State) -> dict[str, Any]:

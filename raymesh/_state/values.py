@@ -116,6 +116,7 @@ class ContainerEntry:
         self._value = value
         self._inner = inner
         self._present: list[Any] = []
+        self._is_kept = False
         self.is_required = any(each.is_required for each in inner.values())
 
     def save(self) -> Any:
@@ -136,6 +137,9 @@ class ContainerEntry:
             yield from each.objects(restoring)
 
     def plan(self, restoring: Restoring, survey: Any) -> None:
+        # One container under two names may have become two.
+        self._is_kept = id(self._value) not in restoring.claimed
+        restoring.claimed.add(id(self._value))
         committed = dict.fromkeys(restoring.keys_in(self._keys, survey))
         for key, each in self._inner.items():
             if key in committed:
@@ -159,22 +163,25 @@ class ContainerEntry:
         items = dict(items_of(committed))
         for key in self._present:
             items[key] = self._inner[key].load(items.get(key))
-        if not self.is_required:
-            return _refilled(committed, items) if self._present else committed
+        if not self.is_required and type(committed) is not type(self._value):
+            return _refilled(copy.copy(committed), items) if self._present else committed
         own = items_of(self._value)
-        if len(own) == sum(each.is_required for each in self._inner.values()):
+        if own and len(own) == sum(each.is_required for each in self._inner.values()):
             items = {key: items[key] for key in own}
-        return _refilled(self._value, items)
+        return _refilled(self._value if self._is_kept else copy.copy(self._value), items)
 
 
 def _refilled(container: Any, items: dict[Any, Any]) -> Any:
+    """In place, unless it is a tuple."""
     if isinstance(container, dict):
-        refilled = copy.copy(container)
-        refilled.clear()
+        container.clear()
         for key, value in items.items():
-            refilled[key] = value
-        return refilled
+            container[key] = value
+        return container
     values = [items[index] for index in sorted(items)]
+    if isinstance(container, list):
+        container[:] = values
+        return container
     return getattr(type(container), "_make", type(container))(values)
 
 
@@ -196,13 +203,11 @@ class PerRankEntry:
 
     def plan(self, restoring: Restoring, survey: Any) -> None:
         self._committed = survey
-        if survey is not None and self.is_required:
+        if survey is not None:
             own = Restoring(dict(list_tensors(self._keys, survey)), restoring.partial, None)
             self._inner.plan(own, survey)
 
     def load(self, committed: Any) -> Any:
-        if not self.is_required:
-            return PerRank(self._committed)
         if self._committed is None:
-            return self._marked
+            return self._marked if self.is_required else PerRank(None)
         return PerRank(self._inner.load(self._committed))

@@ -44,6 +44,10 @@ def local_optimizer(optimizer: Any) -> Any:
     return optimizer.optim
 
 
+def is_lazy(tensor: Any) -> bool:
+    return isinstance(tensor, loaded("torch.nn.parameter", "UninitializedTensorMixin"))
+
+
 def is_flattened(parameter: Any) -> bool:
     return bool(getattr(parameter, "_fsdp_flattened", False))
 

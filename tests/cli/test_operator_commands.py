@@ -131,7 +131,7 @@ class TestOnACluster:
     def test_status_shows_a_runs_metrics_and_the_rank_that_is_waited_for(self, mesh):
         def train():
             me = raymesh.context()
-            me.commit(0)
+            me.commit(0, {"loss": float("nan"), "step": 3})
             time.sleep(3600 * me.rank)
             me.commit(1)
 
@@ -142,10 +142,6 @@ class TestOnACluster:
 
         running = mesh.run(train, scale=raymesh.Scale(2, cpus=0), name="run")
         try:
-            holders = mesh._session.lease_holders
-            (held,) = until(lambda: [each.held for each in list(holders.values()) if each.held])
-            until(held.status)
-            held.metrics = {"loss": float("nan"), "step": 3.0}
             (run,) = until(shown)
         finally:
             running.cancel()

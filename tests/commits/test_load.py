@@ -54,7 +54,22 @@ def test_the_third_format_opens_whole(open_stored):
     torch.testing.assert_close(state, expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("version", [3])
+@pytest.mark.parametrize("rank", [0, 1])
+def test_the_fourth_format_has_what_each_rank_gave(local_mesh, rank):
+    (me,) = local_mesh.group("a")
+    state = restore(me, resume(me, STORED / "checkpoint-v4"), rank=rank)
+    expected = {
+        "weights": WHOLE,
+        "model": {"weight": torch.ones(2, 2)},
+        "step": 2,
+        "position": 10 + rank,
+        "random": torch.full((2,), 20 + rank),
+        "experts": torch.full((2,), 30 + rank),
+    }
+    torch.testing.assert_close(state, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("version", [3, 4])
 def test_torch_reads_the_formats_that_are_directories(version):
     path = STORED / f"checkpoint-v{version}" / "commit-000000000001.ckpt"
     dcp.load(loaded := {"weights": 0 * WHOLE, "step": 0}, checkpoint_id=path)

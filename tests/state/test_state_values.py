@@ -265,17 +265,18 @@ def test_tensors_arrays_generators_and_stateful_objects_are_updated_in_place():
             piece=Slice(torch.full((2,), seed), [0], [2]),
             generator=torch.Generator().manual_seed(seed),
             replay=Replay(),
+            losses=[0.5] * seed,
+            own=PerRank(torch.full((2,), seed)),
         )
 
     old, new = build(1), build(2)
     held, inner = dict(vars(new)), new.nested["tensor"]
-    del held["nested"]
     old.replay.rows = torch.ones(3, 2)
     commit(old).restore(new)
     assert all(getattr(new, name) is each for name, each in held.items())
     assert new.nested["tensor"] is inner
     assert {*new.tensor.tolist(), *new.array, *inner.tolist(), *new.piece.tensor.tolist()} == {1}
-    assert new.replay.rows.shape == (3, 2)
+    assert new.replay.rows.shape == (3, 2) and new.losses == [0.5] and new.own.tolist() == [1, 1]
     assert_same(new.generator.get_state(), old.generator.get_state())
 
 
@@ -284,6 +285,9 @@ def test_one_tensor_under_two_names_may_have_become_two():
     saved = commit(State(low=torch.ones(2), high=torch.full((2,), 2.0)))
     state = saved.restore(State(low=zero, high=zero))
     assert (state.low.tolist(), state.high.tolist()) == ([1, 1], [2, 2])
+    empty = []
+    state = commit(State(low=[1], high=[2])).restore(State(low=empty, high=empty))
+    assert (state.low, state.high) == ([1], [2])
 
 
 def test_a_per_rank_value_reads_bare_and_stays_per_rank():
