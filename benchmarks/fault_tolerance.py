@@ -84,10 +84,6 @@ def checksum(model):
     return bias.detach().double().sum().item()
 
 
-def state_of(model, optimizer, step):
-    return {"model": model.state_dict(), "optimizer": optimizer.state_dict(), "step": step}
-
-
 def bare_rounds(me, work, steps):
     model, optimizer = work.build()
     model = DistributedDataParallel(model)
@@ -99,16 +95,19 @@ def bare_rounds(me, work, steps):
         yield checksum(model)
 
 
-def raymesh_rounds(me, work, steps):
+def new_state(work):
     model, optimizer = work.build()
-    model = DistributedDataParallel(model)
-    done = 0
+    return raymesh.State(model=DistributedDataParallel(model), optimizer=optimizer, step=0)
+
+
+def raymesh_rounds(me, work, steps):
+    state = new_state(work)
     while True:
         for _ in range(steps):
-            work.learn(model, optimizer, me.rank, done)
-            done += 1
-            me.commit(state_of(model, optimizer, done), wait=done % steps == 0)
-        yield checksum(model)
+            work.learn(state.model, state.optimizer, me.rank, state.step)
+            state.step += 1
+            me.commit(state, wait=state.step % steps == 0)
+        yield checksum(state.model)
 
 
 def torchft_rounds(me, work, steps, address):
@@ -224,18 +223,13 @@ def time_recovery(log, victim, doomed, check):
 def train_with_raymesh(work, log):
     me = raymesh.context()
     me.init_process_group()
-    model, optimizer = work.build()
-    model = DistributedDataParallel(model)
-    done = 0
-    if state := me.restore():
-        model.load_state_dict(state["model"])
-        optimizer.load_state_dict(state["optimizer"])
-        done = state["step"]
+    state = new_state(work)
+    me.restore(into=state)
     while True:
-        work.learn(model, optimizer, me.rank, done)
-        done += 1
-        note_step(log, me.rank, me.size, done, model)
-        me.commit(state_of(model, optimizer, done), wait=False)
+        work.learn(state.model, state.optimizer, me.rank, state.step)
+        state.step += 1
+        note_step(log, me.rank, me.size, state.step, state.model)
+        me.commit(state, wait=False)
 
 
 def train_with_torchft(work, log, rank, address, settings, ready):
