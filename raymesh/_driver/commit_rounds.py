@@ -2,11 +2,10 @@
 
 import asyncio
 import contextlib
+import dataclasses
 from collections import Counter
 from collections.abc import Awaitable, Callable
 from typing import Any
-
-import ray
 
 from raymesh._commits import orders
 from raymesh._commits.agreement import Agreement, Allotment
@@ -26,8 +25,17 @@ from raymesh._future import (
     until_ended,
     waiting,
 )
-from raymesh._messages.api import MemberApi
-from raymesh._messages.commits import Accepted, AttemptReply, AttemptReport, Commit, SafeCommit
+from raymesh._messages.commits import (
+    Accepted,
+    AttemptReply,
+    AttemptReport,
+    Commit,
+    GetMetrics,
+    GetReport,
+    GetTakenPart,
+    SafeCommit,
+    TellSafe,
+)
 from raymesh._scaling.scale import max_size
 from raymesh._tasks import TaskOwner, in_thread
 from raymesh.errors import ConfigError, MemberLostError, TransportError
@@ -65,11 +73,11 @@ class CommitRounds:
         call.add_done_callback(lambda _: on_loop(self._tasks.loop, self._changed.set))
         replies: list[AttemptReply | None] = [None] * len(self._actors)
         while True:
-            references = [
-                actor.ref.submit(MemberApi.report, reply)
+            answers = [
+                actor.consult(GetReport(self._generation, reply))
                 for actor, reply in zip(self._actors, replies, strict=True)
             ]
-            reports = await self._gather(references, call)
+            reports = await self._gather(answers, call)
             if reports is None or "raised" in reports:
                 return False
             commits = [each for each in reports if isinstance(each, Commit)]
@@ -102,10 +110,9 @@ class CommitRounds:
         self._pending.cancel()
 
     async def _gather(
-        self, references: list["ray.ObjectRef[AttemptReport]"], call: Future[Any]
+        self, answers: list[Future[AttemptReport]], call: Future[Any]
     ) -> list[AttemptReport] | None:
         """Every rank's report, or `None` as soon as the call has failed."""
-        answers = [actor.answer(each) for actor, each in zip(self._actors, references, strict=True)]
         for answer in answers:
             answer.add_done_callback(lambda _: self._changed.set())
         while not all(answer.done() for answer in answers):
@@ -134,6 +141,9 @@ class CommitRounds:
                 await self._last.prepare_to_write(self._actors)
         except ConfigError as error:
             return [ConfigError(f"can't commit: {error}")] * len(commits)
+        if commits[0].has_bulky_metrics:
+            metrics = await self._actors[0].consult(GetMetrics(self._generation))
+            commits[0] = dataclasses.replace(commits[0], metrics=metrics)
         parts = allotment.parts(described)
         replicas = Replicas(self._last.begin(), parts, is_sharded=allotment.is_sharded)
         takers = {}
@@ -188,7 +198,7 @@ class CommitRounds:
     async def _secure(self, replicas: Replicas, takers: dict[int, int]) -> None:
         """`takers` maps each rank that takes a snapshot to its part."""
         actors = [self._actors[rank] for rank in takers]
-        answers = [unwrapped(actor.ask(MemberApi.taken_part)) for actor in actors]
+        answers = [unwrapped(actor.consult(GetTakenPart(self._generation))) for actor in actors]
         await ignore_failure(all_of(answers))
         for actor, part, answer in zip(actors, takers.values(), answers, strict=True):
             self._last.note_stall(answer.result().waited)
@@ -204,7 +214,7 @@ class CommitRounds:
         await self._securing
         safe = await self._conclude(replicas, report, resize)
         for actor in self._actors:
-            actor.ask(MemberApi.commit_safe, safe)
+            actor.consult(TellSafe(self._generation, safe))
 
     async def _conclude(
         self, replicas: Replicas, report: Commit, resize: bool | None
@@ -212,7 +222,7 @@ class CommitRounds:
         await self._make_safe(replicas, report)
         commit = await self._last.reference()
         resize = self._will_resize() if resize is None else resize
-        return SafeCommit(self._generation, commit, self._last.keep_order(), resize)
+        return SafeCommit(commit, self._last.keep_order(), resize)
 
 
 def _refuse_on(problems: list[str | None]) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ParamSpec, TypeVar
 
@@ -16,7 +16,8 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 from raymesh import _messages as messages
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import StoredCall
-from raymesh._future import Future, all_of, fail, ignore_failure, shield
+from raymesh._event_loop import on_loop
+from raymesh._future import Future, all_of, chain, fail, ignore_failure, shield
 from raymesh._group.roster import Roster
 from raymesh._member.actor import CONTROL, MemberProcess
 from raymesh._member.callee import Callee, callee_of, declare_lost, is_lost
@@ -25,12 +26,13 @@ from raymesh._member.handle import Member
 from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED
 from raymesh._messages.actor_ref import ActorRef, Method
 from raymesh._messages.api import MemberApi
+from raymesh._messages.commits import RunQuestion
 from raymesh._messages.deaths import why_ended
 from raymesh._messages.liveness import until_dead
 from raymesh._redaction import without_secrets
 from raymesh._scaling.scale import Scale, bundle_of
 from raymesh._tasks import TaskOwner, in_thread
-from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError
+from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._interface import Transport
 from raymesh.transport._messaging.peer import lost_error
 from raymesh.transport._net.address import Address
@@ -140,16 +142,26 @@ class MemberActor:
     def ask(
         self, method: Method[MemberApi, P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> Future[T]:
-        return self.answer(self.ref.submit(method, *args, **kwargs))
+        """Fails as soon as the member is known to be lost."""
+        return self._request(self._await(self.ref.submit(method, *args, **kwargs)))
 
-    def answer(self, reference: "ray.ObjectRef[T]") -> Future[T]:
-        """The result of `ref.submit`, or an error as soon as the member is known to be lost."""
+    def consult(self, question: RunQuestion[T]) -> Future[T]:
+        """The same for what a run asks at every commit, which needn't go through Ray."""
+        if question.needs_ray:
+            return self.ask(MemberApi.answer, question)
+        endpoint = self._session.client.service_endpoint
+        address = self.address._replace(port=self.facts.service_port)
+        answer: Future[T] = ignore_failure(Future())
+        on_loop(endpoint.loop, lambda: chain(endpoint.peer(address).ask(question), answer))
+        return self._request(self._await_peer(answer))
+
+    def _request(self, work: Coroutine[Any, Any, T]) -> Future[T]:
         future: Future[T] = ignore_failure(Future())  # Losses have their own way to the user.
         self._requests.add(future)
         future.add_done_callback(self._requests.discard)
         if self.lost:
             fail(future, self.error())
-        return self._tasks.launch(self._await(reference), future)
+        return self._tasks.launch(work, future)
 
     def lose(
         self,
@@ -218,6 +230,15 @@ class MemberActor:
                 await shield(self.ended)  # Which explains it.
             await self._note_death(error)
             raise self.error() from None
+
+    async def _await_peer(self, answer: Future[T]) -> T:
+        try:
+            return await answer
+        except MemberLostError as error:
+            await ping_members([self], LOSS_TIMEOUT)
+            if self.lost:
+                raise self.error() from None
+            raise TransportError(f"the driver has lost its connection: {error}") from None
 
 
 async def ping_members(actors: Sequence[MemberActor], timeout: float) -> None:

@@ -25,8 +25,7 @@ from raymesh._future import Future, all_of, chain, failure_in, ignore_failure, u
 from raymesh._log import Log
 from raymesh._member import payloads
 from raymesh._member.attempt import enter_attempt
-from raymesh._messages.api import MemberApi
-from raymesh._messages.commits import AttemptSetup, Commit
+from raymesh._messages.commits import AttemptSetup, BeginAttempt, Commit
 from raymesh._tasks import TaskOwner, in_thread
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
 
@@ -162,7 +161,8 @@ class Run:
         self._rounds = None
         await self._last.load(generation.actors)
         setup = AttemptSetup(self._last.keep_order(), self._last.marker)
-        await all_of([actor.ask(MemberApi.begin_attempt, setup) for actor in generation.actors])
+        begin = BeginAttempt(generation.number, setup)
+        await all_of([actor.consult(begin) for actor in generation.actors])
         await self._last.spread(generation.actors)
         arguments = await self._job.reference(), await self._last.reference()
         # A collective can time out on a frozen node before the heartbeats give that node up.

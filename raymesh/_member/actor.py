@@ -25,19 +25,20 @@ from raymesh._group.roster import Roster
 from raymesh._group.stacks import Stacks, capture
 from raymesh._link import Access
 from raymesh._member import context, main_thread, payloads
-from raymesh._member.attempt import Attempt
+from raymesh._member.attempt import RunInstance
 from raymesh._member.call_runner import CallRunner, check_method, refuse_generator
 from raymesh._member.callee import declare_lost
 from raymesh._member.failure import failure_of
 from raymesh._member.item_batch import ItemBatch
 from raymesh._member.metrics import report_metrics
+from raymesh._member.run_service import RunService
 from raymesh._member.state import MemberState
 from raymesh._member.threads import follow_calls_into_threads
 from raymesh._memory.shared import memory_domain
 from raymesh._messages import Failure, commits
 from raymesh._messages.api import MemberApi
 from raymesh._messages.liveness import keep_ray_from_children
-from raymesh.errors import RaymeshError, TransportError
+from raymesh.errors import RaymeshError
 from raymesh.transport._interface import Host, Transport
 from raymesh.transport._net.address import Address
 from raymesh.transport._registry import register
@@ -115,6 +116,8 @@ class MemberProcess:
         if isinstance(instance, Failure):
             return instance
         (self._instance,) = instance
+        if isinstance(self._instance, RunInstance):
+            self._run = RunService(self._state, self._instance, self._commits)
         self._client.link.tell(messages.MemberReady())
         return None
 
@@ -177,25 +180,9 @@ class MemberProcess:
         group.free_kernels(at_once=in_run)
         await self._calls.on_thread(lambda: group.stop(after_failure=True, in_run=in_run))
 
-    async def begin_attempt(self, setup: commits.AttemptSetup) -> None:
-        self._commits.keep_only(setup.keep)
-        attempt = Attempt(self._client, self._commits, setup)
-        self._state.attempt = self._instance.attempt = attempt
-
-    async def report(self, reply: commits.AttemptReply | None) -> commits.AttemptReport:
-        attempt = self._state.attempt
-        return "raised" if attempt is None else await attempt.report(reply)
-
-    async def taken_part(self) -> commits.TakenPart | RaymeshError:
-        if (attempt := self._state.attempt) is None:
-            return TransportError("the group has moved on since the commit")
-        taken = await attempt.commits.taken
-        # A snapshot that has waited for an aborted kernel holds garbage.
-        return self._state.process_group.aborted_by or taken
-
-    async def commit_safe(self, safe: commits.SafeCommit) -> None:
-        if self._state.attempt and safe.generation == self._client.membership.position.generation:
-            self._state.attempt.commits.on_safe(safe)
+    @_control_method
+    async def answer(self, question: commits.RunQuestion[Any]) -> Any:
+        return await self._client.service_endpoint.tasks.launch(self._run.answer(question))
 
     @_control_method
     async def carry_out(self, order: orders.Order[Any]) -> Any:

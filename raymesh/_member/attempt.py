@@ -28,7 +28,7 @@ class Attempt:
         self.puts = RunPuts()
         self._endpoint = client.endpoint
         self._generation = client.membership.position.generation
-        self._loop = asyncio.get_running_loop()
+        self._loop = client.service_endpoint.loop
         self._log = client.log
         self._reports: asyncio.Queue[AttemptReport] = asyncio.Queue()
         self._reply: Future[AttemptReply] | None = None
@@ -47,7 +47,7 @@ class Attempt:
             result = function(*args, **kwargs)
             ending = "returned"
             if not inspect.iscoroutine(result):
-                on_loop(self._loop, self._endpoint.announce_return, self._generation)
+                on_loop(self._endpoint.loop, self._endpoint.announce_return, self._generation)
             return result
         except Resize:
             ending = "resizing"

@@ -32,6 +32,8 @@ from raymesh.errors import ConfigError, RaymeshError, TransportError
 
 T = TypeVar("T")
 
+_BULKY = 1 << 20
+
 
 class Resize(BaseException):
     """Unwinds the function at a safe point, past its `except Exception` clauses."""
@@ -49,6 +51,7 @@ class Committer:
         self.last_commit: Any = None
         self.taken: Future[TakenPart | RaymeshError] = Future()
         """This rank's part of the commit that it has reported last."""
+        self.bulky_metrics: Any = None
         self._service = service
         self._membership = membership
         self._me = membership.position
@@ -137,11 +140,15 @@ class Committer:
             described = self._service.describe(state)
         except ConfigError as error:
             return Commit(wait, problem=str(error)), None
+        is_bulky = payloads.has_references(packed_metrics)
+        is_bulky |= payloads.size_of(packed_metrics) > _BULKY
+        self.bulky_metrics = packed_metrics if is_bulky else None
         report = Commit(
             wait,
             part=described.part,
             snapshot=described.small_snapshot(),
-            metrics=packed_metrics,
+            metrics=None if is_bulky else packed_metrics,
+            has_bulky_metrics=is_bulky,
             summary=summarize_metrics(metrics),
         )
         return self._with_samples(report, described), described

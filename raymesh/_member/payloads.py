@@ -33,6 +33,10 @@ def size_of(payload: Any) -> int:
     return len(payload[0]) + sum(map(len, payload[2])) + sum(map(len, payload[3]))
 
 
+def has_references(payload: Any) -> bool:
+    return type(payload) is list and bool(payload[4])
+
+
 def unpack(payload: Any) -> Any:
     if type(payload) is not list:
         return payload

@@ -1,12 +1,15 @@
 """What a run's driver and its ranks say to each other about commits."""
 
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from raymesh._checkpoints.marker import Marker
 from raymesh._commits import orders
 from raymesh._publishing.protocol import Holding
-from raymesh.errors import ConfigError
+from raymesh.errors import ConfigError, RaymeshError
+from raymesh.transport._messaging.protocol import Question
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Commit:
     has_sampled_pieces: bool = False
     metrics: Any = None
     """Rank 0's, packed."""
+    has_bulky_metrics: bool = False
+    """Those that are large or hold Ray's references wait for `GetMetrics`."""
     summary: dict[str, float | str] = field(default_factory=dict)
     """What `status` shows of those."""
 
@@ -54,14 +59,65 @@ class TakenPart:
 
 @dataclass(frozen=True)
 class SafeCommit:
-    generation: int
     commit: Any
     """A `HeldCommit`, or a reference to a large one."""
     keep: orders.KeepOnly
     resize: bool
+
+    @property
+    def is_by_reference(self) -> bool:
+        return not isinstance(self.commit, orders.HeldCommit)
 
 
 AttemptReport = Commit | Literal["asking", "returned", "resizing", "raised"]
 """A commit, a call of `resize_pending`, or how the function of a run has ended."""
 AttemptReply = Accepted | SafeCommit | ConfigError | Literal["sample"] | bool
 """With `sample`, the ranks report the commit again, with samples of their pieces too."""
+
+
+@dataclass(frozen=True)
+class RunQuestion(Question[T]):
+    """The driver to a rank."""
+
+    generation: int
+
+    @property
+    def needs_ray(self) -> bool:
+        """Whether it or its answer may hold references, which only Ray can count."""
+        return False
+
+
+@dataclass(frozen=True)
+class BeginAttempt(RunQuestion[None]):
+    setup: AttemptSetup
+
+
+@dataclass(frozen=True)
+class GetReport(RunQuestion[AttemptReport]):
+    reply: AttemptReply | None
+    """To the last report."""
+
+    @property
+    def needs_ray(self) -> bool:
+        return isinstance(self.reply, SafeCommit) and self.reply.is_by_reference
+
+
+@dataclass(frozen=True)
+class GetMetrics(RunQuestion[Any]):
+    @property
+    def needs_ray(self) -> bool:
+        return True
+
+
+@dataclass(frozen=True)
+class GetTakenPart(RunQuestion[TakenPart | RaymeshError]):
+    pass
+
+
+@dataclass(frozen=True)
+class TellSafe(RunQuestion[None]):
+    safe: SafeCommit
+
+    @property
+    def needs_ray(self) -> bool:
+        return self.safe.is_by_reference
