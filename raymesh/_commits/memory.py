@@ -33,9 +33,7 @@ class CommitMemory:
         try:
             yield snapshot
             if commit is not None:
-                snapshot.version = commit
-                if self._is_over(commit):
-                    raise Outdated
+                self.assign(snapshot, commit)
         except BaseException:
             snapshot.version = 0
             raise
@@ -43,6 +41,12 @@ class CommitMemory:
             if not snapshot.version:  # A receive that was cut short may still write to it.
                 self._free([snapshot])
             self._store.done(snapshot)
+
+    def assign(self, snapshot: Snapshot, commit: int) -> None:
+        """For a snapshot that is still `filling`."""
+        snapshot.version = commit
+        if self._is_over(commit):
+            raise Outdated
 
     def adopt(self, commit: int, name: str, segment: BorrowedSegment) -> Snapshot:
         """It keeps its name, since readers check the stamp in its memory against that."""

@@ -51,12 +51,22 @@ class CommitService:
         return all_of([each for each, commit in writes if commit != self._memory.kept])
 
     def take(
-        self, commit: int, described: Described, absent: frozenset[int], copiers: int
-    ) -> Holding:
-        """`copiers` is how many processes on this host take a snapshot now."""
+        self,
+        described: Described,
+        absent: frozenset[int],
+        copiers: int,
+        commit: Callable[[], int | None],
+    ) -> Holding | None:
+        """`copiers` is how many processes on this host take a snapshot now.
+
+        `commit` is asked afterwards which commit the snapshot is for, if any.
+        """
         plan = plan_snapshot(described.packed, described.layout._replace(absent=absent))
-        with self._memory.filling(commit, plan.size) as snapshot:
+        with self._memory.filling(None, plan.size) as snapshot:
             fill_snapshot(snapshot.segment, described.packed, plan, copying_threads(copiers))
+            if (number := commit()) is None:
+                return None
+            self._memory.assign(snapshot, number)
         return self._state.holding(snapshot)
 
     def hold(self, commit: int, data: bytes) -> Holding:

@@ -7,7 +7,7 @@ from typing import Any
 
 import ray
 
-from raymesh._client.call import current_call, interruptible
+from raymesh._client.call import current_call
 from raymesh._client.client import Client
 from raymesh._commits.service import CommitService
 from raymesh._event_loop import on_loop
@@ -24,12 +24,11 @@ class Attempt:
 
     def __init__(self, client: Client, service: CommitService, setup: AttemptSetup) -> None:
         self.running = False
-        self.commits = Committer(service, client.membership, setup, self._ask_driver, client.log)
+        self.commits = Committer(service, client.membership, setup, self._tell_driver, client.log)
         self.puts = RunPuts()
         self._endpoint = client.endpoint
         self._generation = client.membership.position.generation
         self._loop = client.service_endpoint.loop
-        self._log = client.log
         self._reports: asyncio.Queue[AttemptReport] = asyncio.Queue()
         self._reply: Future[AttemptReply] | None = None
 
@@ -63,13 +62,9 @@ class Attempt:
                 call.end_receiving()
             on_loop(self._loop, self._reports.put_nowait, ending)
 
-    def _ask_driver(self, report: AttemptReport) -> Future[AttemptReply]:
-        waiting_for = "the driver to answer a commit or resize_pending()"
-        reply: Future[AttemptReply] = interruptible(True, Future, waiting_for, self._log)
+    def _tell_driver(self, report: AttemptReport, reply: Future[AttemptReply]) -> None:
         self._reply = reply
-        if not reply.done():
-            on_loop(self._loop, self._reports.put_nowait, report)
-        return reply
+        on_loop(self._loop, self._reports.put_nowait, report)
 
 
 class RunInstance:

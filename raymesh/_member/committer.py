@@ -1,6 +1,7 @@
 """A rank's side of `commit`, `restore` and `resize_pending`, for one attempt."""
 
 import dataclasses
+import functools
 import time
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from raymesh._commits.describing import Described
 from raymesh._commits.restoring import check_partial
 from raymesh._commits.service import CommitService, refuse_unless_shared
 from raymesh._event_loop import refuse_to_block
-from raymesh._future import FINISHED, Future, chain, finish
+from raymesh._future import FINISHED, Future, chain, fail, failure_in, finish, ignore_failure
 from raymesh._group.membership import Membership
 from raymesh._log import Log
 from raymesh._member import payloads
@@ -33,6 +34,7 @@ from raymesh.errors import ConfigError, RaymeshError, TransportError
 T = TypeVar("T")
 
 _BULKY = 1 << 20
+_DRIVER_TO_ANSWER = "the driver to answer a commit or resize_pending()"
 
 
 class Resize(BaseException):
@@ -45,7 +47,7 @@ class Committer:
         service: CommitService,
         membership: Membership,
         setup: AttemptSetup,
-        ask_driver: Callable[[AttemptReport], Future[AttemptReply]],
+        tell_driver: Callable[[AttemptReport, Future[AttemptReply]], None],
         log: Log,
     ) -> None:
         self.last_commit: Any = None
@@ -57,7 +59,9 @@ class Committer:
         self._me = membership.position
         self._unchecked_marker = setup.marker
         self._samples_pieces = False
-        self._ask_driver = ask_driver
+        self._last_taken: dict[str, Accepted] = {}
+        """What the last commit needed of this rank, under the digest of its layout."""
+        self._tell_driver = tell_driver
         self._log = log
         self._safe: Future[Any] = FINISHED
 
@@ -67,28 +71,18 @@ class Committer:
             raise ConfigError(f"wait is True or False, not {wait!r:.80}")
         self._wait(self._safe, "the last commit to be safe")
         report, described = self._report(state, metrics, bool(wait))
-        self._meet("commit()")
         safe: Future[SafeCommit] = Future()
         self._safe, self.taken = safe, Future()
+        met = self._meet("commit()")
         try:
-            reply = self._ask_driver(report).result()
-            if reply == "sample":
-                assert described is not None
-                self._samples_pieces = True
-                reply = self._ask_driver(self._with_samples(report, described)).result()
-            if isinstance(reply, ConfigError):
-                raise reply
+            reply = self._agree_and_take(met, report, described)
             if isinstance(reply, SafeCommit):
                 self.on_safe(reply)
-            else:
-                assert isinstance(reply, Accepted)
-                if reply.absent is not None:
-                    assert described is not None
-                    self._take(reply, described)
             if (wait or reply.resize) and self._wait(safe, "the commit to be safe").resize:
                 raise Resize
         except BaseException as error:
             self._safe = FINISHED
+            fail(ignore_failure(met), error)
             finish(self.taken, self._not_taken(error))
             raise
 
@@ -99,8 +93,8 @@ class Committer:
 
     def resize_pending(self) -> bool:
         refuse_to_block("resize_pending() blocks, so it can't be called from async code")
-        self._meet("resize_pending()")
-        return self._ask_driver("asking").result() is True
+        self._meet("resize_pending()").result()
+        return self._ask("asking") is True
 
     def restore(self, into: Any, partial: bool) -> Any:
         refuse_to_block("restore() blocks, so it can't be called from async code")
@@ -123,11 +117,50 @@ class Committer:
             except ConfigError as error:
                 self._log.warning("a sharded commit will fail", reason=str(error))
 
-    def _meet(self, what: str) -> None:
+    def _meet(self, what: str) -> Future[Any]:
         """The ranks meet before they report, so the driver only hears of calls that all make."""
         if self._me.size > 1:
             exchange = self._membership.exchange
-            interruptible(True, exchange, current_scope(), "commits", what, None).result()
+            return interruptible(True, exchange, current_scope(), "commits", what, None)
+        met: Future[None] = interruptible(True, Future)
+        finish(met, None)
+        return met
+
+    def _ask(self, report: AttemptReport) -> AttemptReply:
+        reply: Future[AttemptReply] = Future()
+        self._tell_driver(report, reply)
+        return self._wait(reply, _DRIVER_TO_ANSWER)
+
+    def _agree_and_take(
+        self, met: Future[Any], report: Commit, described: Described | None
+    ) -> Accepted | SafeCommit:
+        """Takes the snapshot that the last commit needed while the ranks agree on this one."""
+        first: Future[AttemptReply] = Future()
+        met.add_done_callback(lambda _: failure_in(met) or self._tell_driver(report, first))
+
+        @functools.cache
+        def agreed() -> Accepted | SafeCommit:
+            met.result()
+            reply = self._wait(first, _DRIVER_TO_ANSWER)
+            if reply == "sample":
+                assert described is not None
+                self._samples_pieces = True
+                reply = self._ask(self._with_samples(report, described))
+            if isinstance(reply, ConfigError):
+                raise reply
+            assert isinstance(reply, Accepted | SafeCommit)
+            return reply
+
+        if described is not None:
+            layout = described.part.layout.digest
+            if last := self._last_taken.pop(layout, None):
+                self._take(last, described, agreed)
+            self._last_taken.clear()
+            if isinstance(reply := agreed(), Accepted) and reply.absent is not None:
+                self._last_taken[layout] = reply
+                if not self.taken.done():
+                    self._take(reply, described, agreed)
+        return agreed()
 
     def _report(self, state: Any, metrics: Any, wait: bool) -> tuple[Commit, Described | None]:
         """A problem goes to the driver too, so that every rank's commit is refused."""
@@ -159,13 +192,23 @@ class Committer:
         samples = described.samples(of_pieces=self._samples_pieces)
         return dataclasses.replace(report, samples=samples, has_sampled_pieces=self._samples_pieces)
 
-    def _take(self, accepted: Accepted, described: Described) -> None:
-        assert accepted.absent is not None
+    def _take(
+        self, like: Accepted, described: Described, agreed: Callable[[], Accepted | SafeCommit]
+    ) -> None:
+        """The snapshot is dropped unless the driver asks for the same leaves as in `like`."""
+
+        def commit() -> int | None:
+            reply = agreed()
+            if isinstance(reply, Accepted) and reply.absent == like.absent:
+                return reply.commit
+            return None
+
+        assert like.absent is not None
         began = time.monotonic()
         self._wait(self._service.spares_written(), "the disk to take an earlier commit")
         waited = time.monotonic() - began
-        holding = self._service.take(accepted.commit, described, accepted.absent, accepted.copiers)
-        finish(self.taken, TakenPart(holding, waited))
+        if holding := self._service.take(described, like.absent, like.copiers, commit):
+            finish(self.taken, TakenPart(holding, waited))
 
     def _not_taken(self, error: BaseException) -> RaymeshError:
         kind = TransportError if isinstance(error, RaymeshError) else RaymeshError
