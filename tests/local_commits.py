@@ -43,7 +43,7 @@ def commit(ranks, states, number=1):
     state = orders.HeldCommit(divide(described).parts([each.part for each in described]), [])
     for part in state.parts:
         rank = part.ranks[0]
-        holding = service_of(ranks[rank]).take(number, described[rank], part.absent, 1)
+        holding = service_of(ranks[rank]).take(described[rank], part.absent, 1, lambda: number)
         neighbour = ranks[(rank + 1) % len(ranks)]
         copy = carry_out(neighbour, orders.CopyPart(number, part.size, [holding]))
         state.holdings.append([holding, copy])

@@ -140,16 +140,18 @@ class ActorCalls:
             self._report(event)
 
     async def _check_port(self, member: Address, node: str) -> None:
-        if not await _is_refused(member.host, member.port):
-            return
+        """A dying process may close its port well after its link, or after its agent's."""
         # Ray's memory monitor may kill an agent and a member together. Its reason should win.
         raylet = self._nodes.raylet_ports.get(node)
+        is_closed = await _is_refused(member.host, member.port)
         pause = _FIRST_PAUSE
         with anyio.move_on_after(_CAUSE_SECONDS):
-            while raylet and not await _is_refused(member.host, raylet):
+            while not is_closed or (raylet and not await _is_refused(member.host, raylet)):
                 await anyio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
-        self._report(events.MemberEnded(member.id))
+                is_closed = is_closed or await _is_refused(member.host, member.port)
+        if is_closed:
+            self._report(events.MemberEnded(member.id))
 
     async def _watch(
         self, watch: instructions.WatchMember | instructions.WatchDriver | instructions.Probe

@@ -200,3 +200,15 @@ async def test_a_members_closed_port_counts_only_once_no_raylet_is_left_to_say_w
         assert shell.heard.empty()
         raylet.close()
         assert await shell.heard.get() == events.MemberEnded("m")
+
+
+async def test_a_port_that_closes_only_after_the_first_look_still_counts(shell, monkeypatch):
+    dialled = asyncio.Event()
+    dying = await asyncio.start_server(lambda _, writer: dialled.set() or writer.close(), LOOPBACK)
+    monkeypatch.setattr(actor_calls, "_CAUSE_SECONDS", 3600)
+    shell.calls._reached.add(LOOPBACK)
+    shell.calls.carry_out(CheckPort(Address("m", *dying.sockets[0].getsockname(), "group"), "n"))
+    await dialled.wait()
+    assert shell.heard.empty()
+    dying.close()
+    assert await shell.heard.get() == events.MemberEnded("m")

@@ -5,6 +5,7 @@ import signal
 
 import numpy
 import pytest
+import ray
 from waiting import WAIT
 
 import raymesh
@@ -47,3 +48,39 @@ def test_a_run_that_may_resize_refuses_tensors_that_differ_at_its_first_commit(m
         return me.restore()["experts"][0]
 
     assert mesh.run(train, scale=Scale(2, 3, cpus=2)).result(WAIT) == [0, 1]
+
+
+def test_a_part_that_changes_between_commits_of_one_layout_is_taken_anew(mesh):
+    def train():
+        me, restored = raymesh.context(), []
+        for step, differing in enumerate(["a", "a", "b", "", "ab", "ab"]):
+            state = {k: numpy.full(100_000, step + 10 * me.rank * (k in differing)) for k in "ab"}
+            me.commit(state, wait=False)
+            for each in state.values():
+                each[:] = -1
+            restored.append([each.mean() for each in me.restore().values()])
+        return restored
+
+    assert mesh.run(train, scale=2).result(WAIT) == [
+        [[step, step] for step in range(6)],
+        [[10, 0], [11, 1], [2, 12], [3, 3], [14, 14], [15, 15]],
+    ]
+
+
+@pytest.mark.parametrize("wait", [True, False])
+def test_large_metrics_references_and_large_layouts_arrive_whole(mesh, wait):
+    def train():
+        me = raymesh.context()
+        state = {f"layer {number}": numpy.full(1, number) for number in range(1000)}
+        me.commit(state, {"large": numpy.arange(1 << 18)}, wait=wait)
+        me.commit(state, {"reference": ray.put(5)}, wait=wait)
+        me.commit(state, {"small": 1}, wait=wait)
+        return sum(me.restore().values())[0]
+
+    def on_commit(metrics):
+        ((name, value),) = metrics.items()
+        seen[name] = ray.get(value) if name == "reference" else numpy.sum(value)
+
+    seen = {}
+    assert mesh.run(train, scale=2, on_commit=on_commit).result(WAIT) == [sum(range(1000))] * 2
+    assert seen == {"large": sum(range(1 << 18)), "reference": 5, "small": 1}
