@@ -126,7 +126,7 @@ class LastCommit:
         self._lost = self._number, self._time, loss
         await self.flush()
         await self._read_newest()
-        if self._state is not None and self._writer is not None:
+        if self._writer is not None:
             self._writer.forget()
         if self._state is None:
             fix = "No checkpoint was complete yet"

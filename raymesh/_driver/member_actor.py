@@ -246,7 +246,7 @@ async def ping_members(actors: Sequence[MemberActor], timeout: float) -> None:
     if any(actor.lost for actor in actors):
         return
     with contextlib.suppress(RaymeshError), anyio.move_on_after(timeout):
-        await all_of([actor.ask(MemberApi.ping) for actor in actors])
+        await ignore_failure(all_of([actor.ask(MemberApi.ping) for actor in actors]))
 
 
 async def first_cause(

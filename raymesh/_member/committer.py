@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import ray
 
 from raymesh._checkpoints.marker import Marker
-from raymesh._client.call import current_scope, fail_with_call, interruptible
+from raymesh._client.call import current_call, current_scope, fail_with_call, interruptible
 from raymesh._commits.describing import Described
 from raymesh._commits.restoring import check_partial
 from raymesh._commits.service import CommitService, refuse_unless_shared
@@ -115,6 +115,8 @@ class Committer:
             try:
                 refuse_unless_shared(marker)
             except ConfigError as error:
+                if (call := current_call()) and call.group_error:
+                    return  # A run that has failed takes its marker away.
                 self._log.warning("a sharded commit will fail", reason=str(error))
 
     def _meet(self, what: str) -> Future[Any]:
