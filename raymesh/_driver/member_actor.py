@@ -4,9 +4,9 @@ import asyncio
 import contextlib
 import functools
 import secrets
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NoReturn, ParamSpec, TypeVar
 
 import anyio
 import ray
@@ -17,7 +17,7 @@ from raymesh import _messages as messages
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import StoredCall
 from raymesh._event_loop import on_loop
-from raymesh._future import Future, all_of, chain, fail, ignore_failure, shield
+from raymesh._future import Future, all_of, chain, fail, failure_in, ignore_failure, shield
 from raymesh._group.roster import Roster
 from raymesh._member.actor import CONTROL, MemberProcess
 from raymesh._member.callee import Callee, callee_of, declare_lost, is_lost
@@ -143,7 +143,8 @@ class MemberActor:
         self, method: Method[MemberApi, P, T], /, *args: P.args, **kwargs: P.kwargs
     ) -> Future[T]:
         """Fails as soon as the member is known to be lost."""
-        return self._request(self._await(self.ref.submit(method, *args, **kwargs)))
+        reference = self.ref.submit(method, *args, **kwargs)
+        return self._tasks.launch(self._await(reference), self._new_request())
 
     def consult(self, question: RunQuestion[T]) -> Future[T]:
         """The same for what a run asks at every commit, which needn't go through Ray."""
@@ -151,17 +152,27 @@ class MemberActor:
             return self.ask(MemberApi.answer, question)
         endpoint = self._session.client.service_endpoint
         address = self.address._replace(port=self.facts.service_port)
-        answer: Future[T] = ignore_failure(Future())
-        on_loop(endpoint.loop, lambda: chain(endpoint.peer(address).ask(question), answer))
-        return self._request(self._await_peer(answer))
+        request: Future[T] = self._new_request()
 
-    def _request(self, work: Coroutine[Any, Any, T]) -> Future[T]:
-        future: Future[T] = ignore_failure(Future())  # Losses have their own way to the user.
+        def on_answer(answer: Future[T]) -> None:
+            if isinstance(error := failure_in(answer), MemberLostError):
+                self._tasks.launch(self._explain_broken_link(error), request)
+            else:
+                on_loop(self._tasks.loop, chain, answer, request)
+
+        def ask() -> None:
+            endpoint.peer(address).ask(question).add_done_callback(on_answer)
+
+        on_loop(endpoint.loop, ask)
+        return request
+
+    def _new_request(self) -> Future[Any]:
+        future: Future[Any] = ignore_failure(Future())  # Losses have their own way to the user.
         self._requests.add(future)
         future.add_done_callback(self._requests.discard)
         if self.lost:
             fail(future, self.error())
-        return self._tasks.launch(work, future)
+        return future
 
     def lose(
         self,
@@ -231,14 +242,11 @@ class MemberActor:
             await self._note_death(error)
             raise self.error() from None
 
-    async def _await_peer(self, answer: Future[T]) -> T:
-        try:
-            return await answer
-        except MemberLostError as error:
-            await ping_members([self], LOSS_TIMEOUT)
-            if self.lost:
-                raise self.error() from None
-            raise TransportError(f"the driver has lost its connection: {error}") from None
+    async def _explain_broken_link(self, error: BaseException) -> NoReturn:
+        await ping_members([self], LOSS_TIMEOUT)
+        if self.lost:
+            raise self.error()
+        raise TransportError(f"the driver has lost its connection: {error}")
 
 
 async def ping_members(actors: Sequence[MemberActor], timeout: float) -> None:
