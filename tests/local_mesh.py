@@ -183,7 +183,9 @@ class LocalMember(Operations):
     def received(self, source=None):
         """In bytes, from one member or from all."""
         traffic = self.endpoint.traffic()
-        return sum(nbytes for peer, _, nbytes in traffic if not source or peer.id == source.id)
+        return sum(
+            moved.total() for peer, _, moved in traffic if not source or peer.id == source.id
+        )
 
     def segments(self):
         return set(self.service.state.store._segments)

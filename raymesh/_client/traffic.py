@@ -1,6 +1,6 @@
 """Tells the coordinator by which routes values have come here, for `status`."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 
 import anyio
@@ -20,7 +20,7 @@ async def report_routes(endpoints: Sequence[Endpoint], link: Link) -> None:
     while True:
         await anyio.sleep(REPORT_SECONDS)
         chosen: dict[str, Route | None] = {}
-        moved: Counter[str] = Counter()
+        moved: defaultdict[str, Counter[str]] = defaultdict(Counter)
         for endpoint in endpoints:
             for sender, route, nbytes in endpoint.traffic():
                 chosen[sender.id] = chosen.get(sender.id) or route
@@ -31,8 +31,10 @@ async def report_routes(endpoints: Sequence[Endpoint], link: Link) -> None:
             link.tell(Traffic(routes))
 
 
-def _status(route: Route | None, nbytes: int) -> RouteStatus:
+def _status(route: Route | None, moved: Counter[str]) -> RouteStatus:
     """The coordinator fills in the names of both ends."""
-    if route is None:
-        return RouteStatus("", "", COUNTED_AS, {}, nbytes)
-    return RouteStatus("", "", route.transport, route.rejected, nbytes)
+    if route is None:  # Small messages and mapped snapshots need none.
+        return RouteStatus(
+            "", "", max(moved, key=moved.__getitem__, default=COUNTED_AS), {}, moved.total()
+        )
+    return RouteStatus("", "", route.transport, route.rejected, moved.total())

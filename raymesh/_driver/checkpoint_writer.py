@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import math
 import time
 from typing import NamedTuple
 
@@ -21,6 +22,9 @@ from raymesh.errors import ConfigError, MemberLostError, RaymeshError, Transport
 
 _PAUSE_FACTOR = 9
 """So that waiting for the disk takes at most a tenth of the time."""
+_LEAST_PATIENCE = 10.0
+_PATIENCE_FACTOR = 5
+"""Storage counts as out of reach once a write takes this many times as long as the last."""
 
 
 class _Offered(NamedTuple):
@@ -40,6 +44,10 @@ class CheckpointWriter:
         self._is_due = False
         """Whether the newest is still to be tried."""
         self._error: Exception | None = None
+        self._has_failed = False
+        """Whether the last write that has ended did."""
+        self._patience = math.inf
+        """How long a commit waits for its write. It is 0 while the storage is out of reach."""
         self._writing: Future[None] = FINISHED
         self._not_before = 0.0
         self._hurry = asyncio.Event()
@@ -59,7 +67,7 @@ class CheckpointWriter:
 
     async def keep_the_best(self, next_score: float | None) -> None:
         """Call this before a commit replaces the newest, which mustn't be skipped if it is best."""
-        if self._newest is not None and (score := self._newest.score) is not None:
+        if self._newest and (score := self._newest.score) is not None and not self._has_failed:
             best = self._checkpoints.best_score
             if (best is None or score < best) and (next_score is None or score <= next_score):
                 await self.flush()
@@ -71,6 +79,18 @@ class CheckpointWriter:
                 await shield(self._writing)
         finally:
             self._hurry.clear()
+
+    async def flush_if_reachable(self) -> None:
+        """Each try at storage that is out of reach can take a minute, which no step should."""
+        if self._has_failed or not self._patience:
+            return
+        with anyio.move_on_after(self._patience):
+            return await self.flush()
+        self._log.warning(
+            "checkpoint_dir doesn't answer, so commits go on without it until it does",
+            waited=round(self._patience),
+        )
+        self._patience = 0
 
     async def write_last(self) -> None:
         """Raises unless the newest commit is there in the end, even if it once was."""
@@ -105,8 +125,11 @@ class CheckpointWriter:
             if commit is None:
                 return
             holders = [holder for each in commit.replicas.holders() for holder in each]
+            began = time.monotonic()
             try:
                 await self._write(commit)
+                self._has_failed = False
+                self._patience = max(_LEAST_PATIENCE, _PATIENCE_FACTOR * (time.monotonic() - began))
             except (RaymeshError, OSError) as error:
                 self._error = error
                 if commit.replicas.loss() is not None:
@@ -115,6 +138,7 @@ class CheckpointWriter:
                     self._is_due = True  # Another has a copy.
                 # A TransportError is that of a snapshot whose memory a later commit has taken.
                 elif commit is self._newest or not isinstance(error, TransportError):
+                    self._has_failed = True
                     self._log.warning("a checkpoint wasn't written", error=str(error))
 
     async def _write(self, commit: _Offered) -> None:

@@ -133,6 +133,12 @@ class CommitRounds:
         described = [each.part for each in commits if each.part is not None]
         try:  # It is refused on all ranks, or their next commits wouldn't match.
             _refuse_on([each.problem for each in commits])
+            if self._last.inherited and not any(each.has_restored for each in commits):
+                raise ConfigError(
+                    f"the run has the checkpoint {self._last.inherited} to go on from, and no rank "
+                    "has called restore(), so its progress would be lost. Restore before the first "
+                    "commit, or give a new checkpoint_dir to start afresh"
+                )
             agreement = await self._agreement_on(described)
             if agreement.compares_pieces and not all(each.has_sampled_pieces for each in commits):
                 return ["sample"] * len(commits)

@@ -100,10 +100,18 @@ def late_error(ranks: Sequence[RankReport]) -> TransportError:
             late[rank] = "had returned"
         elif each.call is not None and not (each.has_timed_out or each.is_in_torch):
             late[rank] = f"was at {stacks.place_of(each.call)}"
-    return time_out_error(
-        f"{stacks.ranks_by_place(late) or 'no rank hung'}. Raise the timeout of "
-        "init_process_group if a step may take that long, and have all ranks make the same calls."
+    advice = (
+        "Raise the timeout of init_process_group if a step may take that long, and have all ranks "
+        "make the same calls."
     )
+    calls = [ranks[rank].call for rank in late]
+    if any(call and stacks.is_in_raymesh(call.frames[-1]) for call in calls):
+        timed_out = {rank: "timed out" for rank, each in enumerate(ranks) if each.has_timed_out}
+        advice = (
+            f"Meanwhile {stacks.ranks_by_place(timed_out)} in a collective of torch's. Every rank "
+            "must make the same calls in the same order, also of commit()."
+        )
+    return time_out_error(f"{stacks.ranks_by_place(late) or 'no rank hung'}. {advice}")
 
 
 def _why_hung(rank: RankReport) -> str:

@@ -54,6 +54,8 @@ class LastCommit:
         self._highest = checkpoints.highest_number() if checkpoints else 0
         self._begun = next(_commit_names)
         self._able_to_write: set[MemberActor] = set()
+        self.inherited: str | None = None
+        """The checkpoint that the run has found, until its own first commit."""
         self._lost: tuple[int, float, MemberLostError] | None = None
         """A commit that the run must go back from, until it is known how far."""
         self._changed = asyncio.Event()
@@ -68,6 +70,8 @@ class LastCommit:
 
     async def start(self) -> None:
         await self._read_newest()
+        if isinstance(self._state, Checkpoint):
+            self.inherited = str(self._state.folder)
         self._tasks.start(self._keep_repairing())
 
     def begin(self) -> int:
@@ -94,13 +98,14 @@ class LastCommit:
         if self._writer is not None:
             await self._writer.keep_the_best(score)
         self._highest += 1
+        self.inherited = None
         self._state, self._number, self._time = state, self._highest, time.time()
         self.driver.keep_only(self.keep_order())
         self._changed.set()
         if self._writer is not None:
             self._writer.offer(self._number, state, score)
             if not state.is_sharded:
-                await self._writer.flush()
+                await self._writer.flush_if_reachable()
 
     async def write_last(self) -> None:
         if self._writer is not None:

@@ -188,7 +188,8 @@ class Run:
         try:
             if keep_best is not None and report.metrics is not None:
                 score = await in_thread(lambda: _score(keep_best(payloads.unpack(report.metrics))))
-        except (Exception, SystemExit):
+        except (Exception, SystemExit) as error:
+            error.add_note("keep_best has failed on a commit's metrics, which ends the run.")
             await self._last.replace(replicas, None)
             raise
         await self._last.replace(replicas, score)
@@ -214,4 +215,5 @@ def _score(given: Any) -> float | None:
         return None
     if not hasattr(given, "__float__") or math.prod(getattr(given, "shape", ())) != 1:
         raise ConfigError(f"keep_best must give a number or None, not {given!r:.80}")
-    return None if math.isnan(given) else float(given)
+    score = float(given.item() if hasattr(given, "item") else given)
+    return None if math.isnan(score) else score

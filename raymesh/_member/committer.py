@@ -59,6 +59,7 @@ class Committer:
         self._me = membership.position
         self._unchecked_marker = setup.marker
         self._samples_pieces = False
+        self._has_restored = False
         self._last_taken: dict[str, Accepted] = {}
         """What the last commit needed of this rank, under the digest of its layout."""
         self._tell_driver = tell_driver
@@ -99,6 +100,7 @@ class Committer:
     def restore(self, into: Any, partial: bool) -> Any:
         refuse_to_block("restore() blocks, so it can't be called from async code")
         check_partial(into, partial)
+        self._has_restored = True
         self._wait(self._safe, "the last commit to be safe")
         if self._unchecked_marker is not None and into is not None:
             self._warn_unless_shared(self._unchecked_marker, into)
@@ -180,6 +182,7 @@ class Committer:
         self.bulky_metrics = packed_metrics if is_bulky else None
         report = Commit(
             wait,
+            has_restored=self._has_restored,
             part=described.part,
             snapshot=described.small_snapshot(),
             metrics=None if is_bulky else packed_metrics,

@@ -25,6 +25,8 @@ class Commit:
 
     wait: bool
     problem: str | None = None
+    has_restored: bool = False
+    """Whether it has called `restore` in this attempt."""
     part: orders.CommitPart | None = None
     snapshot: bytes | None = None
     """That of a small part."""

@@ -10,7 +10,7 @@ from raymesh._state.stateful import GeneratorEntry, SchedulersEntry, StatefulEnt
 from raymesh._state.stored import Keys
 from raymesh._state.values import ContainerEntry, PerRankEntry, TensorEntry, ValueEntry
 from raymesh._state.wrappers import loaded, module_of
-from raymesh._values.contents import find
+from raymesh._values.contents import find, holds_pieces
 from raymesh._values.per_rank import PerRank
 from raymesh._values.sharded_tensors import is_sharded_tensor
 from raymesh._values.tensors import is_plain_array, plain_tensor_types
@@ -32,6 +32,11 @@ def refuse_late_model(name: str, value: Any) -> None:
         raise ConfigError(
             f"state.{name} was None, so a {type(value).__name__} there couldn't be restored. Give "
             "it to State() from the start, or keep a copy of its state_dict() instead"
+        )
+    if holds_pieces(value):
+        raise ConfigError(
+            f"state.{name} was None, so the sharded tensors there would come back whole. Give "
+            f"State() ones like them from the start, such as {name}=deepcopy(model.state_dict())"
         )
 
 

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy
 import pytest
@@ -13,6 +14,8 @@ from waiting import WAIT, until
 
 import raymesh
 from raymesh import ConfigError, RaymeshError, Slice
+from raymesh._checkpoints.directory import Checkpoints
+from raymesh._driver import checkpoint_writer
 
 
 def numbers_in(directory):
@@ -81,6 +84,42 @@ def test_a_run_never_ends_well_without_its_last_checkpoint(mesh, tmp_path):
         mesh.run(train, scale=1, args=(True,), checkpoint_dir=directory).result(WAIT)
     with pytest.raises(ConfigError, match=r"checkpoint_dir .* can't be used"):
         mesh.run(train, scale=1, args=(False,), checkpoint_dir=directory).result(WAIT)
+
+
+def test_a_function_that_never_restores_cant_replace_an_earlier_runs_checkpoints(mesh, tmp_path):
+    def train(step):
+        raymesh.context().commit({"step": step})
+
+    mesh.run(train, scale=1, args=(20,), checkpoint_dir=tmp_path).result(WAIT)
+    with pytest.raises(RaymeshError, match=r"1\.ckpt to go on from, and no rank has called resto"):
+        mesh.run(train, scale=1, args=(1,), checkpoint_dir=tmp_path, keep=1).result(WAIT)
+    assert raymesh.load(tmp_path) == {"step": 20}
+
+
+@pytest.mark.parametrize("fails_first", [False, True])
+def test_commits_go_on_while_the_storage_is_out_of_reach(mesh, tmp_path, monkeypatch, fails_first):
+    def begin(self, number):
+        if number == 2 and fails_first:
+            raise OSError("no route to the bucket")
+        if number > 1:
+            assert is_back.wait(WAIT)
+        return real_begin(self, number)
+
+    def train():
+        for step in range(1, 6):
+            raymesh.context().commit({"step": step}, step)
+
+    def on_commit(step):
+        on_disk.append(numbers_in(tmp_path))
+        if step == 5:
+            is_back.set()
+
+    is_back, on_disk, real_begin = threading.Event(), [], Checkpoints.begin
+    monkeypatch.setattr(Checkpoints, "begin", begin)
+    monkeypatch.setattr(checkpoint_writer, "_PATIENCE_FACTOR", 0)
+    monkeypatch.setattr(checkpoint_writer, "_LEAST_PATIENCE", 3600 if fails_first else 0.01)
+    mesh.run(train, scale=1, checkpoint_dir=tmp_path, on_commit=on_commit).result(WAIT)
+    assert on_disk == [[1]] * 5 and raymesh.load(tmp_path) == {"step": 5}
 
 
 INTERRUPTED = """

@@ -154,3 +154,9 @@ def test_ranks_that_were_only_slow_or_had_returned_are_named_and_kept():
     ranks = [report("a.py", has_timed_out=True), report("b.py"), report(has_returned=True)]
     assert not hangs.hung_ranks(ranks)
     assert "out: rank 1 was at b.py:7 in f; rank 2 had returned." in str(hangs.late_error(ranks))
+
+
+def test_a_commit_that_another_rank_has_skipped_is_named_as_such():
+    ranks = [report(process_group.__file__), report("a.py", has_timed_out=True)]
+    assert "Meanwhile rank 1 timed out" in (text := str(hangs.late_error(ranks)))
+    assert "commit()" in text and "Raise the timeout" not in text

@@ -378,3 +378,10 @@ def test_a_model_that_the_new_state_doesnt_hold_yet_is_refused():
     state = State(teacher=new_model())
     state.teacher = new_model(1)
     assert_same(commit(state).restore()["teacher"], new_model(1).state_dict())
+
+
+def test_pieces_that_the_new_state_has_no_place_for_are_refused():
+    state = State(best=None)
+    with pytest.raises(ConfigError, match=r"state\.best was None.*come back whole"):
+        state.best = {"rows": Slice(numpy.ones(2), (0,), (4,))}
+    assert state.best is None

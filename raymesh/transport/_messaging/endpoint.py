@@ -1,7 +1,7 @@
 """One process's end of every conversation. Its operations may be called from any thread."""
 
 import contextlib
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from numbers import Integral
 from typing import Any
@@ -170,8 +170,8 @@ class Endpoint(Switchboard):
             for peer in self._peers.values():
                 self._tell_group(peer, protocol.RankReturned(generation))
 
-    def traffic(self) -> Iterator[tuple[Address, Route | None, int]]:
-        """For each live sender: its host route, if negotiated, and the bytes that it has sent.
+    def traffic(self) -> Iterator[tuple[Address, Route | None, Counter[str]]]:
+        """For each live sender: its host route, if negotiated, and its bytes by transport.
 
         It works on copies, so that another loop may call it.
         """
@@ -179,7 +179,7 @@ class Endpoint(Switchboard):
             routes = dict(pullers[0].routes) if (pullers := self._pullers.get(peer)) else {}
             route = routes.get(("cpu", None)) or next(iter(routes.values()), None)
             if route or peer.moved:
-                yield peer.address, route, sum(dict(peer.moved).values())
+                yield peer.address, route, Counter(dict(peer.moved))
 
     def close(self, error: RaymeshError | None = None) -> None:
         super().close(error)

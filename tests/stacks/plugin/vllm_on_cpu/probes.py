@@ -40,7 +40,7 @@ class Probes:
     def probe_received(self):
         """In bytes, from publishers and relays."""
         endpoint = self.weight_transfer_engine._guest._client.service_endpoint
-        return [sum(nbytes for _, _, nbytes in endpoint.traffic())]
+        return [sum(nbytes.total() for _, _, nbytes in endpoint.traffic())]
 
     def probe_fail_next_write(self, rank):
         """On that worker, the next write gets all but the last tensor in, and then raises."""
