@@ -62,6 +62,7 @@ class LocalMesh:
         ranks = [LocalMember(self, name, rank, host) for rank, host in enumerate(hosts)]
         for me in ranks:
             record = SimpleNamespace(address=me.address, routes={}, label=str(me.address))
+            record.node = SimpleNamespace(facts=SimpleNamespace(id=""))
             self.run(lambda me=me, record=record: self._admit(me, self.state.members, record))
         results(me.client.link.request(Ping()) for me in ranks)
         self.enter_generation(ranks, 0)

@@ -198,6 +198,8 @@ class Meeting:
             self.is_over = True
             self._fail(copy.copy(verdict.error))
             return
+        if self.failure.done():
+            return  # It has failed here already, so its caller can't learn of a good end from this.
         self.has_everybody = True
         self.is_over = verdict.is_last and verdict.id not in self._place.table.open
         assert self._step is not None

@@ -107,7 +107,7 @@ def test_a_vanished_directory_is_guarded_again_without_a_commit(tmp_path, renewi
     with opened(tmp_path / "run"):
         os.rename(tmp_path / "run", tmp_path / "moved")
         shutil.rmtree(tmp_path / "moved")
-        until(lambda: leases(tmp_path / "run"))
+        until(lambda: (tmp_path / "run" / "writer.lock").exists() and leases(tmp_path / "run"))
         with pytest.raises(ConfigError, match="another run is writing to it"):
             load(tmp_path / "run")
 

@@ -73,6 +73,7 @@ def test_a_run_never_ends_well_without_its_last_checkpoint(mesh, tmp_path):
 
     def train(is_blocked):
         me = raymesh.context()
+        me.restore()
         me.commit({"step": 1})
         shutil.rmtree(directory)
         if is_blocked:

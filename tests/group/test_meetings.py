@@ -166,6 +166,21 @@ def test_a_version_that_is_listed_just_then_stays_whole(local_mesh, mishap):
     until(lambda: [(each.version, each.released_at) for each in store.of_key("k")] == [(1, None)])
 
 
+def test_a_verdict_just_after_the_loss_of_rank_0_leaves_the_version_whole(local_mesh):
+    ranks, (reader,) = local_mesh.group("a", "b"), local_mesh.group("c")
+    place = ranks[1].client.membership.service
+    on_verdict = place.on_verdict
+
+    def lose_rank_0_first(verdict):
+        place.on_lost(ranks[0].id, "it can't be reached")
+        on_verdict(verdict)
+
+    place.on_verdict = lambda each: (lose_rank_0_first if each.is_last else on_verdict)(each)
+    calls = [me.publish("k", {n: numpy.ones(9)}, together=True) for n, me in enumerate(ranks)]
+    assert results(calls) == [1, 1]
+    assert reader.fetch("k").result(WAIT).value.keys() == {0, 1}
+
+
 def test_two_group_calls_may_publish_one_key_in_either_order(local_mesh):
     ranks, calls = local_mesh.group("a", "a"), []
     for me, order in zip(ranks, ("ab", "ba"), strict=True):
