@@ -3,15 +3,12 @@
 import contextlib
 import dataclasses
 import json
-import math
 import time
-from typing import Any
 
 import click
 
 from raymesh._cli.options import NO_MESH, address_option, name_option, read_meshes
 from raymesh._connection import connected
-from raymesh._status import Status
 
 _FORMAT_VERSION = 1
 _WATCH_INTERVAL = 2.0
@@ -31,7 +28,7 @@ def status(address: str | None, name: str | None, as_json: bool, watch: bool) ->
         while True:
             meshes = read_meshes(name, read_status)
             if as_json:
-                listed = [_as_json(mesh) for mesh in meshes]
+                listed = [dataclasses.asdict(mesh) for mesh in meshes]
                 click.echo(json.dumps({"version": _FORMAT_VERSION, "meshes": listed}), out)
             else:
                 text = "\n\n".join(map(str, meshes)) or NO_MESH
@@ -39,13 +36,3 @@ def status(address: str | None, name: str | None, as_json: bool, watch: bool) ->
             if not watch:
                 return
             time.sleep(_WATCH_INTERVAL)
-
-
-def _as_json(mesh: Status) -> dict[str, Any]:
-    """JSON has no NaN or infinity, so a metric that has diverged is written as text."""
-    fields = dataclasses.asdict(mesh)
-    for metrics in filter(None, (group["metrics"] for group in fields["groups"])):
-        for key, value in metrics.items():
-            if isinstance(value, float) and not math.isfinite(value):
-                metrics[key] = str(value)
-    return fields

@@ -94,7 +94,7 @@ class LastCommit:
             self._able_to_write = set(actors)
 
     async def replace(self, state: Replicas, score: float | None) -> None:
-        """Returns when an unsharded state is in `checkpoint_dir` too."""
+        """An unsharded state is written to `checkpoint_dir` first, unless that is out of reach."""
         if self._writer is not None:
             await self._writer.keep_the_best(score)
         self._highest += 1

@@ -60,8 +60,8 @@ class Committer:
         self._unchecked_marker = setup.marker
         self._samples_pieces = False
         self._has_restored = False
-        self._last_taken: dict[str, Accepted] = {}
-        """What the last commit needed of this rank, under the digest of its layout."""
+        self._last_taken: tuple[str, Accepted] | None = None
+        """The digest of the last commit's layout, and what that commit needed of this rank."""
         self._tell_driver = tell_driver
         self._log = log
         self._safe: Future[Any] = FINISHED
@@ -157,11 +157,11 @@ class Committer:
 
         if described is not None:
             layout = described.part.layout.digest
-            if last := self._last_taken.pop(layout, None):
-                self._take(last, described, agreed)
-            self._last_taken.clear()
+            last, self._last_taken = self._last_taken, None
+            if last is not None and last[0] == layout:
+                self._take(last[1], described, agreed)
             if isinstance(reply := agreed(), Accepted) and reply.absent is not None:
-                self._last_taken[layout] = reply
+                self._last_taken = layout, reply
                 if not self.taken.done():
                     self._take(reply, described, agreed)
         return agreed()

@@ -10,13 +10,12 @@ from raymesh._state.stateful import GeneratorEntry, SchedulersEntry, StatefulEnt
 from raymesh._state.stored import Keys
 from raymesh._state.values import ContainerEntry, PerRankEntry, TensorEntry, ValueEntry
 from raymesh._state.wrappers import loaded, module_of
-from raymesh._values.contents import find, holds_pieces
+from raymesh._values.contents import ATOMS, find, holds_pieces
 from raymesh._values.per_rank import PerRank
 from raymesh._values.sharded_tensors import is_sharded_tensor
 from raymesh._values.tensors import is_plain_array, plain_tensor_types
 from raymesh.errors import ConfigError
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _MAX_DEPTH = 32
 """A container may hold itself."""
 
@@ -47,7 +46,7 @@ def refuse_hidden_models(name: str, value: Any, depth: int = 0) -> None:
     elif isinstance(value, dict | list | tuple):
         for inner in items_of(value).values() if depth < _MAX_DEPTH else ():
             refuse_hidden_models(name, inner, depth + 1)
-    elif type(value) not in _ATOMS and not _is_stateful(value) and module_of(value) is None:
+    elif type(value) not in ATOMS and not _is_stateful(value) and module_of(value) is None:
         kinds = (loaded("torch.nn", "Module"), loaded("torch.optim", "Optimizer"))
         hidden = find(value, lambda each: isinstance(each, kinds))
         if hidden is not None:
@@ -129,6 +128,6 @@ def _is_plain(value: Any, depth: int) -> bool:
     """A quick test for what needs no entry, such as a long history of metrics."""
     kind = type(value)
     if kind not in (dict, list, tuple) or not depth:
-        return kind in _ATOMS
+        return kind in ATOMS
     inner = value.values() if kind is dict else value
-    return _ATOMS.issuperset(map(type, inner)) or all(_is_plain(each, depth - 1) for each in inner)
+    return ATOMS.issuperset(map(type, inner)) or all(_is_plain(each, depth - 1) for each in inner)

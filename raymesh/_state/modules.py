@@ -11,11 +11,11 @@ from raymesh._state.stored import Keys
 from raymesh._state.values import plan_pieces
 from raymesh._state.wrappers import FLAT_PARAMETER, Unwrapped, is_lazy
 from raymesh._values.pieces import is_dtensor
+from raymesh._values.samples import may_differ
 from raymesh._values.sharded_tensors import is_sharded_tensor
 from raymesh._values.tensors import plain_tensor_types
 
 _EXTRA_STATE = "_extra_state"
-_RUNNING_STATISTICS = ("running_mean", "running_var")
 
 
 class Model:
@@ -55,7 +55,7 @@ class Model:
         saved |= {name: self.state_dict[key] for name, key in self.keys.items()}
         for name in self.unwrapped.buffers_of_another_rank():
             # A commit lets scalars and running statistics differ. Other buffers must agree.
-            if name in saved and saved[name].dim() and not name.endswith(_RUNNING_STATISTICS):
+            if name in saved and not may_differ(name, saved[name].shape):
                 del saved[name]
         return saved
 

@@ -91,19 +91,14 @@ class _Held(NamedTuple):
     """The first of its rank's leaves with these bytes."""
 
 
-def merge(
-    digest: str, layouts: list[Layout], *, together: bool, places: list[int] | None = None
-) -> Catalog:
-    """Raises if the ranks disagree. A piece stays one, unless it is `together` or in `Slices`.
-
-    `places` are the leaves' offsets from the skeleton, for one part that isn't in a snapshot.
-    """
+def merge(digest: str, layouts: list[Layout], *, together: bool) -> Catalog:
+    """Raises if the ranks disagree. A piece stays one, unless it is `together` or in `Slices`."""
     catalog = Catalog(digest)
     held: dict[str, list[_Held]] = {}
     exact: dict[str, list[_Held]] = {}
     entries: dict[str, tuple[int, bool]] = {}
     for rank, layout in enumerate(layouts):
-        offsets, size = layout.offsets() if places is None else (places, 0)
+        offsets, size = layout.offsets()
         catalog.wholes.append(Whole("the value's structure", (layout.skeleton_room,), 1, None))
         catalog.parts.append([Tile(rank, ((0, layout.skeleton_room),), 0, (1,), 1)])
         catalog.sizes.append(size)

@@ -11,7 +11,7 @@ from raymesh._values.pieces import is_device_mesh, is_dtensor
 from raymesh._values.sharded_tensors import is_sharded_tensor
 from raymesh._values.slices import Slice, Slices
 
-_ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
+ATOMS = frozenset({type(None), bool, int, float, complex, str, bytes})
 
 
 def contents(root: Any, *, through_callables: bool = True) -> Iterator[tuple[str, Any]]:
@@ -42,7 +42,7 @@ def _walk(root: Any, through_callables: bool) -> Iterator[tuple[str, Any]]:
     seen: set[int] = set()
     while pending:
         path, value = pending.popleft()
-        if type(value) in _ATOMS or id(value) in seen:
+        if type(value) in ATOMS or id(value) in seen:
             continue
         seen.add(id(value))
         yield path, value
@@ -60,7 +60,7 @@ def _holds_no_data(value: Any) -> bool:
 def _parts(value: Any) -> Iterator[tuple[str, Any]]:
     if isinstance(value, dict):
         for index, (key, part) in enumerate(list(value.items())):
-            yield f"[{key!r}]" if type(key) in _ATOMS else f"[key {index}]", part
+            yield f"[{key!r}]" if type(key) in ATOMS else f"[key {index}]", part
     elif isinstance(value, list | tuple | deque):
         yield from ((f"[{index}]", part) for index, part in enumerate(list(value)))
     for name, part in list(getattr(value, "__dict__", {}).items()):

@@ -57,10 +57,6 @@ def irregular_leaves(into: PackedValue) -> Irregular:
     )
 
 
-def want_everything(catalog: Catalog, skeletons: tuple[int, ...], device_type: str) -> Wants:
-    return want_listed(catalog, catalog.listings, skeletons, device_type)
-
-
 def want_listed(
     catalog: Catalog, listings: Mapping[str, Listing], skeletons: tuple[int, ...], device_type: str
 ) -> Wants:
