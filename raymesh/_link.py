@@ -160,7 +160,9 @@ class Link(Peer):
             unreached.__cause__ = error
             return unreached
         if self._is_guest and isinstance(error, ConnectionError | PermissionError):
-            return RaymeshError(f"{where} has ended ({describe_failed_dial(error)})")
+            ended = RaymeshError(f"{where} has ended ({describe_failed_dial(error)})")
+            ended.__cause__ = error
+            return ended
         if self._is_guest:
             problem = f"{me} is cut off from {where} ({describe_failed_dial(error)})"
             return MemberLostError(problem, me.group, me.rank)

@@ -194,20 +194,21 @@ class Stay:
         mesh, coordinator, _ = self._ticket.access
         with anyio.move_on_after(timeout):
             await until_ended([admitting])
+        error = failure_in(admitting)
+        # A mesh that is closing may still take the connection, and end before it answers.
+        if error is not None and isinstance(error.__cause__, ConnectionError | PermissionError):
+            raise ConfigError(
+                "the ticket has expired, since its mesh has closed, or this host is not on that "
+                f"mesh's network: {error}"
+            )
         if client.link.was_connected:
             return
-        error = failure_in(admitting)
         if error is None:
             error = TransportError(
                 f"the coordinator of mesh {mesh!r} at {coordinator.host}:{coordinator.port} didn't "
                 f"answer in {timeout:g} s. A firewall may block it, or its host may be gone."
             )
             on_loop(client.link.loop, client.link.end, error)
-        elif isinstance(error.__cause__, ConnectionError | PermissionError):
-            error = ConfigError(
-                "the ticket has expired, since its mesh has closed, or this host is not on that "
-                f"mesh's network: {error}"
-            )
         raise error
 
     async def _keep_beating(self, client: Client) -> None:

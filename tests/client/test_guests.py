@@ -300,6 +300,16 @@ def test_a_port_that_never_answers_is_named(local_mesh):
             raymesh.join(ticket, timeout=0.05)
 
 
+def test_a_ticket_has_expired_if_its_mesh_ends_during_the_join(local_mesh):
+    ticket = local_mesh.invite("pair", 2)
+    with ThreadPoolExecutor() as pool:
+        joining = pool.submit(raymesh.join, ticket, timeout=WAIT)
+        until(lambda: states(local_mesh) == [(0, "joining")])
+        local_mesh.close()
+        with pytest.raises(ConfigError, match=r"expired.*has ended"):
+            joining.result(WAIT)
+
+
 def test_a_rank_out_of_range_or_given_twice_is_refused(local_mesh, join_all):
     ticket = local_mesh.invite("pair", 2)
     for rank in (2, -1, "0", True, 0.0):
