@@ -15,7 +15,9 @@ from raymesh.errors import (
 
 if TYPE_CHECKING:
     from raymesh import lightgbm as lightgbm
+    from raymesh import lightning as lightning
     from raymesh import testing as testing
+    from raymesh import transformers as transformers
     from raymesh import transport as transport
     from raymesh import vllm as vllm
     from raymesh._as_completed import as_completed
@@ -34,11 +36,13 @@ if TYPE_CHECKING:
     from raymesh._scaling.scale import Scale, TpuSlice
     from raymesh._state.state import State
     from raymesh._status import Status
+    from raymesh._training.batches import Batches
     from raymesh._values.per_rank import PerRank
     from raymesh._values.slices import Slice, Slices
     from raymesh.transport import Route
 
 __all__ = [
+    "Batches",
     "BenchResult",
     "CapacityError",
     "ConfigError",
@@ -75,6 +79,7 @@ _stand_in_for_old_modules()
 
 # Names load on first use, so that importing raymesh loads none of Ray, torch and LightGBM.
 _HOMES = {
+    "Batches": "_training.batches",
     "Context": "_member.context",
     "Future": "_future",
     "Group": "_driver.group",
@@ -100,11 +105,12 @@ _HOMES = {
     "load": "_commits.loading",
     "start": "_driver.mesh",
 }
+_PACKAGES = ("lightgbm", "lightning", "testing", "transformers", "transport", "vllm")
 
 if not TYPE_CHECKING:
 
     def __getattr__(name: str) -> Any:
-        if name in ("lightgbm", "testing", "transport", "vllm"):
+        if name in _PACKAGES:
             return importlib.import_module(f"raymesh.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'raymesh' has no attribute {name!r}")
@@ -112,4 +118,4 @@ if not TYPE_CHECKING:
         return value
 
     def __dir__() -> list[str]:
-        return [*__all__, "lightgbm", "testing", "transport", "vllm"]
+        return [*__all__, *_PACKAGES]

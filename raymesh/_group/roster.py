@@ -27,15 +27,22 @@ class Position:
     size: int
     local_rank: int
     local_size: int
+    node_rank: int = 0
+    node_count: int = 1
+    group: str = ""
 
     @staticmethod
     def of(member_id: str, roster: Roster) -> "Position":
         rank = next(each.rank for each in roster.addresses if each.id == member_id)
         node_id = roster.node_ids[rank]
+        nodes = list(dict.fromkeys(roster.node_ids))
         return Position(
             generation=roster.generation,
             rank=rank,
             size=len(roster.addresses),
             local_rank=roster.node_ids[:rank].count(node_id),
             local_size=roster.node_ids.count(node_id),
+            node_rank=nodes.index(node_id),
+            node_count=len(nodes),
+            group=roster.addresses[rank].group,
         )

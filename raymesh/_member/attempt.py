@@ -24,6 +24,8 @@ class Attempt:
 
     def __init__(self, client: Client, service: CommitService, setup: AttemptSetup) -> None:
         self.running = False
+        self.has_trained = False
+        """Whether a library's trainer has begun, and so owns the commits."""
         self.commits = Committer(service, client.membership, setup, self._tell_driver, client.log)
         self.puts = RunPuts()
         self._endpoint = client.endpoint

@@ -6,7 +6,7 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -14,7 +14,7 @@ from raymesh._collector import collector_paused
 from raymesh._future import failure_in, ignore_failure
 from raymesh._group.roster import Position
 from raymesh._log import Log
-from raymesh._member import device_meshes, torch_state
+from raymesh._member import device_meshes, launcher, torch_state
 from raymesh._member.nccl import NcclWatch, watchdog_settings
 from raymesh._memory.devices import own_device
 from raymesh._tasks import in_thread
@@ -58,7 +58,8 @@ class ProcessGroup:
         self._active = False
         self._starting = False
         self._generation, self._place = me.generation, (me.rank, me.size)
-        self._exported: set[str] = set()
+        self._exported = contextlib.ExitStack()
+        """Closing it puts back what this generation has changed in the process."""
         self._lock = threading.RLock()  # An async method may start one beside the plain thread.
 
     @property
@@ -76,8 +77,8 @@ class ProcessGroup:
             self._generation = me.generation
             self.stop()
             self.aborted_by = None
-            while self._exported:
-                os.environ.pop(self._exported.pop(), None)
+            self._exported.close()
+            launcher.forget_accelerate_state()
             if self._place != (me.rank, me.size):
                 self._place = (me.rank, me.size)
                 torch_state.forget_place(me.rank, disconnect=not self.exists)
@@ -95,6 +96,7 @@ class ProcessGroup:
             try:
                 self._has_device = device_type != "cpu"
                 _initialise(device_type)
+                self._export(launcher.accelerate_variables(device_type))
                 self._start(backend or _BACKENDS.get(device_type, "gloo"), timeout, share_store)
             finally:
                 self._starting = False
@@ -123,10 +125,12 @@ class ProcessGroup:
         if interface := interface_of(self._address):
             os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
             os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={interface}")
-        place = {"RANK": me.rank, "WORLD_SIZE": me.size, "LOCAL_RANK": me.local_rank}
-        for name, value in (place | watchdog_settings(backend, self._log)).items():
-            os.environ[name] = str(value)
-            self._exported.add(name)
+        self._export(launcher.torchrun_variables(me, address, port))
+        self._export(watchdog_settings(backend, self._log))
+        if self._has_one_gpu and me.local_rank:
+            self._exported.callback(setattr, dist, "barrier", dist.barrier)
+            dist.barrier = launcher.barrier_on_own_device(dist.barrier)
+        launcher.forget_accelerate_state()  # It may have been asked before there was a group.
         # A failed start leaves torch's count raised, and the next group's keys would then differ
         # from a newcomer's.
         dist.distributed_c10d._world.group_count = 0
@@ -144,6 +148,14 @@ class ProcessGroup:
             self._active = True
             if self._has_device or has_nccl_group():
                 self._watch = NcclWatch(self._note_abort, self._log)
+
+    def _export(self, variables: Mapping[str, object]) -> None:
+        for name, value in variables.items():
+            if name in os.environ:
+                self._exported.callback(os.environ.update, {name: os.environ[name]})
+            else:
+                self._exported.callback(os.environ.pop, name, None)
+            os.environ[name] = str(value)
 
     def free_kernels(self, *, at_once: bool = False) -> None:
         """After a failure, abort NCCL beside the call that it blocks, unless `stop` comes first."""

@@ -40,6 +40,7 @@ def group(monkeypatch, failed_calls):
     )
     yield group
     group.stop()
+    group._exported.close()
 
 
 @pytest.fixture
@@ -206,3 +207,31 @@ def test_a_real_nccl_group_starts_and_ends_twice_on_the_members_own_gpu(group):
         dist.all_reduce(ones := torch.ones(4, device="cuda"), group=mesh.get_group())
         group.stop()
         assert ones.device.index == 0 and ones.eq(1).all() and not dist.is_initialized()
+
+
+def test_torchruns_variables_last_for_a_generation_and_the_users_own_come_back(group):
+    os.environ["MASTER_PORT"] = "1234"
+    before = dict(os.environ)
+    group.start("cpu", None, None, alone)
+    store = dist.TCPStore(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"]))
+    assert store.add("reached", 1) == 1
+    assert (os.environ["LOCAL_WORLD_SIZE"], os.environ["GROUP_WORLD_SIZE"]) == ("4", "1")
+    assert dist.is_torchelastic_launched() and os.environ["ACCELERATE_USE_CPU"] == "true"
+    group._generation = -1
+    group.enter_generation()
+    assert before.items() <= os.environ.items()
+    assert set(os.environ) - set(before) <= {"NCCL_SOCKET_IFNAME"}
+
+
+def test_accelerate_is_pointed_at_the_members_own_gpu(group, monkeypatch):
+    asked = []
+    monkeypatch.setattr(dist, "init_process_group", lambda *_, **__: None)
+    monkeypatch.setattr(dist, "barrier", lambda device_ids: asked.append(device_ids))
+    group.start("cuda", None, None, alone)
+    assert os.environ["ACCELERATE_TORCH_DEVICE"] == "cuda:0"
+    assert os.environ["ACCELERATE_BYPASS_DEVICE_MAP"] == "true"
+    dist.barrier(device_ids=[3])
+    group._generation = -1
+    group.enter_generation()
+    dist.barrier(device_ids=[3])
+    assert asked == [[0], [3]]

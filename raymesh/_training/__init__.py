@@ -1,0 +1,1 @@
+"""`Batches`, and what the elastic trainers of Hugging Face and Lightning share."""

@@ -1,0 +1,91 @@
+"""When a library's trainer commits, and what it checks before it goes on from a commit."""
+
+import time
+from typing import Any
+
+import torch
+
+from raymesh._member.context import Context, context
+from raymesh._training.batches import Batches
+from raymesh._values.per_rank import PerRank
+from raymesh.errors import ConfigError
+
+FORMAT = 1
+"""The version of what a trainer commits under `progress`."""
+_SECONDS_BETWEEN_QUESTIONS = 0.5
+
+
+class CommitPoints:
+    """Says at which steps to commit: every so many, and as soon as the group wants to resize.
+
+    Asking about a resize costs a round trip to the driver, so quick steps don't each ask.
+    """
+
+    def __init__(self, me: Context, every: int) -> None:
+        self._me = me
+        self._every = every
+        self._stride = 1
+        self._steps_left = 1
+        self._asked_at = time.monotonic()
+
+    def is_due(self, step: int) -> bool:
+        """Every rank calls this once before each step."""
+        self._steps_left -= 1
+        if step % self._every == 0:
+            return True
+        if self._steps_left > 0:
+            return False
+        now = time.monotonic()
+        pace = max(now - self._asked_at, 1e-6) / self._stride
+        self._asked_at = now
+        stride = max(1, min(int(_SECONDS_BETWEEN_QUESTIONS / pace), 2 * self._stride))
+        agreed = self._me.broadcast(stride)  # The ranks' clocks differ, so rank 0 decides.
+        is_pending = self._me.resize_pending()
+        self._stride = self._steps_left = agreed.result()
+        return is_pending
+
+
+def begin_training(call: str) -> dict[str, Any] | None:
+    """The `progress` of the last commit, or `None`. No tensor is read for it."""
+    me = context()
+    attempt = me._running(call)  # noqa: SLF001
+    if attempt.has_trained:
+        raise ConfigError(
+            f"{call}() was called twice in one mesh.run, which has only one last commit to go on "
+            "from. Give each stage of training a mesh.run and a checkpoint_dir of its own"
+        )
+    attempt.has_trained = True
+    committed = me.restore(into={}, partial=True)
+    if committed is None:
+        return None
+    progress = committed.get("progress") if isinstance(committed, dict) else None
+    if not isinstance(progress, dict) or progress.get("made_by") != call:
+        raise ConfigError(
+            f"the last commit wasn't made by {call}(), so it can't go on from there. Leave the "
+            "commits to the trainer, and give the run a checkpoint_dir of its own"
+        )
+    if progress["format"] > FORMAT:
+        raise ConfigError("the last commit is from a newer raymesh. Upgrade to go on from it")
+    return progress
+
+
+def new_progress(call: str, batches: Batches) -> dict[str, Any]:
+    """What every trainer's `progress` begins with."""
+    return {"format": FORMAT, "made_by": call, "batches": repr(batches)}
+
+
+def refuse_other_batches(progress: dict[str, Any], batches: Batches) -> None:
+    if progress["batches"] != repr(batches):
+        raise ConfigError(
+            f"the last commit trained on {progress['batches']}, and this run has {batches!r}, so "
+            "rows would be skipped or repeated. Keep the number of rows, global_batch_size and the "
+            "seed, or give a new checkpoint_dir"
+        )
+
+
+def own_generators(device: torch.device) -> PerRank:
+    """With these in a `State`, dropout repeats itself after a loss that keeps the group's size."""
+    generators = {"cpu": torch.default_generator}
+    if device.type in ("cuda", "xpu"):
+        generators["device"] = torch.get_device_module(device).default_generators[device.index or 0]
+    return PerRank(generators)
