@@ -163,9 +163,10 @@ class Future(Coroutine[Any, Any, T]):
         return self._outcome  # type: ignore[no-any-return]
 
     def _abandon(self) -> None:
-        if not self.cancel() and self._state is _FINISHED and self._undo and not self._retrieved:
-            undo, self._undo = self._undo, None
+        undo = None if self.cancel() or self._retrieved else self._undo
+        if undo is not None and self._state is _FINISHED:
             self._state = _CANCELLED  # Or its result could be taken here and from where it goes.
+            self._undo = None
             undo(self._outcome)
 
     def _block(self, timeout: float | None) -> None:
@@ -266,6 +267,11 @@ def is_retrieved(future: Future[Any]) -> bool:
 def keep_result(future: Future[Any]) -> None:
     """Its result counts as seen, and is never taken back."""
     future._undo = None
+
+
+def is_kept(future: Future[Any]) -> bool:
+    """Whether it has a result that can no longer be taken back."""
+    return future._state is _FINISHED and future._undo is None
 
 
 def set_unattended(future: Future[Any], is_unattended: bool) -> None:

@@ -209,5 +209,6 @@ def model_folder():
         "from huggingface_hub import snapshot_download as download;"
         f"print(download('distilbert/distilgpt2', allow_patterns={files}))"
     )
-    env = {name: value for name, value in os.environ.items() if name != "RES_OPTIONS"}
+    offline = ("RES_OPTIONS", "HF_HUB_OFFLINE")
+    env = {name: value for name, value in os.environ.items() if name not in offline}
     return subprocess.check_output([sys.executable, "-c", program], env=env, text=True).strip()

@@ -157,7 +157,11 @@ def kill_member_in_recovery(testbed, rng, member):
     return replaced(testbed, {member.pid, *victims})
 
 
-@fault(LOSS, spares="others", only=("sends", "fetches", "queues", "steps", "training", "fsdp"))
+@fault(
+    LOSS,
+    spares="others",
+    only=("sends", "fetches", "queues", "steps", "training", "fsdp", "samples"),
+)
 def kill_forked_member(testbed, rng, member):
     child = child_of(testbed, member.pid)
     testbed.progress()

@@ -105,7 +105,8 @@ class Testbed:
 
     def members(self):
         status = self.status()
-        return [member for member in status.members if member.state == "alive"] if status else []
+        alive = [member for member in status.members if member.state == "alive"] if status else []
+        return [member for member in alive if member.group != workloads.PRODUCERS]
 
     def mark(self):
         """Reads the driver's new events, and returns how many there are in all."""

@@ -5,6 +5,7 @@ appears, starting a new mesh after any error, and stays connected until its stdi
 """
 
 import asyncio
+import collections
 import contextlib
 import itertools
 import json
@@ -25,6 +26,8 @@ import ray
 import raymesh
 
 MESH = "campaign"
+PRODUCERS = "producers"
+"""A group that no fault is aimed at, since a lost producer takes its untaken values with it."""
 # On two nodes of two CPUs, one pair shares memory and the others cross the network.
 SCALE = raymesh.Scale(2, 3, resize_interval=1)
 SIZES = (100, 200_000, 12_000_000)
@@ -470,6 +473,63 @@ def fsdp(mesh, journal):
     mesh.run(train_sharded, args=(journal,), **options).result()
 
 
+class Sampler:
+    """Puts its share of the samples, from the first one that a checkpoint lacks."""
+
+    def fill(self, journal, learned):
+        me, puts = raymesh.context(), collections.deque()
+        for number in itertools.count(me.rank, me.size):
+            if number not in learned:
+                puts.append(me.put("samples", (number, journal.payload(SIZES[number % 2], number))))
+            if len(puts) == 4:
+                puts.popleft().result()
+
+
+def train_on_samples(journal):
+    """The model counts how often it has learned each sample. Each rank takes one ahead."""
+    journal.fork_on_request()
+    me, asked = raymesh.context(), time.time()
+    state = raymesh.State(model=collections.Counter(), step=0)
+    me.restore(into=state)
+    journal.note("restored", step=state.step, asked=asked)
+    ahead = me.take("samples")
+    while True:
+        (number, sample), ahead = ahead.result(), me.take("samples")
+        is_right = np.array_equal(sample, journal.payload(SIZES[number % 2], number))
+        journal.expect(is_right, f"sample {number} changed")
+        numbers, stops = zip(*me.all_gather((number, journal.stopped())).result(), strict=True)
+        state.model.update(numbers)
+        state.step += 1
+        if state.step % 5 == 0:
+            me.commit(state, (state.step, dict(state.model)), wait=False)
+            if any(stops):
+                return
+        time.sleep(0.02)
+
+
+def samples(mesh, journal):
+    """Two producers on the head node feed a run, whose model must have each sample once."""
+
+    def on_commit(metrics):
+        step, model = metrics
+        repeated = [number for number, count in model.items() if count != 1]
+        journal.expect(not repeated, f"samples {repeated} were learned twice")
+        # What was under way at one commit has been learned a few commits later.
+        recent.append([max(number for number in [-1, *model] if number % 2 == n) for n in (0, 1)])
+        skipped = [n for rank in (0, 1) for n in range(rank, recent[0][rank], 2) if n not in model]
+        journal.expect(len(recent) < recent.maxlen or not skipped, f"samples {skipped} are lost")
+        journal.note("committed", step=step, on_disk=step)
+        journal.note("progress")
+
+    saved, recent = journal.folder / "disk" / "samples", collections.deque(maxlen=4)
+    learned = set(raymesh.load(saved)["model"]) if any(saved.glob("commit-*[0-9]")) else set()
+    on_head = raymesh.Scale(2, cpus=0, resources={"node:__internal_head__": 0.01})
+    with mesh.spawn(Sampler, scale=on_head, name=PRODUCERS).result() as producers:
+        producers.call("fill", journal, learned)
+        options = {"scale": SCALE, "name": "work", "checkpoint_dir": saved, "on_commit": on_commit}
+        mesh.run(train_on_samples, args=(journal,), **options).result()
+
+
 def lightgbm(mesh, journal):
     """Fit after fit, each of which must give the model of the undisturbed first."""
     rng = np.random.default_rng(journal.seed)
@@ -496,9 +556,10 @@ def lightgbm(mesh, journal):
 
 
 WORKLOADS = {
-    work.__name__: work for work in (sends, fetches, queues, steps, training, fsdp, lightgbm)
+    work.__name__: work
+    for work in (sends, fetches, queues, steps, training, fsdp, samples, lightgbm)
 }
-RUNS = ("training", "fsdp", "lightgbm")
+RUNS = ("training", "fsdp", "samples", "lightgbm")
 """The workloads that use `mesh.run`."""
 
 

@@ -13,6 +13,7 @@ from raymesh._future import Future, ignore_failure, shield
 from raymesh._group.meeting import Meeting
 from raymesh._group.membership import Scope
 from raymesh._publishing.service import Published, is_key
+from raymesh._queues.borrower import Borrower
 from raymesh._queues.service import queue_name
 from raymesh.errors import ConfigError
 from raymesh.transport._messaging.endpoint import plain_tag
@@ -149,16 +150,21 @@ class Operations:
         Without `copy`, the value itself is offered, and is read until then.
         """
         call = self._call()
-        terms = queue, value, copy, call.shared if call else ""
+        terms = queue, value, copy, call.shared if call else "", self._borrower()
         return start_in(call, False, self._client.queues.put, terms)
 
-    def take(self, queue: str, *, into: Any = None) -> Future[Any]:
-        """Get the queue's oldest value, from whichever member, filling the tensors of `into`."""
+    def take(self, queue: str, *, into: Any = None, replay: bool = True) -> Future[Any]:
+        """Get the queue's oldest value, from whichever member, filling the tensors of `into`.
+
+        With `replay`, the value comes again if `mesh.run` goes back to a commit from before it.
+        """
+        if replay not in (True, False):
+            raise ConfigError(f"replay is True or False, not {replay!r:.80}")
         call = self._call()
         queue = queue_name(queue)
         receives = self._client.receives
         gate = receives.gate(queue) if receives.timed_out else None
-        terms = queue, into, call.shared if call else "", gate
+        terms = queue, into, call.shared if call else "", gate, self._borrower() if replay else None
         taking = start_in(call, False, self._client.queues.take, terms)
         return ReceiveHandle(receives, taking, queue, call, fills=into is not None)
 
@@ -176,6 +182,10 @@ class Operations:
         """Every rank gets every rank's `value`, in rank order."""
         terms = self._scope("all_gather()"), value
         return start_in(self._call(), True, self._client.collectives.all_gather, terms)
+
+    def _borrower(self) -> Borrower | None:
+        """There is one only in the function given to `mesh.run`."""
+        return None
 
     def _call(self) -> Call | None:
         _fork.refuse_in_child(self._depth)

@@ -52,7 +52,7 @@ class CommitRounds:
         make_safe: Callable[[Replicas, Commit], Awaitable[None]],
         tasks: TaskOwner,
     ) -> None:
-        """`make_safe` is given a commit that has its copies, and rank 0's report."""
+        """`make_safe` is given a commit that has its copies, and rank 0's report with all takes."""
         self._supervisor = supervisor
         self._generation, self._actors = generation.number, generation.actors
         self._last = last
@@ -147,6 +147,8 @@ class CommitRounds:
                 await self._last.prepare_to_write(self._actors)
         except ConfigError as error:
             return [ConfigError(f"can't commit: {error}")] * len(commits)
+        if taken := tuple(take for each in commits for take in each.taken):
+            commits[0] = dataclasses.replace(commits[0], taken=taken)
         if commits[0].has_bulky_metrics:
             metrics = await self._actors[0].consult(GetMetrics(self._generation))
             commits[0] = dataclasses.replace(commits[0], metrics=metrics)

@@ -107,6 +107,9 @@ class LastCommit:
             if not state.is_sharded:
                 await self._writer.flush_if_reachable()
 
+    def is_now(self, state: Replicas) -> bool:
+        return self._state is state
+
     async def write_last(self) -> None:
         if self._writer is not None:
             await self._writer.write_last()

@@ -17,6 +17,7 @@ from raymesh._driver.last_commit import LastCommit
 from raymesh._driver.loop import driver_tasks
 from raymesh._driver.member_actor import first_cause
 from raymesh._driver.replicas import Replicas
+from raymesh._driver.run_loans import RunLoans
 from raymesh._driver.session import Session
 from raymesh._driver.stored_call import StoredCall
 from raymesh._driver.stuck import silent
@@ -63,6 +64,7 @@ class Run:
         self._last = LastCommit(
             checkpoints, driver, lambda: self._supervisor.stayers(), self._tasks, log
         )
+        self._loans = RunLoans(session)
         self._rounds: CommitRounds | None = None
         self._is_written = False
         self._ends = itertools.count()
@@ -79,6 +81,7 @@ class Run:
             raise
         else:
             await self._write_last()
+            self._loans.has_returned = True
             return results
         finally:
             await until_ended([self.end()])
@@ -107,6 +110,7 @@ class Run:
                 self._log.warning("the last safe commit isn't on disk", error=str(error))
         finally:
             self._tasks.close()
+            await self._loans.end()
             await self._last.close()
 
     async def _write_last(self) -> None:
@@ -160,7 +164,9 @@ class Run:
     async def _attempt(self, generation: Generation) -> Any:
         self._rounds = None
         await self._last.load(generation.actors)
-        setup = AttemptSetup(self._last.keep_order(), self._last.marker)
+        await self._loans.go_back(generation.number)
+        driver = self._session.client.address, self._session.node_id
+        setup = AttemptSetup(self._last.keep_order(), self._last.marker, self._loans.run, *driver)
         begin = BeginAttempt(generation.number, setup)
         await all_of([actor.consult(begin) for actor in generation.actors])
         await self._last.spread(generation.actors)
@@ -190,14 +196,21 @@ class Run:
                 score = await in_thread(lambda: _score(keep_best(payloads.unpack(report.metrics))))
         except (Exception, SystemExit) as error:
             error.add_note("keep_best has failed on a commit's metrics, which ends the run.")
-            await self._last.replace(replicas, None)
+            await self._replace_last(replicas, report, None)
             raise
-        await self._last.replace(replicas, score)
+        await self._replace_last(replicas, report, score)
         self._last.metrics = report.summary or self._last.metrics
         self._failures = 0
         self._session.renew_soon()
         if on_commit is not None:
             await in_thread(lambda: on_commit(payloads.unpack(report.metrics)))
+
+    async def _replace_last(self, replicas: Replicas, report: Commit, score: float | None) -> None:
+        try:
+            await self._last.replace(replicas, score)
+        finally:
+            if self._last.is_now(replicas):
+                self._loans.on_safe(report)
 
     async def _while_members_answer(self, work: Future[Any]) -> None:
         while True:

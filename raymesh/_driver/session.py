@@ -30,6 +30,7 @@ from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.deaths import coordinator_error, rays_cause
 from raymesh._messages.guests import Invite
 from raymesh._messages.liveness import keep_ray_from_children, until_dead
+from raymesh._queues.protocol import ValuesLost
 from raymesh._redaction import without_secrets
 from raymesh._status import Status
 from raymesh._tasks import TaskOwner
@@ -73,6 +74,7 @@ class Session:
         self._is_closing = False
         self._renewed_at = 0.0
         self._connection = _connection()
+        self.node_id: str = ray.get_runtime_context().get_node_id()
         self.access = self._attach(shared)
         keep_ray_from_children(self._presence)
         try:
@@ -198,7 +200,16 @@ class Session:
         self.client.on_loss = self._note
         for kind in (messages.SlotOffer, messages.Refusal, messages.PresenceLost):
             self.link.listen(kind, functools.partial(on_loop, self.loop, self._note))
+        self.link.listen(ValuesLost, self._warn_of_lost_values)
         await self.link.request(messages.DriverListening(self.client.address))
+
+    def _warn_of_lost_values(self, lost: ValuesLost) -> None:
+        self.log.warning(
+            "values taken since the last commit can't come again",
+            queue=lost.queue,
+            values=lost.values,
+            reason="both their producers and their takers are lost",
+        )
 
     async def _detach(self) -> None:
         if not hasattr(self, "link"):

@@ -17,19 +17,26 @@ from raymesh._member.committer import Committer, Resize, get
 from raymesh._member.group_errors import group_error_of
 from raymesh._member.run_puts import RunPuts
 from raymesh._messages.commits import AttemptReply, AttemptReport, AttemptSetup
+from raymesh._queues.borrower import Borrower
+from raymesh.errors import MemberLostError, TransportError
 
 
 class Attempt:
     """The driver asks for one report after another, and each request answers the last."""
 
-    def __init__(self, client: Client, service: CommitService, setup: AttemptSetup) -> None:
+    def __init__(
+        self, client: Client, service: CommitService, setup: AttemptSetup, node_id: str
+    ) -> None:
         self.running = False
         self.has_trained = False
         """Whether a library's trainer has begun, and so owns the commits."""
-        self.commits = Committer(service, client.membership, setup, self._tell_driver, client.log)
+        self._generation = client.membership.position.generation
+        keeper = None if node_id == setup.driver_node else setup.driver
+        self.borrower = Borrower(setup.run, self._generation, keeper)
+        self.commits = Committer(service, client, self.borrower, setup, self._tell_driver)
+        self._queues = client.queues
         self.puts = RunPuts()
         self._endpoint = client.endpoint
-        self._generation = client.membership.position.generation
         self._loop = client.service_endpoint.loop
         self._reports: asyncio.Queue[AttemptReport] = asyncio.Queue()
         self._reply: Future[AttemptReply] | None = None
@@ -62,11 +69,20 @@ class Attempt:
             self.running, self.commits.last_commit = False, None
             if call := current_call():
                 call.end_receiving()
+            if self.borrower.has_begun:  # The driver's verdict on the loans mustn't overtake them.
+                self._queues.catch_up(self.borrower).exception()
             on_loop(self._loop, self._reports.put_nowait, ending)
 
     def _tell_driver(self, report: AttemptReport, reply: Future[AttemptReply]) -> None:
         self._reply = reply
         on_loop(self._loop, self._reports.put_nowait, report)
+
+
+def ends_only_the_attempt(error: BaseException) -> bool:
+    """Whether the function is entered again after this, unless the run has failed too often."""
+    if isinstance(error, Resize | MemberLostError | TransportError):
+        return True
+    return isinstance(error, RuntimeError) and group_error_of(error) is not None
 
 
 class RunInstance:

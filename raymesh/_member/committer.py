@@ -10,13 +10,12 @@ import ray
 
 from raymesh._checkpoints.marker import Marker
 from raymesh._client.call import current_call, current_scope, fail_with_call, interruptible
+from raymesh._client.client import Client
 from raymesh._commits.describing import Described
 from raymesh._commits.restoring import check_partial
 from raymesh._commits.service import CommitService, refuse_unless_shared
 from raymesh._event_loop import refuse_to_block
 from raymesh._future import FINISHED, Future, chain, fail, failure_in, finish, ignore_failure
-from raymesh._group.membership import Membership
-from raymesh._log import Log
 from raymesh._member import payloads
 from raymesh._member.metrics_summary import summarize_metrics
 from raymesh._messages.commits import (
@@ -28,6 +27,7 @@ from raymesh._messages.commits import (
     SafeCommit,
     TakenPart,
 )
+from raymesh._queues.borrower import Borrower
 from raymesh._values.contents import holds_pieces
 from raymesh.errors import ConfigError, RaymeshError, TransportError
 
@@ -45,25 +45,27 @@ class Committer:
     def __init__(
         self,
         service: CommitService,
-        membership: Membership,
+        client: Client,
+        borrower: Borrower,
         setup: AttemptSetup,
         tell_driver: Callable[[AttemptReport, Future[AttemptReply]], None],
-        log: Log,
     ) -> None:
         self.last_commit: Any = None
         self.taken: Future[TakenPart | RaymeshError] = Future()
         """This rank's part of the commit that it has reported last."""
         self.bulky_metrics: Any = None
         self._service = service
-        self._membership = membership
-        self._me = membership.position
+        self._client = client
+        self._borrower = borrower
+        self._membership = client.membership
+        self._me = client.membership.position
         self._unchecked_marker = setup.marker
         self._samples_pieces = False
         self._has_restored = False
         self._last_taken: tuple[str, Accepted] | None = None
         """The digest of the last commit's layout, and what that commit needed of this rank."""
         self._tell_driver = tell_driver
-        self._log = log
+        self._log = client.log
         self._safe: Future[Any] = FINISHED
 
     def commit(self, state: Any, metrics: Any, wait: bool) -> None:
@@ -72,11 +74,14 @@ class Committer:
             raise ConfigError(f"wait is True or False, not {wait!r:.80}")
         self._wait(self._safe, "the last commit to be safe")
         report, described = self._report(state, metrics, bool(wait))
+        report = self._with_loans(report)
         safe: Future[SafeCommit] = Future()
         self._safe, self.taken = safe, Future()
         met = self._meet("commit()")
         try:
             reply = self._agree_and_take(met, report, described)
+            for _, take in report.taken:
+                self._borrower.remove(take)
             if isinstance(reply, SafeCommit):
                 self.on_safe(reply)
             if (wait or reply.resize) and self._wait(safe, "the commit to be safe").resize:
@@ -190,6 +195,12 @@ class Committer:
             summary=summarize_metrics(metrics),
         )
         return self._with_samples(report, described), described
+
+    def _with_loans(self, report: Commit) -> Commit:
+        taken = tuple((self._client.address.id, take) for take in self._borrower.begin_commit())
+        if taken:
+            self._wait(self._client.queues.catch_up(), "the coordinator to hear of the takes")
+        return dataclasses.replace(report, stamp=self._borrower.stamp, taken=taken)
 
     def _with_samples(self, report: Commit, described: Described) -> Commit:
         if self._me.size == 1:

@@ -15,6 +15,7 @@ from raymesh._member.handle import Member, address_of
 from raymesh._member.rendezvous import Rendezvous, find_ports, share_store
 from raymesh._member.state import MemberState
 from raymesh._public_names import public
+from raymesh._queues.borrower import Borrower
 from raymesh.errors import ConfigError
 from raymesh.transport._messaging.negotiation import Route
 from raymesh.transport._net.address import Address
@@ -77,7 +78,8 @@ class Context(Operations):
         attempt = self._state.attempt
         call = self._call()
         if attempt is not None and attempt.running and call is not None and copy is True:
-            return attempt.puts.follow(self._client.queues.put(queue, value), call)
+            put = self._client.queues.put(queue, value, borrower=attempt.borrower)
+            return attempt.puts.follow(put, call)
         return super().put(queue, value, copy=copy)
 
     def route(self, to: int | Member, device: "str | torch.device" = "cpu") -> Future[Route]:
@@ -136,6 +138,10 @@ class Context(Operations):
             f"<Context: rank {self.rank} of {self.size} in group {self.group!r}, "
             f"generation {self.generation}>"
         )
+
+    def _borrower(self) -> Borrower | None:
+        attempt = self._state.attempt
+        return attempt.borrower if attempt is not None and attempt.running else None
 
     def _scope(self, what: str) -> Scope | None:
         return self._state.scope_for(what)

@@ -26,7 +26,8 @@ class RunService:
         match asked:
             case commits.BeginAttempt(setup=setup) if is_current:
                 self._service.keep_only(setup.keep)
-                state.attempt = self._instance.attempt = Attempt(state.client, self._service, setup)
+                attempt = Attempt(state.client, self._service, setup, state.facts.node_id)
+                state.attempt = self._instance.attempt = attempt
             case commits.GetReport(reply=reply):
                 return await attempt.report(reply) if attempt else "raised"
             case commits.GetMetrics() if attempt:

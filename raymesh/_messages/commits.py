@@ -6,8 +6,10 @@ from typing import Any, Literal, TypeVar
 from raymesh._checkpoints.marker import Marker
 from raymesh._commits import orders
 from raymesh._publishing.protocol import Holding
+from raymesh._queues.protocol import Stamp
 from raymesh.errors import ConfigError, RaymeshError
 from raymesh.transport._messaging.protocol import Question
+from raymesh.transport._net.address import Address
 
 T = TypeVar("T")
 
@@ -17,6 +19,9 @@ class AttemptSetup:
     keep: orders.KeepOnly
     marker: Marker | None
     """A member can see it only if it shares `checkpoint_dir`."""
+    run: str
+    driver: Address
+    driver_node: str
 
 
 @dataclass(frozen=True)
@@ -38,6 +43,9 @@ class Commit:
     """Those that are large or hold Ray's references wait for `GetMetrics`."""
     summary: dict[str, float | str] = field(default_factory=dict)
     """What `status` shows of those."""
+    stamp: Stamp | None = None
+    taken: tuple[tuple[str, int], ...] = ()
+    """The takes whose values the commit includes, each by its taker's id and its number."""
 
 
 @dataclass(frozen=True)

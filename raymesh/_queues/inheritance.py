@@ -8,7 +8,7 @@ import itertools
 from collections.abc import Awaitable, Callable
 from typing import Any
 
-from raymesh._future import Future, all_of, fail, finish, ignore_failure
+from raymesh._future import Future, all_of, fail, finish, ignore_failure, until_ended
 from raymesh._queues.producer import PendingPut, Producer
 from raymesh._queues.protocol import Bequest, Inherit, Inherited
 from raymesh.errors import RaymeshError, TransportError
@@ -34,11 +34,28 @@ class Inheritance:
         self._numbers = numbers
         self._catch_up = catch_up
         self._awaited: dict[int, tuple[Address, Future[None]]] = {}
+        self._moves: set[Future[None]] = set()
 
     async def bequeath(self, heir: Address) -> None:
+        await until_ended(list(self._moves))
         await self._catch_up()
         puts = list(self._producer.puts.values())
         await all_of([self._endpoint.tasks.launch(self._bequeath(put, heir)) for put in puts])
+
+    def move(self, put: PendingPut, heir: Address) -> Future[None]:
+        """The same for one put of a member that stays. If that fails, the put stays too."""
+
+        async def try_to_move() -> None:
+            try:
+                await self._catch_up()
+                await self._bequeath(put, heir)
+            except RaymeshError:
+                self._producer.release(put)
+
+        moving = self._endpoint.tasks.start(try_to_move())
+        self._moves.add(moving)
+        moving.add_done_callback(self._moves.discard)
+        return moving
 
     def on_bequest(self, leaver: Peer, bequest: Bequest) -> None:
         self._endpoint.open_tag(bequest)
@@ -60,7 +77,7 @@ class Inheritance:
         frozen = put.packed
         if not isinstance(frozen, FrozenValue):
             frozen = self._endpoint.local.freezer.freeze(frozen)
-        bequest = Bequest(put.queue, put.number, self._endpoint.local.address.id)
+        bequest = Bequest(put.queue, put.number, self._endpoint.local.address.id, put.is_copy)
         packed = self._endpoint.local.split(
             (frozen.head, frozen.memory, frozen.buffers), message=True
         )
@@ -81,8 +98,9 @@ class Inheritance:
             recv = PendingRecv(receiving, None, is_promised=True)
             self._endpoint.recv_pending(leaver.address, bequest, recv)
             frozen = FrozenValue(*await receiving)
-            put = PendingPut(bequest.queue, next(self._numbers), frozen, Future())
-            self._producer.start(put, Inherit(put.queue, put.number, bequest.producer, bequest.put))
+            queue, number, producer, is_copy = bequest
+            put = PendingPut(queue, next(self._numbers), frozen, Future(), is_copy=is_copy)
+            self._producer.start(put, Inherit(queue, put.number, producer, number, is_copy))
             await self._catch_up()
         except RaymeshError as error:
             leaver.post(Inherited(bequest.put, TransportError(str(error))))

@@ -1,9 +1,20 @@
 """The messages of queues. A value is claimed from its producer, and then travels as a message."""
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from raymesh.errors import RaymeshError
+from raymesh.transport._messaging.protocol import Question
 from raymesh.transport._net.address import Address
+
+
+class Stamp(NamedTuple):
+    """A point in a run. Those of one run compare in the order of time."""
+
+    run: str
+    generation: int
+    commits: int
+    """How often a rank has called `commit` in that generation."""
 
 
 class Enqueue(NamedTuple):
@@ -16,6 +27,8 @@ class Enqueue(NamedTuple):
     """For a value that goes back: the place that its `Matched` gave."""
     is_polling: bool = False
     """Whether the take may keep its place and its value when it is cancelled, until `Contested`."""
+    stamp: Stamp | None = None
+    """For a put in a run, and for a take whose value is only lent until the run commits."""
 
 
 class Dequeue(NamedTuple):
@@ -24,6 +37,21 @@ class Dequeue(NamedTuple):
     number: int
     consumed: bool
     """Whether the put that this take was matched with has ended too."""
+
+
+class Borrowed(NamedTuple):
+    """Taker to coordinator, in place of `Dequeue`: the take has its value as a loan. No answer."""
+
+    number: int
+    copy: int | None
+    """The number of the taker's own copy."""
+
+
+class GiveBack(NamedTuple):
+    """Taker to coordinator: nobody has asked for this take's loan. No answer."""
+
+    number: int
+    run: str
 
 
 class Rematch(NamedTuple):
@@ -50,6 +78,7 @@ class Inherit(NamedTuple):
     number: int
     producer: str
     put: int
+    is_copy: bool = False
 
 
 class Matched(NamedTuple):
@@ -60,6 +89,8 @@ class Matched(NamedTuple):
     producer: Address
     put: int
     order: int
+    is_local: bool = False
+    """Whether the value is nowhere but on the taker's node."""
 
 
 class Contested(NamedTuple):
@@ -74,6 +105,8 @@ class PutClaim(NamedTuple):
     put: int
     number: int
     """No two claims of a taker have the same."""
+    is_loan: bool = False
+    """Whether the producer keeps a copy of the value, until `DropCopies`."""
 
 
 class Receipt(NamedTuple):
@@ -102,6 +135,7 @@ class Bequest(NamedTuple):
     queue: str
     put: int
     producer: str
+    is_copy: bool
 
 
 class Inherited(NamedTuple):
@@ -111,5 +145,48 @@ class Inherited(NamedTuple):
     error: RaymeshError | None
 
 
-ToMatcher = Enqueue | Dequeue | Rematch | Avoid | Inherit
-FromMatcher = Matched | Contested
+class DropCopies(NamedTuple):
+    """Coordinator to a holder of loans' copies. No answer."""
+
+    numbers: tuple[int, ...]
+
+
+class ValuesLost(NamedTuple):
+    """Coordinator to a run's driver: these loans should have come again, and had no copy left."""
+
+    queue: str
+    values: int
+
+
+@dataclass(frozen=True)
+class ToLoans(Question[None]):
+    """A run's driver to the coordinator."""
+
+    run: str
+    safe: Stamp | None
+    """The run's last safe commit."""
+
+
+@dataclass(frozen=True)
+class Settle(ToLoans):
+    """That commit includes the values of these takes, each by its taker's id and its number."""
+
+    takes: tuple[tuple[str, int], ...]
+
+
+@dataclass(frozen=True)
+class GoBack(ToLoans):
+    """An attempt begins, the first one too. The loans of earlier ones go back in line."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class EndLoans(ToLoans):
+    has_returned: bool
+    """Whether the run has a result. Otherwise its loans go back in line."""
+
+
+ToMatcher = Enqueue | Dequeue | Borrowed | GiveBack | Rematch | Avoid | Inherit
+FromMatcher = Matched | Contested | DropCopies
+FromLoans = DropCopies | ValuesLost

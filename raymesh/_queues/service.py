@@ -4,12 +4,15 @@ import functools
 import itertools
 from typing import Any
 
+from raymesh._event_loop import on_loop
 from raymesh._future import FINISHED, Future, before_wait, fail
 from raymesh._link import Link
 from raymesh._queues import protocol
+from raymesh._queues.borrower import Borrower
 from raymesh._queues.inheritance import Inheritance
 from raymesh._queues.producer import PendingPut, Producer
 from raymesh._queues.taker import PendingTake, Taker
+from raymesh._queues.takers_copies import TakersCopies
 from raymesh._values.copies import copy_of
 from raymesh.errors import ConfigError, RaymeshError
 from raymesh.transport._messaging.endpoint import Endpoint
@@ -25,11 +28,12 @@ class QueueService(Service):
         self._link = link
         self._numbers = itertools.count()
         producer = self._producer = Producer(endpoint, link.tell)
-        taker = self._taker = Taker(
-            endpoint, link.tell, self._numbers, self._put_back, self._copy_of
-        )
         catch_up = functools.partial(link.request, Ping())
         inheritance = self._inheritance = Inheritance(endpoint, producer, self._numbers, catch_up)
+        copies = TakersCopies(self._local, self._numbers, producer, inheritance)
+        taker = self._taker = Taker(
+            endpoint, link.tell, self._numbers, self._put_back, self._copy_of, copies
+        )
         endpoint.services.append(self)
         endpoint.handle(protocol.PutClaim, producer.on_claim)
         endpoint.handle(protocol.Receipt, producer.on_receipt)
@@ -38,10 +42,18 @@ class QueueService(Service):
         endpoint.handle(protocol.Inherited, lambda _, told: inheritance.on_inherited(told))
         link.listen(protocol.Matched, taker.on_matched)
         link.listen(protocol.Contested, taker.on_contested)
+        link.listen(protocol.DropCopies, producer.on_drop)
         link.ended.add_done_callback(lambda _: self.fail_all(link.error()))
 
     def put(
-        self, queue: str, value: Any, copy: bool = True, call: str = "", *, order: int = 0
+        self,
+        queue: str,
+        value: Any,
+        copy: bool = True,
+        call: str = "",
+        borrower: Borrower | None = None,
+        *,
+        order: int = 0,
     ) -> Future[None]:
         """`call` is the group call that makes it, whose retry must not get this value."""
         if copy not in (True, False):
@@ -53,21 +65,35 @@ class QueueService(Service):
         outcome: Future[None] = Future(("a taker from queue {!r}", queue), self._local.log)
         packed.pin(outcome)
         put = PendingPut(queue, next(self._numbers), packed, outcome, call, bool(order))
-        self._producer.start(put, protocol.Enqueue(queue, put.number, True, order))
+        stamp = borrower.stamp if borrower else None
+        self._producer.start(put, protocol.Enqueue(queue, put.number, True, order, stamp=stamp))
         return self._unless_ended(outcome)
 
     def take(
-        self, queue: str, into: Any = None, call: str = "", after: Future[None] | None = None
+        self,
+        queue: str,
+        into: Any = None,
+        call: str = "",
+        after: Future[None] | None = None,
+        borrower: Borrower | None = None,
     ) -> Future[Any]:
         """It begins once `after` has ended."""
         queue = queue_name(queue)
+        if borrower is not None:
+            borrower.begin_take(queue)
         target = None if into is None else self._local.split(into, filling=True)
         outcome: Future[Any] = Future(("a value from queue {!r}", queue), self._local.log)
         if target is not None:
             target.pin(outcome)
-        self._taker.start(PendingTake(queue, target, outcome, call), after or FINISHED)
+        self._taker.start(PendingTake(queue, target, outcome, call, borrower), after or FINISHED)
         before_wait(outcome, self._local.busy_poll.spin)
         return self._unless_ended(outcome)
+
+    def catch_up(self, ended: Borrower | None = None) -> Future[None]:
+        """Completes once the coordinator knows of every loan so far. `ended` takes no more."""
+        if ended is not None:
+            on_loop(self._endpoint.loop, self._taker.end_turns_of, ended)
+        return self._link.request(Ping())
 
     def has_puts(self) -> bool:
         """Runs on any thread, as does `has_takes`."""
@@ -86,7 +112,8 @@ class QueueService(Service):
 
     def cancel_puts(self) -> None:
         for put in list(self._producer.unfinished):
-            put.outcome.cancel()
+            if not put.is_copy:
+                put.outcome.cancel()
 
     async def bequeath(self, heir: Address) -> None:
         await self._inheritance.bequeath(heir)

@@ -16,6 +16,7 @@ from typing import Any
 
 from raymesh._event_loop import on_loop
 from raymesh._future import (
+    FINISHED,
     Future,
     before_end,
     fail,
@@ -24,12 +25,15 @@ from raymesh._future import (
     is_unattended,
     try_to_deliver,
 )
+from raymesh._queues.borrower import Borrower
 from raymesh._queues.protocol import (
     Avoid,
+    Borrowed,
     ClaimClosed,
     Contested,
     Dequeue,
     Enqueue,
+    GiveBack,
     Matched,
     PutClaim,
     Receipt,
@@ -37,6 +41,7 @@ from raymesh._queues.protocol import (
     ToMatcher,
 )
 from raymesh._queues.reachability import Reachability
+from raymesh._queues.takers_copies import TakersCopies, size_of
 from raymesh._values.packed import PackedValue
 from raymesh._values.pieces import RegionError
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
@@ -58,6 +63,8 @@ class PendingTake:
     into: PackedValue | None
     outcome: Future[Any]
     call: str
+    borrower: Borrower | None = None
+    """For a take whose value is only lent, until its run commits."""
     turn: "_Turn | None" = None
     receiving: Future[Any] | None = None
     is_ending: bool = False
@@ -75,10 +82,12 @@ class _Turn:
     number: int
     may_go_on: bool
     """Whether it outlasts a cancelled take."""
+    borrower: Borrower | None
     take: PendingTake | None = None
     claim: tuple[Peer, PutClaim] | None = None
     order: int = 0
     """The claimed put's place in the queue."""
+    is_local: bool = False
     avoided: set[str] = field(default_factory=set)
     given_up: dict[str, str] = field(default_factory=dict)
     """Maps each producer that has stayed out of reach to the reason."""
@@ -94,12 +103,14 @@ class Taker:
         numbers: "itertools.count[int]",
         put_back: PutBack,
         copy_of: Callable[[Any], Any],
+        copies: TakersCopies,
     ) -> None:
         self._endpoint = endpoint
         self._tell = tell
         self._numbers = numbers
         self._put_back = put_back
         self._copy_of = copy_of
+        self._copies = copies
         self._reachability = Reachability(endpoint)
         self.turns: dict[int, _Turn] = {}
         self._claims: dict[PutClaim, _Turn] = {}
@@ -128,9 +139,10 @@ class Taker:
             self._avoid(turn, self._endpoint.peer(producer, dial=False), matched.put)
         else:
             peer = self._endpoint.peer(producer)
-            claim = PutClaim(matched.put, next(self._numbers))
+            claim = PutClaim(matched.put, next(self._numbers), turn.borrower is not None)
             turn.claim = peer, claim
             turn.order = matched.order
+            turn.is_local = matched.is_local
             self._claims[claim] = turn
             self._endpoint.open_tag(claim)
             peer.post(claim)
@@ -160,16 +172,26 @@ class Taker:
         for turn in list(self.turns.values()):
             self._end(turn)
 
+    def end_turns_of(self, borrower: Borrower) -> None:
+        """Its attempt is over, so its turns mustn't get the values that now come back."""
+        for turn in [each for each in self.turns.values() if each.borrower is borrower]:
+            self._fail(turn, RaymeshError("the function that made this take has been left"))
+
     def _begin(self, take: PendingTake) -> None:
         if self._is_closed:
             return
+        for turn in list(self._paused.get(take.queue, ())):
+            if turn.borrower is not take.borrower:
+                self._end(turn)
         if paused := self._paused.get(take.queue):
             turn = min(paused, key=lambda each: (each.claim is None, each.order, each.number))
             self._resume(turn)
         else:
-            turn = _Turn(take.queue, next(self._numbers), may_go_on=take.queue in self._polled)
+            is_polling = take.queue in self._polled
+            turn = _Turn(take.queue, next(self._numbers), is_polling, take.borrower)
             self.turns[turn.number] = turn
-            self._tell(Enqueue(turn.queue, turn.number, False, is_polling=turn.may_go_on))
+            stamp = take.borrower.stamp if take.borrower else None
+            self._tell(Enqueue(turn.queue, turn.number, False, is_polling=is_polling, stamp=stamp))
         turn.take = take
         take.turn = turn
         if take.outcome.done():
@@ -207,6 +229,17 @@ class Taker:
             fail(take.outcome, error)
 
     def _deliver(self, turn: _Turn, take: PendingTake, value: Any, call: str) -> None:
+        if turn.borrower is None:
+            is_delivered = self._give(turn, take, value, call)
+        else:
+            is_delivered = self._lend(turn, turn.borrower, take, value)
+        if not is_delivered:
+            self._note_missed(turn.queue)
+            self._end(turn)  # Its message is used up, so the next take needs a new claim.
+        elif not turn.was_continued:
+            self._polled.pop(turn.queue, None)
+
+    def _give(self, turn: _Turn, take: PendingTake, value: Any, call: str) -> bool:
         put_back = functools.partial(self._put_back, turn.queue, turn.order, call)
         undo: Callable[[Any], object] = put_back
         if take.into is not None and is_unattended(take.outcome):
@@ -214,11 +247,34 @@ class Taker:
             saved = self._copy_of(value)
             undo = lambda _: put_back(saved)  # noqa: E731
         consume = functools.partial(self._end, turn, is_taken=True)
-        if not try_to_deliver(take.outcome, value, undo, consume):
-            self._note_missed(turn.queue)
-            self._end(turn)  # Its message is used up, so the next take needs a new claim.
-        elif not turn.was_continued:
-            self._polled.pop(turn.queue, None)
+        return try_to_deliver(take.outcome, value, undo, consume)
+
+    def _lend(self, turn: _Turn, borrower: Borrower, take: PendingTake, value: Any) -> bool:
+        """The copy is made first, since the user may change the value as soon as it is there."""
+        assert turn.claim is not None
+        producer, claim = turn.claim
+        number = turn.number
+        copy = self._copies.make(turn.queue, value)
+
+        def give_back(_value: object) -> None:
+            borrower.remove(number)
+            self._tell(GiveBack(number, borrower.stamp.run))
+
+        def consume() -> None:
+            is_own = producer.address.id == self._endpoint.local.address.id
+            kept = None if is_own else copy
+            self._forget_claim(turn, claim)
+            self._end(turn, told=Borrowed(number, kept.number if kept else None))
+            # The put completes only when no one node has both copies.
+            keeper = borrower.keeper if turn.is_local else None
+            placed = self._copies.keep(kept, keeper) if kept else FINISHED
+            placed.add_done_callback(lambda _: producer.post(Receipt(claim, True, None)))
+
+        borrower.add(number, take.outcome, size_of(copy))
+        if try_to_deliver(take.outcome, value, give_back, consume):
+            return True
+        borrower.remove(number)
+        return False
 
     def _avoid(self, turn: _Turn, producer: Peer, put: int) -> None:
         """Leave this producer's values to other takers, until it is found lost or within reach."""
@@ -252,7 +308,7 @@ class Taker:
             each
             for each in self.turns.values()
             if each.take is not None and each.queue == turn.queue and not each.take.is_ending
-            if each.claim is None or each.order > turn.order
+            if each.borrower is turn.borrower and (each.claim is None or each.order > turn.order)
         )
         if (other := next(later, None)) is None:
             return False
@@ -307,22 +363,30 @@ class Taker:
     def _close_claim(
         self, turn: _Turn, *, is_taken: bool = False, error: RaymeshError | None = None
     ) -> None:
-        if turn.claim is None:
-            return
-        (peer, claim), turn.claim = turn.claim, None
+        if turn.claim is not None:
+            peer, claim = turn.claim
+            peer.post(Receipt(claim, is_taken, error))
+            self._forget_claim(turn, claim)
+
+    def _forget_claim(self, turn: _Turn, claim: PutClaim) -> None:
+        turn.claim = None
         del self._claims[claim]
         if turn.take is not None and turn.take.receiving is not None:
             turn.take.receiving.cancel()
             turn.take.receiving = None
-        peer.post(Receipt(claim, is_taken, error))
         self._endpoint.close_tag(claim)
 
     def _end(
-        self, turn: _Turn, *, is_taken: bool = False, error: RaymeshError | None = None
+        self,
+        turn: _Turn,
+        *,
+        is_taken: bool = False,
+        error: RaymeshError | None = None,
+        told: Borrowed | None = None,
     ) -> None:
         if self.turns.pop(turn.number, None) is None:
             return
         self._resume(turn)
         self._close_claim(turn, is_taken=is_taken, error=error)
-        self._tell(Dequeue(turn.number, is_taken or error is not None))
+        self._tell(told or Dequeue(turn.number, is_taken or error is not None))
         turn.take = None

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from raymesh._member.context import Context, context
-from raymesh._training.batches import Batches
+from raymesh._training.loaders import Order
 from raymesh._values.per_rank import PerRank
 from raymesh.errors import ConfigError
 
@@ -69,18 +69,9 @@ def begin_training(call: str) -> dict[str, Any] | None:
     return progress
 
 
-def new_progress(call: str, batches: Batches) -> dict[str, Any]:
+def new_progress(call: str, order: Order) -> dict[str, Any]:
     """What every trainer's `progress` begins with."""
-    return {"format": FORMAT, "made_by": call, "batches": repr(batches)}
-
-
-def refuse_other_batches(progress: dict[str, Any], batches: Batches) -> None:
-    if progress["batches"] != repr(batches):
-        raise ConfigError(
-            f"the last commit trained on {progress['batches']}, and this run has {batches!r}, so "
-            "rows would be skipped or repeated. Keep the number of rows, global_batch_size and the "
-            "seed, or give a new checkpoint_dir"
-        )
+    return {"format": FORMAT, "made_by": call, "order": order._asdict()}
 
 
 def own_generators(device: torch.device) -> PerRank:

@@ -1,13 +1,8 @@
-"""Cuts a rank's share of each step into micro-batches, and loads a trainer's data in those."""
+"""Cuts a rank's share of each step into micro-batches."""
 
-from collections.abc import Iterator, Sized
-from typing import Any
-
-import torch
-from torch.utils.data import DataLoader, IterableDataset
+from collections.abc import Iterator
 
 from raymesh._training.batches import Batches, part_of
-from raymesh.errors import ConfigError
 
 
 class MicroBatches:
@@ -45,31 +40,3 @@ class MicroBatches:
         filled = min(share, self.per_step)
         parts = [part_of(range(share), number, filled) for number in range(filled)]
         return parts + [range(0)] * (self.per_step - filled)
-
-
-def count_rows(dataset: Any) -> int:
-    if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
-        raise ConfigError(
-            f"a {type(dataset).__name__} has no row numbers, so training couldn't go on from the "
-            "same sample after a resize. Give a data set with __len__ and __getitem__, such as a "
-            "datasets.Dataset without streaming, or stream through me.take() in your own loop"
-        )
-    return len(dataset)
-
-
-def loader_like(loader: Any, sampler: MicroBatches, seed: int) -> DataLoader[Any]:
-    """It has the data set, the collate function and the workers of the user's loader."""
-    return DataLoader(
-        loader.dataset,
-        batch_sampler=sampler,
-        collate_fn=loader.collate_fn,
-        num_workers=loader.num_workers,
-        pin_memory=loader.pin_memory,
-        timeout=loader.timeout,
-        worker_init_fn=loader.worker_init_fn,
-        multiprocessing_context=loader.multiprocessing_context,
-        prefetch_factor=loader.prefetch_factor,
-        persistent_workers=loader.persistent_workers,
-        # Or resuming would draw the workers' seed from torch's generator, and so shift dropout.
-        generator=torch.Generator().manual_seed(seed % (1 << 63)),
-    )

@@ -8,6 +8,12 @@ import pytest
 from vllm_on_cpu.settings import ENVIRONMENT
 
 os.environ.update(ENVIRONMENT)
+os.environ.update(
+    MLFLOW_ALLOW_FILE_STORE="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    WANDB_ERROR_REPORTING="false",
+    WANDB_MODE="offline",
+)
 
 
 @pytest.fixture(scope="session")

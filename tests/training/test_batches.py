@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from raymesh import Batches, ConfigError
 from raymesh._training import batches as module
-from raymesh._training.micro_batches import MicroBatches, count_rows
+from raymesh._training.micro_batches import MicroBatches
 
 
 @contextlib.contextmanager
@@ -133,7 +133,6 @@ def test_a_group_larger_than_the_batch_is_refused():
         (lambda: Batches(8, 2, shuffle="no"), "shuffle is"),
         (lambda: Batches(8, 2)[-1], "step is"),
         (lambda: Batches(8, 2)[1:], "step is"),
-        (lambda: count_rows(torch.utils.data.ChainDataset([])), "no row numbers"),
     ],
 )
 def test_bad_input_names_its_cause(make, cause):

@@ -10,7 +10,7 @@ from raymesh._control.core.state import CoordinatorState, DriverRecord, GuestRec
 from raymesh._messages.guests import GuestArrival, GuestLeft, Invite, StillHere
 from raymesh._publishing import requests
 from raymesh._publishing.protocol import Holding
-from raymesh._queues.protocol import Inherit, ToMatcher
+from raymesh._queues.protocol import Borrowed, GiveBack, Inherit, ToLoans, ToMatcher
 from raymesh.errors import RaymeshError
 from raymesh.transport._messaging.negotiation import negotiate
 
@@ -89,6 +89,8 @@ def _from_driver(
             return guests.invite(state, driver, message)
         case messages.Negotiate(case):
             return negotiate(case)
+        case ToLoans():
+            state.queues.handle_run(driver.id, message)
         case _ if isinstance(message, ToMatcher) and driver.address is not None:
             state.queues.handle(driver.address, message)  # It has the puts of those that left.
         case _:
@@ -136,7 +138,7 @@ def _from_guest(
 def _check_claims(guest: GuestRecord, message: Any) -> None:
     """A guest speaks only for itself on its own host, or for every rank of its generation."""
     named = [guest.address.id]
-    is_sound = guest.ticket is None and not isinstance(message, Inherit)
+    is_sound = guest.ticket is None and not isinstance(message, Inherit | Borrowed | GiveBack)
     match message:
         case requests.Announce(parts=parts):
             named = [part.holding.holder.id for part in parts]

@@ -248,7 +248,7 @@ class CoordinatorState:
         self.departed: dict[str, str] = {}
         """Why each guest has left that not everybody has been told of yet."""
         self.directory = Directory(self)
-        self.queues = Matcher(self.post)
+        self.queues = Matcher(self.post, self.share_node)
         self.losses = Losses()
 
         self.nodes: dict[str, NodeRecord] = {}
@@ -288,6 +288,12 @@ class CoordinatorState:
 
     def is_live(self, member: str) -> bool:
         return member in self.members or member in self.guests
+
+    def share_node(self, first: Address, second: Address) -> bool:
+        """A guest or a driver has no node here, so its address decides."""
+        if first.id in self.members and second.id in self.members:
+            return self.members[first.id].node is self.members[second.id].node
+        return first.host == second.host
 
     def loss_of(self, member: Address) -> RaymeshError:
         return lost_error(member, self.losses.get(member.id, "it has left the mesh"))

@@ -1,0 +1,124 @@
+"""`prepare`, and the class that it puts in front of a trainer's own."""
+
+import functools
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+import torch
+
+from raymesh._member.context import context
+from raymesh._training.batches import whole_number
+from raymesh._training.overrides import overridden
+from raymesh.errors import ConfigError
+
+try:
+    import accelerate  # noqa: F401
+    from transformers import Trainer
+except ImportError as error:
+    raise ImportError(
+        f"raymesh.transformers needs {error.name}. Install raymesh with its 'transformers' extra"
+    ) from error
+
+from raymesh.transformers import _private
+from raymesh.transformers._fit import Fit
+from raymesh.transformers._logs import logging_to
+
+T = TypeVar("T")
+
+
+def prepare(trainer: T, *, global_batch_size: int, commit_every: int = 50) -> T:
+    """Make a `Trainer`, or a subclass's instance, elastic. Its `train()` then resumes by itself.
+
+    Call it in the function given to `mesh.run`, after `me.init_process_group()`.
+    """
+    if not isinstance(trainer, Trainer):
+        raise ConfigError(f"prepare() takes a transformers.Trainer, not {trainer!r:.80}")
+    terms = (
+        whole_number("global_batch_size", global_batch_size, least=1),
+        whole_number("commit_every", commit_every, least=1),
+    )
+    _private.check(trainer)
+    _refuse_what_cannot_resize(trainer)
+    if not isinstance(trainer, Elastic):
+        plain: Any = type(trainer)
+        trainer.__class__ = _elastic_class(plain)
+    vars(trainer)["raymesh_terms"] = terms
+    return trainer
+
+
+class Elastic(_private.PrivateHooks):
+    """The public methods of `Trainer` that raymesh extends."""
+
+    accelerator: Any
+    callback_handler: Any
+    raymesh_fit: Fit | None = None
+    raymesh_terms: tuple[int, int]
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
+        fit = Fit(self, *self.raymesh_terms)
+        folder = None if fit.is_resumed else resume_from_checkpoint
+        logs = logging_to(fit.committed.get("logs", {}), self.callback_handler.callbacks)
+        with overridden(self, raymesh_fit=fit), logs:
+            return self._plain.train(folder, *args, **options)
+
+    def get_train_dataloader(self) -> Any:
+        fit = self.raymesh_fit
+        if fit is None:
+            return self._plain.get_train_dataloader()
+        if fit.loader is None:
+            with overridden(self.accelerator, prepare_data_loader=lambda loader, **_: loader):
+                fit.take_over(self._plain.get_train_dataloader())
+        return fit.loader
+
+    def set_initial_training_values(self, *args: Any, **options: Any) -> Any:
+        assert self.raymesh_fit is not None
+        with self.raymesh_fit.accumulating():
+            return self._plain.set_initial_training_values(*args, **options)
+
+    def get_total_train_batch_size(self, _args: Any) -> int:
+        return self.raymesh_terms[0]
+
+    def get_batch_samples(self, loading: Iterator[Any], _count: int, device: torch.device) -> Any:
+        def count_items(batches: list[Any]) -> Any:
+            return self._plain.get_batch_samples(iter(batches), len(batches), device)[1]
+
+        assert self.raymesh_fit is not None
+        return self.raymesh_fit.begin_step(loading, count_items)
+
+    def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
+        step = functools.partial(self._plain.training_step, model, inputs)
+        if self.raymesh_fit is None:
+            return step(num_items_in_batch)
+        return self.raymesh_fit.weighting.train_on_next(step, num_items_in_batch)
+
+    @property
+    def _plain(self) -> Any:
+        return super()
+
+
+@functools.cache
+def _elastic_class(plain: type) -> type:
+    """It keeps the name, which model cards show."""
+    return type(plain.__name__, (Elastic, plain), {"__module__": plain.__module__})
+
+
+def _refuse_what_cannot_resize(trainer: Any) -> None:
+    me, args = context(), trainer.args
+    is_distributed = torch.distributed.is_initialized() and args.parallel_mode.name == "DISTRIBUTED"
+    if not is_distributed or (args.process_index, args.world_size) != (me.rank, me.size):
+        raise ConfigError(
+            "this trainer doesn't know the group. In the function given to mesh.run, call "
+            "raymesh.context().init_process_group() first, and then make the TrainingArguments"
+        )
+    if trainer.is_deepspeed_enabled:
+        raise ConfigError("DeepSpeed's state can't be cut for another size. Use DDP or FSDP2")
+    if trainer.get_tp_size() * trainer.get_cp_size() * trainer.get_sp_size() > 1:
+        raise ConfigError(
+            "an elastic Trainer gives every rank its own rows, so it can't use tensor, context or "
+            "sequence parallelism. Use DDP or FSDP2, or write the loop with raymesh.State"
+        )
+    if args.auto_find_batch_size:
+        raise ConfigError(
+            "auto_find_batch_size starts training again on one rank alone. Turn it off, and set "
+            "per_device_train_batch_size to what fits, which doesn't change the result"
+        )

@@ -1,0 +1,107 @@
+"""Weights a step's micro-batches, so that its gradient is the whole batch's at any group size."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from raymesh._training.overrides import overridden
+from raymesh.transformers import _private
+
+_IGNORED_LABEL = -100
+_USES = frozenset(
+    {"__float__", "__int__", "__rdiv__", "__rtruediv__", "__truediv__", "data_ptr", "div", "div_"}
+    | {"divide", "item", "pow", "reciprocal", "tolist", "true_divide", "__itruediv__", "__idiv__"}
+)
+
+
+class Weighting:
+    """A loss is either a sum over `num_items_in_batch`, or the mean of its own micro-batch.
+
+    The trainer guesses which from the model's signature. It is wrong for a model that takes any
+    keyword and for many a `compute_loss`, so raymesh watches what the first pass does.
+    """
+
+    def __init__(self, trainer: Any) -> None:
+        self._trainer = trainer
+        self._divides_by_count: bool | None = None
+        self._weights: list[float] = []
+        self._shifts_labels = _private.shifts_labels(trainer)
+
+    def begin_step(
+        self, batches: list[Any], weights: list[float], count: Callable[[list[Any]], Any]
+    ) -> Any:
+        """Returns `num_items_in_batch`. `count` is the trainer's own way to find that."""
+        args = self._trainer.args
+        with overridden(args, average_tokens_across_devices=True):
+            total = count([each for each, weight in zip(batches, weights, strict=True) if weight])
+        if total is None or not self._divides_by_count:
+            weights = self._by_labels(batches, weights)
+        self._weights = list(weights)
+        # The ranks' gradients are averaged, so each rank divides by the mean count.
+        return None if total is None else total / args.world_size
+
+    def train_on_next(self, training_step: Callable[[Any], Any], count: Any) -> Any:
+        """`training_step` takes the count, and runs the micro-batch forward and backward."""
+        trainer = self._trainer
+        weight = self._weights.pop(0)
+        uses: list[str] = []
+        given = count
+        if self._divides_by_count is None and isinstance(count, torch.Tensor):
+            given = _watched(count, uses)
+
+        def factor() -> float:
+            if count is not None and self._divides_by_count is None:
+                self._divides_by_count = bool(uses)
+            return float(weight > 0) if count is not None and self._divides_by_count else weight
+
+        def backward(loss: torch.Tensor, **options: Any) -> None:
+            plain_backward(loss.as_subclass(torch.Tensor) * factor(), **options)
+
+        plain_backward = trainer.accelerator.backward
+        # The trainer mustn't divide by the number of micro-batches as well.
+        with (
+            overridden(trainer, loss_is_scaled_for_ga=True),
+            overridden(trainer.accelerator, backward=backward),
+        ):
+            loss = training_step(given)
+        return loss.as_subclass(torch.Tensor) * factor()
+
+    def _by_labels(self, batches: list[Any], weights: list[float]) -> list[float]:
+        """A mean over tokens counts by its labelled tokens, and any other by its rows."""
+        counts = [self._count_labels(batch) for batch in batches]
+        if None in counts:
+            return weights
+        own = [
+            count if count and weight else 0 for count, weight in zip(counts, weights, strict=True)
+        ]
+        args = self._trainer.args
+        total = self._trainer.accelerator.reduce(torch.tensor(sum(own), device=args.device), "sum")
+        return [count * args.world_size / max(total.item(), 1) for count in own]
+
+    def _count_labels(self, batch: Any) -> int | None:
+        labels = batch.get("labels") if isinstance(batch, Mapping) else None
+        if not isinstance(labels, torch.Tensor) or labels.is_floating_point():
+            return None
+        if "shift_labels" in batch:
+            labels = batch["shift_labels"]
+        elif labels.ndim > 1 and self._shifts_labels:
+            labels = labels[..., 1:]
+        return int(labels.ne(_IGNORED_LABEL).sum())
+
+
+def _watched(count: torch.Tensor, uses: list[str]) -> torch.Tensor:
+    """The same number, which notes in `uses` when something divides by it or reads it."""
+
+    class Watched(torch.Tensor):
+        @classmethod
+        def __torch_function__(
+            cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+        ) -> Any:
+            result = super().__torch_function__(func, types, args, kwargs)  # type: ignore[no-untyped-call]
+            if getattr(func, "__name__", "") not in _USES:
+                return result
+            uses.append(func.__name__)
+            return result.as_subclass(torch.Tensor) if isinstance(result, cls) else result
+
+    return count.as_subclass(Watched)
