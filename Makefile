@@ -26,11 +26,11 @@ quick-uvloop: compiled
 test: compiled
 	$(PYTEST) --dist loadgroup $(ARGS)
 
-# With the real vLLM, on the CPU.
+# With the real vLLM and trainers, on the CPU.
 test-stacks: .venv-stacks/installed
 	@$(STACKS)/python -m compileall -q raymesh
 	$(STACKS)/pytest --numprocesses 2 --dist loadfile --timeout 900 tests/stacks $(ARGS)
-	$(if $(ARGS),,$(STACKS)/python -m benchmarks --quick vllm_update)
+	$(if $(ARGS),,$(STACKS)/python -m benchmarks --quick vllm_update trainers)
 
 lint: .venv/installed
 	$(BIN)/ruff check .

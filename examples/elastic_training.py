@@ -22,13 +22,6 @@ def dataset():
     return features, features[:, :1].sin() + features[:, 1:2] * features[:, 2:3]
 
 
-def batch_at(step):
-    """The rows of a global batch. They depend on the step alone, never on the group's size."""
-    epoch, offset = divmod(step * GLOBAL_BATCH, ROWS)
-    order = torch.randperm(ROWS, generator=torch.Generator().manual_seed(epoch))
-    return order[offset : offset + GLOBAL_BATCH]
-
-
 def train(pause_by_size):
     """Entered on every member at the start, and again after each resize or loss."""
     me = raymesh.context()
@@ -40,12 +33,13 @@ def train(pause_by_size):
     optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
     state = raymesh.State(model=parallel, optimizer=optimizer, step=0)
     me.restore(into=state)
+    batches = raymesh.Batches(ROWS, GLOBAL_BATCH)
     while state.step < STEPS:
-        rows = batch_at(state.step)[me.rank :: me.size]
-        squares = (parallel(features[rows]) - targets[rows]).square().sum()
+        rows = batches[state.step]
+        loss = (parallel(features[rows]) - targets[rows]).square().mean()
         optimizer.zero_grad()
         # DDP averages over the ranks. This makes that the mean over the batch, however it splits.
-        (squares * me.size / GLOBAL_BATCH).backward()
+        (loss * batches.weight(state.step)).backward()
         optimizer.step()
         state.step += 1
         me.commit(state, metrics={"step": state.step, "size": me.size})

@@ -18,10 +18,10 @@ from raymesh.transport import conformance
 
 ROOT = Path(__file__).parent.parent
 MODULES = [raymesh, errors, raymesh.lightgbm, raymesh.testing, raymesh.transport, conformance]
-MODULES += [raymesh.vllm]
+MODULES += [raymesh.lightning, raymesh.transformers, raymesh.vllm]
 # The others are only ever made by raymesh.
 CONSTRUCTED = {"Scale", "TpuSlice", "Cluster", "Ability", "Transport", "Host", *errors.__all__}
-CONSTRUCTED |= {"State", "PerRank", "Classifier", "Regressor", "Ranker"}
+CONSTRUCTED |= {"Batches", "Trainer", "State", "PerRank", "Classifier", "Regressor", "Ranker"}
 PROTOCOLS = {
     *("__enter__", "__exit__", "__aenter__", "__aexit__", "__await__", "__aiter__", "__iter__"),
     *("__len__", "__getitem__", "__contains__", "__call__", "_repr_html_"),

@@ -149,8 +149,7 @@ def kill_member_in_recovery(testbed, rng, member):
     """A second death meets the recovery from the first, in a survivor or in the replacement."""
     psutil.Process(member.pid).kill()
     time.sleep(rng.choice([0.01, 0.1, 1, 3]) * rng.random())
-    status = testbed.status()
-    others = [m.pid for m in status.members if m.pid != member.pid and m.state != "lost"]
+    others = [m.pid for m in testbed.members(("alive", "joining")) if m.pid != member.pid]
     victims = rng.sample(others, min(len(others), 1))
     for pid in victims:
         psutil.Process(pid).kill()

@@ -103,10 +103,10 @@ class Testbed:
                 self._seen.add(psutil.Process(pid))
         return status
 
-    def members(self):
+    def members(self, states=("alive",)):
         status = self.status()
-        alive = [member for member in status.members if member.state == "alive"] if status else []
-        return [member for member in alive if member.group != workloads.PRODUCERS]
+        groups = [g for g in status.groups if g.name != workloads.PRODUCERS] if status else []
+        return [member for group in groups for member in group.members if member.state in states]
 
     def mark(self):
         """Reads the driver's new events, and returns how many there are in all."""

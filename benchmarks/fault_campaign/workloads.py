@@ -522,7 +522,9 @@ def samples(mesh, journal):
         journal.note("progress")
 
     saved, recent = journal.folder / "disk" / "samples", collections.deque(maxlen=4)
-    learned = set(raymesh.load(saved)["model"]) if any(saved.glob("commit-*[0-9]")) else set()
+    learned = set()
+    with contextlib.suppress(raymesh.ConfigError):  # There is no checkpoint at first.
+        learned = set(raymesh.load(saved)["model"])
     on_head = raymesh.Scale(2, cpus=0, resources={"node:__internal_head__": 0.01})
     with mesh.spawn(Sampler, scale=on_head, name=PRODUCERS).result() as producers:
         producers.call("fill", journal, learned)

@@ -25,7 +25,7 @@ Copy = tuple[str, int]
 
 
 @dataclass(eq=False, slots=True)
-class _Run:
+class _RunRecord:
     name: str
     driver: str
     generation: int
@@ -45,7 +45,7 @@ class Loan:
     """Where its put was made, if in a run."""
     copies: dict[Copy, Address] = field(default_factory=dict)
     """The newest comes last."""
-    run: _Run | None = None
+    run: _RunRecord | None = None
     is_over: bool = False
 
 
@@ -60,7 +60,7 @@ class Loans:
         self._tell = tell
         self._offer = offer
         self._withdraw = withdraw
-        self._runs: dict[str, _Run] = {}
+        self._runs: dict[str, _RunRecord] = {}
         self._held: dict[str, dict[int, Loan]] = {}
         """By holder and number."""
         self._dropped: defaultdict[str, list[int]] = defaultdict(list)
@@ -70,7 +70,7 @@ class Loans:
     def handle(self, driver: str, message: ToLoans) -> None:
         run = self._runs.get(message.run)
         if isinstance(message, GoBack) and run is None:
-            self._runs[message.run] = _Run(message.run, driver, message.generation, None)
+            self._runs[message.run] = _RunRecord(message.run, driver, message.generation, None)
         if run is None:
             return
         run.safe = message.safe
@@ -169,13 +169,13 @@ class Loans:
             (driver, queue), count = self._lost.popitem()
             self._tell(driver, ValuesLost(queue, count))
 
-    def _assign(self, loan: Loan, stamp: Stamp) -> _Run | None:
+    def _assign(self, loan: Loan, stamp: Stamp) -> _RunRecord | None:
         if loan.run is not None:
             loan.run.in_line.pop(loan, None)
         loan.run = self._runs.get(stamp.run)
         return loan.run
 
-    def _go_back(self, run: _Run, *, is_redone: bool = True) -> None:
+    def _go_back(self, run: _RunRecord, *, is_redone: bool = True) -> None:
         """What the run itself has put since its last safe commit, it will put again."""
         lent, run.lent = list(run.lent.values()), {}
         for loan in [*lent, *run.in_line] if is_redone else ():

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from raymesh._member.context import Context, context
-from raymesh._training.loaders import Order
+from raymesh._training.loaders import RowOrder
 from raymesh._values.per_rank import PerRank
 from raymesh.errors import ConfigError
 
@@ -69,7 +69,7 @@ def begin_training(call: str) -> dict[str, Any] | None:
     return progress
 
 
-def new_progress(call: str, order: Order) -> dict[str, Any]:
+def new_progress(call: str, order: RowOrder) -> dict[str, Any]:
     """What every trainer's `progress` begins with."""
     return {"format": FORMAT, "made_by": call, "order": order._asdict()}
 

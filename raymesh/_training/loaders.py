@@ -21,7 +21,7 @@ from raymesh.errors import ConfigError
 _OWN_LOOP = "or write the loop yourself, with raymesh.Batches or me.take()"
 
 
-class Order(NamedTuple):
+class RowOrder(NamedTuple):
     """All that decides which rows each step has."""
 
     rows: int
@@ -30,7 +30,7 @@ class Order(NamedTuple):
     shuffle: bool
 
 
-def order_of(loader: Any, batch_size: int, seed: int) -> Order:
+def order_of(loader: Any, batch_size: int, seed: int) -> RowOrder:
     """Raises unless `Batches` can stand in for the loader's sampler."""
     if not isinstance(loader, DataLoader):
         raise ConfigError(
@@ -47,17 +47,17 @@ def order_of(loader: Any, batch_size: int, seed: int) -> Order:
     if loader.batch_size is None:
         raise _unknown_sampler(loader.batch_sampler or sampler)
     if type(sampler) is DistributedSampler:
-        return Order(len(dataset), batch_size, sampler.seed, sampler.shuffle)
+        return RowOrder(len(dataset), batch_size, sampler.seed, sampler.shuffle)
     is_shuffled = type(sampler) is RandomSampler and not sampler.replacement
     is_known = is_shuffled or type(sampler) is SequentialSampler
     if not (is_known and isinstance(sampler, Sized) and len(sampler) == len(dataset)):
         raise _unknown_sampler(sampler)
-    return Order(len(dataset), batch_size, seed, is_shuffled)
+    return RowOrder(len(dataset), batch_size, seed, is_shuffled)
 
 
-def agree_on(me: Context, own: Order, earlier: Order | None) -> Order:
+def agree_on(me: Context, own: RowOrder, earlier: RowOrder | None) -> RowOrder:
     """The order of the last commit, or else rank 0's. Seeds often differ by rank or by launch."""
-    orders: list[Order] = me.all_gather(own).result()
+    orders: list[RowOrder] = me.all_gather(own).result()
     agreed = earlier or orders[0]
     for rank, order in enumerate(orders):
         if order._replace(seed=agreed.seed) == agreed:
@@ -76,7 +76,7 @@ def agree_on(me: Context, own: Order, earlier: Order | None) -> Order:
 
 
 def elastic_loader(
-    me: Context, loader: DataLoader[Any], order: Order, step: int
+    me: Context, loader: DataLoader[Any], order: RowOrder, step: int
 ) -> tuple[DataLoader[Any], MicroBatches]:
     """It has the data set, the collate function and the workers of the user's loader."""
     assert loader.batch_size is not None
@@ -108,6 +108,6 @@ def _unknown_sampler(sampler: object) -> ConfigError:
     )
 
 
-def _describe(order: Order) -> str:
+def _describe(order: RowOrder) -> str:
     manner = "shuffled" if order.shuffle else "unshuffled"
     return f"{order.rows} {manner} rows in batches of {order.batch_size}"

@@ -1,7 +1,7 @@
 """`Trainer`, which puts itself in front of the `Trainer` of whichever Lightning is in use."""
 
 import functools
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -10,7 +10,7 @@ from raymesh._public_names import public_in
 from raymesh._training.batches import whole_number
 from raymesh._training.overrides import overridden
 from raymesh.lightning import _private
-from raymesh.lightning._fit import Fit
+from raymesh.lightning._fit_call import FitCall
 from raymesh.lightning._packages import likely_package, package_of
 from raymesh.lightning._placement import placed, refuse_other_strategies
 
@@ -23,13 +23,6 @@ class Trainer:
     """
 
     _package: Any
-    _front: type
-
-    def __new__(cls, *_args: Any, **options: Any) -> Self:
-        package = package_of(options.values()) or likely_package()
-        front: Any = getattr(cls, "_front", cls)
-        trainer: Self = super().__new__(_joined(front, package))
-        return trainer
 
     def __init__(self, *, global_batch_size: int, commit_every: int = 50, **options: Any) -> None:
         self._terms = (
@@ -40,7 +33,7 @@ class Trainer:
         me = context()
         if not torch.distributed.is_initialized():
             me.init_process_group()
-        self._set_up()
+        self._set_up(package_of(options.values()) or likely_package())
 
     def fit(
         self,
@@ -53,7 +46,7 @@ class Trainer:
     ) -> None:
         """`ckpt_path` is used only if the run has no commit."""
         self._match(model)
-        fit = Fit(self, self._package, *self._terms)
+        fit = FitCall(self, self._package, *self._terms)
         changes: dict[str, Any] = {"accumulate_grad_batches": self.accumulate_grad_batches}
         if fit.committed:
             ckpt_path = None
@@ -94,7 +87,9 @@ class Trainer:
     def _plain(self) -> Any:
         return super()
 
-    def _set_up(self) -> None:
+    def _set_up(self, package: Any) -> None:
+        front: Any = getattr(self, "_front", type(self))
+        self.__class__ = _joined(front, package)
         self._plain.__init__(**placed(self._options, self._package, context()))
         _private.check(self, self._package)
         refuse_other_strategies(self.strategy, self._package)
@@ -103,8 +98,7 @@ class Trainer:
         """If both packages are imported and no option is of either, only the module tells which."""
         package = package_of([model])
         if package not in (None, self._package) and package_of(self._options.values()) is None:
-            self.__class__ = _joined(self._front, package)
-            self._set_up()
+            self._set_up(package)
 
 
 @functools.cache

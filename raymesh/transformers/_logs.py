@@ -8,6 +8,7 @@ from typing import Any
 
 from transformers.integrations import MLflowCallback, TensorBoardCallback, WandbCallback
 
+from raymesh._member.attempt import ends_only_the_attempt
 from raymesh.transformers import _private
 
 
@@ -33,32 +34,25 @@ def logging_to(names: dict[str, Any], callbacks: list[Any]) -> Iterator[None]:
     if "wandb" in names:
         variables |= {"WANDB_RUN_ID": names["wandb"], "WANDB_RESUME": "allow"}
     mlflows = _of_kind(MLflowCallback, callbacks)
-    was_open = bool(mlflows and sys.modules["mlflow"].active_run())
-    is_ours = was_open and sys.modules["mlflow"].active_run().info.run_id in _left_open
-    if "mlflow" in names and not was_open:
+    if mlflows and sys.modules["mlflow"].active_run():
+        mlflows = []  # The user has opened that run.
+    if mlflows and "mlflow" in names:
         variables["MLFLOW_RUN_ID"] = names["mlflow"]
     added = {name: value for name, value in variables.items() if name not in os.environ}
     os.environ.update(added)
     try:
         yield
-    except BaseException:
+    except BaseException as error:
         for callback in boards:
             if callback.tb_writer is not None:
                 callback.tb_writer.close()
-        for callback in mlflows:
+        for callback in mlflows if ends_only_the_attempt(error) else ():
             _private.leave_mlflow_run_open(callback)
-            if not was_open and (run := sys.modules["mlflow"].active_run()):
-                _left_open.add(run.info.run_id)
+            sys.modules["mlflow"].end_run(status="RUNNING")  # This process lets go of it.
         raise
     finally:
         for name in added:
             os.environ.pop(name, None)
-    if is_ours:
-        sys.modules["mlflow"].end_run()
-
-
-_left_open: set[str] = set()
-"""The MLflow runs that an earlier entry's callback has opened, and that no callback will end."""
 
 
 def _of_kind(kind: type, callbacks: list[Any]) -> list[Any]:

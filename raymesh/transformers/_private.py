@@ -28,41 +28,41 @@ def check(trainer: Any, names: tuple[str, ...] = _NAMES) -> None:
 
 
 class PrivateHooks:
-    """Comes before the user's class, and passes the steps of `train()` to the trainer's `Fit`."""
+    """Comes before the user's class, and passes the steps of `train()` to its `TrainCall`."""
 
-    raymesh_fit: Any
+    raymesh_call: Any
 
     def _init_training_state(self, *args: Any, **options: Any) -> tuple[int, int]:
         super()._init_training_state(*args, **options)  # type: ignore[misc]
-        position: tuple[int, int] = self.raymesh_fit.first_position()
+        position: tuple[int, int] = self.raymesh_call.first_position()
         return position
 
     def _prepare_for_training(self, *args: Any, **options: Any) -> Any:
         prepared = super()._prepare_for_training(*args, **options)  # type: ignore[misc]
-        self.raymesh_fit.restore()
+        self.raymesh_call.restore()
         return prepared
 
     def _run_epoch(self, *, epoch: int, epochs_trained: int, **options: Any) -> None:
         hidden = {}
-        if self.raymesh_fit.is_resumed:
+        if self.raymesh_call.is_resumed:
             # The trainer goes on in the middle of an epoch only from a folder.
             options["resume_from_checkpoint"] = "the last commit"
             hidden["_load_rng_state"] = lambda _folder: None
-        with self.raymesh_fit.in_epoch(epoch), overridden(self, **hidden):
+        with self.raymesh_call.in_epoch(epoch), overridden(self, **hidden):
             super()._run_epoch(epoch=epoch, epochs_trained=epochs_trained, **options)  # type: ignore[misc]
 
     def _evaluate(self, *args: Any, skip_scheduler: bool = False, **options: Any) -> Any:
-        if skip_scheduler and self.raymesh_fit.is_resumed:
+        if skip_scheduler and self.raymesh_call.is_resumed:
             return {}  # That is `eval_on_start`, which came before the first commit.
-        with self.raymesh_fit.own_losses():
+        with self.raymesh_call.own_losses():
             return super()._evaluate(*args, skip_scheduler=skip_scheduler, **options)  # type: ignore[misc]
 
     def _save_checkpoint(self, *args: Any, **options: Any) -> None:
         super()._save_checkpoint(*args, **options)  # type: ignore[misc]
-        self.raymesh_fit.has_saved = True
+        self.raymesh_call.has_saved = True
 
     def _finalize_training(self, *args: Any, **options: Any) -> Any:
-        self.raymesh_fit.finish()
+        self.raymesh_call.finish()
         return super()._finalize_training(*args, **options)  # type: ignore[misc]
 
 

@@ -1,5 +1,6 @@
 """`prepare`, and the class that it puts in front of a trainer's own."""
 
+import contextlib
 import functools
 from collections.abc import Iterator
 from typing import Any, TypeVar
@@ -12,7 +13,6 @@ from raymesh._training.overrides import overridden
 from raymesh.errors import ConfigError
 
 try:
-    import accelerate  # noqa: F401
     from transformers import Trainer
 except ImportError as error:
     raise ImportError(
@@ -20,8 +20,8 @@ except ImportError as error:
     ) from error
 
 from raymesh.transformers import _private
-from raymesh.transformers._fit import Fit
 from raymesh.transformers._logs import logging_to
+from raymesh.transformers._train_call import TrainCall
 
 T = TypeVar("T")
 
@@ -51,28 +51,28 @@ class Elastic(_private.PrivateHooks):
 
     accelerator: Any
     callback_handler: Any
-    raymesh_fit: Fit | None = None
+    raymesh_call: TrainCall | None = None
     raymesh_terms: tuple[int, int]
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **options: Any) -> Any:
-        fit = Fit(self, *self.raymesh_terms)
-        folder = None if fit.is_resumed else resume_from_checkpoint
-        logs = logging_to(fit.committed.get("logs", {}), self.callback_handler.callbacks)
-        with overridden(self, raymesh_fit=fit), logs:
+        call = TrainCall(self, *self.raymesh_terms)
+        folder = None if call.is_resumed else resume_from_checkpoint
+        logs = logging_to(call.committed.get("logs", {}), self.callback_handler.callbacks)
+        with overridden(self, raymesh_call=call), logs:
             return self._plain.train(folder, *args, **options)
 
     def get_train_dataloader(self) -> Any:
-        fit = self.raymesh_fit
-        if fit is None:
+        call = self.raymesh_call
+        if call is None:
             return self._plain.get_train_dataloader()
-        if fit.loader is None:
+        if call.loader is None:
             with overridden(self.accelerator, prepare_data_loader=lambda loader, **_: loader):
-                fit.take_over(self._plain.get_train_dataloader())
-        return fit.loader
+                call.take_over(self._plain.get_train_dataloader())
+        return call.loader
 
     def set_initial_training_values(self, *args: Any, **options: Any) -> Any:
-        assert self.raymesh_fit is not None
-        with self.raymesh_fit.accumulating():
+        call = self.raymesh_call
+        with call.accumulating() if call else contextlib.nullcontext():
             return self._plain.set_initial_training_values(*args, **options)
 
     def get_total_train_batch_size(self, _args: Any) -> int:
@@ -82,14 +82,14 @@ class Elastic(_private.PrivateHooks):
         def count_items(batches: list[Any]) -> Any:
             return self._plain.get_batch_samples(iter(batches), len(batches), device)[1]
 
-        assert self.raymesh_fit is not None
-        return self.raymesh_fit.begin_step(loading, count_items)
+        assert self.raymesh_call is not None
+        return self.raymesh_call.begin_step(loading, count_items)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
         step = functools.partial(self._plain.training_step, model, inputs)
-        if self.raymesh_fit is None:
+        if self.raymesh_call is None:
             return step(num_items_in_batch)
-        return self.raymesh_fit.weighting.train_on_next(step, num_items_in_batch)
+        return self.raymesh_call.weighting.train_on_next(step, num_items_in_batch)
 
     @property
     def _plain(self) -> Any:

@@ -6,11 +6,12 @@ from typing import Any
 import torch
 
 from raymesh._training.overrides import overridden
+from raymesh.errors import ConfigError
 from raymesh.transformers import _private
 
 _IGNORED_LABEL = -100
 _USES = frozenset(
-    {"__float__", "__int__", "__rdiv__", "__rtruediv__", "__truediv__", "data_ptr", "div", "div_"}
+    {"__float__", "__int__", "__rdiv__", "__rtruediv__", "__truediv__", "div", "div_"}
     | {"divide", "item", "pow", "reciprocal", "tolist", "true_divide", "__itruediv__", "__idiv__"}
 )
 
@@ -50,22 +51,33 @@ class Weighting:
         if self._divides_by_count is None and isinstance(count, torch.Tensor):
             given = _watched(count, uses)
 
-        def factor() -> float:
-            if count is not None and self._divides_by_count is None:
-                self._divides_by_count = bool(uses)
-            return float(weight > 0) if count is not None and self._divides_by_count else weight
+        factors: list[float] = []
 
         def backward(loss: torch.Tensor, **options: Any) -> None:
-            plain_backward(loss.as_subclass(torch.Tensor) * factor(), **options)
+            if count is not None and self._divides_by_count is None:
+                self._divides_by_count = bool(uses)
+            is_weighted = count is not None and self._divides_by_count
+            factors.append(float(weight > 0) if is_weighted else weight)
+            plain_backward(loss.as_subclass(torch.Tensor) * factors[-1], **options)
 
         plain_backward = trainer.accelerator.backward
-        # The trainer mustn't divide by the number of micro-batches as well.
+        # Nobody may divide the loss by the number of micro-batches as well. Beside a sum over the
+        # count, that is right for a term that is a mean, such as TRL's loss for experts.
+        may_be_a_sum = count is not None and self._divides_by_count is not False
+        passes = trainer.current_gradient_accumulation_steps if may_be_a_sum else 1
         with (
             overridden(trainer, loss_is_scaled_for_ga=True),
+            overridden(trainer, current_gradient_accumulation_steps=passes),
+            overridden(trainer.args, gradient_accumulation_steps=1),
             overridden(trainer.accelerator, backward=backward),
         ):
             loss = training_step(given)
-        return loss.as_subclass(torch.Tensor) * factor()
+        if not factors:
+            raise ConfigError(
+                "raymesh weights each micro-batch in self.accelerator.backward(loss), and this "
+                "training_step didn't call it. Call that instead of loss.backward()"
+            )
+        return loss.as_subclass(torch.Tensor) * factors[-1]
 
     def _by_labels(self, batches: list[Any], weights: list[float]) -> list[float]:
         """A mean over tokens counts by its labelled tokens, and any other by its rows."""

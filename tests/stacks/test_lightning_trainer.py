@@ -2,6 +2,7 @@
 
 import csv
 import importlib
+from pathlib import Path
 
 import pytest
 import pytorch_lightning as pl
@@ -272,3 +273,16 @@ def test_what_cannot_be_elastic_is_refused_with_the_way_out(mesh, tmp_path):
     }
     for cause, message in refusals(mesh, cases).items():
         assert cause in message
+
+
+def stored_training(upsets):
+    module = Module(upsets)
+    trainer_of(max_steps=12, **BARE).fit(module, DataLoader(table(), batch_size=8, shuffle=True))
+    return module.net.state_dict()
+
+
+def test_a_stored_checkpoint_goes_on(mesh, tmp_path):
+    stored, upsets = Path(__file__).parents[1] / "stored/lightning-1", Upsets(tmp_path)
+    running = mesh.run(stored_training, scale=1, args=(upsets,), resume_from=stored)
+    assert_same_weights(running.result(LONG)[0], plain_loop(12)[0])
+    assert len(upsets.noted("sizes")) == 4

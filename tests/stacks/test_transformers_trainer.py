@@ -276,6 +276,11 @@ def test_what_cannot_be_elastic_is_refused_with_the_way_out(mesh, tmp_path):
             patch.delattr(transformers.Trainer, "_run_epoch")
             trainer()
 
+    def own_backward():
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(transformers.Trainer, "training_step", lambda *_: torch.zeros(()))
+            trainer().train()
+
     def twice():
         trainer().train()
         trainer().train()
@@ -295,6 +300,7 @@ def test_what_cannot_be_elastic_is_refused_with_the_way_out(mesh, tmp_path):
         "LengthGroupedSampler": lambda: trainer(train_sampling_strategy="group_by_length").train(),
         "auto_find_batch_size": lambda: trainer(auto_find_batch_size=True),
         "needs transformers 5.27": old_version,
+        "instead of loss.backward()": own_backward,
         "called twice": twice,
         "would be skipped or repeated": lambda: trainer(batch=5).train(),
         "wasn't made by trainer.train": others_commit,
@@ -314,3 +320,17 @@ def test_accelerate_knows_a_survivors_new_rank(mesh, tmp_path):
 
     running = mesh.run(train, scale=2, args=(Upsets(tmp_path, kill_first=0),))
     assert running.result(LONG) == [(True, [0, 1, 4, 5]), (False, [2, 3, 6, 7])]
+
+
+def stored_training(folder, upsets):
+    raymesh.context().init_process_group()
+    trainer = transformers.Trainer(gpt(), arguments(folder, max_steps=12), collate, texts())
+    elastic(trainer, upsets).train()
+    return trainer.model.state_dict()
+
+
+def test_a_stored_checkpoint_goes_on(mesh, tmp_path):
+    stored, upsets = Path(__file__).parents[1] / "stored/trainer-1", Upsets(tmp_path)
+    running = mesh.run(stored_training, scale=1, args=(tmp_path, upsets), resume_from=stored)
+    assert_same_weights(running.result(LONG)[0], plain_loop(gpt(), 12)[0])
+    assert len(upsets.noted("sizes")) == 4

@@ -15,7 +15,7 @@ from raymesh._training.commit_points import (
     new_progress,
     own_generators,
 )
-from raymesh._training.loaders import Order, agree_on, elastic_loader, order_of
+from raymesh._training.loaders import RowOrder, agree_on, elastic_loader, order_of
 from raymesh._training.micro_batches import MicroBatches
 from raymesh._training.overrides import overridden
 from raymesh.transformers import _private
@@ -36,7 +36,7 @@ _KEPT_FIELDS = (
 """Those of `TrainerState`. The rest come from the arguments and from the rank."""
 
 
-class Fit:
+class TrainCall:
     def __init__(self, trainer: Any, global_batch_size: int, commit_every: int) -> None:
         self.committed = begin_training(_CALL) or {}
         self.is_resumed = bool(self.committed)
@@ -51,14 +51,14 @@ class Fit:
         self._unloaded_sums = self.committed.get("loss_sums")
         self._next = 0
         """The next step of the `Batches`. It passes `global_step` if an epoch is cut short."""
-        self._order: Order
+        self._order: RowOrder
         self._sampler: MicroBatches
         self._state: State
 
     def take_over(self, loader: Any) -> None:
         args = self._trainer.args
         seed = args.seed if args.data_seed is None else args.data_seed
-        earlier = Order(**self.committed["order"]) if self.committed else None
+        earlier = RowOrder(**self.committed["order"]) if self.committed else None
         self._order = agree_on(self._me, order_of(loader, self._global_batch_size, seed), earlier)
         step = self.committed.get("next", 0)
         self.loader, self._sampler = elastic_loader(self._me, loader, self._order, step)

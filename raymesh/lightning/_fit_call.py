@@ -21,7 +21,7 @@ from raymesh._training.commit_points import (
     new_progress,
     own_generators,
 )
-from raymesh._training.loaders import Order, agree_on, elastic_loader, order_of
+from raymesh._training.loaders import RowOrder, agree_on, elastic_loader, order_of
 from raymesh._training.micro_batches import MicroBatches
 from raymesh._training.overrides import overridden
 from raymesh.errors import ConfigError
@@ -32,7 +32,7 @@ _OWN_LOOP = "or write the loop yourself, with raymesh.State and raymesh.Batches"
 Plain = Callable[..., Any]
 
 
-class Fit:
+class FitCall:
     def __init__(
         self, trainer: Any, package: Any, global_batch_size: int, commit_every: int
     ) -> None:
@@ -45,7 +45,7 @@ class Fit:
         self._global_batch_size = global_batch_size
         self._points = CommitPoints(self._me, commit_every)
         self._users_accumulation: int = trainer.accumulate_grad_batches
-        self._order = Order(**self.committed["order"]) if self.committed else None
+        self._order = RowOrder(**self.committed["order"]) if self.committed else None
         self._epoch, self._offset = self.committed.get("position", (0, 0))
         """Where the next step is."""
         self._unadded_sums = self.committed.get("epoch_sums")
