@@ -31,11 +31,12 @@ def torchrun_variables(me: Position, address: str, port: int) -> dict[str, objec
 def accelerate_variables(device_type: str) -> dict[str, object]:
     """accelerate takes device `LOCAL_RANK` unless told, and a member sees its own as device 0.
 
-    On the CPU, it would have each rank train alone. A variable that the user has set stays.
+    On the CPU, it would have each rank train alone, and copy the model to "cpu:0" twice. A variable
+    that the user has set stays.
     """
     wanted: dict[str, object] = {}
     if device_type == "cpu":
-        wanted = {"ACCELERATE_USE_CPU": "true"}
+        wanted = {"ACCELERATE_USE_CPU": "true", "ACCELERATE_TORCH_DEVICE": "cpu"}
     elif device_type in ("cuda", "xpu"):
         wanted = {
             "ACCELERATE_TORCH_DEVICE": f"{device_type}:0",

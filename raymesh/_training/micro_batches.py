@@ -8,8 +8,8 @@ from raymesh._training.batches import Batches, part_of
 class MicroBatches:
     """A `batch_sampler` that gives the rest of the epoch from `start`, a step of the `Batches`.
 
-    A pass may hold collectives, so every rank makes `per_step` of them at every step. With one row
-    to a pass, a rank may have too few rows for that. It then repeats a row, with a weight of zero.
+    A pass may hold collectives, so every rank makes as many at a step. With one row to a pass, a
+    rank may have too few rows for that. It then repeats a row, with a weight of zero.
     """
 
     def __init__(self, batches: Batches, rows: int, size: int, most_rows: int) -> None:
@@ -17,26 +17,34 @@ class MicroBatches:
         self.start = 0
         self._rows = range(rows)
         self._size = size
-        largest_step = -(-rows // len(batches))
-        self.per_step = -(-largest_step // (size * most_rows))
+        self._most_rows = most_rows
+        self.most_passes = self._passes_for(-(-rows // len(batches)))
+        """A step with some of the epoch's left-over rows may need one more than the others."""
 
     def __len__(self) -> int:
-        """That of a whole epoch, since trainers count their place in it by themselves."""
-        return len(self.batches) * self.per_step
+        """The steps of a whole epoch, since trainers count their place in it by themselves."""
+        return len(self.batches)
 
     def __iter__(self) -> Iterator[list[int]]:
-        for rows in self.batches.since(self.start):
-            for part in self._parts(len(rows)):
+        for step, rows in enumerate(self.batches.since(self.start), self.start):
+            for part in self._parts(len(rows), self._rows_at(step)):
                 yield rows[part.start : part.stop] or rows[:1]
 
     def weights(self, step: int) -> list[float]:
         """The factors for the step's mean losses. Their sum averages 1 over the ranks."""
-        total = len(part_of(self._rows, step % len(self.batches), len(self.batches)))
+        total = self._rows_at(step)
         share = round(self.batches.weight(step) * total / self._size)
-        return [len(part) * self._size / total for part in self._parts(share)]
+        return [len(part) * self._size / total for part in self._parts(share, total)]
 
-    def _parts(self, share: int) -> list[range]:
+    def _rows_at(self, step: int) -> int:
+        return len(part_of(self._rows, step % len(self.batches), len(self.batches)))
+
+    def _passes_for(self, total: int) -> int:
+        return -(-total // (self._size * self._most_rows))
+
+    def _parts(self, share: int, total: int) -> list[range]:
         """An empty one comes last."""
-        filled = min(share, self.per_step)
+        passes = self._passes_for(total)
+        filled = min(share, passes)
         parts = [part_of(range(share), number, filled) for number in range(filled)]
-        return parts + [range(0)] * (self.per_step - filled)
+        return parts + [range(0)] * (passes - filled)

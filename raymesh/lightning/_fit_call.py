@@ -1,7 +1,7 @@
 """One call of an elastic `trainer.fit()`: its place in the data, its commits and its restore.
 
-Each hook gets Lightning's plain method first. Lightning counts micro-batches, whose number depends
-on the group's size, so whatever the user has given in batches is turned into steps and back.
+Each hook gets Lightning's plain method first. To Lightning, a step is one batch however many
+micro-batches it has, so nothing that it counts depends on the group's size.
 """
 
 import inspect
@@ -29,6 +29,7 @@ from raymesh.lightning import _extras, _private
 
 _CALL = "trainer.fit"
 _OWN_LOOP = "or write the loop yourself, with raymesh.State and raymesh.Batches"
+_COUNTED_IN_BATCHES = ("limit_train_batches", "val_check_interval")
 Plain = Callable[..., Any]
 
 
@@ -52,7 +53,7 @@ class FitCall:
         self._committed_step: int | None = None
         self._is_resuming = bool(self.committed)
         self._has_saved = False
-        self._weights: list[float] = []
+        self._weight = 1.0
         self._sampler: MicroBatches
         self._state: State
 
@@ -83,41 +84,29 @@ class FitCall:
             self._load_hooks()
 
     def setup_data(self, plain: Plain) -> None:
-        trainer = self._trainer
-        with (
-            _private.sharing_loaders(trainer, False),
-            overridden(trainer, limit_train_batches=trainer.limit_train_batches),
-            overridden(trainer, val_check_interval=trainer.val_check_interval),
-        ):
+        """The user has given these limits in batches, of which several were to make a step."""
+        trainer, per_step = self._trainer, self._users_accumulation
+        limits = {name: getattr(trainer, name) for name in _COUNTED_IN_BATCHES}
+        steps = {name: -(-each // per_step) for name, each in limits.items() if type(each) is int}
+        with _private.sharing_loaders(trainer, False), overridden(trainer, **steps):
             plain()
 
     def take_over_loader(self, plain: Plain) -> Any:
-        """Runs within `setup_data`, which puts the user's limits back."""
         trainer, loader = self._trainer, plain()
         own = order_of(loader, self._global_batch_size, int(os.environ.get("PL_GLOBAL_SEED", 0)))
         self._order = agree_on(self._me, own, self._order)
         step = max(trainer.global_step, self.committed.get("step", 0))
         elastic, self._sampler = elastic_loader(self._me, loader, self._order, step)
         self._aim_sampler()
-        trainer.accumulate_grad_batches = per_step = self._sampler.per_step
-        steps = len(self._sampler.batches)
-        steps = min(steps, self._in_steps(trainer.limit_train_batches, steps))
-        trainer.limit_train_batches = steps * per_step
-        if trainer.val_check_interval is not None:
-            trainer.val_check_interval = (
-                self._in_steps(trainer.val_check_interval, steps) * per_step
-            )
         return elastic
 
     def restore(self, plain: Plain) -> None:
         trainer = self._trainer
         plain()
         trainer.fit_loop.setup_data()
-        per_step = trainer.accumulate_grad_batches
         for config in trainer.lr_scheduler_configs:
             if config.interval == "step":
-                steps = config.frequency // math.gcd(config.frequency, self._users_accumulation)
-                config.frequency = steps * per_step
+                config.frequency //= math.gcd(config.frequency, self._users_accumulation)
         self._state = State(
             model=trainer.strategy.model,
             optimizer=trainer.optimizers[0] if trainer.optimizers else None,
@@ -135,10 +124,8 @@ class FitCall:
             for name, value in self.committed["metrics"].items():
                 trainer.callback_metrics[name] = torch.tensor(value)
         elif step:  # The user has given a `ckpt_path`.
-            self._epoch, self._offset = divmod(step, trainer.num_training_batches // per_step)
-        _private.set_totals(
-            trainer, epoch=self._epoch, step=step, batches=step * per_step, logged=logged
-        )
+            self._epoch, self._offset = divmod(step, trainer.num_training_batches)
+        _private.set_totals(trainer, epoch=self._epoch, step=step, logged=logged)
 
     def begin_epoch(self, plain: Plain) -> None:
         trainer = self._trainer
@@ -152,31 +139,32 @@ class FitCall:
         self._is_resuming = False
         self._aim_sampler()
         if self._offset:
-            _private.skip_to(trainer, self._offset * self._sampler.per_step)
+            _private.skip_to(trainer, self._offset)
 
     def advance(self, plain: Plain, *args: Any) -> None:
         """The last step has been logged, validated and saved by now, so a commit skips nothing."""
-        trainer, sampler = self._trainer, self._sampler
-        if _private.batches_done(trainer) % sampler.per_step == 0:
-            step = trainer.global_step
-            # A save may have deleted the best checkpoint that the last commit knows.
-            is_needed = self._has_saved or self._committed_step is None
-            if step != self._committed_step and (is_needed or self._points.is_due(step)):
-                self._commit()
-            self._weights = sampler.weights(self._offset)
-            self._offset += 1
-            if self._offset * sampler.per_step == trainer.num_training_batches:
-                self._epoch, self._offset = self._epoch + 1, 0
-        plain(*args)
+        trainer = self._trainer
+        step = trainer.global_step
+        # A save may have deleted the best checkpoint that the last commit knows.
+        is_needed = self._has_saved or self._committed_step is None
+        if step != self._committed_step and (is_needed or self._points.is_due(step)):
+            self._commit()
+        weights = self._sampler.weights(self._offset)
+        self._offset += 1
+        if self._offset == trainer.num_training_batches:
+            self._epoch += 1
+            self._offset = 0
+        for number, self._weight in enumerate(weights, 1):
+            with _private.micro_batch(
+                trainer, is_first=number == 1, is_last=number == len(weights)
+            ):
+                plain(*args)
         if self._unadded_sums:
             _private.add_epoch_sums(trainer, self._unadded_sums, self._me.size)
             self._unadded_sums = None
 
     def backward(self, plain: Plain, loss: torch.Tensor, *args: Any, **options: Any) -> Any:
-        """Lightning has divided the loss by the number of micro-batches."""
-        per_step = self._sampler.per_step
-        weight = self._weights[(_private.batches_done(self._trainer) - 1) % per_step]
-        return plain(loss * (weight * per_step), *args, **options)
+        return plain(loss * self._weight, *args, **options)
 
     def save_checkpoint(self, plain: Plain, *args: Any, **options: Any) -> None:
         plain(*args, **options)
@@ -214,12 +202,6 @@ class FitCall:
 
     def _aim_sampler(self) -> None:
         self._sampler.start = self._epoch * len(self._sampler.batches) + self._offset
-
-    def _in_steps(self, given: float, steps: int) -> int:
-        """The user gives a count of the batches that they had in mind, or a part of an epoch."""
-        if isinstance(given, int):
-            return -(-given // self._users_accumulation)
-        return max(1, int(steps * given))
 
     def _refuse_what_cannot_resize(self) -> None:
         trainer, module = self._trainer, self._trainer.lightning_module

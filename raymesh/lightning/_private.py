@@ -19,7 +19,10 @@ _NAMES = (
     "fit_loop._data_fetcher",
     "fit_loop._data_source.dataloader",
     "fit_loop.epoch_loop._batches_that_stepped",
-    "fit_loop.epoch_loop._results.update_metrics",
+    "fit_loop.epoch_loop._num_ready_batches_reached",
+    "fit_loop.epoch_loop._results",
+    "fit_loop.epoch_loop._should_accumulate",
+    "fit_loop.epoch_loop.automatic_optimization._make_zero_grad_fn",
     "fit_loop.epoch_loop.automatic_optimization.optim_progress.optimizer.step.total",
     "fit_loop.epoch_loop.batch_progress.total",
     "fit_loop.epoch_progress.total",
@@ -70,21 +73,31 @@ def tensor_parallel_size(strategy: Any) -> Any:
     return getattr(strategy, "_tensor_parallel_size", 1)
 
 
-def batches_done(trainer: Any) -> int:
-    """In this epoch."""
-    return int(trainer.fit_loop.epoch_loop.batch_progress.current.ready)
+@contextlib.contextmanager
+def micro_batch(trainer: Any, *, is_first: bool, is_last: bool) -> Iterator[None]:
+    """Only a step's first clears the gradients. Only its last steps the optimizer, and counts."""
+    loop = trainer.fit_loop.epoch_loop
+    later = {} if is_first else {"_make_zero_grad_fn": lambda *_: None}
+    early: dict[str, Any] = {}
+    if not is_last:
+        early = {"_should_accumulate": lambda: True, "_num_ready_batches_reached": lambda: False}
+        trainer.fit_loop._data_fetcher.fetched -= 1
+    with overridden(loop.automatic_optimization, **later), overridden(loop, **early):
+        yield
+    if not is_last:
+        loop.batch_progress.increment_by(-1)
 
 
 def logged_step(trainer: Any) -> int:
     return int(trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
-def set_totals(trainer: Any, *, epoch: int, step: int, batches: int, logged: int) -> None:
-    """Lightning's own way to resume counts micro-batches, and would repeat or skip hooks."""
+def set_totals(trainer: Any, *, epoch: int, step: int, logged: int) -> None:
+    """Lightning's own way to resume would repeat some hooks, and skip others."""
     loop, epoch_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop
     _set(loop.epoch_progress.total, epoch)
     _set(loop.epoch_progress.current, epoch)
-    _set(epoch_loop.batch_progress.total, batches)
+    _set(epoch_loop.batch_progress.total, step)
     _set(epoch_loop.automatic_optimization.optim_progress.optimizer.step.total, step)
     epoch_loop._batches_that_stepped = logged
     for each in (loop, epoch_loop, epoch_loop.val_loop):

@@ -47,7 +47,7 @@ class Trainer:
         """`ckpt_path` is used only if the run has no commit."""
         self._match(model)
         fit = FitCall(self, self._package, *self._terms)
-        changes: dict[str, Any] = {"accumulate_grad_batches": self.accumulate_grad_batches}
+        changes: dict[str, Any] = {"accumulate_grad_batches": 1}
         if fit.committed:
             ckpt_path = None
             changes["num_sanity_val_steps"] = 0

@@ -1,14 +1,18 @@
 """Every private name of transformers that raymesh uses."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import transformers
+from transformers.distributed.fsdp import is_fsdp_managed_module
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from raymesh._training.overrides import overridden, require_names
 
 _NEEDED = "transformers 5.27 or a later 5.x"
 _NAMES = (
+    "_defer_fsdp_gradient_reduction",
     "_evaluate",
     "_finalize_training",
     "_init_training_state",
@@ -17,6 +21,8 @@ _NAMES = (
     "_prepare_for_training",
     "_run_epoch",
     "_save_checkpoint",
+    "_track_num_input_tokens",
+    "accelerator.gradient_state._set_sync_gradients",
     "get_resumed_dataloader",
     "loss_is_scaled_for_ga",
 )
@@ -64,6 +70,26 @@ class PrivateHooks:
     def _finalize_training(self, *args: Any, **options: Any) -> Any:
         self.raymesh_call.finish()
         return super()._finalize_training(*args, **options)  # type: ignore[misc]
+
+
+@contextlib.contextmanager
+def accumulating(trainer: Any, model: Any, batch: Any) -> Iterator[None]:
+    """Does what the trainer's loop does around a micro-batch that isn't its step's last."""
+    gradients = trainer.accelerator.gradient_state
+    if gradients.plugin_kwargs.get("sync_each_batch"):
+        syncing = contextlib.nullcontext()
+    elif trainer.is_distributed_loading_by_transformers and is_fsdp_managed_module(trainer.model):
+        syncing = trainer._defer_fsdp_gradient_reduction()
+    else:
+        syncing = trainer.accelerator.no_sync(model)
+    gradients._set_sync_gradients(False)
+    with syncing:
+        yield
+    gradients._set_sync_gradients(True)
+    trainer.current_flos += float(trainer.floating_point_ops(batch))
+    trainer._track_num_input_tokens(batch)
+    handler = trainer.callback_handler
+    trainer.control = handler.on_substep_end(trainer.args, trainer.state, trainer.control)
 
 
 def shifts_labels(trainer: Any) -> bool:

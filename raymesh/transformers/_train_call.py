@@ -63,17 +63,16 @@ class TrainCall:
         step = self.committed.get("next", 0)
         self.loader, self._sampler = elastic_loader(self._me, loader, self._order, step)
 
-    def accumulating(self) -> contextlib.AbstractContextManager[None]:
+    def counting_steps(self) -> contextlib.AbstractContextManager[None]:
         """The user's arguments are changed only for a while, since loggers record them."""
-        steps = self._sampler.per_step
-        return overridden(self._trainer.args, gradient_accumulation_steps=steps)
+        return overridden(self._trainer.args, gradient_accumulation_steps=1)
 
     def own_losses(self) -> contextlib.AbstractContextManager[None]:
         """A loss then doesn't depend on which other batches are run at the same time."""
         return overridden(self._trainer.args, average_tokens_across_devices=False)
 
     def first_position(self) -> tuple[int, int]:
-        """The epoch to begin with, and how many of its micro-batches are done."""
+        """The epoch to begin with, and how many of its steps are done."""
         state = self._trainer.state
         self._next = state.global_step  # It is 0 unless the user has given a checkpoint's folder.
         if self.committed:
@@ -84,7 +83,7 @@ class TrainCall:
         if self.committed.get("has_stopped") or state.global_step >= state.max_steps:
             return state.num_train_epochs, 0
         epoch, offset = divmod(self._next, len(self._sampler.batches))
-        return epoch, offset * self._sampler.per_step
+        return epoch, offset
 
     def restore(self) -> None:
         trainer = self._trainer
@@ -111,7 +110,7 @@ class TrainCall:
         if hasattr(trainer.train_dataset, "set_epoch"):
             trainer.train_dataset.set_epoch(epoch)
         with (
-            self.accumulating(),
+            self.counting_steps(),
             self.own_losses(),
             overridden(trainer.args, ignore_data_skip=False),
             overridden(trainer, get_resumed_dataloader=lambda loader, _skipped: loader),
@@ -119,7 +118,10 @@ class TrainCall:
             yield
 
     def begin_step(self, loading: Iterator[Any], count: Callable[[list[Any]], Any]) -> Any:
-        """The last step has been logged, evaluated and saved by now, so a commit skips nothing."""
+        """The last step has been logged, evaluated and saved by now, so a commit skips nothing.
+
+        The trainer gets only the last micro-batch, since it can't vary their number by the step.
+        """
         step = self._trainer.state.global_step
         # A save may have deleted the best checkpoint that the last commit knows.
         is_needed = self.has_saved or self._committed_step is None
@@ -128,7 +130,7 @@ class TrainCall:
         weights = self._sampler.weights(self._next)
         batches = [next(loading) for _ in weights]
         self._next += 1
-        return batches, self.weighting.begin_step(batches, weights, count)
+        return batches[-1:], self.weighting.begin_step(batches, weights, count)
 
     def finish(self) -> None:
         state = self._trainer.state

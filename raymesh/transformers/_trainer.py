@@ -72,7 +72,7 @@ class Elastic(_private.PrivateHooks):
 
     def set_initial_training_values(self, *args: Any, **options: Any) -> Any:
         call = self.raymesh_call
-        with call.accumulating() if call else contextlib.nullcontext():
+        with call.counting_steps() if call else contextlib.nullcontext():
             return self._plain.set_initial_training_values(*args, **options)
 
     def get_total_train_batch_size(self, _args: Any) -> int:
@@ -86,10 +86,10 @@ class Elastic(_private.PrivateHooks):
         return self.raymesh_call.begin_step(loading, count_items)
 
     def training_step(self, model: Any, inputs: Any, num_items_in_batch: Any = None) -> Any:
-        step = functools.partial(self._plain.training_step, model, inputs)
+        step = functools.partial(self._plain.training_step, model)
         if self.raymesh_call is None:
-            return step(num_items_in_batch)
-        return self.raymesh_call.weighting.train_on_next(step, num_items_in_batch)
+            return step(inputs, num_items_in_batch)
+        return self.raymesh_call.weighting.run_step(step, model, num_items_in_batch)
 
     @property
     def _plain(self) -> Any:

@@ -1,5 +1,7 @@
-"""Weights a step's micro-batches, so that its gradient is the whole batch's at any group size."""
+"""Runs a step's micro-batches, weighted so that the gradient is the whole batch's at any size."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -26,7 +28,7 @@ class Weighting:
     def __init__(self, trainer: Any) -> None:
         self._trainer = trainer
         self._divides_by_count: bool | None = None
-        self._weights: list[float] = []
+        self._passes: list[tuple[Any, float]] = []
         self._shifts_labels = _private.shifts_labels(trainer)
 
     def begin_step(
@@ -38,14 +40,27 @@ class Weighting:
             total = count([each for each, weight in zip(batches, weights, strict=True) if weight])
         if total is None or not self._divides_by_count:
             weights = self._by_labels(batches, weights)
-        self._weights = list(weights)
+        self._passes = list(zip(batches, weights, strict=True))
         # The ranks' gradients are averaged, so each rank divides by the mean count.
         return None if total is None else total / args.world_size
 
-    def train_on_next(self, training_step: Callable[[Any], Any], count: Any) -> Any:
-        """`training_step` takes the count, and runs the micro-batch forward and backward."""
+    def run_step(self, training_step: Callable[[Any, Any], Any], model: Any, count: Any) -> Any:
+        """`training_step` takes a micro-batch and the count, and runs it forward and backward."""
         trainer = self._trainer
-        weight = self._weights.pop(0)
+        loss = 0.0
+        for number, (batch, weight) in enumerate(self._passes, 1):
+            is_last = number == len(self._passes)
+            with (
+                contextlib.nullcontext()
+                if is_last
+                else _private.accumulating(trainer, model, batch)
+            ):
+                loss += self._run_pass(functools.partial(training_step, batch), weight, count)
+        self._passes = []
+        return loss
+
+    def _run_pass(self, training_step: Callable[[Any], Any], weight: float, count: Any) -> Any:
+        trainer = self._trainer
         uses: list[str] = []
         given = count
         if self._divides_by_count is None and isinstance(count, torch.Tensor):
@@ -64,11 +79,10 @@ class Weighting:
         # Nobody may divide the loss by the number of micro-batches as well. Beside a sum over the
         # count, that is right for a term that is a mean, such as TRL's loss for experts.
         may_be_a_sum = count is not None and self._divides_by_count is not False
-        passes = trainer.current_gradient_accumulation_steps if may_be_a_sum else 1
+        passes = len(self._passes) if may_be_a_sum else 1
         with (
             overridden(trainer, loss_is_scaled_for_ga=True),
             overridden(trainer, current_gradient_accumulation_steps=passes),
-            overridden(trainer.args, gradient_accumulation_steps=1),
             overridden(trainer.accelerator, backward=backward),
         ):
             loss = training_step(given)

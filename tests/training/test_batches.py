@@ -65,7 +65,8 @@ def test_micro_batches_are_bounded_equally_many_and_weighted_to_the_mean(shape, 
     sampler.start = step = 2 * len(batches) - 1
     whole = batches[step]
     shares = on_each_rank(size, lambda: list(zip(sampler, sampler.weights(step), strict=True)))
-    assert {len(share) for share in shares} == {sampler.per_step}
+    (count,) = {len(share) for share in shares}
+    assert (count - 1) * size * most_rows < len(whole) and count <= sampler.most_passes
     passes = [each for share in shares for each in share]
     assert all(1 <= len(part) <= most_rows for part, _ in passes)
     assert [row for part, weight in passes if weight for row in part] == whole
