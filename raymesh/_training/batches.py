@@ -1,8 +1,9 @@
 """`Batches`: which rows a rank trains on at each step, whatever the group's size."""
 
+import itertools
 import operator
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from raymesh._public_names import public
@@ -10,6 +11,7 @@ from raymesh._training.shuffle import shuffled
 from raymesh.errors import ConfigError
 
 _MOST_ROWS = 1 << 62
+_ROWS_AT_ONCE = 512
 
 
 @public
@@ -38,9 +40,8 @@ class Batches:
         return self._rows // self._batch_size
 
     def __getitem__(self, step: int) -> list[int]:
-        epoch, places = self._locate(step)
-        share = part_of(places, *self._place())
-        return shuffled(share, self._rows, self._seed, epoch) if self._shuffle else list(share)
+        first = whole_number("step", step, least=0)
+        return next(self._shares(range(first, first + 1)))
 
     def __iter__(self) -> Iterator[list[int]]:
         """The first epoch. `since` gives any other."""
@@ -55,11 +56,25 @@ class Batches:
     def since(self, step: int) -> "RestOfEpoch":
         """The steps from this one to the end of its epoch, as a `DataLoader`'s `batch_sampler`."""
         epoch, _ = self._locate(step)
-        return RestOfEpoch(self, range(step, (epoch + 1) * len(self)))
+        return RestOfEpoch(self._shares, range(step, (epoch + 1) * len(self)))
 
     def __repr__(self) -> str:
         options = f"seed={self._seed}, shuffle={self._shuffle}"
         return f"Batches({self._rows}, {self._batch_size}, {options})"
+
+    def _shares(self, steps: range) -> Iterator[list[int]]:
+        """The steps are of one epoch. Small ones are shuffled together, which is much faster."""
+        epoch = steps.start // len(self)
+        at_once = max(1, _ROWS_AT_ONCE // self._batch_size)
+        for first in range(0, len(steps), at_once):
+            rank, size = self._place()
+            some = steps[first : first + at_once]
+            shares = [part_of(self._locate(step)[1], rank, size) for step in some]
+            rows: Iterator[int] = itertools.chain(*shares)
+            if self._shuffle:
+                rows = iter(shuffled(rows, self._rows, self._seed, epoch))
+            for share in shares:
+                yield list(itertools.islice(rows, len(share)))
 
     def _locate(self, step: int) -> tuple[int, range]:
         """The step's epoch, and the places of its rows in that epoch's order."""
@@ -78,15 +93,15 @@ class Batches:
 
 
 class RestOfEpoch:
-    def __init__(self, batches: Batches, steps: range) -> None:
-        self._batches = batches
+    def __init__(self, shares: Callable[[range], Iterator[list[int]]], steps: range) -> None:
+        self._shares = shares
         self._steps = steps
 
     def __len__(self) -> int:
         return len(self._steps)
 
     def __iter__(self) -> Iterator[list[int]]:
-        return map(self._batches.__getitem__, self._steps)
+        return self._shares(self._steps)
 
 
 def part_of(whole: range, number: int, parts: int) -> range:

@@ -12,7 +12,7 @@ from raymesh.errors import ConfigError
 
 FORMAT = 1
 """The version of what a trainer commits under `progress`."""
-_SECONDS_BETWEEN_QUESTIONS = 0.5
+_SECONDS_BETWEEN_QUESTIONS = 1.0
 
 
 class CommitPoints:

@@ -5,6 +5,7 @@ A run resumes in the middle of an epoch, so this order must stay the same in eve
 
 import hashlib
 import math
+from collections.abc import Iterable
 
 import numpy
 
@@ -13,13 +14,13 @@ _MULTIPLIERS = numpy.uint64(0xBF58476D1CE4E5B9), numpy.uint64(0x94D049BB133111EB
 _HALF = numpy.uint64(32)
 
 
-def shuffled(places: range, rows: int, seed: int, epoch: int) -> list[int]:
+def shuffled(places: Iterable[int], rows: int, seed: int, epoch: int) -> list[int]:
     """The rows that stand at these places in an epoch's order."""
     digest = hashlib.blake2b(f"{seed} {epoch}".encode(), digest_size=8 * _ROUNDS).digest()
     keys = numpy.frombuffer(digest, "<u8")
     width = math.isqrt(rows - 1) + 1
     sides = width, -(-rows // width)
-    found = _permute(numpy.arange(places.start, places.stop, dtype=numpy.uint64), sides, keys)
+    found = _permute(numpy.fromiter(places, numpy.uint64), sides, keys)
     # The rectangle has a few more cells than there are rows. Those are passed on until they fit.
     while (outside := numpy.flatnonzero(found >= rows)).size:
         found[outside] = _permute(found[outside], sides, keys)

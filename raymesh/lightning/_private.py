@@ -65,6 +65,12 @@ def sharing_loaders(trainer: Any, is_on: bool) -> contextlib.AbstractContextMana
     return overridden(trainer._accelerator_connector, use_distributed_sampler=is_on)
 
 
+def skip_first_broadcast(strategy: Any) -> None:
+    """DDP would send rank 0's weights to all, just before a restore replaces them."""
+    if hasattr(strategy, "_ddp_kwargs"):
+        strategy._ddp_kwargs = strategy._ddp_kwargs | {"init_sync": False}
+
+
 def tear_down(trainer: Any) -> None:
     trainer._teardown()
 

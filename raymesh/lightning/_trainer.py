@@ -50,6 +50,7 @@ class Trainer:
         changes: dict[str, Any] = {"accumulate_grad_batches": 1}
         if fit.committed:
             ckpt_path = None
+            _private.skip_first_broadcast(self.strategy)
             changes["num_sanity_val_steps"] = 0
         # A validation that is shared out would depend on the group's size.
         is_shared = self._options.get("use_distributed_sampler", False)

@@ -22,6 +22,8 @@ _NAMES = (
     "_run_epoch",
     "_save_checkpoint",
     "_track_num_input_tokens",
+    "accelerator._models",
+    "accelerator._optimizers",
     "accelerator.gradient_state._set_sync_gradients",
     "get_resumed_dataloader",
     "loss_is_scaled_for_ga",
@@ -90,6 +92,18 @@ def accumulating(trainer: Any, model: Any, batch: Any) -> Iterator[None]:
     trainer._track_num_input_tokens(batch)
     handler = trainer.callback_handler
     trainer.control = handler.on_substep_end(trainer.args, trainer.state, trainer.control)
+
+
+@contextlib.contextmanager
+def starting_quickly(accelerator: Any, *, is_resumed: bool) -> Iterator[None]:
+    """Leaves out a garbage collection, and DDP's broadcast of weights that a restore replaces."""
+    with contextlib.ExitStack() as stack:
+        if not (accelerator._models or accelerator._optimizers):
+            stack.enter_context(overridden(accelerator, free_memory=lambda: None))
+        if is_resumed and accelerator.ddp_handler is not None:
+            options = accelerator.ddp_handler.to_kwargs() | {"init_sync": False}
+            stack.enter_context(overridden(accelerator.ddp_handler, to_kwargs=lambda: options))
+        yield
 
 
 def shifts_labels(trainer: Any) -> bool:

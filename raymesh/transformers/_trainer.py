@@ -58,7 +58,8 @@ class Elastic(_private.PrivateHooks):
         call = TrainCall(self, *self.raymesh_terms)
         folder = None if call.is_resumed else resume_from_checkpoint
         logs = logging_to(call.committed.get("logs", {}), self.callback_handler.callbacks)
-        with overridden(self, raymesh_call=call), logs:
+        quickly = _private.starting_quickly(self.accelerator, is_resumed=call.is_resumed)
+        with overridden(self, raymesh_call=call), logs, quickly:
             return self._plain.train(folder, *args, **options)
 
     def get_train_dataloader(self) -> Any:
