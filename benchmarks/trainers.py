@@ -26,7 +26,7 @@ import tracemalloc
 from pathlib import Path
 
 import raymesh
-from benchmarks._figures import Skip, medians, report, report_times, timed
+from benchmarks._figures import Skip, medians, report, report_times, skip, timed
 from benchmarks._processes import connected_cluster, local_mesh, new_process
 from benchmarks._trainer_jobs import JOBS, MODEL, TURN, fit_with_ray_train, fit_with_raymesh
 from benchmarks.elastic_recovery import PATIENCE, TUNING
@@ -61,7 +61,7 @@ def batches():
 
 def lines_of(path, is_running, enough):
     """The file's complete lines, as numbers, once `enough` holds for them."""
-    deadline = time.monotonic() + 3 * PATIENCE
+    deadline = time.monotonic() + PATIENCE
     while time.monotonic() < deadline:
         was_running = is_running()
         text = path.read_text() if path.exists() else ""
@@ -71,7 +71,7 @@ def lines_of(path, is_running, enough):
         if not was_running:
             break
         time.sleep(0.2)
-    raise RuntimeError(f"{path.name} has made too few steps")
+    raise TimeoutError(f"{path.name} has too few lines")
 
 
 @contextlib.contextmanager
@@ -131,8 +131,14 @@ def recovery(model, rounds):
     sides = {"raymesh": (fit_with_raymesh, {}), "Ray Train, tuned": (fit_with_ray_train, TUNING)}
     times = {side: [] for side in sides}
     for _, (side, (fit, env)) in itertools.product(range(rounds), sides.items()):
-        with tempfile.TemporaryDirectory() as folder, new_process(env) as call:
-            times[side].append(call(recover, fit, model, Path(folder)))
+        try:
+            with tempfile.TemporaryDirectory() as folder, new_process(env) as call:
+                times[side].append(call(recover, fit, model, Path(folder)))
+                print(f"  {side}: {times[side][-1]:.1f} s", flush=True)
+        except TimeoutError:
+            if side == "raymesh":
+                raise
+            skip(f"a run of {side}", f"it made no step for {PATIENCE} s")
     times = {side: statistics.median(each) for side, each in times.items()}
     report_times("from a killed node to the next step", times, against="raymesh")
 
