@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from raymesh._future import ignore_failure
 from raymesh._member.context import Context, context
 from raymesh._training.loaders import RowOrder
 from raymesh._values.per_rank import PerRank
@@ -39,7 +40,8 @@ class CommitPoints:
         pace = max(now - self._asked_at, 1e-6) / self._stride
         self._asked_at = now
         stride = max(1, min(int(_SECONDS_BETWEEN_QUESTIONS / pace), 2 * self._stride))
-        agreed = self._me.broadcast(stride)  # The ranks' clocks differ, so rank 0 decides.
+        # The ranks' clocks differ, so rank 0 decides. After a loss, the next call raises as well.
+        agreed = ignore_failure(self._me.broadcast(stride))
         is_pending = self._me.resize_pending()
         self._stride = self._steps_left = agreed.result()
         return is_pending

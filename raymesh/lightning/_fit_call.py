@@ -159,6 +159,7 @@ class FitCall:
                 trainer, is_first=number == 1, is_last=number == len(weights)
             ):
                 plain(*args)
+        _private.count_rows_exactly(trainer)
         if self._unadded_sums:
             _private.add_epoch_sums(trainer, self._unadded_sums, self._me.size)
             self._unadded_sums = None

@@ -151,6 +151,13 @@ def epoch_sums(trainer: Any) -> dict[str, tuple[float, float]]:
     }
 
 
+def count_rows_exactly(trainer: Any) -> None:
+    """Lightning rounds the ranks' mean count of rows down, which is wrong for uneven shares."""
+    for each in trainer.fit_loop.epoch_loop._results.values():
+        if each.is_tensor and each.meta.on_epoch and each.meta.is_mean_reduction:
+            each.cumulated_batch_size = each.cumulated_batch_size.to(each.value.dtype)
+
+
 def add_epoch_sums(trainer: Any, of_ranks: list[dict[str, tuple[float, float]]], size: int) -> None:
     """Adds those of a commit to the numbers that have been logged since."""
     for key, each in trainer.fit_loop.epoch_loop._results.items():

@@ -1,5 +1,6 @@
 """`Trainer`, which puts itself in front of the `Trainer` of whichever Lightning is in use."""
 
+import contextlib
 import functools
 from typing import TYPE_CHECKING, Any
 
@@ -52,11 +53,9 @@ class Trainer:
             ckpt_path = None
             _private.skip_first_broadcast(self.strategy)
             changes["num_sanity_val_steps"] = 0
-        # A validation that is shared out would depend on the group's size.
-        is_shared = self._options.get("use_distributed_sampler", False)
         with (
             _private.hooked(self, fit),
-            _private.sharing_loaders(self, is_shared),
+            self._evaluating(),
             overridden(self, **changes),
         ):
             self._plain.fit(
@@ -70,11 +69,13 @@ class Trainer:
 
     def validate(self, model: Any = None, *args: Any, **options: Any) -> Any:
         self._match(model)
-        return self._plain.validate(model, *args, **options)
+        with self._evaluating():
+            return self._plain.validate(model, *args, **options)
 
     def test(self, model: Any = None, *args: Any, **options: Any) -> Any:
         self._match(model)
-        return self._plain.test(model, *args, **options)
+        with self._evaluating():
+            return self._plain.test(model, *args, **options)
 
     def predict(self, model: Any = None, *args: Any, **options: Any) -> Any:
         self._match(model)
@@ -87,6 +88,10 @@ class Trainer:
     @property
     def _plain(self) -> Any:
         return super()
+
+    def _evaluating(self) -> contextlib.AbstractContextManager[None]:
+        """Every rank evaluates all rows, or the result would depend on the group's size."""
+        return _private.sharing_loaders(self, self._options.get("use_distributed_sampler", False))
 
     def _set_up(self, package: Any) -> None:
         front: Any = getattr(self, "_front", type(self))

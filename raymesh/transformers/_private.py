@@ -62,8 +62,7 @@ class PrivateHooks:
     def _evaluate(self, *args: Any, skip_scheduler: bool = False, **options: Any) -> Any:
         if skip_scheduler and self.raymesh_call.is_resumed:
             return {}  # That is `eval_on_start`, which came before the first commit.
-        with self.raymesh_call.own_losses():
-            return super()._evaluate(*args, skip_scheduler=skip_scheduler, **options)  # type: ignore[misc]
+        return super()._evaluate(*args, skip_scheduler=skip_scheduler, **options)  # type: ignore[misc]
 
     def _save_checkpoint(self, *args: Any, **options: Any) -> None:
         super()._save_checkpoint(*args, **options)  # type: ignore[misc]

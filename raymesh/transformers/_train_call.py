@@ -67,10 +67,6 @@ class TrainCall:
         """The user's arguments are changed only for a while, since loggers record them."""
         return overridden(self._trainer.args, gradient_accumulation_steps=1)
 
-    def own_losses(self) -> contextlib.AbstractContextManager[None]:
-        """A loss then doesn't depend on which other batches are run at the same time."""
-        return overridden(self._trainer.args, average_tokens_across_devices=False)
-
     def first_position(self) -> tuple[int, int]:
         """The epoch to begin with, and how many of its steps are done."""
         state = self._trainer.state
@@ -111,8 +107,7 @@ class TrainCall:
             trainer.train_dataset.set_epoch(epoch)
         with (
             self.counting_steps(),
-            self.own_losses(),
-            overridden(trainer.args, ignore_data_skip=False),
+            overridden(trainer.args, average_tokens_across_devices=False, ignore_data_skip=False),
             overridden(trainer, get_resumed_dataloader=lambda loader, _skipped: loader),
         ):
             yield

@@ -50,6 +50,7 @@ class Elastic(_private.PrivateHooks):
     """The public methods of `Trainer` that raymesh extends."""
 
     accelerator: Any
+    args: Any
     callback_handler: Any
     raymesh_call: TrainCall | None = None
     raymesh_terms: tuple[int, int]
@@ -91,6 +92,11 @@ class Elastic(_private.PrivateHooks):
         if self.raymesh_call is None:
             return step(inputs, num_items_in_batch)
         return self.raymesh_call.weighting.run_step(step, model, num_items_in_batch)
+
+    def evaluation_loop(self, *args: Any, **options: Any) -> Any:
+        """Otherwise a batch's loss would depend on the number of ranks, and on their batches."""
+        with overridden(self.args, average_tokens_across_devices=False):
+            return self._plain.evaluation_loop(*args, **options)
 
     @property
     def _plain(self) -> Any:

@@ -64,8 +64,7 @@ class Regression:
         self.upsets.note("sizes", self.trainer.world_size, len(batch[0]))
         loss = mse_loss(self.net(batch[0]), batch[1])
         self.log("loss", loss, on_step=True, on_epoch=False)
-        # Lightning rounds the ranks' mean count of rows down, so it must divide evenly.
-        terms = {"on_step": False, "on_epoch": True, "batch_size": 6 * len(batch[0])}
+        terms = {"on_step": False, "on_epoch": True}
         self.log("step_number", float(self.global_step), sync_dist=True, **terms)
         return loss
 
@@ -286,3 +285,12 @@ def test_a_stored_checkpoint_goes_on(mesh, tmp_path):
     running = mesh.run(stored_training, scale=1, args=(upsets,), resume_from=stored)
     assert_same_weights(running.result(LONG)[0], plain_loop(12)[0])
     assert len(upsets.noted("sizes")) == 4
+
+
+def test_validate_gives_every_rank_the_loss_of_all_rows(mesh, tmp_path):
+    def validate():
+        return trainer_of(**BARE).validate(Module(Upsets(tmp_path)), DataLoader(table(5)))
+
+    features, targets = table(5).tensors
+    expected = [{"val_loss": pytest.approx(mse_loss(network()(features), targets).item())}]
+    assert mesh.run(validate, scale=2).result(LONG) == [expected, expected]

@@ -334,3 +334,21 @@ def test_a_stored_checkpoint_goes_on(mesh, tmp_path):
     running = mesh.run(stored_training, scale=1, args=(tmp_path, upsets), resume_from=stored)
     assert_same_weights(running.result(LONG)[0], plain_loop(gpt(), 12)[0])
     assert len(upsets.noted("sizes")) == 4
+
+
+def test_a_classifier_and_its_evaluation_do_not_depend_on_the_size(mesh, tmp_path):
+    """This model takes any keyword, and so the stock trainer multiplies its loss by the size."""
+
+    def train():
+        raymesh.context().init_process_group()
+        data = [
+            {"input_ids": row["input_ids"][:3], "labels": n % 2} for n, row in enumerate(texts())
+        ]
+        model = gpt(transformers.GPT2ForSequenceClassification)
+        args = arguments(tmp_path, max_steps=8, per_device_eval_batch_size=5)
+        trainer = transformers.Trainer(model, args, train_dataset=data, eval_dataset=data)
+        raymesh.transformers.prepare(trainer, global_batch_size=BATCH).train()
+        return model.state_dict(), trainer.evaluate()["eval_loss"]
+
+    runs = [mesh.run(train, scale=size) for size in (1, 2)]
+    assert_same_weights(*(running.result(LONG)[0] for running in runs))
