@@ -17,20 +17,32 @@ _SECONDS_BETWEEN_QUESTIONS = 1.0
 
 
 class CommitPoints:
-    """Says at which steps to commit: every so many, and as soon as the group wants to resize.
+    """Says at which steps to commit: the first, every so many, after a save, and for a resize.
 
     Asking about a resize costs a round trip to the driver, so quick steps don't each ask.
     """
 
     def __init__(self, me: Context, every: int) -> None:
+        self.last_step: int | None = None
+        """That of the commit which was last made or restored."""
+        self.has_saved = False
+        """A trainer's own save may have deleted the best checkpoint that the last commit knows."""
         self._me = me
         self._every = every
         self._stride = 1
         self._steps_left = 1
         self._asked_at = time.monotonic()
 
+    def note_commit(self, step: int) -> None:
+        self.last_step = step
+        self.has_saved = False
+
     def is_due(self, step: int) -> bool:
         """Every rank calls this once before each step."""
+        if step == self.last_step:
+            return False
+        if self.has_saved or self.last_step is None:
+            return True
         self._steps_left -= 1
         if step % self._every == 0:
             return True

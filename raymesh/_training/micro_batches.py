@@ -18,8 +18,6 @@ class MicroBatches:
         self._rows = range(rows)
         self._size = size
         self._most_rows = most_rows
-        self.most_passes = self._passes_for(-(-rows // len(batches)))
-        """A step with some of the epoch's left-over rows may need one more than the others."""
 
     def __len__(self) -> int:
         """The steps of a whole epoch, since trainers count their place in it by themselves."""
@@ -39,12 +37,9 @@ class MicroBatches:
     def _rows_at(self, step: int) -> int:
         return len(part_of(self._rows, step % len(self.batches), len(self.batches)))
 
-    def _passes_for(self, total: int) -> int:
-        return -(-total // (self._size * self._most_rows))
-
     def _parts(self, share: int, total: int) -> list[range]:
         """An empty one comes last."""
-        passes = self._passes_for(total)
+        passes = -(-total // (self._size * self._most_rows))
         filled = min(share, passes)
         parts = [part_of(range(share), number, filled) for number in range(filled)]
         return parts + [range(0)] * (passes - filled)

@@ -50,9 +50,7 @@ class FitCall:
         self._epoch, self._offset = self.committed.get("position", (0, 0))
         """Where the next step is."""
         self._unadded_sums = self.committed.get("epoch_sums")
-        self._committed_step: int | None = None
         self._is_resuming = bool(self.committed)
-        self._has_saved = False
         self._weight = 1.0
         self._sampler: MicroBatches
         self._state: State
@@ -118,7 +116,8 @@ class FitCall:
         )
         step = logged = trainer.global_step
         if self._me.restore(into=self._state) is not None:
-            step = self._committed_step = self.committed["step"]
+            step = self.committed["step"]
+            self._points.note_commit(step)
             logged = self.committed["logged_step"]
             trainer.should_stop = self.committed["should_stop"]
             for name, value in self.committed["metrics"].items():
@@ -144,10 +143,7 @@ class FitCall:
     def advance(self, plain: Plain, *args: Any) -> None:
         """The last step has been logged, validated and saved by now, so a commit skips nothing."""
         trainer = self._trainer
-        step = trainer.global_step
-        # A save may have deleted the best checkpoint that the last commit knows.
-        is_needed = self._has_saved or self._committed_step is None
-        if step != self._committed_step and (is_needed or self._points.is_due(step)):
+        if self._points.is_due(trainer.global_step):
             self._commit()
         weights = self._sampler.weights(self._offset)
         self._offset += 1
@@ -169,7 +165,7 @@ class FitCall:
 
     def save_checkpoint(self, plain: Plain, *args: Any, **options: Any) -> None:
         plain(*args, **options)
-        self._has_saved = True
+        self._points.has_saved = True
 
     def finish(self, plain: Plain) -> None:
         """The commit follows `on_train_end`, which a fit with no step left doesn't call."""
@@ -182,8 +178,7 @@ class FitCall:
         _extras.flush_logs(trainer, self._package)
         known = trainer.callback_metrics.items()
         metrics = {name: float(value) for name, value in known if torch.numel(value) == 1}
-        self._committed_step = trainer.global_step
-        self._has_saved = False
+        self._points.note_commit(trainer.global_step)
         self._state.hooks = _extras.save_hooks(trainer, self._package)
         self._state.progress = new_progress(_CALL, self._order) | {
             "position": (self._epoch, self._offset),

@@ -66,7 +66,7 @@ class PrivateHooks:
 
     def _save_checkpoint(self, *args: Any, **options: Any) -> None:
         super()._save_checkpoint(*args, **options)  # type: ignore[misc]
-        self.raymesh_call.has_saved = True
+        self.raymesh_call.points.has_saved = True
 
     def _finalize_training(self, *args: Any, **options: Any) -> Any:
         self.raymesh_call.finish()

@@ -40,14 +40,12 @@ class TrainCall:
     def __init__(self, trainer: Any, global_batch_size: int, commit_every: int) -> None:
         self.committed = begin_training(_CALL) or {}
         self.is_resumed = bool(self.committed)
-        self.has_saved = False
         self.loader: Any = None
         self.weighting = Weighting(trainer)
         self._trainer = trainer
         self._me = context()
         self._global_batch_size = global_batch_size
-        self._points = CommitPoints(self._me, commit_every)
-        self._committed_step: int | None = None
+        self.points = CommitPoints(self._me, commit_every)
         self._unloaded_sums = self.committed.get("loss_sums")
         self._next = 0
         """The next step of the `Batches`. It passes `global_step` if an epoch is cut short."""
@@ -93,7 +91,7 @@ class TrainCall:
         )
         if self._me.restore(into=self._state) is None:
             return
-        self._committed_step = trainer.state.global_step
+        self.points.note_commit(trainer.state.global_step)
         for name, callback in self._stateful_callbacks().items():
             for attribute, value in self.committed["callbacks"].get(name, {}).items():
                 setattr(callback, attribute, value)
@@ -117,10 +115,7 @@ class TrainCall:
 
         The trainer gets only the last micro-batch, since it can't vary their number by the step.
         """
-        step = self._trainer.state.global_step
-        # A save may have deleted the best checkpoint that the last commit knows.
-        is_needed = self.has_saved or self._committed_step is None
-        if step != self._committed_step and (is_needed or self._points.is_due(step)):
+        if self.points.is_due(self._trainer.state.global_step):
             self._commit(has_stopped=False)
         weights = self._sampler.weights(self._next)
         batches = [next(loading) for _ in weights]
@@ -130,7 +125,7 @@ class TrainCall:
     def finish(self) -> None:
         state = self._trainer.state
         self._load_sums()
-        if state.global_step != self._committed_step:
+        if state.global_step != self.points.last_step:
             self._commit(has_stopped=state.global_step < state.max_steps)
 
     def _commit(self, *, has_stopped: bool) -> None:
@@ -145,10 +140,10 @@ class TrainCall:
             "callbacks": {name: each.state().get("attributes", {}) for name, each in callbacks},
             "logs": names_of_logs(trainer.callback_handler.callbacks),
         }
-        self._committed_step = trainer.state.global_step
-        self.has_saved = False
+        step = trainer.state.global_step
+        self.points.note_commit(step)
         latest = {key: value for line in trainer.state.log_history for key, value in line.items()}
-        self._me.commit(self._state, latest | {"step": self._committed_step}, wait=False)
+        self._me.commit(self._state, latest | {"step": step}, wait=False)
 
     def _load_sums(self) -> None:
         """The trainer sets them to zero after the restore."""

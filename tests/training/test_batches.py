@@ -66,7 +66,9 @@ def test_micro_batches_are_bounded_equally_many_and_weighted_to_the_mean(shape, 
     whole = batches[step]
     shares = on_each_rank(size, lambda: list(zip(sampler, sampler.weights(step), strict=True)))
     (count,) = {len(share) for share in shares}
-    assert (count - 1) * size * most_rows < len(whole) and count <= sampler.most_passes
+    largest_step = -(-rows // len(batches))
+    most_passes = -(-largest_step // (size * most_rows))
+    assert (count - 1) * size * most_rows < len(whole) and count <= most_passes
     passes = [each for share in shares for each in share]
     assert all(1 <= len(part) <= most_rows for part, _ in passes)
     assert [row for part, weight in passes if weight for row in part] == whole
