@@ -16,6 +16,7 @@ from raymesh._publishing.streams import Inflow, discard, receive
 from raymesh.errors import MemberLostError, RaymeshError, TransportError
 from raymesh.transport._interface import Channel
 from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.pipeline import Pipeline
 
 _WATCH_SECONDS = 0.6
 _RECENT_SECONDS = 0.15
@@ -75,31 +76,26 @@ class InflowPuller:
 
     async def _pull_from(self, source: Holding) -> None:
         inflow, peer = self._inflow, self._endpoint.peer(source.holder)
-        with self._endpoint.spare_puller(peer) as puller:
 
-            async def transfer(name: str, channel: Channel) -> None:
-                span = inflow.done, len(inflow.chunks)
-                base = inflow.base if inflow.base_segment else 0
-                where = self._key, source.snapshot, self._selection
-                rate = self._link_rate
-                peer.post(
-                    ReadChunks(
-                        name, *where, *span, base, rate, trial=False, document=self._document
-                    )
+        async def transfer(pipeline: Pipeline, channel: Channel) -> None:
+            span = inflow.done, len(inflow.chunks)
+            base = inflow.base if inflow.base_segment else 0
+            where = pipeline.id, self._key, source.snapshot, self._selection
+            rate = self._link_rate
+            peer.post(ReadChunks(*where, *span, base, rate, trial=False, document=self._document))
+            try:
+                await receive(channel, inflow, pipeline.note_progress)
+            except DamagedDelta as error:
+                self._endpoint.local.log.warning(
+                    "a delta was refused", key=self._key, reason=str(error)
                 )
-                try:
-                    await receive(channel, inflow, puller.note_progress)
-                except DamagedDelta as error:
-                    self._endpoint.local.log.warning(
-                        "a delta was refused", key=self._key, reason=str(error)
-                    )
-                    inflow.base_segment = None
-                    raise  # The channel is opened again, for the bytes themselves.
-                except BaseException:
-                    self.interrupted = True
-                    raise
+                inflow.base_segment = None
+                raise  # The channel is opened again, for the bytes themselves.
+            except BaseException:
+                self.interrupted = True
+                raise
 
-            await puller.use_channel(transfer)
+        await self._endpoint.puller(peer).use_channel(transfer)
 
     async def _watch(self, sources: list[Holding], alarm: asyncio.Timeout) -> None:
         inflow, best, turn = self._inflow, 0.0, 0
@@ -143,21 +139,16 @@ class InflowPuller:
             enough = nbytes / (_ADVANTAGE * rate) if rate else _WATCH_SECONDS * 8
             alarm.reschedule(loop.time() + enough)
 
-        async def transfer(name: str, channel: Channel) -> None:
+        async def transfer(pipeline: Pipeline, channel: Channel) -> None:
             nonlocal measured
-            where = self._key, source.snapshot, self._selection
-            peer.post(
-                ReadChunks(name, *where, start, stop, 0, 0.0, trial=True, document=self._document)
-            )
-            if await discard(channel, chunks, puller.note_progress, started):
+            where = pipeline.id, self._key, source.snapshot, self._selection
+            peer.post(ReadChunks(*where, start, stop, 0, 0.0, trial=True, document=self._document))
+            if await discard(channel, chunks, pipeline.note_progress, started):
                 measured = nbytes / max(time.monotonic() - began, 1e-6)
 
-        with (
-            contextlib.suppress(TimeoutError, RaymeshError),
-            self._endpoint.spare_puller(peer) as puller,
-        ):
+        with contextlib.suppress(TimeoutError, RaymeshError):
             async with asyncio.timeout(_PATIENCE_SECONDS) as alarm:
-                await puller.use_channel(transfer)
+                await self._endpoint.puller(peer).use_channel(transfer)
         return measured
 
 

@@ -48,6 +48,7 @@ class Keeper:
 
     async def _copy(self, order: CopyShare, version: VersionInfo | None) -> Holding | Unavailable:
         state, cache = self._state, self._state.plans[order.key]
+        is_for_neighbour = version is None
         try:
             if version is None:
                 describe = Describe(order.key, order.number, state.host, order.unreachable)
@@ -65,7 +66,7 @@ class Keeper:
             if plan.local.gaps:
                 return Unavailable(incomplete=True)
             with contextlib.ExitStack() as until:
-                return await self._fill(order, version, share, plan, until)
+                return await self._fill(order, version, share, plan, until, is_for_neighbour)
         except Outdated:
             return Unavailable()
 
@@ -76,6 +77,7 @@ class Keeper:
         share: ShareLayout,
         plan: CopyPlan,
         until: contextlib.ExitStack,
+        is_for_neighbour: bool,
     ) -> Holding | Unavailable:
         state, key, cache = self._state, order.key, self._state.plans[order.key]
         if base := state.store.use_newest(key, order.share, range(1, order.number)):
@@ -108,9 +110,12 @@ class Keeper:
         finally:
             complete = isinstance(outcome, Holding)
             end = self._end(order, snapshot, pullers, cache, complete)
-            if not complete:
+            # The directory must hear of the copy before the read ends. This member's own messages
+            # keep that order, so only a neighbour's read waits for the round trip.
+            must_wait = complete and is_for_neighbour
+            if not must_wait:
                 state.directory.tell(end)
-        if complete:
+        if must_wait:
             await state.directory.request(end)
         return outcome
 

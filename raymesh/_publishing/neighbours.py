@@ -17,6 +17,7 @@ from raymesh.errors import TransportError
 from raymesh.transport._interface import Channel, SharingAbility, SharingChannel
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.peer import Peer
+from raymesh.transport._messaging.pipeline import Pipeline
 from raymesh.transport._net.control_socket import COUNTED_AS
 from raymesh.transport._registry import probe_all
 
@@ -87,9 +88,9 @@ class Neighbours:
         abilities = probe_all(self._endpoint.local.host)
         sharing = [name for name, each in abilities.items() if isinstance(each, SharingAbility)]
 
-        async def transfer(name: str, channel: Channel) -> None:
+        async def transfer(pipeline: Pipeline, channel: Channel) -> None:
             assert isinstance(channel, SharingChannel)
-            peer.post(MapSegment(name, segment))
+            peer.post(MapSegment(pipeline.id, segment))
             descriptor = await channel.receive_shared()
             try:
                 mapped[segment] = MappedSegment(descriptor), sharing[0]
@@ -97,8 +98,8 @@ class Neighbours:
                 os.close(descriptor)
 
         if sharing:
-            with contextlib.suppress(TransportError), self._endpoint.spare_puller(peer) as puller:
-                await puller.use_channel(transfer, sharing[0])
+            with contextlib.suppress(TransportError):
+                await self._endpoint.puller(peer).use_channel(transfer, sharing[0])
         return mapped.get(segment)
 
     async def _gather(self, peer: Peer, holding: Holding, wanted: Wanted) -> Opened:

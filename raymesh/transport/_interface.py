@@ -3,10 +3,11 @@
 import mmap
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.wire import Wire
 
 MAPPED_AS = "shm"
@@ -82,8 +83,18 @@ class GuardedChannel(Channel):
     """
 
 
+class WideningChannel(GuardedChannel):
+    """One that can use more connections than its wire. It isn't public."""
+
+    widen: Callable[[], None]
+    """At the receiving end: has one more dialled, which both ends then adopt."""
+
+    @abstractmethod
+    def adopt(self, stream: Stream) -> None: ...
+
+
 class SharingChannel(GuardedChannel):
-    """One whose ends can also map the same memory, and which costs little to open again.
+    """One whose ends can also map the same memory.
 
     Messaging uses that for push rings and published values. It also takes calls of any size.
     It isn't public.
@@ -132,4 +143,4 @@ class Transport(ABC):
 
 
 class WireTransport(Transport):
-    """One that opens no network sockets of its own. It isn't public."""
+    """One that opens no network sockets of its own, and costs little to open. It isn't public."""

@@ -76,15 +76,7 @@ class Shm(WireTransport):
     async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
         channel = ShmChannel(await (_dial(wire) if sending else _accept(wire)), self._reader)
         try:
-            if sending:
-                descriptor = reserve(_SLOT * _SLOTS)
-                try:
-                    channel.use_ring(mmap.mmap(descriptor, 0))
-                    channel.share(descriptor)
-                finally:
-                    os.close(descriptor)
-            else:
-                channel.use_ring(await channel.map_shared())
+            await channel.grow_ring(1, sending)
             await channel.try_reading(sending)
         except BaseException:
             channel.close()
@@ -105,15 +97,29 @@ class ShmChannel(SharingChannel, QueueingChannel):
         self._slots: list[memoryview] = []
         self._copier = Copier()
         self._turn = 0
-        self._free = _SLOTS
+        self._free = 0
         self._readable = True
         # The kernel gives the number that the other end has here, or 0 if it is out of sight.
         option = socket.SOL_SOCKET, socket.SO_PEERCRED, _CREDENTIALS.size
         self._pid: int = _CREDENTIALS.unpack(stream.connection.getsockopt(*option))[0]
 
-    def use_ring(self, memory: mmap.mmap) -> None:
-        ring = memoryview(memory)
-        self._slots = [ring[start : start + _SLOT] for start in range(0, len(ring), _SLOT)]
+    async def grow_ring(self, nbytes: int, sending: bool) -> None:
+        """A ring is only as large as its largest call, since each pair of members has one."""
+        size = min(max(1 << (nbytes - 1).bit_length(), mmap.PAGESIZE), _SLOT * _SLOTS)
+        if size <= sum(map(len, self._slots)):
+            return
+        if sending:
+            await self._stream.read(len(self._slots) - self._free)
+            descriptor = reserve(size)
+            try:
+                ring = memoryview(mmap.mmap(descriptor, 0))
+                self.share(descriptor)
+            finally:
+                os.close(descriptor)
+        else:
+            ring = memoryview(await self.map_shared())
+        self._slots = [ring[start : start + _SLOT] for start in range(0, size, _SLOT)]
+        self._free = len(self._slots)
 
     async def try_reading(self, sending: bool) -> None:
         sample = [memoryview(bytearray(1))]
@@ -121,8 +127,10 @@ class ShmChannel(SharingChannel, QueueingChannel):
         await (self._lend(sample) if sending else self._read(sample, WriteGuard(), trial=True))
 
     async def send(self, buffers: Sequence[memoryview]) -> None:
-        if self._is_worth_reading(buffers) and await self._lend(buffers):
+        nbytes = sum(map(len, buffers))
+        if self._is_worth_reading(buffers, nbytes) and await self._lend(buffers):
             return
+        await self.grow_ring(nbytes, sending=True)
         for batch in batches(buffers, _SLOT):
             if not self._free:
                 self._free = len(await self._stream.read_some(_SLOTS))
@@ -132,8 +140,10 @@ class ShmChannel(SharingChannel, QueueingChannel):
 
     async def recv(self, buffers: Sequence[memoryview]) -> None:
         guard = getattr(buffers, "guard", None) or WriteGuard()
-        if self._is_worth_reading(buffers) and await self._read(buffers, guard):
+        nbytes = sum(map(len, buffers))
+        if self._is_worth_reading(buffers, nbytes) and await self._read(buffers, guard):
             return
+        await self.grow_ring(nbytes, sending=False)
         for batch in batches(buffers, _SLOT):
             await self._stream.read_some(1)
             slot = await self._next_slot()
@@ -144,15 +154,14 @@ class ShmChannel(SharingChannel, QueueingChannel):
                     scatter(slot, batch)
             await self._stream.write(_SIGNAL)
 
-    def _is_worth_reading(self, buffers: Sequence[memoryview]) -> bool:
-        nbytes = sum(map(len, buffers))
+    def _is_worth_reading(self, buffers: Sequence[memoryview], nbytes: int) -> bool:
         return self._readable and nbytes >= max(_READ_FROM, _READ_MEAN * len(buffers))
 
     async def _lend(self, buffers: Sequence[memoryview]) -> bool:
         await self._stream.write([array.array("Q", starts_of_buffers(buffers)).tobytes()])
         # The answers for the slots that were still full come first.
-        answers = await self._stream.read(_SLOTS - self._free + 1)
-        self._free, outcome = _SLOTS, answers[-1:]
+        answers = await self._stream.read(len(self._slots) - self._free + 1)
+        self._free, outcome = len(self._slots), answers[-1:]
         self._readable = outcome != _NEVER
         await self._stream.write(_SIGNAL)
         return outcome == _READ
@@ -199,7 +208,7 @@ class ShmChannel(SharingChannel, QueueingChannel):
         self._turn += 1
         if not self._turn % _SLOTS_IN_A_TURN:  # An end that never has to wait must still yield.
             await asyncio.sleep(0)
-        return self._slots[self._turn % _SLOTS]
+        return self._slots[self._turn % len(self._slots)]
 
 
 # Both ends know the path before it exists and both remove it, so one survivor is enough.

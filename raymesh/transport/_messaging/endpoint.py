@@ -1,6 +1,5 @@
 """One process's end of every conversation. Its operations may be called from any thread."""
 
-import contextlib
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from numbers import Integral
@@ -30,15 +29,14 @@ class Endpoint(Switchboard):
 
     def __init__(self, local: LocalState) -> None:
         super().__init__(local)
-        self._pullers: dict[Peer, list[Puller]] = {}
-        """The first of each is for messages."""
+        self._pullers: dict[Peer, Puller] = {}
         self._depth = _fork.depth
         self._generation = 0
         self._returned = False
         self._abandoned: deque[str] = deque(maxlen=16)
         """The latest abandoned calls, which a new peer may still be running."""
         self._outbox = outbox = Outbox(local)
-        self._inbox = Inbox(local, self._puller, outbox.is_sending_to)
+        self._inbox = Inbox(local, self.puller, outbox.is_sending_to)
         self._register()
 
     def serve_on_channel(self, kind: type[Any], handler: ChannelHandler) -> None:
@@ -143,19 +141,11 @@ class Endpoint(Switchboard):
 
         return self.tasks.launch(ask(), Future(f"a route to {to}", self.local.log))
 
-    @contextlib.contextmanager
-    def spare_puller(self, peer: Peer) -> Iterator[Puller]:
-        """For a transfer that must not queue behind the pair's others."""
-        first = self._puller(peer)
-        pullers = self._pullers.get(peer, [first])
-        puller = next((each for each in pullers[1:] if not each.lent), None)
-        if puller is None:
-            pullers.append(puller := Puller(self.local, peer, like=first))
-        puller.lent = True
-        try:
-            yield puller
-        finally:
-            puller.lent = False
+    def puller(self, peer: Peer) -> Puller:
+        puller = self._pullers.get(peer) or Puller(self.local, peer)
+        if not peer.closed:
+            self._pullers[peer] = puller
+        return puller
 
     def enter_generation(self, generation: int) -> None:
         self._generation, self._returned = generation, False
@@ -176,7 +166,7 @@ class Endpoint(Switchboard):
         It works on copies, so that another loop may call it.
         """
         for peer in self.peers():
-            routes = dict(pullers[0].routes) if (pullers := self._pullers.get(peer)) else {}
+            routes = dict(puller.routes) if (puller := self._pullers.get(peer)) else {}
             route = routes.get(("cpu", None)) or next(iter(routes.values()), None)
             if route or peer.moved:
                 yield peer.address, route, Counter(dict(peer.moved))
@@ -232,12 +222,6 @@ class Endpoint(Switchboard):
 
         on_loop(self.loop, guarded)
 
-    def _puller(self, peer: Peer) -> Puller:
-        pullers = self._pullers.get(peer) or [Puller(self.local, peer)]
-        if not peer.closed:
-            self._pullers[peer] = pullers
-        return pullers[0]
-
     def _register(self) -> None:
         inbox = self._inbox
         outbox = self._outbox
@@ -253,9 +237,9 @@ class Endpoint(Switchboard):
         self.handle(protocol.Credit, self._on_credit)
         self.handle(protocol.RingClosed, self._on_ring_closed)
         self.handle(protocol.ChannelEnded, self._on_channel_ended)
-        self.handle(protocol.Sent, lambda peer, sent: self._puller(peer).on_sent(sent))
-        self.handle(protocol.DropTransport, lambda peer, drop: self._puller(peer).drop(*drop))
-        self.answer(protocol.GetRoute, lambda peer, asked: self._puller(peer).route(asked.device))
+        self.handle(protocol.Sent, lambda peer, sent: self.puller(peer).on_sent(sent))
+        self.handle(protocol.DropTransport, lambda peer, drop: self.puller(peer).drop(*drop))
+        self.answer(protocol.GetRoute, lambda peer, asked: self.puller(peer).route(asked.device))
         self.answer(protocol.WhenReady, lambda _, asked: outbox.until_ready(asked.offer))
         self.answer(protocol.GetAbilities, lambda _, asked: self.local.abilities(asked.device))
 
@@ -266,7 +250,7 @@ class Endpoint(Switchboard):
         peer.incoming_ring = None
 
     def _on_channel_ended(self, peer: Peer, ended: protocol.ChannelEnded) -> None:
-        for puller in self._pullers.get(peer, ()):
+        if puller := self._pullers.get(peer):
             puller.on_channel_ended(ended)
 
     def _on_new_peer(self, peer: Peer) -> None:
@@ -279,10 +263,13 @@ class Endpoint(Switchboard):
     async def _serve_channel(
         self, peer: Peer, stream: Stream, request: protocol.ChannelRequest
     ) -> None:
-        await self._outbox.serve(peer, stream, request)
+        if not request.is_extra:
+            await self._outbox.serve(peer, stream, request)
+        elif not await self._outbox.widen(stream, request):
+            stream.close()
 
     def _on_lost(self, peer: Peer) -> None:
-        for puller in self._pullers.get(peer, ()):
+        if puller := self._pullers.get(peer):
             puller.on_lost()
         if peer.closed:
             self._pullers.pop(peer, None)
@@ -300,9 +287,8 @@ class Endpoint(Switchboard):
         self.local.pool.trim()
         self.local.freezer.trim()
         self._inbox.sweep()
-        for pullers in self._pullers.values():
-            for puller in pullers:
-                puller.tick()
+        for puller in self._pullers.values():
+            puller.tick()
         for peer in self.peers():
             self._outbox.trim(peer)
 

@@ -4,8 +4,8 @@ import asyncio
 import itertools
 import os
 from collections.abc import Awaitable, Callable, Hashable
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+from dataclasses import dataclass, field
+from typing import Any
 
 from raymesh._event_loop import on_loop
 from raymesh._future import FINISHED, Future, fail, finish
@@ -15,7 +15,7 @@ from raymesh._memory.shared import reserve
 from raymesh._values.packed import Head, PackedValue
 from raymesh._values.staging import Item, Staged, readable
 from raymesh.errors import RaymeshError
-from raymesh.transport._interface import Channel, SharingChannel
+from raymesh.transport._interface import Channel, SharingChannel, WideningChannel
 from raymesh.transport._messaging import push_ring
 from raymesh.transport._messaging.flow_control import CREDIT, MESSAGE_OVERHEAD
 from raymesh.transport._messaging.frozen import FrozenValue
@@ -44,14 +44,11 @@ from raymesh.transport._net.stream import Stream
 from raymesh.transport._registry import only_if_named
 
 _MAX_HEAD = 1024 * 1024
+_PUSHED_OVER_SOCKETS = 256 * 1024
+"""Where a pull would take a socket too, its round trips cost more than copying this much."""
 
 ChannelHandler = Callable[[Peer, Channel, Any], Awaitable[bool]]
 """Answers a request on a channel, and returns whether the channel stays open."""
-
-
-def is_sent_from_a_copy(items: list[Item], device: str) -> bool:
-    """For few bytes, that is cheaper than the sender's word afterwards that they were valid."""
-    return device == "cpu" and len(items) <= 16 and sum(map(len, items)) <= SMALL_MESSAGE
 
 
 def frozen_if_small(local: LocalState, packed: PackedValue) -> PackedValue:
@@ -67,15 +64,18 @@ class PendingOffer:
     packed: PackedValue
     outcome: Future[None]
     generation: int | None = None
+    forced: str | None = None
     server: "asyncio.Task[None] | None" = None
 
 
-class _Server(NamedTuple):
+@dataclass
+class _Server:
     """The sending end of one channel."""
 
     peer: Peer
     task: "asyncio.Task[None]"
-    requests: "asyncio.Queue[Any]"
+    requests: "asyncio.Queue[Any]" = field(default_factory=asyncio.Queue)
+    channel: Channel | None = None
 
 
 class Outbox:
@@ -103,34 +103,28 @@ class Outbox:
         head, manifest, ring = packed.head, packed.manifest, peer.outgoing_ring
         nbytes = manifest.nbytes
         cost = len(head[0]) + len(head[1]) + nbytes + MESSAGE_OVERHEAD
+        unread = peer.credit.outstanding
+        is_plain = manifest.on_host and not packed.buffers and cost - nbytes <= SMALL_MESSAGE
         data: bytes | int | None = None
-        if (
-            manifest.on_host
-            and not packed.buffers
-            and cost - nbytes <= SMALL_MESSAGE
-            and peer.credit.outstanding + cost <= CREDIT
-        ):
-            if nbytes <= SMALL_MESSAGE and forced is None:
+        if is_plain and unread + cost <= CREDIT:
+            if nbytes <= peer.largest_push and forced is None:
                 data = b"".join(readable(packed.carried())) if nbytes else b""
-            elif (
-                ring
-                and ring.mapped
-                and peer.writing is not None
-                and nbytes <= push_ring.LARGEST
-                and forced in (None, ring.transport)
-            ):
-                buffers = readable(packed.carried())
-                data = ring.put(buffers, nbytes, empty=not peer.credit.outstanding)
+            elif ring and ring.mapped and peer.writing and forced in (None, ring.transport):
+                data = ring.room_for(nbytes, unread)
+                if data is not None:
+                    ring.put(readable(packed.carried()), data)
         if data is None:
             outcome: Future[None] = Future()
             if caller is None:
                 packed = frozen_if_small(self._local, packed)
-            number = self._offer(PendingOffer(peer, packed, caller or outcome, generation))
+            number = self._offer(PendingOffer(peer, packed, caller or outcome, generation, forced))
             staged = Staged in map(type, packed.items)
             pending = not all(event.query() for event in packed.events)
             opt_in = [] if manifest.on_host else only_if_named(self._local.host)
             shared = packed.place if isinstance(packed, FrozenValue) else None
-            terms = Terms(number, forced, staged, pending, opt_in, shared)
+            suits_a_ring = is_plain and cost <= push_ring.LARGEST
+            ring_size = push_ring.next_size(ring, unread + cost) if suits_a_ring else 0
+            terms = Terms(number, forced, staged, pending, opt_in, shared, ring_size)
             peer.post(Offer(tag, generation, call, _head_or_sizes(packed), terms))
             if caller is None:
                 packed.pin(outcome)  # While the offer is on its way.
@@ -138,7 +132,7 @@ class Outbox:
         if caller is not None and caller.done():  # Its later writes may be in the copy.
             return FINISHED
         if ring and type(data) is int:
-            ring.keep(data, nbytes)
+            ring.keep(data, nbytes, unread)
         return peer.post(Push(tag, generation, call, head, data, peer.credit.spend(cost), cost))
 
     def _offer(self, offer: PendingOffer) -> int:
@@ -206,21 +200,23 @@ class Outbox:
         """Be the sending end of a channel that the peer has opened, until it closes or breaks."""
         task = asyncio.current_task()
         assert task is not None
-        server = self._servers[request.id] = _Server(peer, task, asyncio.Queue())
+        server = self._servers[request.id] = _Server(peer, task)
         channel = problem = None
         try:
             await stream.send(None)
             transport = await self._local.transport(request.transport)
             channel = await self._local.connect(transport, stream, request.device, sending=True)
+            server.channel = channel
             while True:
                 pull = await server.requests.get()
                 if not isinstance(pull, Pull):
                     if not await self.channel_handlers[type(pull)](peer, channel, pull):
                         return
                 elif pull.part == RING:
-                    peer.outgoing_ring = _share_ring(channel, request.transport)
+                    peer.outgoing_ring = _share_ring(channel, request.transport, pull.size)
                 elif not await self._serve_pull(channel, request.device, pull):
-                    return
+                    # The receiver closes the channel, once it has read the pulls before this one.
+                    await asyncio.Event().wait()
         except Exception as error:
             problem = repr(error)
         finally:
@@ -230,6 +226,16 @@ class Outbox:
             if channel is not None:
                 channel.close()
 
+    async def widen(self, stream: Stream, request: ChannelRequest) -> bool:
+        """Adds a connection to a channel, unless that has closed. Returns whether it has."""
+        await stream.send(None)
+        await stream.recv()
+        server = self._servers.get(request.id)
+        if server is None or not isinstance(server.channel, WideningChannel):
+            return False
+        server.channel.adopt(stream)
+        return True
+
     async def _serve_pull(self, channel: Channel, device: str, pull: Pull) -> bool:
         """Whether the offer stood until its last byte was read, so that no later write is sent."""
         number = pull.offer
@@ -238,18 +244,21 @@ class Outbox:
             return False
         offer.server = asyncio.current_task()
         items = _items_of(offer.packed, pull.part)
-        if copied := is_sent_from_a_copy(items, device):
+        if offer.forced is None:
+            is_socket = isinstance(channel, WideningChannel)
+            offer.peer.largest_push = _PUSHED_OVER_SOCKETS if is_socket else SMALL_MESSAGE
+        if not pull.needs_word:
             items = [memoryview(bytearray(each)) for each in readable(items)]
             if not self._is_valid(offer, number):
                 return False
         self._local.busy_poll.expect(offer.packed.manifest.nbytes)
         owner = offer.packed, offer.packed.buffers
-        await send_windows(channel, device, items, pull.window, owner)
+        await send_windows(channel, device, items, pull.size, owner)
         offer.server = None
-        if not copied:
+        if pull.needs_word:
             if not self._is_valid(offer, number):
                 return False
-            offer.peer.post(Sent(pull.channel))
+            offer.peer.post(Sent(pull.channel, pull.number))
         return True
 
     def _is_valid(self, offer: PendingOffer, number: int) -> bool:
@@ -265,9 +274,9 @@ class Outbox:
                 offer.server.cancel()  # The sender may now change what is being read.
 
 
-def _share_ring(channel: Channel, transport: str) -> push_ring.PushRing:
+def _share_ring(channel: Channel, transport: str, size: int) -> push_ring.PushRing:
     assert isinstance(channel, SharingChannel)
-    descriptor = reserve(push_ring.SIZE)
+    descriptor = reserve(size)
     try:
         channel.share(descriptor)
         return push_ring.PushRing(descriptor, transport)

@@ -15,6 +15,7 @@ from raymesh._future import FINISHED, Future, fail, failure_in, finish, ignore_f
 from raymesh._tasks import TaskOwner
 from raymesh.errors import ConfigError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._messaging.flow_control import CreditBalance
+from raymesh.transport._messaging.negotiation import SMALL_MESSAGE
 from raymesh.transport._messaging.protocol import (
     Acknowledge,
     Answer,
@@ -92,6 +93,8 @@ class Peer:
         """The generation in which its part of a run has ended."""
         self.tasks = TaskOwner(asyncio.get_running_loop(), self._on_error)
         self.credit = CreditBalance()
+        self.largest_push = SMALL_MESSAGE
+        """The most tensors' bytes that ride the control socket."""
         self.outgoing_ring: PushRing | None = None
         self.incoming_ring: MappedMemory | None = None
         self.moved: Counter[str] = Counter()

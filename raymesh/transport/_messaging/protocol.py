@@ -30,6 +30,8 @@ class ChannelRequest(NamedTuple):
     id: str
     transport: str
     device: str
+    is_extra: bool = False
+    """Whether it is one more connection for an open channel. The dialler answers the answer."""
 
 
 class Hello(NamedTuple):
@@ -106,6 +108,8 @@ class Terms(NamedTuple):
     """The transports that a route for its device may no longer take."""
     shared: SharedPlace | None
     """Where a receiver on the same host can map the value, instead of pulling it."""
+    ring_size: int
+    """That of a push ring which would have taken the value, or 0."""
 
 
 class Offer(NamedTuple):
@@ -119,22 +123,27 @@ class Offer(NamedTuple):
 
 
 class Pull(NamedTuple):
-    """Receiver to sender. Answered on the channel, or by `ChannelEnded`.
+    """Receiver to sender. Answered on the channel in the order asked, or by `ChannelEnded`.
 
-    `RING` gets a descriptor to map. Any other part gets its bytes, and then `Sent`.
+    `RING` gets a descriptor to map, and any other part its bytes. One whose offer has ended gets
+    nothing, and nor do those behind it. Its `Withdraw` makes the receiver close the channel.
     """
 
     channel: str
     offer: int
     part: str
-    window: int = 0
-    """The most bytes in one call of the channel."""
+    size: int
+    """The most bytes in one call of the channel, or the size of the ring."""
+    needs_word: bool = False
+    """Whether `Sent` follows the bytes. Otherwise they are few, and are sent from a copy."""
+    number: int = 0
 
 
 class Sent(NamedTuple):
-    """Sender to receiver: the offer stood until the last byte was read. Not for few bytes."""
+    """Sender to receiver: the offer stood until the last byte of that `Pull` was read."""
 
     channel: str
+    number: int
 
 
 class Done(NamedTuple):

@@ -126,7 +126,7 @@ class Switchboard:
         elif (peer := self.peer(hello.caller, dial=False)).closed:
             await stream.send(protocol.Dismissal(peer.reason))
         elif hello.channel is not None:
-            await self._serve_channel(peer, stream, hello.channel)
+            return await self._serve_channel(peer, stream, hello.channel)
         else:
             await stream.send(None)
             if not peer.closed:
@@ -138,6 +138,7 @@ class Switchboard:
         self, peer: Peer, stream: Stream, request: protocol.ChannelRequest
     ) -> None:
         await stream.send("it moves no tensors")
+        stream.close()
 
     def _on_lost(self, peer: Peer) -> None:
         for service in self.services:

@@ -12,7 +12,7 @@ from raymesh._fork import keep_from_children
 from raymesh._memory.write_guard import WriteGuard
 from raymesh.transport._net.frames import LENGTH, check_length, frame
 
-_IOV_MAX = 1024
+IOV_MAX = 1024
 _WAKE_AT = 1024 * 1024
 _SHORT_READ = 16 * 1024
 _UNGUARDED = contextlib.nullcontext()
@@ -46,25 +46,28 @@ class Stream:
         rest = list(buffers)
         while rest:
             try:
-                advance(rest, self.connection.sendmsg(rest[:_IOV_MAX]))
+                advance(rest, self.connection.sendmsg(rest[:IOV_MAX]))
             except BlockingIOError:
                 await self.writable()
 
-    async def read_into(
-        self, buffers: Sequence[memoryview], guard: WriteGuard | None = None
-    ) -> None:
-        """Fill all of the buffers, for as long as the `guard` allows."""
+    async def read_into(self, buffers: Sequence[memoryview]) -> None:
+        """Fill all of the buffers."""
         rest = [buffer for buffer in buffers if len(buffer)]
+        while not self.read_arrived(rest):
+            await self.readable(sum(map(len, rest[:IOV_MAX])))
+
+    def read_arrived(self, rest: list[memoryview], guard: WriteGuard | None = None) -> bool:
+        """Removes from `rest` what it fills while the `guard` allows, and says if that is all."""
         while rest:
             try:
                 with guard.writing() if guard else _UNGUARDED:
-                    count = self.connection.recvmsg_into(rest[:_IOV_MAX])[0]
+                    count = self.connection.recvmsg_into(rest[:IOV_MAX])[0]
             except BlockingIOError:
-                await self.readable(sum(map(len, rest[:_IOV_MAX])))
-                continue
+                return False
             if not count:
                 raise ConnectionResetError("the other end closed the connection")
             advance(rest, count)
+        return True
 
     async def read(self, count: int) -> bytearray:
         data = bytearray(count)
@@ -82,14 +85,17 @@ class Stream:
                 raise ConnectionResetError("the other end closed the connection")
             return data
 
-    def readable(self, wanted: int = 1) -> "asyncio.Future[None]":
+    def readable(
+        self, wanted: int = 1, waiter: "asyncio.Future[None] | None" = None
+    ) -> "asyncio.Future[None]":
+        """Several streams may share one `waiter`."""
         # Waking for every packet of a long read would cost both ends more than the copy.
         wake_at = _WAKE_AT if wanted >= 2 * _WAKE_AT else min(wanted, _WAKE_AT // 4)
         wake_at = wake_at if wake_at >= _SHORT_READ else 1
         if wake_at != self._wake_at:
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, wake_at)
             self._wake_at = wake_at
-        self._reader = self._loop.create_future()
+        self._reader = waiter or self._loop.create_future()
         if not self._watching:
             self._watching = True
             self._loop.add_reader(self._fd, self._on_readable)

@@ -11,6 +11,8 @@ SILENCE_SECONDS = 20
 
 # Two fields of `struct tcp_info`: bytes_acked and bytes_received.
 _INFO = struct.Struct("120xQQ")
+_SHORTEST_ROUND_TRIP = struct.Struct("148xI")
+_PACING_RATE = struct.Struct("104xQ")
 _COUNT = struct.Struct("i")
 
 
@@ -26,6 +28,22 @@ def tune(connection: socket.socket) -> None:
 def limit_retransmission(connection: socket.socket, seconds: int) -> None:
     """Only for few bytes: this limit also ends a connection whose peer is too busy to read."""
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, 1000 * seconds)
+
+
+def limit_unsent(connection: socket.socket, nbytes: int) -> None:
+    with contextlib.suppress(OSError):  # A sandbox's kernel may lack it.
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NOTSENT_LOWAT, nbytes)
+
+
+def round_trip(connection: socket.socket) -> float:
+    """The shortest so far, in seconds, or 0 if it is unknown."""
+    (microseconds, *_) = _info(connection, _SHORTEST_ROUND_TRIP)
+    return microseconds / 1e6 if microseconds < 2**31 else 0.0
+
+
+def sending_rate(connection: socket.socket) -> float:
+    """The bytes a second at which the kernel would send, or a fast link's if that is unknown."""
+    return _info(connection, _PACING_RATE)[0] or 1e9
 
 
 def bytes_acknowledged(connection: socket.socket) -> int:
@@ -75,8 +93,8 @@ def _name(descriptor: int) -> str:
         return ""
 
 
-def _info(connection: socket.socket) -> tuple[int, int]:
+def _info(connection: socket.socket, part: struct.Struct = _INFO) -> tuple[int, ...]:
     try:
-        return _INFO.unpack(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _INFO.size))
+        return part.unpack(connection.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, part.size))
     except (OSError, struct.error):  # It is closed, or a sandbox's kernel knows less.
         return 0, 0

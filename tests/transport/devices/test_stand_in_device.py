@@ -72,7 +72,7 @@ class Bench:
         """Its ticks come as quickly as its peer answers, and only meanwhile."""
         for _ in range(3 * puller.STALL_TICKS):
             (pullers,) = endpoint._pullers.values()
-            endpoint.tasks.launch(pullers[0]._check_progress()).result(WAIT)
+            endpoint.tasks.launch(pulling._check_progress()).result(WAIT)
             time.sleep(0.002)
 
     def ranks(self, *hosts):

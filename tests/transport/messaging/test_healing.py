@@ -17,6 +17,7 @@ from raymesh import MemberLostError, TransportError
 from raymesh.transport._harness import Remote, echo
 from raymesh.transport._messaging import peer as peers
 from raymesh.transport._messaging import puller
+from raymesh.transport._messaging.pipeline import Pipeline
 from raymesh.transport._messaging.protocol import Credit
 from raymesh.transport._net import control_socket, tcp_state
 
@@ -180,12 +181,12 @@ def test_a_transfer_that_moves_any_bytes_has_not_stalled(ends, monkeypatch, capl
             while len(checks) == before and part < 5:
                 await asyncio.sleep(0.01)
 
-    def note_check(inbound, nbytes):
-        checks.append(is_stuck(inbound, nbytes))
+    def note_check(line):
+        checks.append(is_stuck(line))
         return checks[-1]
 
-    checks, is_stuck = [], puller._Inbound.is_stuck
-    monkeypatch.setattr(puller._Inbound, "is_stuck", note_check)
+    checks, is_stuck = [], Pipeline.is_stuck
+    monkeypatch.setattr(Pipeline, "is_stuck", note_check)
     monkeypatch.setattr(puller, "STALL_TICKS", 3)
     backend = scripted(lambda *_: asyncio.sleep(0))
     channel = asyncio.run(backend(None).connect(None, device="cpu", sending=True))
