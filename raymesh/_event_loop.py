@@ -2,12 +2,16 @@
 
 import asyncio
 import contextlib
+import contextvars
 import threading
+from collections import deque
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from raymesh import _fork
 from raymesh.errors import ConfigError
+
+T = TypeVar("T")
 
 running_loop = asyncio._get_running_loop
 """This thread's running loop, or `None`."""
@@ -42,6 +46,33 @@ class Signal:
         finally:
             self._waiters.discard(waiter)
         return True
+
+
+class Mailbox(Generic[T]):
+    """Takes items from any thread to a loop. Those that come before it wakes share one turn."""
+
+    def __init__(self, loop: asyncio.AbstractEventLoop, take: Callable[[list[T]], None]) -> None:
+        self._loop = loop
+        self._take = take
+        self._items: deque[T] = deque()
+        self._is_due = False
+        self._context = contextvars.Context()
+
+    def put(self, item: T) -> None:
+        self._items.append(item)
+        if not self._is_due:
+            try:
+                self._is_due = True
+                self._loop.call_soon_threadsafe(self._empty, context=self._context)
+            except RuntimeError:  # A closed loop has nobody left to tell.
+                self._items.clear()
+            except KeyboardInterrupt:
+                self._is_due = False
+                raise
+
+    def _empty(self) -> None:
+        self._is_due = False
+        self._take([self._items.popleft() for _ in range(len(self._items))])
 
 
 def on_loop(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:

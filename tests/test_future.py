@@ -124,7 +124,9 @@ def test_only_a_failure_that_nobody_retrieves_is_logged(caplog, monkeypatch):
     assert "overlooked" in caplog.text and "'seen'" not in caplog.text
 
 
-def test_a_long_wait_says_who_waits_for_whom(caplog):
+def test_a_long_wait_says_who_waits_for_whom(caplog, monkeypatch):
+    monkeypatch.setattr(_future, "waits", waits := {})  # Other tests' would crowd this one out.
+    monkeypatch.setattr(_reports, "waits", waits)
     future = Future("a message from rank 3", Log(group="readers", rank=1))
     reporter = Reporter()
     for later in (0, 28, 31, 45):

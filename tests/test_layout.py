@@ -22,7 +22,11 @@ ONLY_IN = {
         "_member/main_thread.py",
         "lightgbm/_engine/c_api.py",
     ),
-    r"(create_task|ensure_future)\(": ("_tasks.py", "transport/_messaging/inbox.py"),
+    r"(create_task|ensure_future)\(": (
+        "_tasks.py",
+        "transport/_messaging/inbox.py",
+        "_member/call_server.py",
+    ),
     r"unittest": (),
 }
 

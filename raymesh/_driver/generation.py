@@ -63,10 +63,10 @@ class Generation:
             fail(outcome, refusal)
             return outcome
         pack, size = self._callees[0].pack, len(self._callees)
-        packs = [pack(fn, *arguments) for arguments in by_rank(args, kwargs, size)]
         shared = f"{self.number}.{next(self._numbers)}"
+        packs = [pack(fn, *arguments, shared) for arguments in by_rank(args, kwargs, size)]
         calls = [
-            callee.call(packed._replace(shared=shared), watched)
+            callee.call(packed, watched)
             for callee, packed in zip(self._callees, itertools.cycle(packs))
         ]
         futures = [future for future, _ in calls]

@@ -15,8 +15,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ray.exceptions import RayError
-
 from raymesh._driver.member_actor import MemberActor
 from raymesh._driver.supervisor import GroupSupervisor
 from raymesh._future import Future, failure_in, ignore_failure
@@ -220,7 +218,7 @@ class MapDispatcher:
 
         async def recall() -> None:
             answer = None
-            with contextlib.suppress(RayError):  # Its call tells of that too.
+            with contextlib.suppress(RaymeshError):  # Its call tells of that too.
                 answer = await batch.callee.recall(batch.number)
             if self._closed or batch.call.done():
                 return

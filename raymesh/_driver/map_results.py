@@ -160,7 +160,7 @@ class _MapWindow:
     ) -> None:
         callee = supervisor.current.actors[0].callee
         assert callee is not None
-        call = callee.pack(fn, (), {})._replace(map_id=secrets.token_hex(8))
+        call = callee.pack(fn, (), {}, is_for_map=True)._replace(map_id=secrets.token_hex(8))
         self.coming: Future[Any] | None = None
         """The next item of an async iterable."""
         self._supervisor, self._ordered, self._name = supervisor, ordered, call.name
@@ -197,7 +197,7 @@ class _MapWindow:
             self._is_exhausted = True
             return
         try:
-            payload = payloads.snapshot(payloads.pack(item))
+            payload = payloads.pack(item)
         except Exception as error:
             raise ConfigError(f"item {self._drawn} of map can't be sent: {error}") from error
         self._sizes[self._drawn] = size = payloads.size_of(payload)

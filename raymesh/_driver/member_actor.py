@@ -20,7 +20,7 @@ from raymesh._event_loop import on_loop
 from raymesh._future import Future, all_of, chain, fail, failure_in, ignore_failure, shield
 from raymesh._group.roster import Roster
 from raymesh._member.actor import CONTROL, MemberProcess
-from raymesh._member.callee import Callee, callee_of, declare_lost, is_lost
+from raymesh._member.callee import Birth, Callee, actor_name, callee_of, declare_lost, is_lost
 from raymesh._member.failure import advice, restore_error
 from raymesh._member.handle import Member
 from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED
@@ -92,7 +92,7 @@ class MemberActor:
         session, spec, slot = self._session, self._spec, self.slot
         resources = bundle_of(spec.scale)
         return _MemberProcess.options(
-            name=f"member:{session.settings.mesh}:{spec.group}:{self.address.id[:6]}",
+            name=actor_name(session.settings.mesh, self.address),
             namespace=messages.NAMESPACE,
             num_cpus=resources.pop("CPU", 0),
             num_gpus=resources.pop("GPU", 0),
@@ -135,9 +135,9 @@ class MemberActor:
         """Its handle for a generation in which it has this address."""
         self.address = address
         facts = replace(self.facts, address=address)
-        self.callee = callee_of(self.ref.handle, facts, self._spec.cls)
-        self.callee.address = address
-        return Member(self.ref.handle, facts, self.callee)
+        self.callee = callee_of(facts, Birth(self._spec.cls, self.ref, self._session.caller))
+        self.callee.move_to(facts)
+        return Member(facts, self.callee)
 
     def ask(
         self, method: Method[MemberApi, P, T], /, *args: P.args, **kwargs: P.kwargs

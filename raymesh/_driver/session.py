@@ -24,7 +24,8 @@ from raymesh._event_loop import on_loop
 from raymesh._future import Future, block_anywhere, fail, until_ended, waiting
 from raymesh._link import Access
 from raymesh._log import Log
-from raymesh._member.callee import declare_lost
+from raymesh._member.callee import Caller, declare_lost
+from raymesh._member.courier import Courier
 from raymesh._messages.actor_ref import ActorRef
 from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.deaths import coordinator_error, rays_cause
@@ -195,6 +196,7 @@ class Session:
     async def _open_client(self) -> None:
         host = ray.util.get_node_ip_address()
         self.client = await Client.open(self.access, Address(self.id, host, 0), Host(host))
+        self.caller = Caller(self.settings.mesh, Courier(self.client.service_endpoint))
         self.link = self.client.link
         self.client.service_endpoint.local.explanation_seconds = _CAUSE_SECONDS
         self.client.on_loss = self._note
@@ -218,7 +220,9 @@ class Session:
             if self.connected and await self.link.request(messages.Detach()):
                 ray.kill(self._coordinator.handle)
                 await self._presence
-        self.client.close(RaymeshError(f"mesh {self.settings.mesh!r} is closed"))
+        closed = RaymeshError(f"mesh {self.settings.mesh!r} is closed")
+        self.caller.close(closed)
+        self.client.close(closed)
 
     async def _follow(self) -> None:
         """Ends the mesh here once the link has ended."""

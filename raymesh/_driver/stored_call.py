@@ -8,6 +8,7 @@ from typing import Any
 import ray
 
 from raymesh._member import payloads
+from raymesh._values.serialize import Serialized, size_of, snapshot
 from raymesh.errors import ConfigError
 
 _FRESH_SECONDS = 1.0
@@ -15,14 +16,17 @@ _LARGEST_INLINE = 32 * 1024
 """Fetching from the store would cost each member a round trip between nodes."""
 
 
+def _inline_or_stored(serialized: Serialized) -> Any:
+    return snapshot(serialized) if size_of(serialized) <= _LARGEST_INLINE else ray.put(serialized)
+
+
 class StoredCall:
     def __init__(self, target: Any, args: Sequence[Any], kwargs: Mapping[str, Any] | None) -> None:
         if not isinstance(args, tuple | list):
             raise ConfigError(f"args must be a tuple, not a {type(args).__name__}")
         try:
-            packed = payloads.pack((target, tuple(args), dict(kwargs or {})))
-            is_small = payloads.size_of(packed) <= _LARGEST_INLINE
-            self._reference = payloads.snapshot(packed) if is_small else ray.put(packed)
+            call = target, tuple(args), dict(kwargs or {})
+            self._reference = payloads.pack_with(_inline_or_stored, call)
         except Exception as error:
             raise ConfigError(f"{target!r} or its arguments can't be sent: {error}") from error
         self._handed_out_at: float | None = None

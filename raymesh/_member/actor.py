@@ -2,8 +2,6 @@
 
 import asyncio
 import contextlib
-import functools
-import inspect
 import os
 import pickle
 import threading
@@ -26,10 +24,11 @@ from raymesh._group.stacks import Stacks, capture
 from raymesh._link import Access
 from raymesh._member import context, main_thread, payloads
 from raymesh._member.attempt import RunInstance
-from raymesh._member.call_runner import CallRunner, check_method, refuse_generator
-from raymesh._member.callee import declare_lost
-from raymesh._member.failure import failure_of
-from raymesh._member.item_batch import ItemBatch
+from raymesh._member.call_protocol import StartCall
+from raymesh._member.call_runner import CallRunner
+from raymesh._member.call_server import CallServer
+from raymesh._member.callee import Caller, declare_lost
+from raymesh._member.courier import Courier
 from raymesh._member.metrics import report_metrics
 from raymesh._member.run_service import RunService
 from raymesh._member.state import MemberState
@@ -61,7 +60,6 @@ class MemberProcess:
 
     def __init__(self, address: Address) -> None:
         self._address = address._replace(host=ray.util.get_node_ip_address())
-        self._instance: Any = None
         self._departure: Departure | None = None
         self._until_unpickled = contextlib.ExitStack()
 
@@ -90,6 +88,9 @@ class MemberProcess:
         client = self._client = await Client.open(access, self._address, host, CloudPickler)
         self._commits = CommitService(client.publishing.state, CloudPickler)
         self._calls = CallRunner(client.endpoint)
+        courier = Courier(client.service_endpoint)
+        self._server = CallServer(courier, self._calls, client.endpoint)
+        Caller(access.mesh, courier)
         client.membership.find_scope = self._calls.find_scope
         client.on_loss = _fail_calls_to_lost
         service_port = client.service_endpoint.local.address.port
@@ -115,9 +116,9 @@ class MemberProcess:
         instance = await self._calls.on_thread(lambda: [self._make_instance(constructor)])
         if isinstance(instance, Failure):
             return instance
-        (self._instance,) = instance
-        if isinstance(self._instance, RunInstance):
-            self._run = RunService(self._state, self._instance, self._commits)
+        (self._server.instance,) = instance
+        if isinstance(self._server.instance, RunInstance):
+            self._run = RunService(self._state, self._server.instance, self._commits)
         self._client.link.tell(messages.MemberReady())
         return None
 
@@ -129,34 +130,15 @@ class MemberProcess:
             raise failure.error
 
     async def call(self, request: list[Any]) -> Any:
-        caller, number, payload, shared, items, map_id, abandoned = request
-        for earlier in abandoned:  # This call may have overtaken the news.
-            self._calls.abandon(*earlier)
-        try:
-            fn, args, kwargs = payloads.unpack(payload)
-            function = self._bind(fn)
-        except (Exception, SystemExit) as error:
-            self._calls.cancel(caller, number)
-            return failure_of(error, self._client.address)
-        is_async = inspect.iscoroutinefunction(function)
-        if items is None:
-            bound = functools.partial(function, *args, **kwargs)
-            return await self._calls.run(caller, number, bound, is_async, shared)
-        batch = ItemBatch(function, items, map_id, self._client.address)
-        run = batch.run_async if is_async else batch.run
-        return await self._calls.run(caller, number, run, is_async, shared, batch)
-
-    @_control_method
-    async def recall(self, caller: str, number: int) -> list[Any] | None:
-        return self._calls.recall(caller, number)
+        return await self._server.run(StartCall(*request), None)
 
     @_control_method
     async def cancel(self, caller: str, number: int) -> None:
         self._calls.cancel(caller, number)
 
     @_control_method
-    async def abandon(self, shared: str, error: RaymeshError | None) -> None:
-        self._calls.abandon(shared, error)
+    async def collect(self, caller: str, number: int) -> Any:
+        return self._server.collect(caller, number)
 
     @_control_method
     async def may_continue(self, error: RaymeshError) -> bool:
@@ -199,17 +181,6 @@ class MemberProcess:
     async def hold(self) -> None:
         """Never returns, so that its failure tells of this member's death."""
         await asyncio.Event().wait()
-
-    def _bind(self, fn: Callable[..., Any] | str) -> Callable[..., Any]:
-        if not isinstance(fn, str):
-            return functools.partial(fn, self._instance)
-        cls = type(self._instance)
-        if inspect.isfunction(method := inspect.getattr_static(cls, fn, None)):
-            refuse_generator(method)
-            return functools.partial(method, self._instance)
-        check_method(cls, fn)
-        bound: Callable[..., Any] = getattr(self._instance, fn)
-        return bound
 
     def _make_instance(self, constructor: Any) -> Any:
         asyncio.set_event_loop(self._client.endpoint.loop)

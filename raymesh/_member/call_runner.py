@@ -52,8 +52,8 @@ def check_method(cls: type, name: str) -> None:
 
 
 @dataclass
-class _Caller:
-    """Ray may start an async actor's calls out of order, so callers number them."""
+class _CallOrder:
+    """Callers number their calls, since a large one, or one through Ray, may be overtaken."""
 
     turn: int = 0
     waiting: dict[int, "asyncio.Future[None]"] = field(default_factory=dict)
@@ -75,7 +75,7 @@ class CallRunner:
         self._endpoint = endpoint
         self._depth = _fork.depth
         self._loop = asyncio.get_running_loop()
-        self._callers: defaultdict[str, _Caller] = defaultdict(_Caller)
+        self._callers: defaultdict[str, _CallOrder] = defaultdict(_CallOrder)
         self._jobs: queue.SimpleQueue[tuple[Call, Callable[[], Any], asyncio.Future[Any]]]
         self._jobs = queue.SimpleQueue()
         self._unfinished_jobs = 0
@@ -99,13 +99,14 @@ class CallRunner:
         function: Callable[[], Any],
         is_async: bool,
         shared: str,
+        pack: Callable[[Any], Any],
         batch: Recallable | None = None,
     ) -> Any:
+        """Gives what `pack` makes of the result, or a `Failure`."""
         caller = self._callers[caller_id]
         if number < caller.turn or number in caller.skipped:
             return None
         call = caller.calls[number] = Call(plain=not is_async, shared=shared, batch=batch)
-        pack = pack_result if batch is None else lambda answer, **_: answer
         if (caller_id, number) in self._cancelled:
             self._cancelled.remove((caller_id, number))
             call.cancel()
@@ -128,7 +129,7 @@ class CallRunner:
             if not is_async:
                 if batch is None:  # One that a map has sent ahead must not hold up async calls.
                     caller.last_plain = call
-                result = await self.on_thread(lambda: pack(function(), unless_awaitable=True), call)
+                result = await self.on_thread(lambda: _unless_awaitable(pack, function()), call)
                 if not inspect.isawaitable(result):
                     return _unless_spoiled(call, result)
                 function = lambda: result  # noqa: E731
@@ -282,12 +283,14 @@ def _unless_spoiled(call: Call, result: Any) -> Any:
     return result
 
 
-def pack_result(result: Any, *, unless_awaitable: bool = False) -> Any:
-    if unless_awaitable and inspect.isawaitable(result):
-        return result
+def _unless_awaitable(pack: Callable[[Any], Any], result: Any) -> Any:
+    return result if inspect.isawaitable(result) else pack(result)
+
+
+def pack_result(result: Any, freeze: payloads.Freeze | None = None) -> Any:
     if isinstance(result, _GENERATORS):
         refuse_generator(result)
-    return payloads.snapshot(payloads.pack(result))  # The next call may start before Ray copies it.
+    return payloads.pack(result, freeze)
 
 
 def _end_if_forked(depth: int, error: BaseException | None = None) -> None:

@@ -1,32 +1,52 @@
-"""The caller's side of a member: its numbered calls, and their failure at its loss."""
+"""The caller's side of a member: its numbered calls, and their failure at its loss.
+
+Calls travel over this process's client. Ray carries only those that hold its references, which it
+must count, and those of a process that has a member's handle but no client in its mesh.
+"""
 
 import concurrent.futures
 import functools
 import inspect
+import itertools
 import secrets
 import threading
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import ray
+from ray import cloudpickle
 from ray.exceptions import ActorUnavailableError, RayTaskError
 
 from raymesh import _fork
 from raymesh._event_loop import forbid_blocking
-from raymesh._future import Future, fail, finish, ignore_failure
+from raymesh._future import Future, fail, failure_in, finish, ignore_failure
 from raymesh._log import Log
 from raymesh._member import payloads
+from raymesh._member.call_protocol import (
+    AS_MESSAGE,
+    IN_FRAME,
+    THROUGH_RAY,
+    AbandonCall,
+    CallAnswer,
+    CancelCall,
+    RecallBatch,
+    StartCall,
+)
 from raymesh._member.call_runner import check_method, refuse_generator
+from raymesh._member.courier import Courier, way_for
 from raymesh._member.failure import advice, restore_error
-from raymesh._messages import EXPLANATION_SECONDS, PROCESS_ENDED, Failure, MemberFacts
+from raymesh._messages import EXPLANATION_SECONDS, NAMESPACE, PROCESS_ENDED, Failure, MemberFacts
 from raymesh._messages.actor_ref import ActorRef
 from raymesh._messages.api import MemberApi
 from raymesh._messages.deaths import is_death, why_ended
 from raymesh._messages.liveness import is_alive
 from raymesh._tasks import in_thread
-from raymesh.errors import ConfigError, MemberError, RaymeshError, TransportError
-from raymesh.transport._messaging.peer import Losses, lost_error
+from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError, TransportError
+from raymesh.transport._messaging.peer import Losses, Peer, lost_error
+from raymesh.transport._messaging.switchboard import Service
+from raymesh.transport._net.address import Address
 
-_CALLER = secrets.token_hex(8)
+_callers: dict[str, "Caller"] = {}
 _callees: dict[str, "Callee"] = {}
 _losses = Losses()
 
@@ -43,125 +63,127 @@ class PackedCall(NamedTuple):
     map_id: str = ""
 
 
+class Caller(Service):
+    """This process's way to the members of one mesh. It passes their answers to their callees."""
+
+    def __init__(self, mesh: str, courier: Courier) -> None:
+        self.courier = courier
+        self._mesh = mesh
+        courier.on_unreachable = self.on_disconnected
+        courier.endpoint.services.append(self)
+        courier.endpoint.handle(CallAnswer, self._on_answer)
+        _callers[mesh] = self
+
+    def close(self, error: RaymeshError) -> None:
+        """Another driver's members may go on. Later calls reach those through Ray."""
+        if _callers.get(self._mesh) is self:
+            del _callers[self._mesh]
+        for callee in list(_callees.values()):
+            if callee.caller is self:
+                callee.start_afresh(error)
+
+    def on_disconnected(self, peer: Peer) -> None:
+        if (callee := _callees.get(peer.address.id)) and callee.caller is self:
+            callee.on_disconnected(peer)
+
+    def on_message_lost(self, peer: Peer, problem: str) -> None:
+        if (callee := _callees.get(peer.address.id)) and callee.caller is self:
+            callee.give_up_all(TransportError(problem))
+
+    def _on_answer(self, peer: Peer, answer: CallAnswer) -> None:
+        if (callee := _callees.get(peer.address.id)) and callee.id == answer.caller:
+            callee.on_answer(peer, answer)
+
+
+class Birth(NamedTuple):
+    """What only a member's own driver knows of it."""
+
+    cls: type
+    actor: ActorRef[MemberApi]
+    caller: Caller
+
+
 class Callee:
     """This process's calls to one member: it numbers them and knows the pending ones."""
 
-    def __init__(self, actor: Any, facts: MemberFacts, cls: type | None) -> None:
-        self.actor: ActorRef[MemberApi] = ActorRef(actor)
-        self.address = facts.address
-        self.cls = cls
+    def __init__(self, facts: MemberFacts, birth: Birth | None) -> None:
+        self.move_to(facts)
+        self.id = secrets.token_hex(8)
+        """The member knows this caller by it."""
+        self.caller = birth.caller if birth else _callers.get(facts.mesh)
         self.pending: dict[int, Future[Any]] = {}
         self.failure: RaymeshError | None = None
         """What calls raise instead of a plain loss."""
         self.arrived: set[int] = set()
         """The pending calls whose answers are being unpickled."""
-        self._abandoned: dict[str, RaymeshError | None] = {}
-        """The abandoned group calls that the member may not have heard of. Calls carry them."""
-        self._count = 0
+        self._batches: set[int] = set()
+        """The pending calls whose answers stay packed."""
+        self._mesh = facts.mesh
+        self._cls = birth.cls if birth else None
+        self._actor = birth.actor if birth else None
+        self._methods: dict[str, Any] = {}
+        """The class's own methods that have been checked, by name."""
+        self._numbers = itertools.count()
         self._depth = _fork.depth
         self._loss_timer: threading.Timer | None = None
-        self._submitting = threading.RLock()
         self._log = Log(mesh=facts.mesh, group=facts.address.group)
 
+    def move_to(self, facts: MemberFacts) -> None:
+        """Its rank may change from one generation to the next."""
+        self.address = facts.address
+        self._service_address = facts.address._replace(port=facts.service_port)
+
     def pack(
-        self, fn: Callable[..., Any] | str, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self,
+        fn: Callable[..., Any] | str,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        shared: str = "",
+        *,
+        is_for_map: bool = False,
     ) -> PackedCall:
         _fork.refuse_in_child(self._depth)
-        target: Callable[..., Any] | str
-        if isinstance(fn, str):
-            name = target = str.__str__(fn)
-            if self.cls is not None:
-                check_method(self.cls, name)
-        elif callable(fn):
-            refuse_generator(fn)
-            name = getattr(fn, "__name__", "")
-            # A method goes by name. One from a script would be pickled anew for each call.
-            is_own = inspect.getattr_static(self.cls, name, None) is fn
-            target = name if is_own and hasattr(type(fn), "__get__") else fn
-        else:
-            raise ConfigError(
-                f"call takes a method such as Worker.step, its name or a function, not {fn!r}"
-            )
+        name, target = self._target_of(fn)
+        freeze = None if is_for_map or self.caller is None else self.caller.courier.freeze
         try:
-            return PackedCall(name, payloads.pack((target, args, kwargs)))
+            return PackedCall(name, payloads.pack_call(target, args, kwargs, freeze), shared)
         except Exception as error:
             raise ConfigError(f"{name}() or its arguments can't be sent: {error}") from error
 
     def call(self, packed: PackedCall, watched: bool = True) -> tuple[Future[Any], int]:
-        name, is_batch = packed.name, packed.items is not None
-        future: Future[Any] = Future(
-            f"{name or 'a call'} on {self.address}" if watched else None, self._log
-        )
-        with self._submitting:
-            number = self._count
-            if is_lost(self.address.id):
-                fail(future, self.error())
-                return future, number
-            try:
-                # As one list: Ray serializes each argument apart, and lists without pickling.
-                request = [_CALLER, number, *packed[1:], list(self._abandoned.copy().items())]
-                answer = self.actor.submit(MemberApi.call, request)
-            except Exception as error:
-                future.cancel()
-                why = error.__cause__ or error  # Ray's own message buries it.
-                raise ConfigError(f"{name}() or its arguments can't be sent: {why}") from error
-            self._count += 1
-            self.pending[number] = future
-        future.add_done_callback(lambda _: self._ended(number))
-        answered = functools.partial(self._answered, number, threading.get_ident(), is_batch)
-        answer.future().add_done_callback(answered)
-        if is_lost(self.address.id):  # Since the first look.
-            fail(future, self.error())
+        name, payload, shared, items, map_id = packed
+        phrase = "{} on {}", name or "a call", self.address
+        future: Future[Any] = Future(phrase if watched else None, self._log)
+        parts = [payload, *(items or ())]
+        way = way_for(parts) if self.caller else THROUGH_RAY
+        number = self._expect(future, is_batch=items is not None)
+        try:
+            start = StartCall(self.id, number, shared, map_id, way, parts if map_id else payload)
+            if not future.done():
+                self._start(start, future)
+        except BaseException as error:
+            future.cancel()  # Or later calls would wait for this one's turn.
+            if not isinstance(error, Exception):
+                raise
+            why = error.__cause__ or error  # Ray's own message buries it.
+            raise ConfigError(f"{name}() or its arguments can't be sent: {why}") from error
         return future, number
 
     def abandon(self, number: int, shared: str, error: RaymeshError | None) -> None:
         """Its group call has failed, or with no `error` it was cancelled."""
         if (future := self.pending.get(number)) is not None:
             ignore_failure(future)  # Its failure would only be an echo of `error`.
-        if not is_lost(self.address.id):
-            self._abandoned[shared] = error
-            heard = self.actor.submit(MemberApi.abandon, shared, error).future()
-            heard.add_done_callback(lambda _: heard.exception() or self._abandoned.pop(shared))
+        pickled = cloudpickle.dumps(error) if error else None
+        self._tell(AbandonCall(self.id, next(self._numbers), shared, pickled))
 
-    def recall(self, number: int) -> Any:
-        """A reference to what `ItemBatch.recall` gives, or to `None` if that call isn't there."""
-        return self.actor.submit(MemberApi.recall, _CALLER, number)
+    def recall(self, batch: int) -> Future[Any]:
+        """What `ItemBatch.recall` gives, or `None` if that call isn't there."""
+        future: Future[Any] = Future()
+        self._tell(RecallBatch(self.id, self._expect(future, is_batch=True), batch))
+        return future
 
     def error(self) -> RaymeshError:
         return self.failure or lost_error(self.address, _losses.get(self.address.id, ""))
-
-    def _ended(self, number: int) -> None:
-        self.arrived.discard(number)
-        if self.pending.pop(number).cancelled():
-            self.actor.submit(MemberApi.cancel, _CALLER, number)
-
-    def _answered(
-        self, number: int, caller: int, is_batch: bool, answer: "concurrent.futures.Future[Any]"
-    ) -> None:
-        if threading.get_ident() != caller:
-            forbid_blocking()  # Ray's thread, which delivers every answer, runs the callbacks.
-        future, error = self.pending.get(number), answer.exception()
-        if isinstance(error, ActorUnavailableError):
-            in_thread(functools.partial(self._check_connection, number))
-        elif is_death(error):
-            self._declare_lost_soon(why_ended(error))
-        elif future is None:
-            pass
-        elif error is not None:
-            self.actor.submit(
-                MemberApi.cancel, _CALLER, number
-            )  # It may never have reached its turn.
-            cause = error.cause if isinstance(error, RayTaskError) else error
-            message = f"a call's arguments or result didn't get through on {self.address}"
-            fail(future, MemberError(message + advice(error), *self.address[3:], str(error), cause))
-        elif is_batch and type(answer.result()) is list:
-            finish(future, answer.result())
-        elif isinstance(result := answer.result(), Failure) or payloads.may_run_code(result):
-            # Unpickling may block, and this thread delivers every answer of every member.
-            self.arrived.add(number)
-            in_thread(functools.partial(self.open, result), future)
-        else:
-            finish(future, payloads.unpack(result))
 
     def open(self, result: Any) -> Any:
         if isinstance(result, Failure):
@@ -172,14 +194,161 @@ class Callee:
             message = f"the result of a call on {self.address} can't be unpickled here: {error!r}"
             raise MemberError(message, *self.address[3:], cause=error) from error
 
-    def _check_connection(self, number: int) -> None:
-        if not is_alive(self.address):
-            self._declare_lost_soon()
-        elif (future := self.pending.get(number)) is not None:
-            self.actor.submit(MemberApi.cancel, _CALLER, number)
-            forbid_blocking()
+    def on_answer(self, peer: Peer, answer: CallAnswer) -> None:
+        _, number, way, payload = answer
+        if way == IN_FRAME:
+            self._finish(number, payload)
+        elif (future := self.pending.get(number)) is None:
+            self._cancel(number)  # The member may be keeping the result.
+        elif way == THROUGH_RAY:
+            in_thread(lambda: self._ask_ray(number, MemberApi.collect, self.id, number))
+        elif self.caller is not None:
+            receiving = self.caller.courier.receive(peer, answer)
+            future.add_done_callback(lambda _: receiving.cancel())
+            receiving.add_done_callback(functools.partial(self._on_received, number))
+
+    def on_disconnected(self, peer: Peer) -> None:
+        if self.pending and peer.closed:
+            self._declare_lost_soon(peer.reason)
+        elif self.pending:
+            problem = f"the connection to {self.address} broke during a call, which may have run"
+            check = functools.partial(self._check_connection, list(self.pending), problem)
+            in_thread(check)
+
+    def give_up_all(self, error: RaymeshError) -> None:
+        for number in list(self.pending):
+            self._give_up(number, error)
+
+    def start_afresh(self, error: RaymeshError) -> None:
+        """Its caller has closed, and may have lost numbers that the member would wait for."""
+        for future in list(self.pending.values()):
+            fail(future, error)
+        self.caller = None
+        self.id = secrets.token_hex(8)
+        self._numbers = itertools.count()
+
+    def _target_of(self, fn: Callable[..., Any] | str) -> tuple[str, Callable[..., Any] | str]:
+        """Its name, and what is sent. A method goes by name, or it would be pickled each time."""
+        if isinstance(fn, str):
+            name = str.__str__(fn)
+            if self._cls is not None and name not in self._methods:
+                check_method(self._cls, name)
+                self._methods[name] = None
+            return name, name
+        if not callable(fn):
+            raise ConfigError(
+                f"call takes a method such as Worker.step, its name or a function, not {fn!r}"
+            )
+        name = getattr(fn, "__name__", "")
+        if self._methods.get(name) is not fn:
+            refuse_generator(fn)
+            is_own = inspect.getattr_static(self._cls, name, None) is fn
+            if not (is_own and hasattr(type(fn), "__get__")):
+                return name, fn
+            self._methods[name] = fn
+        return name, name
+
+    def _expect(self, future: Future[Any], *, is_batch: bool) -> int:
+        number = next(self._numbers)
+        self.pending[number] = future
+        future.add_done_callback(functools.partial(self._ended, number))
+        if is_batch:
+            self._batches.add(number)
+        if is_lost(self.address.id):
+            fail(future, self.error())
+        return number
+
+    def _start(self, start: StartCall, future: Future[Any]) -> None:
+        if start.way == IN_FRAME:
+            self._tell(start)
+        elif start.way == AS_MESSAGE and self.caller is not None:
+            on_failure = functools.partial(self._on_transfer_failed, start.number)
+            sending = self.caller.courier.send_apart(self._service_address, start, on_failure)
+            future.add_done_callback(lambda _: sending.cancel())
+        else:
+            # As one list: Ray serializes each argument apart, and lists without pickling.
+            self._ask_ray(start.number, MemberApi.call, list(start))
+
+    def _tell(self, record: tuple[Any, ...]) -> None:
+        if self.caller is not None and not is_lost(self.address.id):
+            self.caller.courier.send(self._service_address, record)
+
+    def _ended(self, number: int, future: Future[Any]) -> None:
+        self.arrived.discard(number)
+        self._batches.discard(number)
+        del self.pending[number]
+        if future.cancelled():
+            self._cancel(number)
+
+    def _cancel(self, number: int) -> None:
+        if self.caller is not None:
+            self._tell(CancelCall(self.id, number))
+        elif self._actor is not None:
+            self._actor.submit(MemberApi.cancel, self.id, number)
+
+    def _give_up(self, number: int, error: BaseException) -> None:
+        if (future := self.pending.get(number)) is not None and number not in self.arrived:
+            self._cancel(number)  # It may never have reached its turn.
+            fail(future, error)
+
+    def _finish(self, number: int, result: Any) -> None:
+        if (future := self.pending.get(number)) is None:
+            return
+        if number in self._batches and type(result) is list:
+            finish(future, result)
+        elif isinstance(result, Failure) or payloads.may_run_code(result):
+            # Unpickling may block, and this thread delivers every answer of every member.
+            self.arrived.add(number)
+            in_thread(functools.partial(self.open, result), future)
+        else:
+            finish(future, payloads.unpack(result))
+
+    def _on_received(self, number: int, receiving: Future[Any]) -> None:
+        if (error := failure_in(receiving)) is None:
+            self._finish(number, receiving.result())
+        elif not receiving.cancelled():
+            self._on_transfer_failed(number, error)
+
+    def _on_transfer_failed(self, number: int, error: BaseException) -> None:
+        if not isinstance(error, MemberLostError):  # `on_disconnected` finds out what that was.
+            self._give_up(number, error)
+
+    def _ask_ray(self, number: int, method: Any, *args: Any) -> None:
+        """Ray's answer is that of the call."""
+        if self._actor is None:
+            try:
+                name = actor_name(self._mesh, self.address)
+                self._actor = ActorRef(ray.get_actor(name, NAMESPACE))
+            except ValueError:
+                return self._declare_lost_soon()
+        answered = functools.partial(self._on_rays_answer, number, threading.get_ident())
+        self._actor.submit(method, *args).future().add_done_callback(answered)
+
+    def _on_rays_answer(
+        self, number: int, caller: int, answer: "concurrent.futures.Future[Any]"
+    ) -> None:
+        if threading.get_ident() != caller:
+            forbid_blocking()  # Ray's thread, which delivers every answer, runs the callbacks.
+        error = answer.exception()
+        if error is None:
+            self._finish(number, answer.result())
+        elif isinstance(error, ActorUnavailableError):
             problem = f"Ray's connection to {self.address} broke during a call, which may have run"
-            fail(future, TransportError(problem))
+            in_thread(functools.partial(self._check_connection, [number], problem))
+        elif is_death(error):
+            self._declare_lost_soon(why_ended(error))
+        else:
+            cause = error.cause if isinstance(error, RayTaskError) else error
+            message = f"a call's arguments or result didn't get through on {self.address}"
+            message += advice(error)
+            self._give_up(number, MemberError(message, *self.address[3:], str(error), cause))
+
+    def _check_connection(self, numbers: list[int], problem: str) -> None:
+        if not is_alive(self.address):
+            return self._declare_lost_soon()
+        forbid_blocking()
+        for number in numbers:
+            self._give_up(number, TransportError(problem))
 
     def _declare_lost_soon(self, reason: str = PROCESS_ENDED) -> None:
         if self._loss_timer is None and not is_lost(self.address.id):
@@ -189,9 +358,15 @@ class Callee:
             self._loss_timer.start()
 
 
-def callee_of(actor: Any, facts: MemberFacts, cls: type | None = None) -> Callee:
-    """All of a process's handles on a member share one, or their calls' numbers would clash."""
-    callee = Callee(actor, facts, cls)
+def actor_name(mesh: str, address: Address) -> str:
+    return f"member:{mesh}:{address.group}:{address.id[:6]}"
+
+
+def callee_of(facts: MemberFacts, birth: Birth | None = None) -> Callee:
+    """All of a process's handles on a member share one, so that their calls keep their order."""
+    if callee := _callees.get(facts.address.id):
+        return callee
+    callee = Callee(facts, birth)
     return callee if is_lost(facts.address.id) else _callees.setdefault(facts.address.id, callee)
 
 

@@ -16,9 +16,9 @@ T = TypeVar("T")
 class Member:
     """One member of a group. It can be pickled, and stays valid across generations."""
 
-    def __init__(self, actor: Any, facts: MemberFacts, callee: Callee | None = None) -> None:
+    def __init__(self, facts: MemberFacts, callee: Callee | None = None) -> None:
         self._facts = facts
-        self._callee = callee or callee_of(actor, facts)
+        self._callee = callee or callee_of(facts)
 
     @property
     def rank(self) -> int:
@@ -53,7 +53,7 @@ class Member:
         return hash(self._facts.address.id)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Member, (self._callee.actor.handle, self._facts)
+        return Member, (self._facts,)
 
     def __repr__(self) -> str:
         address = self._facts.address

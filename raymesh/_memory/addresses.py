@@ -71,12 +71,17 @@ def unfilled_buffer(size: int, *, readonly: bool) -> Any:
     """A new `bytes` or `bytearray`, to be filled by address before anybody else sees it."""
     name = "PyBytes_FromStringAndSize" if readonly else "PyByteArray_FromStringAndSize"
     buffer = _NEW_BUFFER((name, ctypes.pythonapi))(None, size)
-    if size >= _HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
+    prefer_huge_pages(buffer)
+    return buffer
+
+
+def prefer_huge_pages(buffer: Any) -> None:
+    """For new memory that is about to be filled. Small pages are several times slower to get."""
+    if len(buffer) >= _HUGE_FROM and hasattr(mmap, "MADV_HUGEPAGE"):
         start = start_of_buffer(buffer)
         skipped = -start % mmap.PAGESIZE
-        pages = ctypes.c_void_p(start + skipped), ctypes.c_size_t(size - skipped)
-        libc.madvise(*pages, mmap.MADV_HUGEPAGE)  # Small pages are several times slower to get.
-    return buffer
+        pages = ctypes.c_void_p(start + skipped), ctypes.c_size_t(len(buffer) - skipped)
+        libc.madvise(*pages, mmap.MADV_HUGEPAGE)
 
 
 class Regions(NamedTuple):

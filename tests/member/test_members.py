@@ -21,7 +21,6 @@ from waiting import WAIT, is_gone, until
 
 import raymesh
 from raymesh import ConfigError, MemberError, MemberLostError, TransportError
-from raymesh._messages.api import MemberApi
 
 
 class Engine:
@@ -174,7 +173,7 @@ def test_an_interruption_that_overtakes_its_call_is_kept_for_it(group):
     generation = group._generation
     shared = f"{generation.number}.{next(generation._numbers) + 1}"
     early = TransportError("early")
-    ray.get(group[0]._callee.actor.submit(MemberApi.abandon, shared, early))
+    group[0]._callee.abandon(-1, shared, early)
     with pytest.raises(TransportError, match="early"):
         group.call(listen).result(WAIT)
     assert group[0].call(lambda engine: engine.listened).result(WAIT)

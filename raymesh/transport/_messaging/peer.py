@@ -143,6 +143,20 @@ class Peer:
             self.connect()
         return sent
 
+    def post_all(self, messages: list[Message]) -> None:
+        """With one system call, for messages whose departure nobody waits for."""
+        if self.writing is None:
+            for message in messages:
+                self.post(message)
+            return
+        frames = [
+            frame((self.received, type(message).__name__, message[:]), MAX_CONTROL_FRAME)
+            for message in messages
+        ]
+        self._to_acknowledge = 0
+        self._unacknowledged += frames
+        self.writing.send(b"".join(frames))
+
     def post_when_connected(self, message: Message) -> None:
         """The same without dialling, for what only matters to a peer that is heard from."""
         if self.writing is not None:

@@ -51,7 +51,7 @@ _Use = Callable[[Pipeline, PipelineUse, Channel], Awaitable[None]]
 
 
 class Puller:
-    """Pulls of like sizes share a pipeline. A much smaller one gets another, and so doesn't wait."""
+    """Pulls of like sizes share a pipeline. A much smaller one passes them in another."""
 
     def __init__(self, local: LocalState, peer: Peer) -> None:
         self.routes: dict[tuple[str, str | None], Route] = {}

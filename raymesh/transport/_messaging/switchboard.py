@@ -28,6 +28,9 @@ class Service:
     def on_disconnected(self, peer: Peer) -> None:
         """Whatever was shared with this peer is void."""
 
+    def on_message_lost(self, peer: Peer, problem: str) -> None:
+        """One end of the pair couldn't handle a message, and nobody knows what it was."""
+
     def on_abandoned(self, call: str) -> None:
         """That group call has failed, and its code here has been told or has ended."""
 
@@ -150,6 +153,8 @@ class Switchboard:
     def _on_message_lost(self, peer: Peer, problem: str) -> None:
         """Nobody knows which call the lost message was for, so none may wait for it."""
         peer.fail_questions(TransportError(problem))
+        for service in self.services:
+            service.on_message_lost(peer, problem)
 
     def _tick(self) -> None:
         self._timer = self.loop.call_later(TICK, self._tick)

@@ -46,6 +46,8 @@ class BusyPoll:
 
     def extend(self, read: Callable[[], bool]) -> None:
         """`read` looks for the answer, a turn of the loop sooner than the selector would."""
+        if not self._seconds:
+            return
         now = time.monotonic()
         if self._away > _SHARED:
             self._on_shared_core(now)

@@ -71,7 +71,7 @@ class Bench:
     def outlast_a_stall(self, endpoint):
         """Its ticks come as quickly as its peer answers, and only meanwhile."""
         for _ in range(3 * puller.STALL_TICKS):
-            (pullers,) = endpoint._pullers.values()
+            (pulling,) = endpoint._pullers.values()
             endpoint.tasks.launch(pulling._check_progress()).result(WAIT)
             time.sleep(0.002)
 
@@ -457,8 +457,8 @@ def test_waiting_for_another_pairs_nccl_transfer_is_no_stall(bench):
     turn = ends.a.local._transports["nccl"].result()._turn
     ends.a.tasks.launch(turn.acquire()).result(WAIT)
     receiving, sending = ends.recv(), ends.send(late(1, 8))
-    ((pulling,),) = ends.b._pullers.values()
-    until(lambda: pulling._active and pulling._inbound["nccl", NAME].channel.is_queued)
+    (pulling,) = ends.b._pullers.values()
+    until(lambda: any(each.channel.is_queued for each in pulling._pipelines.values()))
     bench.outlast_a_stall(ends.b)
     on_its_loop(ends.a, turn.release)
     assert sending.result(WAIT) is None and holds(receiving.result(WAIT), 1)
