@@ -218,7 +218,7 @@ def test_a_put_without_a_copy_reads_the_value_when_it_is_taken(queues):
 @pytest.mark.parametrize("can_map", [True, False])
 def test_a_taken_value_is_the_takers_own_while_the_producer_goes_on(queues, monkeypatch, can_map):
     if not can_map:
-        monkeypatch.setattr(frozen, "map_copy_on_write", lambda _: os.stat("/no such file"))
+        monkeypatch.setattr(frozen.PrivateMaps, "open", lambda *_: os.stat("/no such file"))
     producer, taker = queues.member(), queues.member()
 
     def pass_on(fill):

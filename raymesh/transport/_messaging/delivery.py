@@ -184,7 +184,7 @@ class Delivery:
         assert message.offer is not None
         await self._complete_head(message)
         shared = message.offer.shared
-        packed = None if shared is None else map_frozen(message.head, shared)
+        packed = None if shared is None else map_frozen(message.head, shared, self._local.maps)
         if packed is None:
             packed = self._allocate(message.head)
             await self._pull(message.peer, message.offer, packed, None)

@@ -286,6 +286,7 @@ class Endpoint(Switchboard):
         super()._tick()
         self.local.pool.trim()
         self.local.freezer.trim()
+        self.local.maps.trim()
         self._inbox.sweep()
         for puller in self._pullers.values():
             puller.tick()

@@ -1,6 +1,6 @@
 """A copy of a value that can be sent later, and that a receiver on the same host can map.
 
-The receiver's mapping is private, so its writes reach nobody else. The mapping holds the segment's
+The receiver's mapping is private, so its writes reach nobody else. The value holds the segment's
 shared lock, so the sender uses that memory again only when the receiver has dropped the value.
 """
 
@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from raymesh._future import Future
 from raymesh._memory.buffers import POOLED_FROM, Pool, batches
 from raymesh._memory.devices import devices_of, fence, synchronize
-from raymesh._memory.segments import Segment, map_copy_on_write, new_stamp
+from raymesh._memory.private_maps import PrivateMaps
+from raymesh._memory.segments import Segment, new_stamp
 from raymesh._memory.shared import has_spare_descriptors, memory_domain
 from raymesh._memory.threads import copying_threads, run_in_threads
 from raymesh._values import tensors
@@ -129,21 +130,17 @@ class Freezer:
             return spares
 
 
-def map_frozen(head: Head, place: SharedPlace) -> PackedValue | None:
+def map_frozen(head: Head, place: SharedPlace, maps: PrivateMaps) -> PackedValue | None:
     """The value over its sender's memory, or `None` if this process can't map that."""
     try:
         if place.domain != _domain() or not has_spare_descriptors():
             return None
         if not os.readlink(place.path).startswith("/memfd:raymesh"):
             return None  # The sender has closed it since.
-        descriptor = os.open(place.path, os.O_RDONLY)
-        try:
-            memory = map_copy_on_write(descriptor)
-        finally:
-            os.close(descriptor)
+        memory = maps.open(place.path)
     except (OSError, ValueError):
         return None
-    if memory[-len(place.stamp) :] != place.stamp.encode():
+    if memory[-len(place.stamp) :].tobytes() != place.stamp.encode():
         return None
     manifest = read_manifest(head[1])
     offsets = dict(zip(manifest.carried, _offsets(manifest), strict=False))

@@ -11,6 +11,7 @@ from raymesh._future import Future, shield
 from raymesh._log import Log
 from raymesh._memory.buffers import Pool
 from raymesh._memory.devices import device_uuid
+from raymesh._memory.private_maps import PrivateMaps
 from raymesh._tasks import in_thread
 from raymesh._values.packed import PackedValue
 from raymesh._values.split import splitter
@@ -52,6 +53,7 @@ class LocalState:
 
     def __post_init__(self) -> None:
         self.freezer = Freezer(self.pool)
+        self.maps = PrivateMaps()
 
     async def abilities(self, device: str) -> Abilities:
         if device == self.host.device_type != "cpu":
