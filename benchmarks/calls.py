@@ -19,7 +19,7 @@ from benchmarks._figures import MIB, medians, report, report_times, skip, timed
 from benchmarks._processes import new_process
 
 QUICK = {"members": (1,), "pending": 5, "mib": 1, "seconds": 0.02, "peers": False}
-NODE_OPTIONS = {"object_store_memory": 4 * 2**30}  # Ray's store then doesn't spill.
+NODE_OPTIONS = {"object_store_memory": 2**30}
 OURS = "an async method"
 PAGE = 4096
 
@@ -80,6 +80,9 @@ def compare_large(group, actors, size, seconds):
     def read(arrays, step):
         return [int(each[::step].sum()) for each in arrays]
 
+    for _ in range(12):  # Until every page of Ray's store has been touched by every process.
+        rays_argument(PAGE)
+        read(ray.get([actor.give.remote(size) for actor in actors]), PAGE)
     for reading, step in {"one element": size, "each page": PAGE}.items():
         cases = {
             "argument": (

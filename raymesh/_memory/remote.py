@@ -2,13 +2,14 @@
 
 import array
 import asyncio
-import concurrent.futures
 import contextlib
 import ctypes
 import errno
 import os
+import queue
 import threading
-from collections.abc import Iterable, Iterator
+import weakref
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,12 +18,14 @@ from raymesh._libc import last_error, libc
 from raymesh._memory.threads import copying_threads
 from raymesh._memory.write_guard import WriteGuard
 
-_STEP = 4 * 1024 * 1024
-"""For one system call, which is as long as a stopped read goes on."""
-_LAST_STEPS = 512 * 1024
+_STEP = 32 * 1024 * 1024
+"""For one system call, which is as long as a stopped read goes on. Each step costs about 30 µs."""
+_LAST_STEPS = 768 * 1024
 _THREADS_FROM = 2 * 1024 * 1024
 _MOST_SPANS = 1024
 _YAMA = Path("/proc/sys/kernel/yama/ptrace_scope")
+
+_Vector = ctypes.c_size_t * 2
 
 Spans = Iterable[tuple[int, int, int]]
 """Each has an address in the other process, one in this, and a size."""
@@ -33,7 +36,8 @@ class RemoteReader:
 
     def __init__(self) -> None:
         self._threads = copying_threads()
-        self._pool = concurrent.futures.ThreadPoolExecutor(self._threads, "raymesh-read")
+        # An executor's futures would add a tenth to a read of 64 MiB.
+        self._jobs: queue.SimpleQueue[_SharedRead | None] | None = None
 
     async def read(self, pid: int, spans: Spans, nbytes: int, guard: WriteGuard) -> None:
         """The caller holds this process's memory. However it ends, nothing is written afterwards.
@@ -42,26 +46,40 @@ class RemoteReader:
         """
         read = _SharedRead(pid, _steps(spans, nbytes, self._threads), guard)
         if nbytes < _THREADS_FROM:
-            return read.work()
-        loop = asyncio.get_running_loop()
-        ended: asyncio.Future[None] = loop.create_future()
-        workers: list[concurrent.futures.Future[None]] = []
-
-        def on_end(_: object) -> None:
-            if all(worker.done() for worker in workers):
-                on_loop(loop, wake, ended)
-
+            read.work()
+        else:
+            jobs = self._jobs or self._start_threads()
+            for _ in range(self._threads):
+                jobs.put(read)
         try:
-            workers.extend(self._pool.submit(read.work) for _ in range(self._threads))
-            for worker in workers:
-                worker.add_done_callback(on_end)
-            await ended
+            await read.ended
         except BaseException:
             read.stop()
-            concurrent.futures.wait([worker for worker in workers if not worker.cancel()])
             raise
-        for worker in workers:
-            worker.result()
+        if read.failure is not None:
+            raise read.failure
+
+    def _start_threads(self) -> "queue.SimpleQueue[_SharedRead | None]":
+        jobs = self._jobs = queue.SimpleQueue()
+        for _ in range(self._threads):
+            threading.Thread(target=_work, args=[jobs], name="raymesh-read", daemon=True).start()
+            weakref.finalize(self, jobs.put, None)
+        return jobs
+
+
+def _work(jobs: "queue.SimpleQueue[_SharedRead | None]") -> None:
+    while read := jobs.get():
+        read.work()
+        del read
+
+
+def peek(pid: int, start: int, size: int) -> bytes | None:
+    """A few bytes of another process, or `None` if the kernel refuses."""
+    target = ctypes.create_string_buffer(size)
+    ours, theirs = _Vector(ctypes.addressof(target), size), _Vector(start, size)
+    one = ctypes.c_ulong(1)
+    count = libc.process_vm_readv(pid, ours, one, theirs, one, ctypes.c_ulong(0))
+    return target.raw if count == size else None
 
 
 def why_refused(pid: int, error: OSError) -> str:
@@ -92,36 +110,62 @@ class _SharedRead:
     def __init__(self, pid: int, steps: Iterator[_ReadStep], guard: WriteGuard) -> None:
         self._pid, self._steps, self._guard = pid, steps, guard
         self._lock = threading.Lock()
+        self._workers = 0
+        self._on_idle: Callable[[], object] = lambda: on_loop(self._loop, wake, self.ended)
+        self._loop = asyncio.get_running_loop()
+        self.ended: asyncio.Future[None] = self._loop.create_future()
+        self.failure: BaseException | None = None
 
     def work(self) -> None:
-        while step := self._next_step():
-            vectors = [array.array("L", each) for each in (step.targets, step.sources)]
-            ours, theirs = (ctypes.c_void_p(each.buffer_info()[0]) for each in vectors)
-            count, flags = ctypes.c_ulong(len(step.sources) // 2), ctypes.c_ulong(0)
-            with self._guard.writing():
-                read = libc.process_vm_readv(self._pid, ours, count, theirs, count, flags)
-            if read != step.nbytes:
-                self.stop()
-                raise last_error() if read < 0 else OSError(errno.EFAULT, os.strerror(errno.EFAULT))
+        with self._lock:
+            self._workers += 1
+            step = next(self._steps, None)
+        while step is not None:
+            try:
+                self._copy(step)
+            except BaseException as error:
+                self.failure = self.failure or error
+            with self._lock:
+                step = None if self.failure else next(self._steps, None)
+        with self._lock:
+            self._workers -= 1
+            if self._workers:
+                return
+            self._steps = iter(())
+            on_idle = self._on_idle
+        on_idle()
 
     def stop(self) -> None:
+        """Waits for the steps under way."""
+        idle = threading.Event()
         with self._lock:
             self._steps = iter(())
+            self._on_idle = idle.set
+            is_busy = self._workers > 0
+        if is_busy:
+            idle.wait()
 
-    def _next_step(self) -> _ReadStep | None:
-        with self._lock:
-            return next(self._steps, None)
+    def _copy(self, step: _ReadStep) -> None:
+        vectors = [array.array("L", each) for each in (step.targets, step.sources)]
+        ours, theirs = (ctypes.c_void_p(each.buffer_info()[0]) for each in vectors)
+        count, flags = ctypes.c_ulong(len(step.sources) // 2), ctypes.c_ulong(0)
+        with self._guard.writing():
+            read = libc.process_vm_readv(self._pid, ours, count, theirs, count, flags)
+        if read != step.nbytes:
+            raise last_error() if read < 0 else OSError(errno.EFAULT, os.strerror(errno.EFAULT))
 
 
 def _steps(spans: Spans, left: int, threads: int) -> Iterator[_ReadStep]:
-    """They shrink towards the end, so that the threads finish together."""
+    """Each thread gets most of its share at once. The rest lets the threads finish together."""
     sources: list[int] = []
     targets: list[int] = []
     limit = room = 0
+    sizes: list[int] = []
     for source, target, size in spans:
         while size:
             if not sources:
-                limit = room = min(max(left // (2 * threads), _LAST_STEPS), _STEP, left)
+                sizes = sizes or [_step_size(left // threads)] * threads
+                limit = room = min(sizes.pop(), left)
             count = min(size, room)
             sources += source, count
             targets += target, count
@@ -129,3 +173,7 @@ def _steps(spans: Spans, left: int, threads: int) -> Iterator[_ReadStep]:
             if not room or len(sources) == 2 * _MOST_SPANS:
                 yield _ReadStep(sources, targets, limit - room)
                 sources, targets, left = [], [], left - (limit - room)
+
+
+def _step_size(share: int) -> int:
+    return min(share * 4 // 5, _STEP) if share > _LAST_STEPS else _LAST_STEPS

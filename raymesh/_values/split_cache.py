@@ -1,4 +1,4 @@
-"""Splits the commonest values without pickling them again: atoms, and flat sets of host tensors.
+"""Splits the commonest values without pickling them again: atoms, arrays and sets of host tensors.
 
 Training loops send the same structure at every step, and pickling it costs more than moving it.
 """
@@ -12,13 +12,13 @@ from dataclasses import dataclass
 from typing import Any
 
 from raymesh._memory import pins
-from raymesh._memory.addresses import bare_views, starts_of_tensors
+from raymesh._memory.addresses import bare_view, bare_views, start_of_leaf, starts_of_tensors
 from raymesh._values.large_buffers import APART_FROM
 from raymesh._values.packed import Head, PackedValue
 from raymesh._values.shared_targets import may_overlap
 from raymesh._values.staging import Item, Staged
 from raymesh._values.targets import prepare_target
-from raymesh._values.tensors import plain_tensor_types
+from raymesh._values.tensors import check_fillable, is_plain_array, plain_tensor_types
 
 _ATOMS = frozenset({type(None), bool, int, float, str})
 _NONE = PackedValue((pickle.dumps(None, 5), b""), [], [], [])
@@ -46,6 +46,7 @@ class SplitCache:
         # Apart, since a member often sends and receives one structure, in different tensors.
         self._sent: dict[Any, list[_Known]] = {}
         self._filled: dict[Any, list[_Known]] = {}
+        self._arrays: dict[Any, Head] = {}
 
     def __call__(self, value: Any, filling: bool = False, message: bool = False) -> PackedValue:
         """`filling` is for an `into`. With `message`, large buffers stay out of the skeleton."""
@@ -59,6 +60,8 @@ class SplitCache:
         kind = type(value)
         if kind in _ATOMS or (kind is bytes and len(value) < APART_FROM):
             return PackedValue((pickle.dumps(value, 5), b""), [], [], [])
+        if is_plain_array(value) and value.flags.c_contiguous and value.dtype.isbuiltin == 1:
+            return self._recall_array(value, filling)
         found = _look_at(value)
         if found is None:
             return self._split(value, filling, message)
@@ -76,6 +79,21 @@ class SplitCache:
             if len(cache) >= _REMEMBERED:
                 cache.clear()
             cache[key] = [new, *variants[: _OF_ONE_KEY - 1]]
+        return packed
+
+    def _recall_array(self, array: Any, filling: bool) -> PackedValue:
+        key = array.dtype.char, array.shape
+        if (head := self._arrays.get(key)) is None:
+            if len(self._arrays) >= _REMEMBERED:
+                self._arrays.clear()
+            packed = self._split(array, filling, False)
+            self._arrays[key] = packed.head
+            return packed
+        packed = PackedValue(head, [array], [bare_view(start_of_leaf(array), array.nbytes)], [])
+        if filling:
+            check_fillable(array)
+            packed.filling = packed.is_simple = True
+            packed.value = array
         return packed
 
 

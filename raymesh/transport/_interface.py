@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
+from raymesh._memory.write_guard import WriteGuard
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.wire import Wire
 
@@ -102,6 +103,20 @@ class SharingChannel(GuardedChannel):
 
     note = ""
     """At the receiving end: what it has found out about the pair, for the route's reason."""
+
+    @abstractmethod
+    def is_worth_reading(self, buffers: Sequence[memoryview], nbytes: int) -> bool:
+        """Whether the receiver can read these from the sender's memory, and gains by it."""
+
+    @abstractmethod
+    def peek(self, start: int, size: int) -> bytes | None:
+        """At the receiving end, at any time: a few of the sender's bytes."""
+
+    @abstractmethod
+    async def read_from(
+        self, starts: Sequence[int], buffers: Sequence[memoryview], guard: WriteGuard
+    ) -> bool:
+        """The same for whole buffers. Returns whether the kernel allowed it."""
 
     @abstractmethod
     def share(self, descriptor: int) -> None:

@@ -293,11 +293,14 @@ def test_a_drivers_children_and_resets_neither_end_its_mesh_nor_keep_it_alive(cl
 def test_rays_own_connections_may_break_too(mesh, group):
     coordinator = mesh.status().result(WAIT).coordinator_pid
     assert all(group.call(reset_connections, [coordinator]).result(WAIT))
-    in_flight = group[0].call(lambda _: asyncio.sleep(999))
+    in_flight = group[0].call(lambda _, _reference: asyncio.sleep(999), ray.put(0))
+    direct = group[0].call(lambda _: raymesh.context().recv(1, tag="later"))
     group.call(id).result(WAIT)
     assert reset_connections(None, [coordinator, *(member.pid for member in group)])
     with pytest.raises(TransportError, match="broke during a call"):
         in_flight.result(WAIT)
+    group[1].call(lambda _: raymesh.context().send("unbroken", 0, tag="later"))
+    assert direct.result(WAIT) == "unbroken"
     with mesh.spawn(object, scale=1).result(
         WAIT
     ):  # Which takes longer than declaring a loss would.

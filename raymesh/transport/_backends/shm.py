@@ -24,7 +24,7 @@ from raymesh._libc import libc
 from raymesh._memory.addresses import starts_of_buffers
 from raymesh._memory.buffers import batches, gather, scatter
 from raymesh._memory.copier import Copier
-from raymesh._memory.remote import RemoteReader, why_refused
+from raymesh._memory.remote import RemoteReader, peek, why_refused
 from raymesh._memory.shared import SHM_DIRECTORY, memory_domain, reserve
 from raymesh._memory.write_guard import WriteGuard
 from raymesh.transport._interface import (
@@ -128,7 +128,7 @@ class ShmChannel(SharingChannel, QueueingChannel):
 
     async def send(self, buffers: Sequence[memoryview]) -> None:
         nbytes = sum(map(len, buffers))
-        if self._is_worth_reading(buffers, nbytes) and await self._lend(buffers):
+        if self.is_worth_reading(buffers, nbytes) and await self._lend(buffers):
             return
         await self.grow_ring(nbytes, sending=True)
         for batch in batches(buffers, _SLOT):
@@ -141,7 +141,7 @@ class ShmChannel(SharingChannel, QueueingChannel):
     async def recv(self, buffers: Sequence[memoryview]) -> None:
         guard = getattr(buffers, "guard", None) or WriteGuard()
         nbytes = sum(map(len, buffers))
-        if self._is_worth_reading(buffers, nbytes) and await self._read(buffers, guard):
+        if self.is_worth_reading(buffers, nbytes) and await self._read(buffers, guard):
             return
         await self.grow_ring(nbytes, sending=False)
         for batch in batches(buffers, _SLOT):
@@ -154,7 +154,7 @@ class ShmChannel(SharingChannel, QueueingChannel):
                     scatter(slot, batch)
             await self._stream.write(_SIGNAL)
 
-    def _is_worth_reading(self, buffers: Sequence[memoryview], nbytes: int) -> bool:
+    def is_worth_reading(self, buffers: Sequence[memoryview], nbytes: int) -> bool:
         return self._readable and nbytes >= max(_READ_FROM, _READ_MEAN * len(buffers))
 
     async def _lend(self, buffers: Sequence[memoryview]) -> bool:
@@ -166,25 +166,42 @@ class ShmChannel(SharingChannel, QueueingChannel):
         await self._stream.write(_SIGNAL)
         return outcome == _READ
 
+    def peek(self, start: int, size: int) -> bytes | None:
+        return peek(self._pid, start, size)
+
+    async def read_from(
+        self, starts: Sequence[int], buffers: Sequence[memoryview], guard: WriteGuard
+    ) -> bool:
+        return await self._copy(starts, buffers, guard) is None
+
     async def _read(
         self, buffers: Sequence[memoryview], guard: WriteGuard, *, trial: bool = False
     ) -> bool:
-        targets, sizes, outcome = starts_of_buffers(buffers), list(map(len, buffers)), _READ
-        sources = memoryview(await self._stream.read(8 * len(buffers))).cast("Q")
-        spans = zip(sources, targets, sizes, strict=True)
-        self.is_queued = True  # All pairs share the threads.
-        try:
-            await self._reader.read(self._pid, spans, sum(sizes), guard)
-        except OSError as error:
+        starts = memoryview(await self._stream.read(8 * len(buffers))).cast("Q")
+        outcome = _READ
+        if error := await self._copy(starts, buffers, guard):
             # The kernel can't reach some kinds of memory, such as what a driver has mapped.
             outcome = _NOT_THESE if error.errno == errno.EFAULT and not trial else _NEVER
             if outcome == _NEVER:
                 self._readable = False
                 self.note = f"two copies, through a ring: {why_refused(self._pid, error)}"
-        self.is_queued = False
         await self._stream.write([outcome])
         await self._stream.read(1)
         return outcome == _READ
+
+    async def _copy(
+        self, starts: Sequence[int], buffers: Sequence[memoryview], guard: WriteGuard
+    ) -> OSError | None:
+        sizes = list(map(len, buffers))
+        spans = zip(starts, starts_of_buffers(buffers), sizes, strict=True)
+        self.is_queued = True  # All pairs share the threads.
+        try:
+            await self._reader.read(self._pid, spans, sum(sizes), guard)
+        except OSError as error:
+            return error
+        finally:
+            self.is_queued = False
+        return None
 
     def share(self, descriptor: int) -> None:
         socket.send_fds(self._stream.connection, _SIGNAL, [descriptor])

@@ -20,6 +20,7 @@ from raymesh.transport._messaging import push_ring
 from raymesh.transport._messaging.flow_control import CREDIT, MESSAGE_OVERHEAD
 from raymesh.transport._messaging.frozen import FrozenValue
 from raymesh.transport._messaging.negotiation import SMALL_MESSAGE
+from raymesh.transport._messaging.open_offers import open_offer
 from raymesh.transport._messaging.peer import Peer
 from raymesh.transport._messaging.protocol import (
     HEAD,
@@ -85,6 +86,8 @@ class Outbox:
         self._offers: dict[int, PendingOffer] = {}
         self._numbers = itertools.count()
         self._servers: dict[str, _Server] = {}
+        self._sharing: dict[Peer, SharingChannel] = {}
+        """For each peer that has one, an open channel."""
         self.channel_handlers: dict[type, ChannelHandler] = {}
 
     def send(
@@ -124,8 +127,12 @@ class Outbox:
             shared = packed.place if isinstance(packed, FrozenValue) else None
             suits_a_ring = is_plain and cost <= push_ring.LARGEST
             ring_size = push_ring.next_size(ring, unread + cost) if suits_a_ring else 0
-            terms = Terms(number, forced, staged, pending, opt_in, shared, ring_size)
+            sharing = self._sharing.get(peer) if manifest.on_host else None
+            opened = open_offer(sharing, packed, caller or outcome) if sharing else None
+            terms = Terms(number, forced, staged, pending, opt_in, shared, ring_size, opened)
             peer.post(Offer(tag, generation, call, _head_or_sizes(packed), terms))
+            if opened:
+                self._local.busy_poll.expect(nbytes)
             if caller is None:
                 packed.pin(outcome)  # While the offer is on its way.
             return caller or outcome
@@ -207,6 +214,8 @@ class Outbox:
             transport = await self._local.transport(request.transport)
             channel = await self._local.connect(transport, stream, request.device, sending=True)
             server.channel = channel
+            if isinstance(channel, SharingChannel):
+                self._sharing.setdefault(peer, channel)
             while True:
                 pull = await server.requests.get()
                 if not isinstance(pull, Pull):
@@ -221,6 +230,8 @@ class Outbox:
             problem = repr(error)
         finally:
             del self._servers[request.id]
+            if channel is not None and self._sharing.get(peer) is channel:
+                del self._sharing[peer]
             peer.post(ChannelEnded(request.id, problem))
             stream.close()
             if channel is not None:

@@ -13,6 +13,7 @@ from raymesh._values.packed import Head
 from raymesh.errors import RaymeshError
 from raymesh.transport._messaging.frozen import SharedPlace
 from raymesh.transport._messaging.negotiation import Abilities, Route
+from raymesh.transport._messaging.open_offers import OpenOffer
 from raymesh.transport._net.address import Address
 
 T = TypeVar("T")
@@ -110,6 +111,8 @@ class Terms(NamedTuple):
     """Where a receiver on the same host can map the value, instead of pulling it."""
     ring_size: int
     """That of a push ring which would have taken the value, or 0."""
+    opened: OpenOffer | None
+    """Where a receiver on the same host can read the value without a `Pull`."""
 
 
 class Offer(NamedTuple):

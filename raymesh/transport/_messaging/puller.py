@@ -16,6 +16,7 @@ from raymesh.errors import RaymeshError, TransportError
 from raymesh.transport._interface import Channel, SharingChannel
 from raymesh.transport._messaging import push_ring
 from raymesh.transport._messaging.negotiation import SMALL_MESSAGE, Negotiation, Route
+from raymesh.transport._messaging.open_offers import read_offer
 from raymesh.transport._messaging.peer import Peer
 from raymesh.transport._messaging.pipeline import ALONE, Pipeline, PipelineUse
 from raymesh.transport._messaging.protocol import (
@@ -93,15 +94,24 @@ class Puller:
         nbytes = sum(map(len, items))
         in_place = part == HEAD or not (terms.staged or Staged in map(type, items))
 
+        def before_reading(pipeline: Pipeline) -> None:
+            self._local.busy_poll.expect(nbytes)
+            if isinstance(owner, PackedValue):
+                owner.stop_unless_intact()
+            pipeline.guard = writes
+
         async def transfer(pipeline: Pipeline, place: PipelineUse, channel: Channel) -> None:
+            began = time.perf_counter()
+            if terms.opened and part != HEAD and isinstance(channel, SharingChannel):
+                before_reading(pipeline)
+                if await read_offer(channel, terms.opened, items, writes):
+                    self._local.on_transfer(pipeline.name, time.perf_counter() - began)
+                    return self._peer.count(pipeline.name, nbytes)
             size = _WINDOW_IN_PLACE if in_place and isinstance(channel, SharingChannel) else WINDOW
 
             async def read() -> float:
                 began = time.perf_counter()
-                self._local.busy_poll.expect(nbytes)
-                if isinstance(owner, PackedValue):
-                    owner.stop_unless_intact()  # While the request is on its way.
-                pipeline.guard = writes
+                before_reading(pipeline)  # While the request is on its way.
                 await receive_windows(
                     channel, pipeline.device, items, size, owner, writes, is_into=is_into
                 )

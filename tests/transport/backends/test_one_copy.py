@@ -17,16 +17,19 @@ from multiprocessing import resource_tracker
 
 import numpy
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from two_ends import MIB, block, on_its_loop, tick
 from waiting import WAIT, until
 
+from raymesh import ConfigError
 from raymesh._libc import libc
 from raymesh._memory import remote
 from raymesh.transport._backends import shm
 from raymesh.transport._harness import Remote, echo
-from raymesh.transport._messaging import push_ring, switchboard
+from raymesh.transport._messaging import open_offers, push_ring, switchboard
+from raymesh.transport._messaging.outbox import Outbox
 from raymesh.transport._messaging.puller import STALL_TICKS, Puller
 
 GET_DUMPABLE, SET_DUMPABLE, DROP_FROM_BOUNDING_SET, SET_NO_NEW_PRIVILEGES = 3, 4, 24, 38
@@ -157,6 +160,56 @@ class Gate:
         self.passes.release(10_000)
 
 
+@pytest.fixture(params=["pulled", "open"])
+def any_offer(request, ends, monkeypatch):
+    """Once a pair has a channel, its receiver reads large offers without asking."""
+    if request.param == "open":
+        monkeypatch.setattr(open_offers, "_FRESH_SECONDS", WAIT)
+        ends.route()
+
+
+@pytest.fixture
+def pulls(ends, monkeypatch):
+    """What the sender is asked for from now on, over a channel that is open."""
+    asked, serve = [], Outbox._serve_pull
+    monkeypatch.setattr(open_offers, "_FRESH_SECONDS", WAIT)
+    monkeypatch.setattr(Outbox, "_serve_pull", lambda *args: asked.append(args) or serve(*args))
+    ends.route()
+    return asked
+
+
+def send_before_the_receiver_looks(ends, value):
+    resume = threading.Event()
+    ends.b.loop.call_soon_threadsafe(resume.wait, WAIT)
+    sending = ends.send(value)
+    for _ in range(2):
+        on_its_loop(ends.a, lambda: None)
+    resume.set()
+    return sending
+
+
+def test_a_fresh_offer_is_read_without_a_pull_and_a_stale_one_is_pulled(ends, pulls, monkeypatch):
+    for count in (0, 1):
+        receiving = ends.recv(into=block(0, 9 * MIB))
+        send_before_the_receiver_looks(ends, block(1, 9 * MIB)).result(WAIT)
+        assert receiving.result(WAIT).all() and len(pulls) == count
+        monkeypatch.setattr(open_offers, "_FRESH_SECONDS", 0)
+
+
+def test_an_open_offer_isnt_read_if_its_tensor_is_resized_before_its_code_yields(ends, pulls):
+    def send_and_resize():
+        sending = ends.send(value)
+        value.resize_(40 * MIB)
+        time.sleep(0.05)
+        return [sending]
+
+    value = torch.ones(9 * MIB, dtype=torch.uint8)
+    receiving = ends.recv(into=(into := torch.zeros_like(value)))
+    with pytest.raises(ConfigError, match="freed or replaced"):
+        on_its_loop(ends.a, send_and_resize)[0].result(WAIT)
+    assert not into.any() and receiving.cancel()
+
+
 def test_both_loops_answer_during_a_read(ends, monkeypatch):
     gate, receiving, sending = Gate(monkeypatch), ends.recv(), ends.send(block(1, 32 * MIB))
     assert gate.reached.wait(WAIT)
@@ -184,6 +237,7 @@ def test_a_long_transfer_is_no_stall_while_it_moves_or_waits_for_threads(ends, m
     assert ends.route().transport == "shm"
 
 
+@pytest.mark.usefixtures("any_offer")
 def test_a_cancelled_recv_gets_no_more_bytes_and_leaves_the_message(ends, monkeypatch):
     gate, into = Gate(monkeypatch), block(0, 32 * MIB)
     receiving, sending = ends.recv(into=into), ends.send(block(1, 32 * MIB))
@@ -195,6 +249,7 @@ def test_a_cancelled_recv_gets_no_more_bytes_and_leaves_the_message(ends, monkey
     assert (into == 2).all()
 
 
+@pytest.mark.usefixtures("any_offer")
 def test_a_send_that_is_cancelled_during_its_read_never_arrives(ends, monkeypatch):
     gate, value, into = Gate(monkeypatch), block(1, 32 * MIB), block(0, 32 * MIB)
     receiving, sending = ends.recv(into=into), ends.send(value)
@@ -203,6 +258,22 @@ def test_a_send_that_is_cancelled_during_its_read_never_arrives(ends, monkeypatc
     gate.open()
     ends.send(block(3, 32 * MIB)).result(WAIT)
     assert (receiving.result(WAIT) == 3).all() and ends.route().transport == "shm"
+
+
+def test_the_seal_alone_keeps_a_cancelled_send_from_arriving(ends, pulls, monkeypatch):
+    gate, value, resume = Gate(monkeypatch), block(1, 32 * MIB), threading.Event()
+    receiving = ends.recv(into=block(0, 32 * MIB))
+    sending = send_before_the_receiver_looks(ends, value)
+    assert gate.reached.wait(WAIT) and not pulls
+    ends.a.loop.call_soon_threadsafe(resume.wait, WAIT)  # So no `Withdraw` is sent.
+    assert sending.cancel()
+    value[:] = 2
+    gate.open()
+    (pipeline,) = ends.b.puller(ends.b.find(ends.a.local.address.id))._pipelines.values()
+    until(lambda: receiving.done() or pipeline._vouching)
+    resume.set()
+    ends.send(block(3, 32 * MIB)).result(WAIT)
+    assert (receiving.result(WAIT) == 3).all()
 
 
 def test_sends_cancelled_and_freed_at_any_moment_arrive_whole_or_not_at_all(ends):
@@ -231,7 +302,7 @@ def test_steps_cover_every_span_once_within_the_kernels_limits(sizes, tiny, thre
     spans = [(number << 32, (number << 32) + 7, size) for number, size in enumerate(sizes)]
     covered = [0] * len(sizes)
     for step in remote._steps(spans, sum(sizes), threads):
-        assert len(step.sources) <= 2 * 1024 and sum(step.sources[1::2]) == step.nbytes <= 4 * MIB
+        assert len(step.sources) <= 2 * 1024 and sum(step.sources[1::2]) == step.nbytes <= 32 * MIB
         assert step.sources[1::2] == step.targets[1::2]
         for source, target, size in zip(
             step.sources[::2], step.targets[::2], step.sources[1::2], strict=True
