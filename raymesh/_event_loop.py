@@ -66,6 +66,7 @@ class Mailbox(Generic[T]):
                 self._loop.call_soon_threadsafe(self._empty, context=self._context)
             except RuntimeError:  # A closed loop has nobody left to tell.
                 self._items.clear()
+                self._is_due = False
             except KeyboardInterrupt:
                 self._is_due = False
                 raise

@@ -10,6 +10,8 @@ from raymesh._checkpoints.marker import Marker
 from raymesh._publishing.protocol import Holding
 from raymesh._values.documents import Document
 from raymesh._values.tiles import Tile
+from raymesh.errors import RaymeshError
+from raymesh.transport._messaging.protocol import Question
 
 T = TypeVar("T")
 
@@ -44,8 +46,8 @@ class Damage(NamedTuple):
     why: str
 
 
-class Order(Generic[T]):
-    """Answered by a `T`. Its `commit` counts all that the driver has begun, safe or not."""
+class Order(Question[T | RaymeshError], Generic[T]):
+    """Its `commit` counts all that the driver has begun, safe or not."""
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,8 @@ from raymesh._driver.member_actor import MemberActor
 from raymesh._driver.supervisor import GroupSupervisor
 from raymesh._future import Future, failure_in, ignore_failure
 from raymesh._member import payloads
-from raymesh._member.callee import Callee, PackedCall
+from raymesh._member.call_packer import PackedCall
+from raymesh._member.callee import Callee
 from raymesh._member.item_batch import BATCH_SECONDS
 from raymesh._messages import Failure
 from raymesh.errors import MemberError, MemberLostError, RaymeshError, TransportError

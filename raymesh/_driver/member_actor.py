@@ -35,6 +35,7 @@ from raymesh._tasks import TaskOwner, in_thread
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._interface import Transport
 from raymesh.transport._messaging.peer import lost_error
+from raymesh.transport._messaging.protocol import Question
 from raymesh.transport._net.address import Address
 
 P = ParamSpec("P")
@@ -146,9 +147,9 @@ class MemberActor:
         reference = self.ref.submit(method, *args, **kwargs)
         return self._tasks.launch(self._await(reference), self._new_request())
 
-    def consult(self, question: RunQuestion[T]) -> Future[T]:
+    def consult(self, question: Question[T]) -> Future[T]:
         """The same for what a run asks at every commit, which needn't go through Ray."""
-        if question.needs_ray:
+        if isinstance(question, RunQuestion) and question.needs_ray:
             return self.ask(MemberApi.answer, question)
         endpoint = self._session.client.service_endpoint
         address = self.address._replace(port=self.facts.service_port)
@@ -161,7 +162,11 @@ class MemberActor:
                 on_loop(self._tasks.loop, chain, answer, request)
 
         def ask() -> None:
-            endpoint.peer(address).ask(question).add_done_callback(on_answer)
+            try:
+                endpoint.peer(address).ask(question).add_done_callback(on_answer)
+            except Exception as error:
+                problem = TransportError(f"a request to {address} can't be sent: {error}")
+                on_loop(self._tasks.loop, fail, request, problem)
 
         on_loop(endpoint.loop, ask)
         return request

@@ -10,7 +10,6 @@ from raymesh._commits.placement import plan_copies
 from raymesh._commits.service import CommitService
 from raymesh._driver.member_actor import LOSS_TIMEOUT, MemberActor, ping_members
 from raymesh._future import Future, fail, finish, ignore_failure
-from raymesh._messages.api import MemberApi
 from raymesh._publishing.protocol import Holding
 from raymesh.errors import MemberLostError, RaymeshError
 
@@ -140,7 +139,7 @@ def is_lost(holder: Holder) -> bool:
 
 def give_order(holder: Holder, order: orders.Order[T]) -> Future[T]:
     if isinstance(holder, MemberActor):
-        return unwrapped(holder.ask(MemberApi.carry_out, order))
+        return unwrapped(holder.consult(order))
     return unwrapped(holder.carry_out(order))
 
 

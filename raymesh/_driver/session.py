@@ -24,7 +24,8 @@ from raymesh._event_loop import on_loop
 from raymesh._future import Future, block_anywhere, fail, until_ended, waiting
 from raymesh._link import Access
 from raymesh._log import Log
-from raymesh._member.callee import Caller, declare_lost
+from raymesh._member.callee import declare_lost
+from raymesh._member.caller import Caller
 from raymesh._member.courier import Courier
 from raymesh._messages.actor_ref import ActorRef
 from raymesh._messages.api import CoordinatorApi

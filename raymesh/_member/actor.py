@@ -27,7 +27,8 @@ from raymesh._member.attempt import RunInstance
 from raymesh._member.call_protocol import StartCall
 from raymesh._member.call_runner import CallRunner
 from raymesh._member.call_server import CallServer
-from raymesh._member.callee import Caller, declare_lost
+from raymesh._member.callee import declare_lost
+from raymesh._member.caller import Caller
 from raymesh._member.courier import Courier
 from raymesh._member.metrics import report_metrics
 from raymesh._member.run_service import RunService
@@ -87,6 +88,8 @@ class MemberProcess:
         host = Host(self._address.host, binding.device_type, gpu)
         client = self._client = await Client.open(access, self._address, host, CloudPickler)
         self._commits = CommitService(client.publishing.state, CloudPickler)
+        for kind in orders.Order.__subclasses__():
+            client.service_endpoint.answer(kind, lambda _, order: self._commits.carry_out(order))
         self._calls = CallRunner(client.endpoint)
         courier = Courier(client.service_endpoint)
         self._server = CallServer(courier, self._calls, client.endpoint)
@@ -165,10 +168,6 @@ class MemberProcess:
     @_control_method
     async def answer(self, question: commits.RunQuestion[Any]) -> Any:
         return await self._client.service_endpoint.tasks.launch(self._run.answer(question))
-
-    @_control_method
-    async def carry_out(self, order: orders.Order[Any]) -> Any:
-        return await self._commits.carry_out(order)
 
     @_control_method
     async def ping(self) -> None:

@@ -6,7 +6,6 @@ must count, and those of a process that has a member's handle but no client in i
 
 import concurrent.futures
 import functools
-import inspect
 import itertools
 import secrets
 import threading
@@ -22,6 +21,7 @@ from raymesh._event_loop import forbid_blocking
 from raymesh._future import Future, fail, failure_in, finish, ignore_failure
 from raymesh._log import Log
 from raymesh._member import payloads
+from raymesh._member.call_packer import CallPacker, PackedCall
 from raymesh._member.call_protocol import (
     AS_MESSAGE,
     IN_FRAME,
@@ -32,8 +32,8 @@ from raymesh._member.call_protocol import (
     RecallBatch,
     StartCall,
 )
-from raymesh._member.call_runner import check_method, refuse_generator
-from raymesh._member.courier import Courier, way_for
+from raymesh._member.caller import Caller, callers
+from raymesh._member.courier import way_for
 from raymesh._member.failure import advice, restore_error
 from raymesh._messages import EXPLANATION_SECONDS, NAMESPACE, PROCESS_ENDED, Failure, MemberFacts
 from raymesh._messages.actor_ref import ActorRef
@@ -43,56 +43,10 @@ from raymesh._messages.liveness import is_alive
 from raymesh._tasks import in_thread
 from raymesh.errors import ConfigError, MemberError, MemberLostError, RaymeshError, TransportError
 from raymesh.transport._messaging.peer import Losses, Peer, lost_error
-from raymesh.transport._messaging.switchboard import Service
 from raymesh.transport._net.address import Address
 
-_callers: dict[str, "Caller"] = {}
 _callees: dict[str, "Callee"] = {}
 _losses = Losses()
-
-
-class PackedCall(NamedTuple):
-    """A call, packed once for however many members."""
-
-    name: str
-    payload: Any
-    shared: str = ""
-    """Tells a call to a whole group from that group's others."""
-    items: list[Any] | None = None
-    """For `map`, each packed. The answer is then an `ItemBatch`'s, which stays packed."""
-    map_id: str = ""
-
-
-class Caller(Service):
-    """This process's way to the members of one mesh. It passes their answers to their callees."""
-
-    def __init__(self, mesh: str, courier: Courier) -> None:
-        self.courier = courier
-        self._mesh = mesh
-        courier.on_unreachable = self.on_disconnected
-        courier.endpoint.services.append(self)
-        courier.endpoint.handle(CallAnswer, self._on_answer)
-        _callers[mesh] = self
-
-    def close(self, error: RaymeshError) -> None:
-        """Another driver's members may go on. Later calls reach those through Ray."""
-        if _callers.get(self._mesh) is self:
-            del _callers[self._mesh]
-        for callee in list(_callees.values()):
-            if callee.caller is self:
-                callee.start_afresh(error)
-
-    def on_disconnected(self, peer: Peer) -> None:
-        if (callee := _callees.get(peer.address.id)) and callee.caller is self:
-            callee.on_disconnected(peer)
-
-    def on_message_lost(self, peer: Peer, problem: str) -> None:
-        if (callee := _callees.get(peer.address.id)) and callee.caller is self:
-            callee.give_up_all(TransportError(problem))
-
-    def _on_answer(self, peer: Peer, answer: CallAnswer) -> None:
-        if (callee := _callees.get(peer.address.id)) and callee.id == answer.caller:
-            callee.on_answer(peer, answer)
 
 
 class Birth(NamedTuple):
@@ -110,7 +64,7 @@ class Callee:
         self.move_to(facts)
         self.id = secrets.token_hex(8)
         """The member knows this caller by it."""
-        self.caller = birth.caller if birth else _callers.get(facts.mesh)
+        self.caller = birth.caller if birth else callers.get(facts.mesh)
         self.pending: dict[int, Future[Any]] = {}
         self.failure: RaymeshError | None = None
         """What calls raise instead of a plain loss."""
@@ -119,12 +73,10 @@ class Callee:
         self._batches: set[int] = set()
         """The pending calls whose answers stay packed."""
         self._mesh = facts.mesh
-        self._cls = birth.cls if birth else None
+        self._packer = CallPacker(birth.cls if birth else None)
         self._actor = birth.actor if birth else None
-        self._methods: dict[str, Any] = {}
-        """The class's own methods that have been checked, by name."""
         self._numbers = itertools.count()
-        self._depth = _fork.depth
+        self._depth = self.caller.depth if self.caller else _fork.depth
         self._loss_timer: threading.Timer | None = None
         self._log = Log(mesh=facts.mesh, group=facts.address.group)
 
@@ -143,12 +95,8 @@ class Callee:
         is_for_map: bool = False,
     ) -> PackedCall:
         _fork.refuse_in_child(self._depth)
-        name, target = self._target_of(fn)
         freeze = None if is_for_map or self.caller is None else self.caller.courier.freeze
-        try:
-            return PackedCall(name, payloads.pack_call(target, args, kwargs, freeze), shared)
-        except Exception as error:
-            raise ConfigError(f"{name}() or its arguments can't be sent: {error}") from error
+        return self._packer.pack(fn, args, kwargs, shared, freeze)
 
     def call(self, packed: PackedCall, watched: bool = True) -> tuple[Future[Any], int]:
         name, payload, shared, items, map_id = packed
@@ -195,7 +143,9 @@ class Callee:
             raise MemberError(message, *self.address[3:], cause=error) from error
 
     def on_answer(self, peer: Peer, answer: CallAnswer) -> None:
-        _, number, way, payload = answer
+        caller, number, way, payload = answer
+        if caller != self.id:
+            return
         if way == IN_FRAME:
             self._finish(number, payload)
         elif (future := self.pending.get(number)) is None:
@@ -226,27 +176,6 @@ class Callee:
         self.caller = None
         self.id = secrets.token_hex(8)
         self._numbers = itertools.count()
-
-    def _target_of(self, fn: Callable[..., Any] | str) -> tuple[str, Callable[..., Any] | str]:
-        """Its name, and what is sent. A method goes by name, or it would be pickled each time."""
-        if isinstance(fn, str):
-            name = str.__str__(fn)
-            if self._cls is not None and name not in self._methods:
-                check_method(self._cls, name)
-                self._methods[name] = None
-            return name, name
-        if not callable(fn):
-            raise ConfigError(
-                f"call takes a method such as Worker.step, its name or a function, not {fn!r}"
-            )
-        name = getattr(fn, "__name__", "")
-        if self._methods.get(name) is not fn:
-            refuse_generator(fn)
-            is_own = inspect.getattr_static(self._cls, name, None) is fn
-            if not (is_own and hasattr(type(fn), "__get__")):
-                return name, fn
-            self._methods[name] = fn
-        return name, name
 
     def _expect(self, future: Future[Any], *, is_batch: bool) -> int:
         number = next(self._numbers)
@@ -367,7 +296,11 @@ def callee_of(facts: MemberFacts, birth: Birth | None = None) -> Callee:
     if callee := _callees.get(facts.address.id):
         return callee
     callee = Callee(facts, birth)
-    return callee if is_lost(facts.address.id) else _callees.setdefault(facts.address.id, callee)
+    if not is_lost(facts.address.id):
+        callee = _callees.setdefault(facts.address.id, callee)
+    if callee.caller is not None:
+        callee.caller.callees[facts.address.id] = callee
+    return callee
 
 
 def declare_lost(member_id: str, reason: str, *, planned: bool = False) -> None:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 from raymesh import _messages as messages
-from raymesh._commits import orders
 from raymesh._group.roster import Roster
 from raymesh._group.stacks import Stacks
 from raymesh._link import Access
@@ -37,8 +36,6 @@ class MemberApi(Protocol):
 
     async def wait_until_free(self, error: RaymeshError) -> None: ...
     async def answer(self, question: commits.RunQuestion[Any]) -> Any: ...
-    async def carry_out(self, order: orders.Order[Any]) -> Any:
-        """Gives the order's answer, or a `RaymeshError`."""
 
     # From its driver and the coordinator
     async def ping(self) -> None: ...

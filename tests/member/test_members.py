@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import textwrap
+import threading
 import time
 
 import numpy
@@ -125,6 +126,36 @@ def test_arguments_and_results_keep_their_tensors_and_references(group):
     assert tied[0].data_ptr() == tied[1].data_ptr() and len(tied[0].resize_(500_000)) == 500_000
     group[0].call(lambda _: __import__("gc").collect()).result(WAIT)
     assert ray.get(references["mine"], timeout=WAIT)[-1] == 49_999
+
+
+def test_calls_keep_their_order_whether_ray_carries_them_or_not(group):
+    def note(engine, number, _ballast):
+        engine.notes = [*getattr(engine, "notes", []), number]
+        return engine.notes
+
+    ballasts = [ray.put(0), None, numpy.ones(2_000_000), [ray.put(0), numpy.ones(2_000_000)]] * 5
+    calls = [group[1].call(note, number, each) for number, each in enumerate(ballasts)]
+    assert calls[-1].result(WAIT) == list(range(20))
+    mapped = group.map(lambda _, item: [ray.put(item)], range(40))
+    assert ray.get([reference for (reference,) in mapped]) == list(range(40))
+
+
+def test_a_plain_ray_task_calls_a_member_by_its_handle(group):
+    @ray.remote(num_cpus=0)
+    def visit(member):
+        assert member.call(lambda _: asyncio.sleep(999)).cancel()
+        return member.call(lambda engine, ones: engine.answer * ones, numpy.ones(99_999)).result()
+
+    assert ray.get(visit.remote(group[0]), timeout=WAIT).min() == 42
+
+
+def test_a_member_calls_another_although_its_own_loop_is_blocked(group):
+    async def call_and_block(_, other):
+        answered = threading.Event()
+        other.call(id).add_done_callback(lambda _: answered.set())
+        return answered.wait(WAIT)
+
+    assert group[0].call(call_and_block, group[1]).result(WAIT)
 
 
 @pytest.mark.parametrize("kind", [SystemExit, KeyboardInterrupt])
