@@ -1,6 +1,7 @@
 """One connection of a `tcp` channel, at its sender."""
 
 import asyncio
+import contextlib
 import socket
 import time
 from collections.abc import Callable
@@ -10,8 +11,7 @@ from raymesh.transport._backends.tcp.lending import Lender
 from raymesh.transport._net.stream import IOV_MAX, Stream, advance
 from raymesh.transport._net.tcp_state import limit_unsent, sending_rate
 
-LARGEST_PIECE = 4 * 1024 * 1024
-_SMALLEST_PIECE = 32 * 1024
+SMALLEST_PIECE, _LARGEST_PIECE = 32 * 1024, 16 * 1024 * 1024
 _PIECE_SECONDS = 0.002
 _UNSENT_PIECES = 2
 
@@ -29,8 +29,15 @@ class OutgoingFlow:
         self._lent: list[memoryview] = []
         self._lender: Lender | None = None
         self._piece_size = 0
+        self._holds = False
 
-    def write(self, header: bytes, piece: list[memoryview], lender: Lender | None) -> None:
+    def write(
+        self, header: bytes, piece: list[memoryview], lender: Lender | None, *, holds: bool = False
+    ) -> None:
+        """If it `holds`, the piece leaves with the next one, or at the loop's next turn."""
+        self._holds = holds
+        if holds:
+            self._loop.call_soon(self._release)
         self._copied = [header] if lender else [header, *piece]
         self._lent = piece if lender else []
         self._lender = lender
@@ -47,7 +54,7 @@ class OutgoingFlow:
         """Bytes that wait in a slow flow hold up the others, so each gets a few moments' worth."""
         connection = self.stream.connection
         size = 1 << int(sending_rate(connection) * _PIECE_SECONDS).bit_length()
-        size = min(max(size, _SMALLEST_PIECE), LARGEST_PIECE)
+        size = min(max(size, SMALLEST_PIECE), _LARGEST_PIECE)
         if size != self._piece_size:
             self._piece_size = size
             limit_unsent(connection, _UNSENT_PIECES * size)
@@ -57,10 +64,16 @@ class OutgoingFlow:
         self._copied = self._lent = []
         self.stream.close()
 
+    def _release(self) -> None:
+        if self._holds:
+            self._holds = False
+            with contextlib.suppress(OSError):  # Setting the option again sends what waits.
+                self.stream.connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+
     def _flush(self) -> bool:
         connection = self.stream.connection
         try:
-            _copy(connection, self._copied, socket.MSG_MORE if self._lent else 0)
+            _copy(connection, self._copied, socket.MSG_MORE if self._lent or self._holds else 0)
             if self._lender is not None:
                 self._lender.write(connection, self._lent)
                 _copy(connection, self._lent, 0)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from raymesh._event_loop import wake
 from raymesh._memory.shared import has_spare_descriptors
-from raymesh.transport._backends.tcp.flow import LARGEST_PIECE, OutgoingFlow
+from raymesh.transport._backends.tcp.flow import SMALLEST_PIECE, OutgoingFlow
 from raymesh.transport._backends.tcp.lending import Lender, is_worth_lending
 from raymesh.transport._backends.tcp.pieces import CONFIRMED, HEADER, Stretch
 from raymesh.transport._backends.tcp.tuner import FlowTuner
@@ -16,6 +16,9 @@ from raymesh.transport._net.tcp_state import bytes_acknowledged, bytes_in_flight
 
 _WIDE_FROM = 2 * 1024 * 1024
 """Extra flows are for a burst of at least this many bytes."""
+_LONE_BELOW = 1024
+"""A shorter piece shares a packet with the next. If a rested flow begins with such a packet alone,
+BBR distrusts its round trip and stops the flow for 200 ms to measure anew."""
 _SHORTEST_GAP = 0.003
 _IDLE_SECONDS = 15.0
 
@@ -94,11 +97,14 @@ class TcpSender(WideningChannel):
             if (flow := self._free_flow(self._tuner.width if is_wide else 1)) is None:
                 await self._wait()
                 continue
-            room = LARGEST_PIECE if self._is_local else flow.piece_size()
-            size = min(room, stretch.end - self._position)
+            size = stretch.end - self._position
+            if not self._is_local and size > SMALLEST_PIECE:
+                size = min(size, flow.piece_size())
             header = HEADER.pack(self._position, size, self._asked, lender is not None)
             piece = stretch.cut(self._position, size)
-            flow.write(header, piece, lender if flow is self._flows[0] else None)
+            holds = size < _LONE_BELOW and len(self._flows) > 1
+            flow.write(header, piece, lender if flow is self._flows[0] else None, holds=holds)
+            self._turn -= holds
             self._position += size
 
     def _free_flow(self, width: int) -> OutgoingFlow | None:
