@@ -16,6 +16,8 @@ from raymesh.transport._net.tcp_state import bytes_acknowledged, bytes_in_flight
 
 _WIDE_FROM = 2 * 1024 * 1024
 """Extra flows are for a burst of at least this many bytes."""
+_LARGEST_COPIED = 4 * 1024 * 1024
+"""What a socket can't take of a piece is copied once more when its call ends."""
 _LONE_BELOW = 1024
 """A shorter piece shares a packet with the next. If a rested flow begins with such a packet alone,
 BBR distrusts its round trip and stops the flow for 200 ms to measure anew."""
@@ -36,7 +38,7 @@ class TcpSender(WideningChannel):
         """The position after the last time that the channel had nothing to send."""
         self._returned_at = 0.0
         self._reading: tuple[float, int] | None = None
-        """When this burst last found the flows full, and the bytes delivered until then."""
+        """When this burst was last measured, and the bytes delivered until then."""
         self._turn = 0
         self._asked = 0
         self._adopted = 0
@@ -99,7 +101,9 @@ class TcpSender(WideningChannel):
                 continue
             size = stretch.end - self._position
             if not self._is_local and size > SMALLEST_PIECE:
-                size = min(size, flow.piece_size())
+                size = min(size, flow.piece_size(), size if lender else _LARGEST_COPIED)
+                if size >= _WIDE_FROM:  # Where the cores are the limit, flows are seldom full.
+                    self._measure()
             header = HEADER.pack(self._position, size, self._asked, lender is not None)
             piece = stretch.cut(self._position, size)
             holds = size < _LONE_BELOW and len(self._flows) > 1

@@ -36,7 +36,7 @@ class _Tally:
 
 
 class FlowTuner:
-    """Its clock runs only while the flows have more to send than they can take."""
+    """Its clock runs only while the channel has bytes to send."""
 
     def __init__(self, round_trip: float, proven: int | None = None) -> None:
         self.width = proven or 1
@@ -76,7 +76,8 @@ class FlowTuner:
             if rate < self._base * (_GAIN if self._grows else _NO_LOSS):
                 return self._turn_around()
             self.proven = self.width
-            self._pause = _FIRST_PAUSE
+            # A gain may be only that of warming up, so the way back soon gets its trial.
+            self._pause = 0.0 if self._grows else _FIRST_PAUSE
         self._base = rate
         half = self.width // 2
         if self._grows and self.width < MOST_FLOWS:
@@ -89,7 +90,7 @@ class FlowTuner:
     def _turn_around(self) -> None:
         self._grows = self.proven == 1 or not self._grows
         self._use(self.proven, self._pause + self._slow_start)
-        self._pause = min(2 * self._pause, _LONGEST_PAUSE)
+        self._pause = min(2 * self._pause or _FIRST_PAUSE, _LONGEST_PAUSE)
 
     def _use(self, width: int, skip: float) -> None:
         self.width = width
