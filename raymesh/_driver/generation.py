@@ -42,6 +42,7 @@ class Generation:
         self._stuck_timeout = stuck_timeout
         self._dispensable = dispensable
         self._group = roster.addresses[0].group
+        self._elsewhere = sum(each.host != session.client.address.host for each in roster.addresses)
         self._callees = [actor.callee for actor in actors if actor.callee]
         self._session, self._tasks, self._log = session, tasks, log
         self._group_failure = group_failure
@@ -64,7 +65,9 @@ class Generation:
             return outcome
         pack, size = self._callees[0].pack, len(self._callees)
         shared = f"{self.number}.{next(self._numbers)}"
-        packs = [pack(fn, *arguments, shared) for arguments in by_rank(args, kwargs, size)]
+        distinct = by_rank(args, kwargs, size)
+        elsewhere = self._elsewhere if len(distinct) == 1 else 0
+        packs = [pack(fn, *arguments, shared, elsewhere=elsewhere) for arguments in distinct]
         calls = [
             callee.call(packed, watched)
             for callee, packed in zip(self._callees, itertools.cycle(packs))

@@ -197,7 +197,9 @@ class Session:
     async def _open_client(self) -> None:
         host = ray.util.get_node_ip_address()
         self.client = await Client.open(self.access, Address(self.id, host, 0), Host(host))
-        self.caller = Caller(self.settings.mesh, Courier(self.client.service_endpoint))
+        self.caller = Caller(
+            self.settings.mesh, Courier(self.client.service_endpoint, self.client.publishing)
+        )
         self.link = self.client.link
         self.client.service_endpoint.local.explanation_seconds = _CAUSE_SECONDS
         self.client.on_loss = self._note

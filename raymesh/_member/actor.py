@@ -91,7 +91,7 @@ class MemberProcess:
         for kind in orders.Order.__subclasses__():
             client.service_endpoint.answer(kind, lambda _, order: self._commits.carry_out(order))
         self._calls = CallRunner(client.endpoint)
-        courier = Courier(client.service_endpoint)
+        courier = Courier(client.service_endpoint, client.publishing)
         self._server = CallServer(courier, self._calls, client.endpoint)
         Caller(access.mesh, courier)
         client.membership.find_scope = self._calls.find_scope

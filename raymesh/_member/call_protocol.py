@@ -6,8 +6,8 @@ the number of the call that it ends, and stands in for that call if it never com
 
 from typing import Any, NamedTuple
 
-IN_FRAME, AS_MESSAGE, THROUGH_RAY = range(3)
-"""The ways for a payload: in its own record, as a message right behind that, or on request."""
+IN_FRAME, AS_MESSAGE, PUBLISHED, THROUGH_RAY = range(4)
+"""The ways for a payload: in its record, as a message behind that, under a key, or on request."""
 
 
 class StartCall(NamedTuple):

@@ -14,6 +14,7 @@ from raymesh._member import payloads
 from raymesh._member.call_protocol import (
     AS_MESSAGE,
     IN_FRAME,
+    PUBLISHED,
     AbandonCall,
     CallAnswer,
     CancelCall,
@@ -86,7 +87,9 @@ class CallServer(Service):
         def on_end(receiving: Future[Any]) -> None:
             del self._receiving[start.caller, start.number]
             if (error := failure_in(receiving)) is None:
-                self._arrivals.put((peer, start._replace(payload=receiving.result())))
+                got = receiving.result()
+                payload = got.value if start.way == PUBLISHED else got
+                self._arrivals.put((peer, start._replace(payload=payload)))
             elif not receiving.cancelled():
                 self._runner.cancel(start.caller, start.number)
                 self._fail(peer, start.caller, start.number, "arguments", error)

@@ -25,6 +25,7 @@ from raymesh._member.call_packer import CallPacker, PackedCall
 from raymesh._member.call_protocol import (
     AS_MESSAGE,
     IN_FRAME,
+    PUBLISHED,
     THROUGH_RAY,
     AbandonCall,
     CallAnswer,
@@ -93,9 +94,13 @@ class Callee:
         shared: str = "",
         *,
         is_for_map: bool = False,
+        elsewhere: int = 0,
     ) -> PackedCall:
+        """`elsewhere` is how many members on other hosts are going to get it."""
         _fork.refuse_in_child(self._depth)
-        freeze = None if is_for_map or self.caller is None else self.caller.courier.freeze
+        freeze = None
+        if self.caller is not None and not is_for_map:
+            freeze = functools.partial(self.caller.courier.freeze, elsewhere=elsewhere)
         return self._packer.pack(fn, args, kwargs, shared, freeze)
 
     def call(self, packed: PackedCall, watched: bool = True) -> tuple[Future[Any], int]:
@@ -194,6 +199,11 @@ class Callee:
             on_failure = functools.partial(self._on_transfer_failed, start.number)
             sending = self.caller.courier.send_apart(self._service_address, start, on_failure)
             future.add_done_callback(lambda _: sending.cancel())
+        elif start.way == PUBLISHED:
+            arguments = start.payload
+            future.add_done_callback(lambda _: arguments)  # The reference keeps them published.
+            arguments.listed.add_done_callback(functools.partial(self._on_listed, start.number))
+            self._tell(start._replace(payload=arguments.key))
         else:
             # As one list: Ray serializes each argument apart, and lists without pickling.
             self._ask_ray(start.number, MemberApi.call, list(start))
@@ -237,6 +247,10 @@ class Callee:
             self._finish(number, receiving.result())
         elif not receiving.cancelled():
             self._on_transfer_failed(number, error)
+
+    def _on_listed(self, number: int, listed: Future[int]) -> None:
+        if error := failure_in(listed):
+            self._give_up(number, error)
 
     def _on_transfer_failed(self, number: int, error: BaseException) -> None:
         if not isinstance(error, MemberLostError):  # `on_disconnected` finds out what that was.

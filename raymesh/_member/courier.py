@@ -7,7 +7,9 @@ from typing import Any, NamedTuple
 from raymesh._event_loop import Mailbox, on_loop
 from raymesh._future import Future, failure_in, has_failed, ignore_failure
 from raymesh._member import payloads
-from raymesh._member.call_protocol import AS_MESSAGE, IN_FRAME, THROUGH_RAY, tag_of
+from raymesh._member.call_protocol import AS_MESSAGE, IN_FRAME, PUBLISHED, THROUGH_RAY, tag_of
+from raymesh._member.published_arguments import PublishedArguments, is_worth_publishing
+from raymesh._publishing.service import PublishingService
 from raymesh._values.packed import PackedValue
 from raymesh._values.serialize import SMALL, Serialized
 from raymesh.transport._messaging.endpoint import Endpoint
@@ -29,6 +31,8 @@ def way_for(parts: Sequence[Any]) -> int:
     for part in parts:
         if payloads.has_references(part):
             return THROUGH_RAY
+        if isinstance(part, PublishedArguments):
+            return PUBLISHED
         if isinstance(part, PackedValue) or payloads.size_of(part) > SMALL:
             way = AS_MESSAGE
     return way
@@ -37,15 +41,18 @@ def way_for(parts: Sequence[Any]) -> int:
 class Courier:
     """Records that pile up while the loop wakes go out together, with one write for each peer."""
 
-    def __init__(self, endpoint: Endpoint) -> None:
+    def __init__(self, endpoint: Endpoint, publishing: PublishingService) -> None:
         self.endpoint = endpoint
+        self._publishing = publishing
         self.on_unreachable: Callable[[Peer], None] = lambda _peer: None
         """The loop calls this after a record for a peer that is known to be dead."""
         self._outgoing: Mailbox[tuple[Address, Message, _Parcel | None]]
         self._outgoing = Mailbox(endpoint.loop, self._post)
 
-    def freeze(self, serialized: Serialized) -> PackedValue:
-        """One copy, which every receiver on this host can map."""
+    def freeze(self, serialized: Serialized, elsewhere: int = 0) -> Any:
+        """One copy, for every receiver on this host to map, and for that many `elsewhere`."""
+        if is_worth_publishing(serialized, elsewhere):
+            return PublishedArguments(self._publishing, serialized)
         local = self.endpoint.local
         return local.freezer.freeze(local.split(serialized, message=True))
 
@@ -73,6 +80,8 @@ class Courier:
 
     def receive(self, peer: Peer, record: Any) -> Future[Any]:
         """Call this as the record arrives, or the message with its payload is dropped."""
+        if record.way == PUBLISHED:
+            return ignore_failure(self._publishing.fetch(record.payload, copy=False))
         tag = tag_of(record)
         recv = PendingRecv(ignore_failure(Future()), None, is_promised=True)
         endpoint = self.endpoint

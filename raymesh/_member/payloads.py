@@ -14,10 +14,9 @@ from ray.cloudpickle import CloudPickler
 
 from raymesh._messages import Failure
 from raymesh._values import serialize
-from raymesh._values.packed import PackedValue
 from raymesh._values.serialize import SMALL, Serialized
 
-Freeze = Callable[[Serialized], PackedValue]
+Freeze = Callable[[Serialized], Any]
 
 _FIXED = frozenset({type(None), bool, float})
 _LONGEST_ATOM = 4096

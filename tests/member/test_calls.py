@@ -53,10 +53,10 @@ class Line:
     def __init__(self):
         self.ours, self.service, self.main = (start_endpoint() for _ in range(3))
         runner = on_its_loop(self.main, lambda: CallRunner(self.main))
-        self.server = CallServer(Courier(self.service), runner, self.main)
+        self.server = CallServer(Courier(self.service, None), runner, self.main)
         self.instance = self.server.instance = Recorder()
         address = self.service.local.address
-        self.caller = Caller("local", Courier(self.ours))
+        self.caller = Caller("local", Courier(self.ours, None))
         facts = MemberFacts("local", address, "node", 0, None, address.port)
         self.callee = callee_of(facts, Birth(Recorder, None, self.caller))
         self.call = Member(facts, self.callee).call

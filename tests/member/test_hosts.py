@@ -91,6 +91,16 @@ def test_the_process_group_finds_the_right_interface(group):
     assert group.call(total).result(WAIT) == [(6, "0"), (6, "1"), (6, "0"), (6, "1")]
 
 
+def test_a_large_argument_crosses_the_network_once_per_host(mesh, group):
+    def over_tcp():
+        return sum(each.get("tcp", 0) for each in group.call(received).result(WAIT))
+
+    before, array = over_tcp(), numpy.arange(SIZE)
+    assert group.call(lambda _, got: got.sum(), array).result(WAIT) == [array.sum()] * 4
+    assert (over_tcp() - before) / array.nbytes == pytest.approx(2, abs=0.01)
+    until(lambda: not mesh.status().result(WAIT).published)
+
+
 def test_a_version_crosses_the_network_once_per_host(group):
     def over_tcp():
         return sum(each.get("tcp", 0) for each in group.call(received).result(WAIT))

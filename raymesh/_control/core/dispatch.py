@@ -93,6 +93,9 @@ def _from_driver(
             state.queues.handle_run(driver.id, message)
         case _ if isinstance(message, ToMatcher) and driver.address is not None:
             state.queues.handle(driver.address, message)  # It has the puts of those that left.
+        case requests.Request():  # It publishes the large arguments of calls.
+            state.directory.handle(ticket, driver.id, message)
+            return _LATER
         case _:
             raise TypeError(f"a driver has sent {type(message).__name__}")
     return None

@@ -63,6 +63,8 @@ def remove_driver(state: CoordinatorState, driver: DriverRecord, reason: str) ->
     guests.withdraw_invitations(state, driver, reason)
     state.emit(CloseLink(driver.id, reason))
     state.queues.on_lost(driver.id)
+    if driver.address is not None:
+        state.directory.on_lost(driver.address, reason, shrinking=False)
     close_if_unused(state)
 
 

@@ -287,7 +287,7 @@ class CoordinatorState:
         self.instructions.append(Respond(ticket, outcome, after))
 
     def is_live(self, member: str) -> bool:
-        return member in self.members or member in self.guests
+        return member in self.members or member in self.guests or member in self.drivers
 
     def share_node(self, first: Address, second: Address) -> bool:
         """A guest or a driver has no node here, so its address decides."""
