@@ -51,12 +51,12 @@ def skip(part, reason):
     print(f"  {part}: skipped: {reason}", flush=True)
 
 
-def is_installed(peer, module):
+def is_installed(peer, module, source="the `peers` extra"):
     """Whether a peer's module can be imported. If it can't, the peer is noted as skipped."""
     try:
         importlib.import_module(module)
     except ImportError as error:
-        skip(peer, f"it needs the `peers` extra ({error})")
+        skip(peer, f"it needs {source} ({error})")
         return False
     return True
 

@@ -3,7 +3,12 @@
 import os
 
 import raymesh
+from benchmarks._figures import is_installed
 from raymesh._bench.timing import time_rounds
+
+
+def has_mooncake():
+    return is_installed("Mooncake", "mooncake.engine", "mooncake-transfer-engine-non-cuda")
 
 
 class Mooncake:

@@ -23,8 +23,8 @@ import numpy as np
 
 import raymesh
 from benchmarks._delay_line import delay_line
-from benchmarks._figures import MIB, is_installed, report
-from benchmarks._mooncake import Mooncake
+from benchmarks._figures import MIB, report
+from benchmarks._mooncake import Mooncake, has_mooncake
 from benchmarks._processes import mesh_of_hosts
 
 QUICK = {"mib": 3, "rounds": 1, "milliseconds": 2.0, "peers": False}
@@ -153,7 +153,7 @@ def ways_of(group, peers):
         f"{PARTS} sends": [End.with_sends, PARTS],
         f"{PARTS} puts": [End.with_puts, PARTS],
     }
-    if peers and is_installed("Mooncake", "mooncake.engine"):
+    if peers and has_mooncake():
         group.call(End.start_mooncake).result()
         ways["Mooncake"] = [End.with_mooncake]
     return ways

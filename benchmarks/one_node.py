@@ -13,8 +13,8 @@ from pathlib import Path
 import numpy as np
 
 import raymesh
-from benchmarks._figures import MIB, in_members, is_installed, medians, report, report_times
-from benchmarks._mooncake import Mooncake
+from benchmarks._figures import MIB, in_members, medians, report, report_times
+from benchmarks._mooncake import Mooncake, has_mooncake
 from raymesh._bench.limits import rounds_on_threads
 from raymesh._memory.threads import usable_cores
 
@@ -90,7 +90,7 @@ def compare(pair, mib, seconds, peers):
         "send": in_members(pair, End.send, None),
         "process_vm_readv": lambda rounds: pair[1].call(End.read, rounds, *source).result(),
     }
-    if peers and is_installed("Mooncake", "mooncake.engine"):
+    if peers and has_mooncake():
         pair.call(End.start_mooncake).result()
         ways["send over tcp"] = in_members(pair, End.send, "tcp")
         ways["Mooncake"] = in_members(pair, End.with_mooncake)
