@@ -9,7 +9,7 @@ import anyio
 from raymesh._driver import hangs
 from raymesh._driver.member_actor import MemberActor, first_cause
 from raymesh._driver.session import Session
-from raymesh._future import Future, fail, finish, until_ended
+from raymesh._future import Future, fail, failure_in, finish, ignore_failure, until_ended
 from raymesh._group.roster import Roster
 from raymesh._log import Log
 from raymesh._member.attempt import enter_attempt
@@ -99,16 +99,12 @@ class Generation:
             )
 
         def on_answer(future: Future[Any]) -> None:
-            if future.cancelled():
-                return
-            try:
-                future.result()
-            except RaymeshError as error:
-                if not next(failed):
-                    on_failure(error)
-            else:
-                if next(finished) == len(futures):
-                    finish(outcome, [each.result() for each in futures])
+            # If the error were raised here, its traceback would keep the other ranks' results.
+            error = failure_in(ignore_failure(future))
+            if isinstance(error, RaymeshError) and not next(failed):
+                on_failure(error)
+            elif error is None and next(finished) == len(futures):
+                finish(outcome, [each.result() for each in futures])
 
         def on_end(_: object) -> None:
             self._calls.discard(outcome)

@@ -15,6 +15,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
+import ray
+
 from raymesh import _fork
 from raymesh._client.call import Call, Recallable, current, has_tasks
 from raymesh._event_loop import on_loop, wake
@@ -284,7 +286,12 @@ def _unless_spoiled(call: Call, result: Any) -> Any:
 
 
 def _unless_awaitable(pack: Callable[[Any], Any], result: Any) -> Any:
-    return result if inspect.isawaitable(result) else pack(result)
+    return result if is_to_be_awaited(result) else pack(result)
+
+
+def is_to_be_awaited(result: Any) -> bool:
+    """For what a plain method has returned. An `ObjectRef` is awaitable, but is itself a result."""
+    return inspect.isawaitable(result) and not isinstance(result, ray.ObjectRef)
 
 
 def pack_result(result: Any, freeze: payloads.Freeze | None = None) -> Any:

@@ -201,7 +201,8 @@ class Callee:
             future.add_done_callback(lambda _: sending.cancel())
         elif start.way == PUBLISHED:
             arguments = start.payload
-            future.add_done_callback(lambda _: arguments)  # The reference keeps them published.
+            kept_published = [arguments]
+            future.add_done_callback(lambda _: kept_published.clear())
             arguments.listed.add_done_callback(functools.partial(self._on_listed, start.number))
             self._tell(start._replace(payload=arguments.key))
         else:

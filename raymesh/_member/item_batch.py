@@ -1,7 +1,6 @@
 """A member's side of `group.map`: several quick items in one call, run one after another."""
 
 import asyncio
-import inspect
 import threading
 import time
 import weakref
@@ -11,7 +10,7 @@ from typing import Any
 from raymesh import _fork
 from raymesh._client.call import current_call
 from raymesh._member import payloads
-from raymesh._member.call_runner import pack_result
+from raymesh._member.call_runner import is_to_be_awaited, pack_result
 from raymesh._member.failure import failure_of
 from raymesh.transport._net.address import Address
 
@@ -43,7 +42,7 @@ class ItemBatch:
     def run(self) -> list[Any] | Awaitable[list[Any]]:
         try:
             for item in self._start_items():
-                if inspect.isawaitable(result := self._function(item)):
+                if is_to_be_awaited(result := self._function(item)):
                     self._is_open = False  # The next item would start on the loop.
                     return self.run_async(result)
                 self._keep(result)

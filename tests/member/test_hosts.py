@@ -1,10 +1,12 @@
 """Members on hosts that have their own network and their own /dev/shm."""
 
 import asyncio
+import gc
 import os
 import signal
 import subprocess
 import sys
+import weakref
 
 import numpy
 import pytest
@@ -12,6 +14,7 @@ from waiting import WAIT, until
 
 import raymesh
 from raymesh import ConfigError, MemberLostError, Scale, TransportError
+from raymesh._member.callee import Callee
 
 pytestmark = pytest.mark.hosts
 
@@ -99,6 +102,34 @@ def test_a_large_argument_crosses_the_network_once_per_host(mesh, group):
     assert group.call(lambda _, got: got.sum(), array).result(WAIT) == [array.sum()] * 4
     assert (over_tcp() - before) / array.nbytes == pytest.approx(2, abs=0.01)
     until(lambda: not mesh.status().result(WAIT).published)
+
+
+def test_a_failed_call_frees_its_arguments_and_results_without_the_collector(mesh, group):
+    def fail_on_one(_, array):
+        me = raymesh.context()
+        if me.rank == 1:
+            me.recv(0, tag="fail").result()
+            raise KeyError("no")
+        return array[:9]
+
+    def note_result(callee, result):
+        results.append(weakref.ref(opened := open_result(callee, result)))
+        return opened
+
+    results, open_result = [], Callee.open
+    gc.disable()
+    try:
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(Callee, "open", note_result)
+            call = group.call(fail_on_one, numpy.arange(SIZE))
+            until(lambda: len(results) == 3)
+        group[0].call(lambda _: raymesh.context().send(None, 1, tag="fail"))
+        with pytest.raises(raymesh.MemberError, match="KeyError"):
+            call.result(WAIT)
+        until(lambda: not mesh.status().result(WAIT).published)
+        until(lambda: not any(each() is not None for each in results))
+    finally:
+        gc.enable()
 
 
 def test_a_version_crosses_the_network_once_per_host(group):

@@ -140,6 +140,12 @@ def test_calls_keep_their_order_whether_ray_carries_them_or_not(group):
     assert ray.get([reference for (reference,) in mapped]) == list(range(40))
 
 
+def test_a_bare_reference_stays_one(group):
+    returned = group[0].call(lambda _, reference: reference, ray.put(7)).result(WAIT)
+    mapped = group.map(lambda _, item: ray.put(item), range(9))
+    assert ray.get([returned, *mapped], timeout=WAIT) == [7, *range(9)]
+
+
 def test_a_plain_ray_task_calls_a_member_by_its_handle(group):
     @ray.remote(num_cpus=0)
     def visit(member):
