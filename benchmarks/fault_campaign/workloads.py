@@ -546,10 +546,20 @@ def lightgbm(mesh, journal):
         journal.expect(booster.num_trees() == ROUNDS, f"{booster.num_trees()} trees")
         return booster.predict(table)
 
+    def note_progress(*_):
+        journal.note("progress")
+
     if not reference.exists():
         np.save(reference, fit(scale=2))
     while True:
-        got = fit(scale=SCALE, checkpoint_dir=saved, on_round=lambda *_: journal.note("progress"))
+        try:
+            got = fit(scale=SCALE, checkpoint_dir=saved, on_round=note_progress)
+        except raymesh.RaymeshError as error:
+            is_at_an_end = isinstance(error, raymesh.ConfigError) or "the run's last" in str(error)
+            if not (is_at_an_end and "No space left" in str(error)):
+                raise
+            time.sleep(1)  # A fit can't begin or end on a full disk. The next one resumes it.
+            continue
         gap = np.abs(got - np.load(reference)).max()
         journal.expect(gap <= 1e-6, f"predictions are off by {gap}")
         if journal.stopped():
