@@ -41,8 +41,17 @@ class Disk:
         return result
 
     def note(self, path: str, data: bytes) -> None:
-        with contextlib.suppress(FileExistsError), _create(path) as file:
-            file.write(data)
+        try:
+            file = _create(path)
+        except FileExistsError:
+            return
+        try:
+            with file:
+                file.write(data)
+        except OSError:
+            with contextlib.suppress(OSError):  # An empty lease would hold the next run up.
+                os.unlink(path)
+            raise
 
     def read(self, path: str, use: Callable[[BinaryIO], T]) -> T:
         with open(path, "rb") as file:

@@ -15,7 +15,7 @@ from places import add, load, numbers, opened, put, save
 from waiting import WAIT, until
 
 from raymesh import ConfigError
-from raymesh._checkpoints import lock
+from raymesh._checkpoints import disk, lock
 from raymesh._checkpoints.directory import Checkpoints
 from raymesh._checkpoints.folder import Folder
 from raymesh._log import Log
@@ -45,6 +45,19 @@ def test_removing_the_lock_file_lets_no_second_run_in(tmp_path, renewing):
         (tmp_path / "writer.lock").unlink()
         with pytest.raises(ConfigError, match="another run is writing to it"):
             load(tmp_path)
+
+
+def test_a_renewal_on_a_full_disk_leaves_no_lease_behind(tmp_path, monkeypatch):
+    def create_without_room(path):
+        create(path).close()
+        return open("/dev/full", "wb")
+
+    held, create = lock.WriterLock(Folder.at(tmp_path), Log()), disk._create
+    monkeypatch.setattr(disk, "_create", create_without_room)
+    with pytest.raises(OSError, match="No space left"):
+        held._renew()
+    held.release()
+    assert not leases(tmp_path)
 
 
 def test_of_runs_that_start_together_one_gets_in(mount, renewing):
