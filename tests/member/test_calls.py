@@ -160,6 +160,19 @@ def test_a_transfer_that_fails_is_an_error_and_holds_up_no_later_call(line, part
         doomed.result(WAIT)
 
 
+def test_a_result_without_room_at_its_caller_is_a_transport_error(line, monkeypatch):
+    def take_unless_at_the_caller(pool, size):
+        if pool is line.ours.local.pool:
+            raise MemoryError("no room here")
+        return take(pool, size)
+
+    take = Pool.take
+    monkeypatch.setattr(Pool, "take", take_unless_at_the_caller)
+    with pytest.raises(TransportError, match="no room here"):
+        line.call(lambda _: block(1, 2 * MIB)).result(WAIT)
+    assert line.call(Recorder.echo, 1).result(WAIT) == 1
+
+
 @pytest.mark.parametrize("size", [1, MIB])
 def test_an_error_of_any_size_keeps_its_cause(line, size):
     with pytest.raises(MemberError) as caught:
