@@ -8,7 +8,7 @@ import errno
 import os
 import shutil
 import stat
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import BinaryIO, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -28,30 +28,15 @@ class Disk:
         return error.errno in _PASSING
 
     def write(self, path: str, fill: Callable[[BinaryIO], T]) -> T:
-        file = _create(path)
-        try:
-            with file:
-                result = fill(file)
-                file.flush()
-                _sync(file.fileno())
-        except BaseException:
-            with contextlib.suppress(OSError):
-                os.unlink(path)
-            raise
+        with _new_file(path) as file:
+            result = fill(file)
+            file.flush()
+            _sync(file.fileno())
         return result
 
     def note(self, path: str, data: bytes) -> None:
-        try:
-            file = _create(path)
-        except FileExistsError:
-            return
-        try:
-            with file:
-                file.write(data)
-        except OSError:
-            with contextlib.suppress(OSError):  # An empty lease would hold the next run up.
-                os.unlink(path)
-            raise
+        with contextlib.suppress(FileExistsError), _new_file(path) as file:
+            file.write(data)
 
     def read(self, path: str, use: Callable[[BinaryIO], T]) -> T:
         with open(path, "rb") as file:
@@ -99,6 +84,19 @@ class Disk:
             # A mount's directory goes by itself with its last file, and may refuse `rmdir`.
             if os.listdir(path):
                 raise
+
+
+@contextlib.contextmanager
+def _new_file(path: str) -> Iterator[BinaryIO]:
+    """A file that can't be filled is removed. Even an empty lease would hold the next run up."""
+    file = _create(path)
+    try:
+        with file:
+            yield file
+    except BaseException:
+        with contextlib.suppress(OSError):
+            os.unlink(path)
+        raise
 
 
 def _create(path: str) -> BinaryIO:
