@@ -80,6 +80,11 @@ def measure(nodes, layout):
     episode(10, are_full)
     times["the longest idle pass"] = max(timer.idle_passes)
     times["an idle second"] = (timer.routine + timer.busy) / 10
+    world.kill_coordinator()
+    world.run(world.downtime / 2)
+    times["learning its state"] = episode(5, lambda: world.state.learning.is_over)
+    assert len(world.state.members) == 4 * nodes
+    world.run(15)
     ray.kill(next(node for node in workers if node.groups))
     times["one node dies"] = episode(DETECTION_SECONDS + 5, are_full)
     for node in workers[1::2]:

@@ -1,9 +1,14 @@
 """Real clients and the coordinator's real core in this process, without Ray."""
 
 import asyncio
+import contextlib
+import pickle
+import random
 import secrets
 import threading
 import time
+from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -13,15 +18,18 @@ from raymesh import RaymeshError
 from raymesh._client.client import Client
 from raymesh._client.operations import Operations
 from raymesh._client.ticket import Ticket
-from raymesh._control.core import events, instructions
+from raymesh._control.core import events, instructions, learning
 from raymesh._control.core.report import status_of
 from raymesh._control.core.state import CoordinatorState, DriverRecord
 from raymesh._control.core.step import step
 from raymesh._control.links import Links
+from raymesh._control.lives import begin_life
+from raymesh._driver.lease_ledger import LeaseLedger
 from raymesh._event_loop import start_loop, stop_when_idle
+from raymesh._future import FINISHED
 from raymesh._group.roster import Roster
 from raymesh._link import Access
-from raymesh._messages import DriverListening, Loss, Settings
+from raymesh._messages import DriverListening, Loss, PresenceLost, Settings
 from raymesh._messages.guests import Invite
 from raymesh.transport._interface import Host
 from raymesh.transport._messaging.protocol import Ping
@@ -47,14 +55,56 @@ class State(CoordinatorState):
 class LocalMesh:
     """Its members need no lease or node. Guests join it as they join any mesh."""
 
-    def __init__(self, device="cpu", node_timeout=3600.0):
+    def __init__(self, device="cpu", node_timeout=3600.0, uses_tls=False):
+        self.uses_tls, self._secret = uses_tls, secrets.token_bytes(32)
         self.device, self.members, self.skipped, self.driver = device, {}, 0.0, None
         self.state = State(Settings("local", node_timeout, 60.0))
-        self.directory = self.state.directory
+        self.notes, self.life = defaultdict(dict), None
         self._stopped = threading.Event()
         self.loop = start_loop("local coordinator", self._stopped.set)
         self.links = self.run(self._listen)
-        self.access = Access("local", self.links.local.address, self.links.local.secret)
+        self.access = Access("local", self.links.local.address, self._secret, uses_tls)
+
+    @property
+    def directory(self):
+        return self.state.directory
+
+    def kill(self, unheard=0.0, unread=0.0):
+        """Before its death, the coordinator's words are lost for a while, and then also the words
+        that are sent to it."""
+
+        def mute():
+            self.links._listener.close()
+            self.links.tasks.close()
+            for peer in self.links.peers():
+                peer.post = peer.post_when_connected = lambda _message: FINISHED
+
+        def deafen():
+            self.links._report = lambda _event: None
+
+        for change, seconds in ((mute, unheard), (deafen, unread), (self.links.close, 0)):
+            run_on(self.loop, change)
+            time.sleep(seconds)
+
+    def revive(self):
+        def begin():
+            members = self.state.members
+            self.links = self._listen()
+            state = self.state = State(self.state.settings, life=self.life.number)
+            state.members, state.now = members, self._now()
+            learning.begin(state, self.notes)
+            for key in members:  # They have no lease, so no note has them.
+                state.learning.absent[key] = None
+                me = self.members.get(key)
+                state.emit(instructions.OpenLink(key, address=me and me.endpoint.local.address))
+            self._step(events.BlocksFound([]))
+            self._step(events.NodesRead(state.now, [], [], {}, {}))
+
+        run_on(self.loop, begin)
+
+    def restart(self, unheard=0.0, unread=0.0):
+        self.kill(unheard, unread)
+        self.revive()
 
     def group(self, *hosts, name=None):
         """A member for each, where those of one name count as sharing a host."""
@@ -62,6 +112,7 @@ class LocalMesh:
         ranks = [LocalMember(self, name, rank, host) for rank, host in enumerate(hosts)]
         for me in ranks:
             record = SimpleNamespace(address=me.address, routes={}, label=str(me.address))
+            record.arrival = SimpleNamespace(lease=name)
             record.node = SimpleNamespace(facts=SimpleNamespace(id=""))
             self.run(lambda me=me, record=record: self._admit(me, self.state.members, record))
         results(me.client.link.request(Ping()) for me in ranks)
@@ -81,9 +132,12 @@ class LocalMesh:
             driver = self.driver = LocalMember(self, "", -1, "driver")
             record = DriverRecord(driver.id, "the test")
             self.run(lambda: self._admit(driver, self.state.drivers, record))
-            driver.client.link.request(DriverListening(driver.address)).result(WAIT)
+            port = driver.endpoint.local.address.port
+            driver.client.link.ledgers.append(LeaseLedger())
+            driver.client.link.listen(PresenceLost, lambda _: None)
+            driver.client.link.request(DriverListening(driver.address, port)).result(WAIT)
         terms = self.driver.client.link.request(Invite(secrets.token_hex(8), name, size))
-        return Ticket(self.access, terms.result(WAIT)).write()
+        return Ticket(self.access._replace(inviter=self.driver.address), terms.result(WAIT)).write()
 
     def run(self, function):
         """On the coordinator's loop, and with whatever it makes the core instruct."""
@@ -111,7 +165,7 @@ class LocalMesh:
         def tell():
             state = self.state
             del state.members[member.id]
-            state.losses.add(member.id, "killed")
+            state.note_loss(member.id, "killed", planned=False)
             state.emit(instructions.CloseLink(member.id, "killed"))
             state.emit(instructions.PostToAll(Loss({member.id: "killed"})))
             state.queues.on_lost(member.id)
@@ -135,10 +189,15 @@ class LocalMesh:
             assert self._stopped.wait(WAIT)
 
     def _listen(self):
-        address = Address(secrets.token_hex(8), LOOPBACK, 0)
-        local = LocalState(address, Host(LOOPBACK), secrets.token_bytes(32))
-        local.busy_poll = BusyPoll(0.0)
-        return Links(local, self._step)
+        def listen(life):
+            address = Address(life.id, life.host, life.port)
+            local = LocalState(address, Host(LOOPBACK), self._secret, life=life.number)
+            local.busy_poll, local.uses_tls = BusyPoll(0.0), self.uses_tls
+            return Links(local, self._step)
+
+        last = self.life and self.life._replace(short_lives=0)
+        self.life, links = begin_life(last, LOOPBACK, listen)
+        return links
 
     def _admit(self, me, records, record):
         records[me.id] = record
@@ -150,6 +209,11 @@ class LocalMesh:
     def _step(self, event):
         for instruction in step(self.state, event, self._now()):
             match instruction:
+                case instructions.Note(changes):
+                    for (table, name), value in pickle.loads(pickle.dumps(changes)).items():
+                        self.notes[table][name] = value
+                        if value is None:
+                            del self.notes[table][name]
                 case instructions.Respond(ticket, outcome, ()):
                     self.links.respond(ticket, outcome)
                 case instructions.Respond():
@@ -162,6 +226,27 @@ class LocalMesh:
     async def _respond_later(self, respond):
         await self.links.until_taken(respond.after)
         self.links.respond(respond.ticket, respond.outcome)
+
+
+@contextlib.contextmanager
+def restarting(mesh, seed):
+    """Meanwhile the coordinator dies again and again, each time with words on their way."""
+    chance, is_over = random.Random(seed), threading.Event()
+
+    def restart():
+        while not is_over.wait(0.02 * chance.random()):
+            mesh.restart(*(chance.choice((0, 0.005)) * chance.random() for _ in range(2)))
+            is_patient = chance.random() < 0.8  # Or it may die while it learns.
+            while is_patient and not (mesh.state.learning.is_over or is_over.wait(0.002)):
+                pass
+
+    with ThreadPoolExecutor(1) as pool:
+        restarts = pool.submit(restart)
+        try:
+            yield
+        finally:
+            is_over.set()
+            restarts.result(WAIT)
 
 
 class LocalMember(Operations):

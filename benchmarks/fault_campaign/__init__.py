@@ -16,6 +16,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections import defaultdict
 from pathlib import Path
@@ -26,14 +27,21 @@ from benchmarks._figures import report
 from benchmarks._processes import connected_cluster
 from benchmarks.fault_campaign.faults import FAULTS
 from benchmarks.fault_campaign.testbed import Testbed, Violation
-from benchmarks.fault_campaign.workloads import RUNS, SCALE, WORKLOADS
+from benchmarks.fault_campaign.workloads import RUNS, WORKLOADS, full_size, has_a_run, parts_of
 
 QUICK = "a fault takes seconds to recover from, and the test suite has a short campaign"
 CHOICES = {"workloads": tuple(WORKLOADS), "kinds": tuple(FAULTS)}
 
 
-def plan(count, seed, workloads, kinds):
-    """Each workload's faults. Every kind comes up, and then every pairing, before any repeats."""
+ALONE = ("reset-at-coordinator", "freeze-coordinator")
+"""These need the coordinator's process to stay."""
+
+
+def plan(count, seed, workloads, kinds, paired):
+    """Each workload's faults, each with whether the coordinator is killed close to it.
+
+    Every kind comes up, and then every pairing with a workload, before any repeats.
+    """
     rng = random.Random(seed)
     pairs = [(w, kind) for w in workloads for kind in kinds if w in FAULTS[kind].workloads]
     chosen = []
@@ -41,48 +49,75 @@ def plan(count, seed, workloads, kinds):
         shuffled = rng.sample(pairs, len(pairs))
         one_of_each = {kind: (w, kind) for w, kind in shuffled}.values()
         chosen += dict.fromkeys([*one_of_each, *shuffled])
-    return {w: [kind for each, kind in chosen[:count] if each == w] for w in workloads}
+    planned = {w: [] for w in workloads}
+    for w, kind in chosen:
+        if count > 0:
+            is_pair = count > 1 and kind not in ALONE and rng.random() < paired
+            planned[w].append((kind, is_pair))
+            count -= 1 + is_pair
+    return planned
 
 
-def strike(testbed, kind, rng):
-    """One fault. Returns the longest time without progress that followed it."""
+@contextlib.contextmanager
+def killed_nearby(process, rng):
+    """Up to a second before the block begins, or up to two seconds after."""
+
+    def kill():
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+    offset = rng.choice([-1, -0.05, 0.05, 2]) * rng.random()
+    timer = threading.Timer(max(offset, 0), kill)
+    timer.start()
+    time.sleep(max(-offset, 0))
+    try:
+        yield
+    finally:
+        timer.join()
+
+
+def strike(testbed, kind, is_pair, rng):
+    """Returns the longest time without progress that followed it."""
     fault = FAULTS[kind]
 
     def whole_group():
         testbed.mend()
         members = testbed.members()
-        return len(members) == SCALE.max and members
+        return len(members) == full_size(testbed.workload) and members
 
     while True:
         testbed.until("the group to grow", whole_group)
         testbed.progress()
+        coordinator = testbed.coordinator(kills=is_pair + (kind == "kill-coordinator"))
         time.sleep(rng.uniform(0, 0.3))
         if not (before := whole_group()):
             continue
         mark, began = testbed.mark(), time.time()
-        with contextlib.suppress(psutil.NoSuchProcess):  # the target's fit has just ended
+        second = killed_nearby(coordinator, rng) if is_pair else contextlib.nullcontext()
+        with contextlib.suppress(psutil.NoSuchProcess), second:  # the target's fit has just ended
             lost = fault.inject(testbed, rng, rng.choice(before)) or set()
             break
+    testbed.until("the coordinator", testbed.status)
     testbed.progress()
 
-    # Inside mesh.run a loss is no error, and a survivor may be replaced for being stuck.
-    in_a_run = testbed.workload in RUNS
-    allowed = None if in_a_run and fault.spares else fault.errors
-    check_events(testbed, mark, allowed, from_disk=not fault.single)
+    check_events(testbed, mark, fault.errors, from_disk=not fault.single, in_runs=not fault.spares)
+    in_a_run = has_a_run(testbed.workload)  # There a survivor may be replaced for being stuck.
     if fault.spares and testbed.workload != "lightgbm" and not (lost and in_a_run):
         missing = {m.pid for m in before} - lost - {m.pid for m in testbed.members()}
         if missing:
             raise Violation(f"members {sorted(missing)} were replaced for no reason")
-    moments = [began, *(event["time"] for event in testbed.since(mark, "progress"))]
-    return max(later - earlier for earlier, later in itertools.pairwise(moments))
+    series = [[began, *testbed.progress_of(part, mark)] for part in parts_of(testbed.workload)]
+    return max(later - earlier for each in series for earlier, later in itertools.pairwise(each))
 
 
-def check_events(testbed, mark, allowed, from_disk=False):
+def check_events(testbed, mark, allowed, from_disk=False, in_runs=True):
+    """Inside mesh.run a loss is no error, so the `allowed` ones may not count `in_runs`."""
     for event in testbed.since(mark, "wrong"):
         raise Violation(f"wrong data: {event['message']}")
     for event in testbed.since(mark, "error"):
         text = f"{event['type']}: {event['message']}"
-        if not (allowed and re.search(allowed, text)):
+        is_a_runs = event.get("workload") in (*RUNS, "mixed")
+        if not (allowed and re.search(allowed, text)) or (is_a_runs and not in_runs):
             raise Violation(f"unexpected {text}")
     commits = testbed.since(0, "committed")
     for event in testbed.since(mark, "restored"):
@@ -100,9 +135,9 @@ def episode(testbed, workload, kinds, outcomes):
     try:
         testbed.begin(workload)
         while kinds:
-            kind = kinds.pop(0)
+            kind, is_pair = kinds.pop(0)
             rng = random.Random(f"{testbed.seed} {workload} {len(kinds)}")
-            outcomes.passed(workload, kind, strike(testbed, kind, rng))
+            outcomes.passed(workload, kind, is_pair, strike(testbed, kind, is_pair, rng))
         kind, mark = "close", testbed.mark()
         testbed.end((testbed.folder / "stop").touch)
         check_events(testbed, mark, None)
@@ -116,12 +151,15 @@ def episode(testbed, workload, kinds, outcomes):
 class Outcomes:
     def __init__(self):
         self.pauses = defaultdict(list)
+        self.survived = 0
         self.violations = []
         self.say = functools.partial(print, file=sys.stdout, flush=True)
 
-    def passed(self, workload, kind, pause):
-        self.pauses[kind].append(pause)
-        self.say(f"  ok      {workload:9} {kind:24} paused {pause:4.1f} s")
+    def passed(self, workload, kind, is_pair, pause):
+        name = kind + " and kill-coordinator" * is_pair
+        self.pauses[name].append(pause)
+        self.survived += 1 + is_pair
+        self.say(f"  ok      {workload:9} {name:45} paused {pause:4.1f} s")
 
     def failed(self, workload, kind, violation, testbed):
         self.violations.append(violation)
@@ -135,7 +173,7 @@ class Outcomes:
         for kind, pauses in sorted(self.pauses.items()):
             report(f"{kind}: the median pause", statistics.median(pauses), "s")
             report(f"{kind}: the longest pause", max(pauses), "s")
-        report("survived", sum(map(len, self.pauses.values())), "faults")
+        report("survived", self.survived, "faults")
         report("found", len(self.violations), "violations")
 
 
@@ -157,8 +195,8 @@ def fresh_testbed(seed):
             subprocess.run(["umount", "--lazy", disk], check=True)
 
 
-def run(*, faults=100, seed=0, workloads=CHOICES["workloads"], kinds=CHOICES["kinds"]):
-    remaining = plan(faults, seed, workloads, kinds)
+def run(*, faults=100, seed=0, workloads=CHOICES["workloads"], kinds=CHOICES["kinds"], paired=0.5):
+    remaining = plan(faults, seed, workloads, kinds, paired)
     if not any(remaining.values()):
         raise ValueError("none of these kinds of fault applies to any of these workloads")
     outcomes = Outcomes()

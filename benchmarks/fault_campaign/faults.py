@@ -20,6 +20,7 @@ import ray
 
 import raymesh
 from benchmarks.fault_campaign import workloads
+from benchmarks.fault_campaign.journal import MESH
 from benchmarks.fault_campaign.testbed import HANG, Violation, is_running
 
 FAULTS = {}
@@ -169,10 +170,10 @@ def kill_forked_member(testbed, rng, member):
     return lost
 
 
-@fault(spares="all")
+@fault(spares="all", only=tuple(workloads.WORKLOADS.keys() - {"guests", "mixed"}))
 def reset_between_members(testbed, rng, member):
     """In a run it meets Gloo's or LightGBM's sockets too, and may leave members stuck in them."""
-    in_a_run = testbed.workload in workloads.RUNS
+    in_a_run = workloads.has_a_run(testbed.workload)
     others = [other.pid for other in testbed.members() if other.pid != member.pid]
     for _ in range(1 if in_a_run else 5):
         testbed.until("a connection", lambda: reset_connections(member.pid, others))
@@ -228,7 +229,7 @@ def close_groups(testbed, rng, member):
 @fault(spares="all")
 def cancel_spawns(testbed, rng, member):
     """Those of a second driver."""
-    with raymesh.start(name=workloads.MESH) as mesh:
+    with raymesh.start(name=MESH) as mesh:
         for _ in range(10):
             spawning = mesh.spawn(object, scale=raymesh.Scale(1, 2, cpus=0))
             time.sleep(rng.choice([0, 0.001, 0.01, 0.1, 1]) * rng.random())
@@ -292,11 +293,28 @@ def cut_link(testbed, rng, member):
     return outage(testbed, rng, member, testbed.cluster.cut_node, testbed.cluster.reconnect_node)
 
 
-@fault("coordinator")
+@fault(spares="all")
 def kill_coordinator(testbed, rng, member):
-    mark = testbed.mark()
-    psutil.Process(testbed.status().coordinator_pid).kill()
-    testbed.until("the driver to hear of it", lambda: testbed.since(mark, "restarted"))
+    old = testbed.status().coordinator_pid
+    psutil.Process(old).kill()
+    testbed.until(
+        "a new coordinator", lambda: getattr(testbed.status(), "coordinator_pid", old) != old
+    )
+
+
+@fault(LOSS, spares="all", only=("guests", "mixed"))
+def kill_guest(testbed, rng, member):
+    pid = rng.choice(testbed.until("a guest", lambda: testbed.members(guests=True))).pid
+    psutil.Process(pid).kill()
+    testbed.until(
+        "its loss", lambda: pid not in [each.pid for each in testbed.members(guests=True)]
+    )
+
+
+@fault(spares="all", only=("guests", "mixed"))
+def freeze_guest(testbed, rng, member):
+    with frozen(rng.choice(testbed.until("a guest", lambda: testbed.members(guests=True))).pid):
+        time.sleep(SHORT)
 
 
 @fault(spares="all")
@@ -334,7 +352,7 @@ def kill_starting_driver(testbed, rng, member):
 @fault()
 def kill_one_of_two_drivers(testbed, rng, member):
     theirs = [psutil.Process(other.pid) for other in testbed.members()]
-    with raymesh.start(name=workloads.MESH) as mesh:
+    with raymesh.start(name=MESH) as mesh:
         ours = mesh.spawn(object, scale=raymesh.Scale(1, cpus=0), name="bystander").result(HANG)
         testbed.kill_driver()
         testbed.until("its members to die", lambda: not any(map(is_running, theirs)))
@@ -373,7 +391,8 @@ def fill_shm(testbed, rng, member):
             undo.enter_context(filled(shm))
         testbed.progress()
         lost = kill_member(testbed, rng, member)
-        testbed.until("the group to grow", lambda: len(testbed.members()) == workloads.SCALE.max)
+        size = workloads.full_size(testbed.workload)
+        testbed.until("the group to grow", lambda: len(testbed.members()) == size)
         testbed.progress()
     return lost
 

@@ -14,6 +14,8 @@ import ray
 
 import raymesh
 from benchmarks.fault_campaign import workloads
+from benchmarks.fault_campaign.journal import MESH, PRODUCERS
+from raymesh._control.lives import SHORT_SECONDS
 from raymesh._driver.directory import read_status
 
 HANG = 90
@@ -32,6 +34,7 @@ class Testbed:
         self.workload = self.driver = None
         self.events, self._read_up_to = [], 0
         self._seen = set()
+        self._recent_kills = 0
         self.mend()
 
     def begin(self, workload):
@@ -46,8 +49,10 @@ class Testbed:
     def start_driver(self):
         arguments = self.workload, self.cluster.address, self.folder, str(self.seed)
         with open(self.folder / "driver.log", "a") as log:
-            command = [sys.executable, workloads.__file__, *arguments]
-            self.driver = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=log, stderr=log)
+            program = f"import sys, {workloads.__name__} as driver; driver.main(*sys.argv[1:])"
+            command, root = [sys.executable, "-c", program, *arguments], Path(__file__).parents[2]
+            streams = {"stdin": subprocess.PIPE, "stdout": log, "stderr": log}
+            self.driver = subprocess.Popen(command, cwd=root, **streams)
 
     def kill_driver(self):
         if self.driver:
@@ -77,7 +82,9 @@ class Testbed:
                 self.cluster.kill_node(self.nodes.pop(node["NodeID"]))
         while len(self.nodes) < 2:
             # Ray's own store would die of a full /dev/shm, so it lives elsewhere.
-            node = self.cluster.add_node(num_cpus=2, plasma_directory=str(self.folder))
+            node = self.cluster.add_node(
+                num_cpus=2, resources={"worker": 1}, plasma_directory=str(self.folder)
+            )
             self.nodes[node.node_id] = node
 
     def raylet(self, node):
@@ -94,7 +101,7 @@ class Testbed:
 
     def status(self):
         try:
-            status = read_status(workloads.MESH)
+            status = read_status(MESH)
         except raymesh.RaymeshError:
             return None
         agents = [node.agent_pid for node in status.nodes if node.agent_pid]
@@ -103,9 +110,20 @@ class Testbed:
                 self._seen.add(psutil.Process(pid))
         return status
 
-    def members(self, states=("alive",)):
+    def coordinator(self, kills):
+        """Its process, once it can be killed that often without giving up."""
+        process = psutil.Process(self.until("the coordinator", self.status).coordinator_pid)
+        rest = process.create_time() + SHORT_SECONDS + 3 - time.time()
+        if rest > 0 and self._recent_kills + kills > 4:
+            time.sleep(rest)
+            rest = 0
+        self._recent_kills = kills + self._recent_kills * (rest > 0)
+        return process
+
+    def members(self, states=("alive",), guests=False):
         status = self.status()
-        groups = [g for g in status.groups if g.name != workloads.PRODUCERS] if status else []
+        groups = [g for g in status.groups if g.name != PRODUCERS] if status else []
+        groups = [group for group in groups if group.guests == guests]
         return [member for group in groups for member in group.members if member.state in states]
 
     def mark(self):
@@ -128,12 +146,20 @@ class Testbed:
                 raise Violation(f"the driver exited with {self.driver.returncode}")
             if time.monotonic() > deadline:
                 raise Violation(f"hang: waited {HANG} s for {what}")
-            time.sleep(0.2)
+            time.sleep(0.1)
         return result
 
     def progress(self):
         mark = self.mark()
-        self.until("progress", lambda: len(self.since(mark, "progress")) >= 2)
+        for part in workloads.parts_of(self.workload):
+            self.until(
+                f"progress of {part}", lambda part=part: len(self.progress_of(part, mark)) > 1
+            )
+
+    def progress_of(self, part, mark):
+        return [
+            event["time"] for event in self.since(mark, "progress") if event["workload"] == part
+        ]
 
     def expect_nothing_left(self):
         try:

@@ -1,578 +1,63 @@
-"""The driver that the campaign disturbs: `python workloads.py WORKLOAD ADDRESS FOLDER SEED`.
+"""The driver that the campaign disturbs. Its arguments are WORKLOAD ADDRESS FOLDER SEED.
 
 It checks what it receives and appends what it sees to FOLDER/events. It works until FOLDER/stop
 appears, starting a new mesh after any error, and stays connected until its stdin closes.
 """
 
-import asyncio
-import collections
-import contextlib
-import itertools
-import json
-import os
-import random
-import secrets
-import shutil
 import signal
 import sys
-import threading
 import time
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 
-import numpy as np
 import psutil
 import ray
 
+import benchmarks
 import raymesh
-
-MESH = "campaign"
-PRODUCERS = "producers"
-"""A group that no fault is aimed at, since a lost producer takes its untaken values with it."""
-# On two nodes of two CPUs, one pair shares memory and the others cross the network.
-SCALE = raymesh.Scale(2, 3, resize_interval=1)
-SIZES = (100, 200_000, 12_000_000)
-ROUNDS = 300
-
-
-class Journal:
-    def __init__(self, folder, seed):
-        self.folder, self.seed = folder, seed
-
-    def note(self, kind, **fields):
-        with open(self.folder / "events", "ab", buffering=0) as events:
-            events.write(json.dumps({"kind": kind, "time": time.time(), **fields}).encode() + b"\n")
-
-    def expect(self, condition, complaint):
-        if not condition:
-            self.note("wrong", message=complaint)
-
-    def error(self, error):
-        self.note("error", type=type(error).__name__, message=str(error)[-2000:])
-
-    def stopped(self):
-        return (self.folder / "stop").exists()
-
-    def is_ordered(self, behaviour):
-        """Some faults are the workload's own doing, for as long as FOLDER/BEHAVIOUR exists."""
-        return (self.folder / behaviour).exists()
-
-    def fork_on_request(self):
-        """FOLDER/fork-PID makes that process fork a child that only sleeps."""
-
-        def watch():
-            while True:
-                time.sleep(0.2)
-                with contextlib.suppress(FileNotFoundError):
-                    (self.folder / f"fork-{os.getpid()}").unlink()
-                    if not (child := os.fork()):
-                        time.sleep(3600)
-                        os._exit(0)
-                    self.note("forked", child=child)
-
-        if "forker" not in [thread.name for thread in threading.enumerate()]:
-            threading.Thread(target=watch, name="forker", daemon=True).start()
-
-    def payload(self, size, *identity):
-        rng = np.random.default_rng([self.seed, size, *identity])
-        return rng.bit_generator.random_raw(size // 8)
-
-
-class Peer:
-    def __init__(self, journal):
-        self.journal = journal
-        journal.fork_on_request()
-        self.weights = [np.zeros(size // 8, np.uint64) for size in SIZES]
-
-    async def exchange(self, turn):
-        """Everything starts before anything is awaited, so nobody waits on one who gave up."""
-        me, payload = raymesh.context(), self.journal.payload
-        parts = [(peer, size) for peer in range(me.size) if peer != me.rank for size in SIZES]
-        arriving = [me.recv(peer, tag=turn) for peer, _ in parts]
-        leaving = [me.send(payload(size, turn, me.rank), peer, tag=turn) for peer, size in parts]
-        results = await asyncio.gather(*arriving, *leaving, return_exceptions=True)
-        failed = set()
-        for (peer, size), result in zip(parts, results, strict=False):
-            if isinstance(result, BaseException):
-                failed.add(peer)
-            else:
-                right = peer not in failed and np.array_equal(result, payload(size, turn, peer))
-                self.journal.expect(right, f"turn {turn}: wrong {size} bytes from rank {peer}")
-        return [result for result in results if isinstance(result, BaseException)]
-
-    async def send_and_cancel(self, turn):
-        """To the next rank. Overwrites each value at once, and ends with the uncancelled."""
-        me, promised = raymesh.context(), []
-        to, tag = (me.rank + 1) % me.size, f"cancelled-{turn}"
-        for number, size in enumerate(3 * SIZES):
-            value = self.journal.payload(size, turn, number)
-            sending = me.send((number, value), to, tag=tag)
-            await asyncio.sleep(random.random() * 0.02)
-            if not sending.cancel():
-                await sending
-                promised.append(number)
-            value[:] = 0
-        await me.send((None, promised), to, tag=tag)
-
-    async def recv_and_cancel(self, turn):
-        me, got = raymesh.context(), []
-        while True:
-            try:
-                async with asyncio.timeout(random.random() * 0.02):
-                    number, value = await me.recv((me.rank - 1) % me.size, tag=f"cancelled-{turn}")
-            except TimeoutError:
-                continue
-            if number is None:
-                in_order = got == sorted(set(got)) and set(value) <= set(got)
-                return self.journal.expect(in_order, f"turn {turn}: got {got}, promised {value}")
-            sent = self.journal.payload((3 * SIZES)[number], turn, number)
-            self.journal.expect(np.array_equal(value, sent), f"turn {turn}: {number} changed")
-            got.append(number)
-
-    async def cancel_fetches(self, turn, version):
-        for _ in range(5):
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(random.random() * 0.02):
-                    await self.fetch(turn, version)
-
-    async def publish(self, turn):
-        value = [self.journal.payload(size, turn) for size in SIZES]
-        for array in value:
-            array[0] = turn
-        return await raymesh.context().publish("weights", value)
-
-    async def fetch(self, turn, version):
-        into = self.weights if turn % 2 else None
-        got = await raymesh.context().fetch("weights", into=into, min_version=version)
-        value = into or got.value
-        stamp = int(value[0][0])
-        whole = all(
-            array[0] == stamp and np.array_equal(array[1:], self.journal.payload(size, stamp)[1:])
-            for size, array in zip(SIZES, value, strict=True)
-        )
-        self.journal.expect(whole, f"version {got.version} is not what turn {stamp} published")
-        self.journal.expect(got.version >= version, f"asked for {version}, got {got.version}")
-
-    async def reshard(self, turn):
-        """Published by rows and fetched by columns, together."""
-        me = raymesh.context()
-        whole = self.journal.payload(SIZES[-1], turn)
-        whole = whole[: len(whole) // 360 * 360].reshape(-1, 360)
-        top, bottom = (len(whole) * rank // me.size for rank in (me.rank, me.rank + 1))
-        rows = raymesh.Slice(whole[top:bottom], (top, 0), whole.shape)
-        version = await me.publish("sharded", rows, together=True)
-        columns = raymesh.Slice(np.zeros_like(whole[:, :60]), (0, 60 * me.rank), whole.shape)
-        await me.fetch("sharded", into=columns, min_version=version, together=True)
-        right = np.array_equal(columns.tensor, whole[:, 60 * me.rank :][:, :60])
-        self.journal.expect(right, f"rank {me.rank} got wrong columns in turn {turn}")
-
-
-def outcomes(futures, journal):
-    """Waits for every member, so that one that hangs stops the progress. None for a failure."""
-    results = []
-    for future in futures:
-        try:
-            results.append(future.result())
-        except raymesh.MemberError as error:
-            journal.error(error.cause if isinstance(error.cause, raymesh.RaymeshError) else error)
-            results.append(error)
-        except raymesh.MemberLostError as error:
-            journal.error(error)
-            results.append(error)
-    return results
-
-
-def turns(mesh, journal, cls=Peer):
-    group = mesh.spawn(cls, scale=SCALE, args=(journal,), name="work").result()
-    for turn in itertools.count():
-        if journal.stopped():
-            return
-        yield turn, group
-        time.sleep(0.05)
-        group = group.refresh().result()
-
-
-def sends(mesh, journal):
-    for turn, group in turns(mesh, journal):
-        if journal.is_ordered("cancelled"):
-            both = (Peer.send_and_cancel, Peer.recv_and_cancel)
-            outcomes([member.call(each, turn) for member in group for each in both], journal)
-            journal.note("cancelled")
-        results = outcomes([member.call(Peer.exchange, turn) for member in group], journal)
-        for error in itertools.chain(*(result for result in results if isinstance(result, list))):
-            journal.error(error)
-        if all(result == [] for result in results):
-            journal.note("progress")
-
-
-def fetches(mesh, journal):
-    """The members take turns to publish, while all fetch the version before. Then all reshard."""
-    newest, readable = 0, False
-    for turn, group in turns(mesh, journal):
-        if readable and journal.is_ordered("cancelled"):
-            outcomes([member.call(Peer.cancel_fetches, turn, newest) for member in group], journal)
-            journal.note("cancelled")
-        calls = [group[turn % len(group)].call(Peer.publish, turn)]
-        calls += [member.call(Peer.fetch, turn, newest) for member in group if readable]
-        version, *read = outcomes(calls, journal)
-        if readable := isinstance(version, int):
-            journal.expect(version > newest, f"version {version} follows {newest}")
-            newest = version
-        try:
-            (results,) = outcomes([group.call(Peer.reshard, turn)], journal)
-            read.append(isinstance(results, Exception))
-        except raymesh.TransportError as error:
-            journal.error(error)
-        if len(read) > 1 and not any(read):
-            journal.note("progress")
-
-
-class Queuer:
-    """Each member puts the items of a map, and takes one value at a time in the background."""
-
-    def __init__(self, journal, ledger):
-        self.journal, self.ledger = journal, ledger
-        journal.fork_on_request()
-        self.taking = asyncio.run_coroutine_threadsafe(self.take(), asyncio.get_event_loop())
-
-    def put(self, number):
-        token, size = secrets.token_hex(8), SIZES[number % len(SIZES)]
-        value = self.journal.payload(size, number)
-        put = raymesh.context().put("values", (token, number, value))
-        value[:] = 0
-        put.result()
-        return number, token
-
-    async def take(self):
-        while True:
-            cancelling = self.journal.is_ordered("cancelled")
-            try:
-                async with asyncio.timeout(random.random() * 0.03 if cancelling else None):
-                    token, number, value = await raymesh.context().take("values")
-            except TimeoutError:
-                self.journal.note("cancelled")
-            except raymesh.RaymeshError as error:
-                self.journal.error(error)
-                await asyncio.sleep(1)
-            else:
-                with open(self.ledger, "ab", buffering=0) as ledger:
-                    ledger.write(f"{token}\n".encode())
-                sent = self.journal.payload(SIZES[number % len(SIZES)], number)
-                self.journal.expect(np.array_equal(value, sent), f"value {number} changed")
-
-
-def queues(mesh, journal):
-    """Only a taker that is lost may have had a value, one at most, that isn't in the ledger."""
-
-    def check_ledger(age):
-        taken = ledger.read_text().split()
-        journal.expect(len(taken) == len(set(taken)), "a value was taken twice")
-        missing = {token for token, at in put_at.items() if time.time() - at > age} - set(taken)
-        lost = len(members) - len(group)
-        journal.expect(len(missing) <= lost, f"{len(missing)} values went with {lost} members")
-
-    (ledger := journal.folder / f"ledger-{time.time_ns()}").touch()
-    group = mesh.spawn(Queuer, scale=SCALE, args=(journal, ledger), name="work").result()
-    members, put_at = set(group), {}
-    for expected, (number, token) in enumerate(group.map("put", itertools.count(), max_failures=9)):
-        journal.expect(number == expected, f"result {number} came in the place of {expected}")
-        put_at[token] = time.time()
-        if not number % 10:
-            members.update(group := group.refresh().result())
-            check_ledger(age=20)
-            journal.note("progress")
-        if journal.stopped():
-            time.sleep(1)
-            return check_ledger(age=0)
-
-
-class Stepper:
-    """Passes values round a ring, by the same tags and queues in every step."""
-
-    def __init__(self, journal):
-        self.journal = journal
-        journal.fork_on_request()
-
-    def step(self, turn, failure=None, polling=False):
-        """`failure` is the rank that raises, and the stage before which it does."""
-        me, payload = raymesh.context(), self.journal.payload
-        before, after = (me.rank - 1) % me.size, (me.rank + 1) % me.size
-
-        def reach(stage):
-            if failure == (me.rank, stage):
-                raise ValueError("a bad batch")
-
-        def ask(kind, size, into=None):
-            if kind == "take":
-                return me.take(f"{size} for {me.rank}", into=into)
-            return me.recv(before, tag=size, into=into)
-
-        def poll(kind, size):
-            into = np.zeros(size // 8, np.uint64) if random.random() < 0.5 else None
-            while True:
-                with contextlib.suppress(TimeoutError):
-                    return ask(kind, size, into).result(random.random() * 0.003)
-
-        wanted = list(itertools.product(("recv", "take"), SIZES))
-        early = [] if polling else [ask(*each) for each in wanted]
-        reach(0)
-        leaving = [me.send(payload(size, turn), after, tag=size) for size in SIZES]
-        leaving += [me.put(f"{size} for {after}", payload(size, turn)) for size in SIZES]
-        reach(1)
-        gathered = me.all_gather(payload(SIZES[1], turn)).result()
-        reach(2)
-        got = [poll(*each) for each in wanted] if polling else [each.result() for each in early]
-        for value, size in zip(
-            got + gathered, [*SIZES, *SIZES] + [SIZES[1]] * me.size, strict=True
-        ):
-            right = np.array_equal(value, payload(size, turn))
-            self.journal.expect(right, f"turn {turn}: {size} bytes of another turn")
-        for each in leaving:
-            each.result()
-        reach(3)
-
-    def produce(self, turn, to):
-        """Returns with its sends completed, and with its puts pending."""
-        for number, size in enumerate(SIZES):
-            raymesh.context().put("bequests", self.journal.payload(size, turn, number))
-        for number in range(50):
-            raymesh.context().send(self.journal.payload(60_000, turn, number), to).result()
-
-    def collect(self, turn, source):
-        me, payload = raymesh.context(), self.journal.payload
-        sent = [payload(60_000, turn, number) for number in range(50)]
-        put = [payload(size, turn, number) for number, size in enumerate(SIZES)]
-        got = [me.recv(source).result() for _ in sent] + [me.take("bequests").result() for _ in put]
-        right = all(map(np.array_equal, got, sent + put))
-        self.journal.expect(right, f"turn {turn}: wrong values from a closed group")
-
-
-def steps(mesh, journal):
-    """Each step must get its own values, whatever has become of the step before."""
-
-    def fail_one(group, turn):
-        if random.random() < 0.5:
-            failure = random.randrange(len(group)), random.randrange(4)
-            error = group.call("step", turn, failure).exception()
-            journal.expect("a bad batch" in str(error), f"a call failed with {error!r}")
-        else:
-            call = group.call("step", turn)
-            time.sleep(random.random() * 0.1)
-            call.cancel()
-        journal.note("failed")
-
-    def close_one(group, turn):
-        with mesh.spawn(Stepper, scale=raymesh.Scale(1, cpus=0), args=(journal,)).result() as brief:
-            collector = random.choice(list(group))
-            brief.call("produce", turn, collector).result()
-        collector.call("collect", turn, brief[0]).result()
-        journal.note("closed a group")
-
-    for turn, group in turns(mesh, journal, Stepper):
-        if journal.is_ordered("failed"):
-            fail_one(group, 2 * turn)
-        if journal.is_ordered("closed a group"):
-            close_one(group, turn)
-        polling = journal.is_ordered("timed out")
-        (results,) = outcomes([group.call("step", 2 * turn + 1, None, polling)], journal)
-        if isinstance(results, list):
-            journal.note("progress")
-            if polling:
-                journal.note("timed out")
-
-
-def train(journal):
-    """Sums seeded integers over the ranks, so that each step has exactly one right state."""
-    import torch
-    import torch.distributed as dist
-
-    def state_at(step):
-        return (journal.payload(80_000, step) >> 8).astype(np.int64)
-
-    journal.fork_on_request()
-    me = raymesh.context()
-    me.init_process_group()
-    asked = time.time()
-    step, state = me.restore() or (0, state_at(0))
-    journal.note("restored", step=step, asked=asked)
-    while True:
-        journal.expect(np.array_equal(state, state_at(step)), f"wrong state at step {step}")
-        share = torch.zeros(len(state) + 1, dtype=torch.int64)
-        mine = slice(me.rank, len(state), me.size)
-        share[mine] = torch.from_numpy(state_at(step + 1) - state_at(step))[mine]
-        share[-1] = journal.stopped()
-        dist.all_reduce(share)
-        if share[-1]:
-            return
-        step, state = step + 1, state + share[:-1].numpy()
-        me.commit((step, state), {"step": step})
-        if me.rank == 0:
-            journal.note("committed", step=step, on_disk=step)
-        time.sleep(0.1)
-
-
-def training(mesh, journal):
-    steps = [0]
-
-    def on_commit(metrics):
-        journal.expect(metrics["step"] > steps[-1], f"{metrics} was committed after {steps[-1]}")
-        steps.append(metrics["step"])
-        journal.note("progress")
-
-    saved = journal.folder / "disk" / "training"
-    options = {"scale": SCALE, "name": "work", "checkpoint_dir": saved, "on_commit": on_commit}
-    mesh.run(train, args=(journal,), **options).result()
-
-
-def train_sharded(journal):
-    """FSDP2 and SGD on whole numbers, so that each step has exactly one right state."""
-    import torch
-    import torch.distributed as dist
-    from torch.distributed.fsdp import fully_shard
-    from torch.distributed.tensor import init_device_mesh
-
-    def weights_at(step):  # Multiples of 6, which two ranks or three can average exactly.
-        return torch.from_numpy(6.0 * (journal.payload(800_000, step) >> 32)).view(-1, 100)
-
-    journal.fork_on_request()
-    me = raymesh.context()
-    me.init_process_group()
-    model = torch.nn.Linear(100, len(weights_at(0)), bias=False, dtype=torch.float64)
-    model.load_state_dict({"weight": weights_at(0)})
-    fully_shard(model, mesh=init_device_mesh("cpu", (me.size,)))
-    optimizer, asked = torch.optim.SGD(model.parameters(), lr=1), time.time()
-    state = me.restore(into={"model": model.state_dict(), "step": 0})
-    step = state["step"] if state else 0
-    journal.note("restored", step=step, asked=asked)
-    while True:
-        gathered = model(torch.eye(100, dtype=torch.float64)).T
-        journal.expect(gathered.equal(weights_at(step)), f"wrong weights at step {step}")
-        (gathered * (weights_at(step) - weights_at(step + 1))).sum().backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        dist.all_reduce(stopped := torch.tensor(int(journal.stopped())))
-        if stopped:
-            return
-        step += 1
-        me.commit({"model": model.state_dict(), "step": step}, step, wait=False)
-        time.sleep(0.1)
-
-
-def fsdp(mesh, journal):
-    saved = journal.folder / "disk" / "fsdp"
-
-    def newest_on_disk():
-        return max((int(path.stem[7:]) for path in saved.glob("commit-*")), default=0)
-
-    def on_commit(step):
-        steps[next(numbers)] = step
-        journal.note("committed", step=step, on_disk=steps.get(newest_on_disk(), 0))
-        journal.note("progress")
-
-    steps, numbers = {}, itertools.count(newest_on_disk() + 1)
-    options = {"scale": SCALE, "name": "work", "checkpoint_dir": saved, "on_commit": on_commit}
-    mesh.run(train_sharded, args=(journal,), **options).result()
-
-
-class Sampler:
-    """Puts its share of the samples, from the first one that a checkpoint lacks."""
-
-    def fill(self, journal, learned):
-        me, puts = raymesh.context(), collections.deque()
-        for number in itertools.count(me.rank, me.size):
-            if number not in learned:
-                puts.append(me.put("samples", (number, journal.payload(SIZES[number % 2], number))))
-            if len(puts) == 4:
-                puts.popleft().result()
-
-
-def train_on_samples(journal):
-    """The model counts how often it has learned each sample. Each rank takes one ahead."""
-    journal.fork_on_request()
-    me, asked = raymesh.context(), time.time()
-    state = raymesh.State(model=collections.Counter(), step=0)
-    me.restore(into=state)
-    journal.note("restored", step=state.step, asked=asked)
-    ahead = me.take("samples")
-    while True:
-        (number, sample), ahead = ahead.result(), me.take("samples")
-        is_right = np.array_equal(sample, journal.payload(SIZES[number % 2], number))
-        journal.expect(is_right, f"sample {number} changed")
-        numbers, stops = zip(*me.all_gather((number, journal.stopped())).result(), strict=True)
-        state.model.update(numbers)
-        state.step += 1
-        if state.step % 5 == 0:
-            me.commit(state, (state.step, dict(state.model)), wait=False)
-            if any(stops):
-                return
-        time.sleep(0.02)
-
-
-def samples(mesh, journal):
-    """Two producers on the head node feed a run, whose model must have each sample once."""
-
-    def on_commit(metrics):
-        step, model = metrics
-        repeated = [number for number, count in model.items() if count != 1]
-        journal.expect(not repeated, f"samples {repeated} were learned twice")
-        # What was under way at one commit has been learned a few commits later.
-        recent.append([max(number for number in [-1, *model] if number % 2 == n) for n in (0, 1)])
-        skipped = [n for rank in (0, 1) for n in range(rank, recent[0][rank], 2) if n not in model]
-        journal.expect(len(recent) < recent.maxlen or not skipped, f"samples {skipped} are lost")
-        journal.note("committed", step=step, on_disk=step)
-        journal.note("progress")
-
-    saved, recent = journal.folder / "disk" / "samples", collections.deque(maxlen=4)
-    learned = set()
-    with contextlib.suppress(raymesh.ConfigError):  # There is no checkpoint at first.
-        learned = set(raymesh.load(saved)["model"])
-    on_head = raymesh.Scale(2, cpus=0, resources={"node:__internal_head__": 0.01})
-    with mesh.spawn(Sampler, scale=on_head, name=PRODUCERS).result() as producers:
-        producers.call("fill", journal, learned)
-        options = {"scale": SCALE, "name": "work", "checkpoint_dir": saved, "on_commit": on_commit}
-        mesh.run(train_on_samples, args=(journal,), **options).result()
-
-
-def lightgbm(mesh, journal):
-    """Fit after fit, each of which must give the model of the undisturbed first."""
-    rng = np.random.default_rng(journal.seed)
-    table = rng.normal(size=(20_000, 10))
-    data = table, (table[:, 0] * table[:, 1] + rng.normal(size=len(table)) > 0).astype(int)
-    params = {"objective": "binary", "num_leaves": 7, "feature_fraction": 0.8, "verbosity": -1}
-    reference, saved = journal.folder / "reference.npy", journal.folder / "disk" / "lightgbm"
-
-    def fit(**options):
-        job = raymesh.lightgbm.train(mesh, params, data, num_boost_round=ROUNDS, **options)
-        booster = job.result().booster
-        journal.expect(booster.num_trees() == ROUNDS, f"{booster.num_trees()} trees")
-        return booster.predict(table)
-
-    def note_progress(*_):
-        journal.note("progress")
-
-    if not reference.exists():
-        np.save(reference, fit(scale=2))
-    while True:
-        try:
-            got = fit(scale=SCALE, checkpoint_dir=saved, on_round=note_progress)
-        except raymesh.RaymeshError as error:
-            is_at_an_end = isinstance(error, raymesh.ConfigError) or "the run's last" in str(error)
-            if not (is_at_an_end and "No space left" in str(error)):
-                raise
-            time.sleep(1)  # A fit can't begin or end on a full disk. The next one resumes it.
-            continue
-        gap = np.abs(got - np.load(reference)).max()
-        journal.expect(gap <= 1e-6, f"predictions are off by {gap}")
-        if journal.stopped():
-            return
-        shutil.rmtree(saved.rename(saved.with_name(f"done-{time.time_ns()}")))
+from benchmarks.fault_campaign.groups import fetches, queues, sends, steps
+from benchmarks.fault_campaign.guests import guests
+from benchmarks.fault_campaign.journal import MESH, SCALE, Journal
+from benchmarks.fault_campaign.runs import fsdp, lightgbm, samples, training
+
+BESIDE = raymesh.Scale(2, cpus=0, resources={"worker": 0.01})
+MIXED = {training: SCALE, queues: BESIDE, guests: BESIDE}
+
+
+def mixed(mesh, journal):
+    """Several workloads share one mesh."""
+    pool = ThreadPoolExecutor(len(MIXED))
+    running = [
+        pool.submit(work, mesh, Journal(journal.folder, journal.seed, work.__name__, scale))
+        for work, scale in MIXED.items()
+    ]
+    pool.shutdown(wait=False)  # After an error, the mesh's end stops the others.
+    for ended in wait(running, return_when=FIRST_EXCEPTION).done:
+        ended.result()
+
+
+def parts_of(workload):
+    return [work.__name__ for work in MIXED] if workload == "mixed" else [workload]
+
+
+def full_size(workload):
+    return (
+        sum(scale.max or scale.min for scale in MIXED.values())
+        if workload == "mixed"
+        else SCALE.max
+    )
 
 
 WORKLOADS = {
     work.__name__: work
-    for work in (sends, fetches, queues, steps, training, fsdp, samples, lightgbm)
+    for work in (sends, fetches, queues, steps, training, fsdp, samples, lightgbm, guests, mixed)
 }
 RUNS = ("training", "fsdp", "samples", "lightgbm")
 """The workloads that use `mesh.run`."""
+
+
+def has_a_run(workload):
+    return any(part in RUNS for part in parts_of(workload))
 
 
 def listening():
@@ -580,8 +65,9 @@ def listening():
 
 
 def main(workload, address, folder, seed):
-    journal = Journal(Path(folder), int(seed))
+    journal = Journal(Path(folder), int(seed), workload)
     signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
+    ray.cloudpickle.register_pickle_by_value(benchmarks)
     ray.init(address)
     ports = listening()
     journal.fork_on_request()
@@ -598,7 +84,3 @@ def main(workload, address, folder, seed):
             time.sleep(1)
     journal.note("closed", ports=sorted(listening() - ports))
     sys.stdin.read()
-
-
-if __name__ == "__main__":
-    main(*sys.argv[1:])

@@ -6,6 +6,7 @@ those whatever this process's code is doing.
 """
 
 import dataclasses
+import functools
 import pickle
 import threading
 from collections.abc import Callable
@@ -29,6 +30,7 @@ from raymesh._values.split import splitter
 from raymesh.errors import RaymeshError
 from raymesh.transport._interface import Host
 from raymesh.transport._messaging.endpoint import Endpoint
+from raymesh.transport._messaging.negotiation import Negotiation, Route, negotiate
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.address import Address
 from raymesh.transport._net.busy_poll import BusyPoll
@@ -66,6 +68,7 @@ class Client:
         """The link is dialled when it is first used."""
         log = Log(mesh=access.mesh, **({"group": address.group} if address.group else {}))
         local = LocalState(address, host, access.secret, log, splitter(pickler))
+        local.uses_tls = access.uses_tls
         local.explanation_seconds = messages.EXPLANATION_SECONDS
         client = cls(local)
         main = MeetingPlace(client.endpoint)
@@ -91,6 +94,7 @@ class Client:
             lambda _: on_loop(lane.loop, lane.end, client.link.error())
         )
         client.queues = QueueService(client.endpoint, lane)
+        client.link.on_new_life = functools.partial(client._end_report, lane)
         return client
 
     @property
@@ -136,7 +140,7 @@ class Client:
     ) -> None:
         local = self.endpoint.local
         if not is_guest:  # The coordinator wouldn't unpickle what a guest's own back end reports.
-            local.negotiator = lambda case: self.link.request(messages.Negotiate(case))
+            local.negotiator = self._negotiate
         # Polling would take the GIL from the user's code. A back end serves only one loop.
         own = dataclasses.replace(local, busy_poll=BusyPoll(0.0))
         endpoint = Endpoint(own)
@@ -144,6 +148,17 @@ class Client:
         self.link.listen(messages.Loss, self.note_loss)
         self.membership = Membership(main, endpoint)
         self.publishing = PublishingService(endpoint, splitter(pickler, numbered=True), self.link)
+
+    async def _negotiate(self, case: Negotiation) -> Route:
+        """The choice is the same wherever it is made, so a message needn't wait for a restart."""
+        if self.link.is_down:
+            return negotiate(case)
+        return await self.link.request(messages.Negotiate(case))
+
+    def _end_report(self, lane: Link) -> list[messages.Returned]:
+        lane.dial_now()
+        uses_queues = lane.first_life is not None and lane.first_life < self.link.life
+        return [messages.Returned(self.address.rank, uses_queues)]
 
     def _close_services(self, error: RaymeshError) -> None:
         self.link.end(error)
@@ -158,4 +173,5 @@ class Client:
 
 def _declare_dead(endpoint: Endpoint, loss: messages.Loss) -> None:
     for member_id, reason in loss.reasons.items():
-        endpoint.declare_dead(member_id, reason)
+        if member_id not in endpoint.dead:  # A coordinator that has come back repeats them all.
+            endpoint.declare_dead(member_id, reason)

@@ -40,6 +40,7 @@ from raymesh.transport._interface import Host
 from raymesh.transport._messaging.protocol import Ping
 from raymesh.transport._net.address import Address, address_towards
 from raymesh.transport._net.tcp_state import SILENCE_SECONDS
+from raymesh.transport._net.tls import CertificateRefused
 
 _FAREWELL_SECONDS = 5.0
 """A coordinator that doesn't answer in this time will find the guest gone by itself."""
@@ -191,10 +192,12 @@ class Stay:
 
     async def _reach(self, client: Client, admitting: Future[Admission], timeout: float) -> None:
         """Raises an error that says what is wrong with the ticket or the network, if anything."""
-        mesh, coordinator, _ = self._ticket.access
+        mesh, coordinator, *_ = self._ticket.access
         with anyio.move_on_after(timeout):
             await until_ended([admitting])
         error = failure_in(admitting)
+        if error is not None and isinstance(error.__cause__, CertificateRefused):
+            raise ConfigError(f"{error}. Set the RAY_TLS_ variables as on a node of its cluster.")
         # A mesh that is closing may still take the connection, and end before it answers.
         if error is not None and isinstance(error.__cause__, ConnectionError | PermissionError):
             raise ConfigError(

@@ -15,6 +15,7 @@ from raymesh.errors import ConfigError
 from raymesh.transport._net.address import Address
 
 _PREFIX = "raymesh-ticket-"
+_LONGEST = 1024 * 1024
 _FORMAT = 1
 """It also stands for the messages on the link, so raise it whenever those change in a release."""
 
@@ -24,8 +25,8 @@ class Ticket(NamedTuple):
     terms: InvitationTerms
 
     def write(self) -> str:
-        mesh, coordinator, secret = self.access
-        body = json.dumps([mesh, coordinator, secret.hex(), self.terms]).encode()
+        mesh, coordinator, secret, uses_tls, inviter = self.access
+        body = json.dumps([mesh, coordinator, secret.hex(), uses_tls, inviter, self.terms]).encode()
         # zlib's checksum tells a damaged ticket. Base32 passes through any shell or URL.
         text = base64.b32encode(zlib.compress(body)).decode().rstrip("=").lower()
         return f"{_PREFIX}{_FORMAT}-{text}"
@@ -48,11 +49,19 @@ class Ticket(NamedTuple):
                 "the ticket is from another version of raymesh. Install the driver's version here."
             )
         try:
-            body = zlib.decompress(base64.b32decode(text + "=" * (-len(text) % 8), casefold=True))
-            mesh, coordinator, secret, terms = json.loads(body)
-            access = Access(mesh, Address(*coordinator), bytes.fromhex(secret))
-            return Ticket(access, InvitationTerms(*terms))
-        except (binascii.Error, zlib.error, TypeError, ValueError):
+            return _unpack(base64.b32decode(text + "=" * (-len(text) % 8), casefold=True))
+        except (binascii.Error, zlib.error, TypeError, ValueError, RecursionError):
             raise ConfigError(
                 "the ticket is cut off or damaged. Pass on the whole string from mesh.invite()."
             ) from None
+
+
+def _unpack(packed: bytes) -> Ticket:
+    inflater = zlib.decompressobj()
+    body = inflater.decompress(packed, _LONGEST)
+    if not inflater.eof or inflater.unused_data:
+        raise ValueError("it is cut off, or goes on")
+    mesh, coordinator, secret, uses_tls, inviter, terms = json.loads(body)
+    inviter = Address(*inviter) if inviter is not None else None
+    access = Access(mesh, Address(*coordinator), bytes.fromhex(secret), uses_tls, inviter)
+    return Ticket(access, InvitationTerms(*terms))

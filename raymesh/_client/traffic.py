@@ -28,7 +28,7 @@ async def report_routes(endpoints: Sequence[Endpoint], link: Link) -> None:
         routes = {sender: _status(route, moved[sender]) for sender, route in chosen.items()}
         if routes != reported:
             reported = routes
-            link.tell(Traffic(routes))
+            link.declare(Traffic(routes))
 
 
 def _status(route: Route | None, moved: Counter[str]) -> RouteStatus:

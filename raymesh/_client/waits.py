@@ -40,4 +40,4 @@ async def report_waits(membership: Membership, link: Link) -> None:
                 news = WaitedFor(generation, rank, round(1000 * min(seconds, WAIT_WINDOW)))
         if news != reported and (reported is not None or news.rank is not None):
             reported = news
-            link.tell(news)
+            link.declare(news)

@@ -28,9 +28,9 @@ from raymesh._tasks import TaskOwner
 from raymesh.errors import CapacityError, RaymeshError
 from raymesh.transport._messaging.peer import Peer
 from raymesh.transport._net.address import Address
+from raymesh.transport._net.handshake import is_refused
 
 _Agent: Any = ray.remote(Agent)
-_DIAL_SECONDS = 3.0
 _CAUSE_SECONDS = 2.0
 """A raylet that lives tells of a worker's death, with its cause, within this time."""
 _FIRST_PAUSE = 0.005
@@ -143,13 +143,13 @@ class ActorCalls:
         """A dying process may close its port well after its link, or after its agent's."""
         # Ray's memory monitor may kill an agent and a member together. Its reason should win.
         raylet = self._nodes.raylet_ports.get(node)
-        is_closed = await _is_refused(member.host, member.port)
+        is_closed = await is_refused(member.host, member.port)
         pause = _FIRST_PAUSE
         with anyio.move_on_after(_CAUSE_SECONDS):
-            while not is_closed or (raylet and not await _is_refused(member.host, raylet)):
+            while not is_closed or (raylet and not await is_refused(member.host, raylet)):
                 await anyio.sleep(pause)
                 pause = min(2 * pause, _LONGEST_PAUSE)
-                is_closed = is_closed or await _is_refused(member.host, member.port)
+                is_closed = is_closed or await is_refused(member.host, member.port)
         if is_closed:
             self._report(events.MemberEnded(member.id))
 
@@ -172,16 +172,6 @@ class ActorCalls:
                 with contextlib.suppress(RayError):
                     await ActorRef[MemberApi](pickle.loads(actor)).submit(MemberApi.ping)
                     self._report(events.ProbeAnswered(node))
-
-
-async def _is_refused(host: str, port: int) -> bool:
-    with contextlib.suppress(OSError), anyio.move_on_after(_DIAL_SECONDS):
-        try:
-            _, writer = await asyncio.open_connection(host, port)
-            writer.close()
-        except ConnectionRefusedError:
-            return True
-    return False
 
 
 async def _outcome_of(peer: Peer, call: instructions.AgentCall) -> events.CoreEvent | None:

@@ -22,12 +22,13 @@ from raymesh.transport._backends.shm import sweep_socket_paths
 from raymesh.transport._interface import Host
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._messaging.switchboard import Switchboard
+from raymesh.transport._net import tls
 from raymesh.transport._net.address import Address
 from raymesh.transport._net.busy_poll import BusyPoll
 
 # Above Ray's worker ports. Below Kubernetes' NodePorts, and those that Linux gives to outgoing
 # connections, which could take one before it is used.
-_PORTS = range(20_000, 30_000)
+PORTS = range(20_000, 30_000)
 _LOOK_INTERVAL = 1.0
 _SWEEP_INTERVAL = 60.0
 
@@ -37,7 +38,7 @@ class Agent:
         self._title = f"raymesh agent of {mesh} on {address}"
         self._address = address
         self._family = socket.AF_INET6 if ":" in address else socket.AF_INET
-        self._ports = deque(random.sample(_PORTS, len(_PORTS)))
+        self._ports = deque(random.sample(PORTS, len(PORTS)))
         self._watched: dict[int, psutil.Process] = {}
         self._leaders: set[int] = set()
         """The watched processes that have a process group of their own."""
@@ -51,6 +52,7 @@ class Agent:
         address = Address(secrets.token_hex(8), self._address, 0)
         log = Log(agent=self._address)
         local = LocalState(address, Host(self._address), secret, log, busy_poll=BusyPoll(0.0))
+        local.uses_tls = tls.is_on_in_ray()
         link = self._switchboard = Switchboard(local)
         link.answer(messages.GetHeartbeat, lambda _, asked: self._beat(asked.delay, asked.pids))
         link.answer(messages.GetPort, lambda _peer, _asked: self.find_port())
@@ -72,11 +74,15 @@ class Agent:
                 return Heartbeat(os.getpid(), self._stopped)
 
     def _watch(self, pid: int) -> None:
-        if pid not in self._watched:
-            with contextlib.suppress(psutil.Error, OSError):
-                self._watched[pid] = psutil.Process(pid)
-                if os.getpgid(pid) == pid:
-                    self._leaders.add(pid)
+        if pid in self._watched:
+            return
+        if not psutil.pid_exists(pid):  # It has died while its node had no agent.
+            self._leaders.add(pid)
+            return self._end_orphans(pid)
+        with contextlib.suppress(psutil.Error, OSError):
+            self._watched[pid] = psutil.Process(pid)
+            if os.getpgid(pid) == pid:
+                self._leaders.add(pid)
 
     def _look(self) -> None:
         statuses = {}
@@ -104,13 +110,13 @@ class Agent:
             self._watched[pid].kill()
 
     def find_port(self) -> int:
-        for _ in _PORTS:
+        for _ in PORTS:
             self._ports.rotate()  # In turn, so that a port is as fresh as it can be.
             port = self._ports[0]
             with contextlib.suppress(OSError), socket.socket(self._family) as trial:
                 trial.bind(("", port))  # Its user may bind every interface.
                 return port
-        raise CapacityError(f"no port from {_PORTS[0]} to {_PORTS[-1]} is free for {self._title}")
+        raise CapacityError(f"no port from {PORTS[0]} to {PORTS[-1]} is free for {self._title}")
 
 
 if TYPE_CHECKING:

@@ -3,6 +3,7 @@
 import functools
 import itertools
 import pickle
+from collections import deque
 from collections.abc import Callable, Collection
 from typing import Any
 
@@ -21,6 +22,8 @@ from raymesh.transport._net.address import Address
 
 _KILL_SECONDS = 5.0
 """A lost member keeps its link until Ray has killed it, or its last act would be to report that."""
+_DIALS_AT_ONCE = 32
+_DIAL_PAUSE = 0.01
 
 
 class Links(Switchboard):
@@ -28,7 +31,8 @@ class Links(Switchboard):
 
     def __init__(self, local: LocalState, report: Callable[[events.CoreEvent], None]) -> None:
         local.loads = load_screened
-        super().__init__(local)
+        super().__init__(local, local.address.port)
+        self._undialled: deque[Peer] = deque()
         self._report = report
         self._open: dict[str, Peer] = {}
         self._tickets = itertools.count()
@@ -69,16 +73,22 @@ class Links(Switchboard):
             case instructions.Post(recipient, event):
                 peer = self._open.get(recipient)
                 if peer is not None and isinstance(event, FromMatcher):
-                    peer = self.find(recipient + QUEUE_LANE) or peer
+                    lane = recipient + QUEUE_LANE
+                    peer = self.find(lane) or self.peer(Address(lane, "", 0), dial=False)
                 if peer is not None:
                     peer.post_when_connected(Notice(event))
             case instructions.PostToAll(event):
                 for peer in list(self._open.values()):
                     peer.post_when_connected(Notice(event))
-            case instructions.OpenLink(recipient, is_guest):
+            case instructions.OpenLink(recipient, is_guest, address):
                 # A driver attaches through Ray, and gives its address when it dials.
-                peer = self.find(recipient) or self.peer(Address(recipient, "", 0), dial=False)
+                known = address or Address(recipient, "", 0)
+                peer = self.find(recipient) or self.peer(known, dial=False)
                 self._open[recipient] = peer if is_guest else self.trust(peer)
+                if address is not None and address.port:
+                    self._undialled.append(peer)
+                    if len(self._undialled) == 1:
+                        self.loop.call_soon(self._dial_some)
             case instructions.CloseLink(recipient, reason):
                 closing = self._open.pop(recipient, None)
                 delay = 0.0
@@ -87,6 +97,13 @@ class Links(Switchboard):
                     closing.fail_questions(RaymeshError(reason))
                 # Never at once, since the answer to its last question has yet to be posted.
                 self.loop.call_later(delay, self._close_both_lanes, recipient, reason)
+
+    def _dial_some(self) -> None:
+        """That brings the living back at once, and shows the dead."""
+        for _ in range(min(_DIALS_AT_ONCE, len(self._undialled))):
+            self._undialled.popleft().connect()
+        if self._undialled:
+            self.loop.call_later(_DIAL_PAUSE, self._dial_some)
 
     def _close_both_lanes(self, owner: str, reason: str) -> None:
         self.declare_dead(owner, reason)

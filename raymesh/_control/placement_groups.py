@@ -11,7 +11,9 @@ import ray
 from ray.exceptions import RayError
 
 from raymesh._control.core import events, instructions
-from raymesh._future import Future, until_ended
+from raymesh._control.group_names import GroupName, groups_of, remove_groups
+from raymesh._future import FINISHED, Future, until_ended
+from raymesh._link import Access
 from raymesh._scaling.demand import PlacementRequest
 from raymesh._tasks import TaskOwner
 
@@ -19,7 +21,16 @@ _RESERVING_SECONDS = 2.0
 
 
 class PlacementGroups:
-    def __init__(self, tasks: TaskOwner, report: Callable[[events.CoreEvent], None]) -> None:
+    def __init__(
+        self,
+        access: Access,
+        shared: bool,
+        tasks: TaskOwner,
+        report: Callable[[events.CoreEvent], None],
+    ) -> None:
+        self._mesh, self._coordinator = access.mesh, access.coordinator.id
+        # Ray would remove those of a detached actor at its death, even if it starts it again.
+        self._lifetime = "detached" if shared else None
         self._tasks, self._report = tasks, report
         self._thread = futures.ThreadPoolExecutor(1, "raymesh-placement")  # One keeps the order.
         self._groups: dict[str, tuple[futures.Future[Any], Future[None]]] = {}
@@ -27,8 +38,11 @@ class PlacementGroups:
 
     def carry_out(self, instruction: instructions.BlockInstruction) -> None:
         match instruction:
-            case instructions.CreateBlock(block, request):
-                created = self._thread.submit(_create, request)
+            case instructions.FindBlocks():
+                self._keep_track(self._tasks.start(self._find()))
+            case instructions.CreateBlock(block, request, driver):
+                name = GroupName(self._mesh, self._coordinator, driver, block)
+                created = self._thread.submit(_create, request, name, self._lifetime)
                 self._groups[block] = created, self._tasks.start(self._place(block, created))
             case instructions.LocateBlock(block):
                 self._tasks.start(self._locate(block, self._groups[block][0].result()))
@@ -36,13 +50,36 @@ class PlacementGroups:
                 created, placing = self._groups.pop(block)
                 created.cancel()
                 removing = self._thread.submit(_remove, created, is_pending=placing.cancel())
-                removal = self._tasks.start(self._remove(block, removing))
-                self._removals.add(removal)
-                removal.add_done_callback(self._removals.discard)
+                self._keep_track(self._tasks.start(self._remove(block, removing)))
+
+    def remove_leftovers(self) -> None:
+        """An earlier mesh of this name may have been killed along with its drivers."""
+        self._thread.submit(remove_groups, self._mesh)
 
     async def until_removed(self) -> None:
         """Ray keeps the placement groups of a killed actor for as long as its job lives."""
-        await until_ended(list(self._removals))
+        while self._removals:
+            await until_ended(list(self._removals))
+
+    def _keep_track(self, removal: Future[None]) -> None:
+        self._removals.add(removal)
+        removal.add_done_callback(self._removals.discard)
+
+    async def _find(self) -> None:
+        found = []
+        listing = self._thread.submit(lambda: list(groups_of(self._mesh)))
+        for name, group, row in await asyncio.wrap_future(listing):
+            created: futures.Future[Any] = futures.Future()
+            created.set_result(group)
+            if name.coordinator != self._coordinator:
+                self._thread.submit(_remove, created, is_pending=True)
+                continue
+            placed = events.BlockPlaced(name.block, group, _nodes_in(row))
+            self._groups[name.block] = created, FINISHED if all(placed.nodes) else Future()
+            bundle = tuple(row["bundles"][0].items())
+            request = PlacementRequest(len(row["bundles"]), bundle, row["strategy"], ())
+            found.append(events.FoundBlock(name.driver, placed, request))
+        self._report(events.BlocksFound(found))
 
     async def _place(self, block: str, created: futures.Future[Any]) -> None:
         try:
@@ -64,8 +101,7 @@ class PlacementGroups:
                 if block in self._groups:
                     self._report(events.BlockRemoved(block))
             else:
-                nodes = tuple(node for _, node in sorted(table["bundles_to_node_id"].items()))
-                self._report(events.BlockPlaced(block, group, nodes))
+                self._report(events.BlockPlaced(block, group, _nodes_in(table)))
             return True
         return False
 
@@ -75,11 +111,17 @@ class PlacementGroups:
         self._report(events.BlockRemoved(block))
 
 
-def _create(request: PlacementRequest) -> Any:
+def _nodes_in(row: dict[str, Any]) -> tuple[str, ...]:
+    return tuple(node for _, node in sorted(row["bundles_to_node_id"].items()))
+
+
+def _create(request: PlacementRequest, name: GroupName, lifetime: str | None) -> Any:
     selectors = [dict(request.selector)] * request.members if request.selector else []
     return ray.util.placement_group(
         [dict(request.bundle)] * request.members,
         request.strategy,
+        name=str(name),
+        lifetime=lifetime,
         bundle_label_selector=selectors or None,
     )
 

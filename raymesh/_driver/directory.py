@@ -1,10 +1,11 @@
 """Finds the meshes on a cluster without joining or creating one."""
 
 import pickle
+import time
 from typing import TypeVar
 
 import ray
-from ray.exceptions import GetTimeoutError, RayError
+from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayError
 
 from raymesh._group.stacks import NO_ANSWER, Stacks
 from raymesh._messages import COORDINATOR_PREFIX, NAMESPACE, ListedMember
@@ -17,6 +18,7 @@ from raymesh.errors import ConfigError, RaymeshError
 T = TypeVar("T")
 
 _TIMEOUT = 20.0
+_PAUSE = 0.1
 _SILENCE = 2.0
 """The members that haven't answered are given up when none has for this long."""
 
@@ -63,11 +65,12 @@ def _ask_coordinator(name: str, method: Method[CoordinatorApi, [], T]) -> T:
     except ValueError:
         others = ", ".join(map(repr, mesh_names())) or "none"
         raise ConfigError(f"there is no mesh named {name!r}; this cluster has: {others}") from None
-    try:
-        return ray.get(actor.submit(method), timeout=_TIMEOUT)
-    except GetTimeoutError:
-        raise RaymeshError(
-            f"the coordinator of mesh {name!r} didn't answer in {_TIMEOUT:g} s"
-        ) from None
-    except RayError as error:
-        raise coordinator_error(name, error) from None
+    deadline = time.monotonic() + _TIMEOUT
+    while (left := deadline - time.monotonic()) > 0:
+        try:
+            return ray.get(actor.submit(method), timeout=left)
+        except (GetTimeoutError, ActorUnavailableError):  # Ray may be starting it again.
+            time.sleep(_PAUSE)
+        except RayError as error:
+            raise coordinator_error(name, error) from None
+    raise RaymeshError(f"the coordinator of mesh {name!r} didn't answer in {_TIMEOUT:g} s")

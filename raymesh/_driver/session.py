@@ -2,51 +2,41 @@
 
 import contextlib
 import functools
-import os
 import secrets
-import socket
 import time
 from collections.abc import Callable, Coroutine
 from typing import Any, Protocol, TypeVar
 
 import anyio
 import ray
-from ray.exceptions import RayActorError, RayError
+from ray.exceptions import RayError
 
 from raymesh import _fork
 from raymesh import _messages as messages
 from raymesh._client.client import Client
 from raymesh._client.ticket import Ticket
-from raymesh._control.coordinator import Coordinator
-from raymesh._control.core.nodes import HEAD
+from raymesh._control.group_names import remove_groups
+from raymesh._driver.attachment import CAUSE_SECONDS, Attachment
+from raymesh._driver.lease_ledger import LeaseLedger
 from raymesh._driver.loop import driver_tasks
 from raymesh._event_loop import on_loop
 from raymesh._future import Future, block_anywhere, fail, until_ended, waiting
-from raymesh._link import Access
 from raymesh._log import Log
 from raymesh._member.callee import declare_lost
 from raymesh._member.caller import Caller
 from raymesh._member.courier import Courier
-from raymesh._messages.actor_ref import ActorRef
-from raymesh._messages.api import CoordinatorApi
-from raymesh._messages.deaths import coordinator_error, rays_cause
 from raymesh._messages.guests import Invite
-from raymesh._messages.liveness import keep_ray_from_children, until_dead
 from raymesh._queues.protocol import ValuesLost
-from raymesh._redaction import without_secrets
 from raymesh._status import Status
-from raymesh._tasks import TaskOwner
+from raymesh._tasks import TaskOwner, in_thread
 from raymesh.errors import RaymeshError
 from raymesh.transport._interface import Host
 from raymesh.transport._net.address import Address
 
 T = TypeVar("T")
 
-_Coordinator: Any = ray.remote(Coordinator)
-_ATTACH_SECONDS = 120.0
 _NEWS_INTERVAL = 0.2
-_CAUSE_SECONDS = 2.0
-"""Ray says within this time why the coordinator has died."""
+_CLEAN_UP_SECONDS = 10.0
 
 
 class LeaseHolder(Protocol):
@@ -77,8 +67,9 @@ class Session:
         self._renewed_at = 0.0
         self._connection = _connection()
         self.node_id: str = ray.get_runtime_context().get_node_id()
-        self.access = self._attach(shared)
-        keep_ray_from_children(self._presence)
+        self._attachment = Attachment(settings, self.id, self.log, shared=shared)
+        self.access = self._attachment.access
+        self._is_client_closed = False
         try:
             block_anywhere(self.tasks.launch(self._open_client()))
         except BaseException:
@@ -120,9 +111,10 @@ class Session:
         return self._operations.launch(work, future, undo)
 
     def invite(self, group: str, size: int) -> str:
+        access = self.access._replace(inviter=self.client.address)
         asked = Invite(secrets.token_hex(8), group, size)
         with waiting("the coordinator to make a ticket", self.log):
-            return Ticket(self.access, block_anywhere(self.link.request(asked))).write()
+            return Ticket(access, block_anywhere(self.link.request(asked))).write()
 
     def renew(self) -> None:
         self._renewed_at = time.monotonic()
@@ -152,48 +144,6 @@ class Session:
         metrics = {lease: self.lease_holders[lease].last_metrics() for lease in commits}
         return messages.Renewal(safe_points, commits, metrics)
 
-    def _attach(self, shared: bool) -> Access:
-        name = self.settings.mesh
-        deadline = time.monotonic() + _ATTACH_SECONDS
-        last_death: RayError | None = None
-        while time.monotonic() < deadline:
-            actor = _Coordinator.options(
-                name=messages.COORDINATOR_PREFIX + name,
-                namespace=messages.NAMESPACE,
-                get_if_exists=shared,
-                lifetime="detached" if shared else None,
-                num_cpus=0,
-                resources={HEAD: 0.0001},
-                max_concurrency=messages.CONCURRENCY,
-                scheduling_strategy="DEFAULT",
-            ).remote(self.settings, shared)
-            self._coordinator = ActorRef[CoordinatorApi](actor)
-            answer = self._coordinator.submit(CoordinatorApi.attach, self._arrival(is_first=True))
-            try:
-                with waiting(f"the coordinator of {name!r} to start", self.log):
-                    access: Access | None = answer.future().result(deadline - time.monotonic())
-            except TimeoutError:
-                break
-            except RayError as error:
-                # A shared coordinator may just be ending with its last driver.
-                if not (shared and isinstance(error, RayActorError)):
-                    problem = without_secrets(str(error), ray.get_runtime_context().runtime_env)
-                    raise RaymeshError(f"the coordinator didn't start: {problem}") from None
-                access = None
-                last_death = error
-            if access is not None:
-                return access
-            time.sleep(0.2)
-        raise RaymeshError(
-            f"the coordinator of {name!r} didn't start in {_ATTACH_SECONDS:g} s"
-            + rays_cause(last_death)
-        )
-
-    def _arrival(self, *, is_first: bool) -> messages.DriverArrival:
-        self._presence = self._coordinator.submit(CoordinatorApi.hold)
-        description = f"pid {os.getpid()} on {socket.gethostname()}"
-        return messages.DriverArrival(self.id, description, self._presence, is_first)
-
     async def _open_client(self) -> None:
         host = ray.util.get_node_ip_address()
         self.client = await Client.open(self.access, Address(self.id, host, 0), Host(host))
@@ -201,12 +151,19 @@ class Session:
             self.settings.mesh, Courier(self.client.service_endpoint, self.client.publishing)
         )
         self.link = self.client.link
-        self.client.service_endpoint.local.explanation_seconds = _CAUSE_SECONDS
+        self.client.service_endpoint.local.explanation_seconds = CAUSE_SECONDS
         self.client.on_loss = self._note
+        self._ledger = LeaseLedger()
+        self.link.ledgers.append(self._ledger)
         for kind in (messages.SlotOffer, messages.Refusal, messages.PresenceLost):
-            self.link.listen(kind, functools.partial(on_loop, self.loop, self._note))
+            self.link.listen(kind, self._on_notice)
         self.link.listen(ValuesLost, self._warn_of_lost_values)
-        await self.link.request(messages.DriverListening(self.client.address))
+        port = self.client.service_endpoint.local.address.port
+        await self.link.request(messages.DriverListening(self.client.address, port))
+
+    def _on_notice(self, notice: object) -> None:
+        self._ledger.on_notice(notice)
+        on_loop(self.loop, self._note, notice)
 
     def _warn_of_lost_values(self, lost: ValuesLost) -> None:
         self.log.warning(
@@ -219,13 +176,28 @@ class Session:
     async def _detach(self) -> None:
         if not hasattr(self, "link"):
             return
-        with contextlib.suppress(RaymeshError, RayError), anyio.move_on_after(10):
-            if self.connected and await self.link.request(messages.Detach()):
-                ray.kill(self._coordinator.handle)
-                await self._presence
-        closed = RaymeshError(f"mesh {self.settings.mesh!r} is closed")
-        self.caller.close(closed)
-        self.client.close(closed)
+        is_last = None
+        with contextlib.suppress(RaymeshError), anyio.move_on_after(_CLEAN_UP_SECONDS):
+            if self.connected:
+                is_last = await self.link.request(messages.Detach())
+        if self.connected and (is_last or not self._is_shared):
+            with anyio.move_on_after(_CLEAN_UP_SECONDS):
+                await self._attachment.kill()
+        if is_last is None:
+            await self._remove_groups()
+        self._close_client(RaymeshError(f"mesh {self.settings.mesh!r} is closed"))
+
+    async def _remove_groups(self) -> None:
+        """Ray keeps the placement groups of a coordinator that is dead for good."""
+        if self.connected and not self._attachment.is_head_gone:
+            with contextlib.suppress(RayError), anyio.move_on_after(_CLEAN_UP_SECONDS):
+                await in_thread(functools.partial(remove_groups, self.settings.mesh, self.id))
+
+    def _close_client(self, error: RaymeshError) -> None:
+        if not self._is_client_closed:
+            self._is_client_closed = True
+            self.caller.close(error)
+            self.client.close(error)
 
     async def _follow(self) -> None:
         """Ends the mesh here once the link has ended."""
@@ -235,14 +207,14 @@ class Session:
             await until_ended([self.link.ended])
             tasks.cancel_scope.cancel()
         shut_down = RaymeshError("Ray was shut down before this mesh was closed")
-        await self._end(self.link.error() if self.connected else shut_down)
+        failure = self.link.error() if self.connected else shut_down
+        await self._end(failure)
+        self._close_client(failure)  # That tells its guests that no coordinator will come back.
+        await self._remove_groups()
 
     async def _watch_coordinator(self) -> None:
         """Ray knows why it has died, and whether its host is gone."""
-        try:
-            await until_dead(self._coordinator, lambda: self.access.coordinator)
-        except RayError as error:
-            self._end_link(coordinator_error(self.settings.mesh, error))
+        self._end_link(await self._attachment.until_dead())
 
     async def _keep_renewing(self) -> None:
         while self.connected:
@@ -269,7 +241,7 @@ class Session:
             case messages.Refusal(lease, error) if lease in self.lease_holders:
                 self.tasks.start(self.lease_holders[lease].close(error))
             case messages.PresenceLost() if self.connected:
-                self._coordinator.submit(CoordinatorApi.attach, self._arrival(is_first=False))
+                self._attachment.attach_again()
             case messages.Loss(reasons, planned):
                 for holder in self.lease_holders.values():
                     holder.on_loss(event)

@@ -122,7 +122,7 @@ class MemberProcess:
         (self._server.instance,) = instance
         if isinstance(self._server.instance, RunInstance):
             self._run = RunService(self._state, self._server.instance, self._commits)
-        self._client.link.tell(messages.MemberReady())
+        self._client.link.declare(messages.MemberReady())
         return None
 
     async def enter_generation(self, roster: Roster) -> None:

@@ -51,7 +51,8 @@ class Courier:
 
     def freeze(self, serialized: Serialized, elsewhere: int = 0) -> Any:
         """One copy, for every receiver on this host to map, and for that many `elsewhere`."""
-        if is_worth_publishing(serialized, elsewhere):
+        has_directory = not self._publishing.state.directory.is_down
+        if has_directory and is_worth_publishing(serialized, elsewhere):
             return PublishedArguments(self._publishing, serialized)
         local = self.endpoint.local
         return local.freezer.freeze(local.split(serialized, message=True))

@@ -48,7 +48,7 @@ def find_ports(client: Client, scope: Scope | None) -> Future[list[HostPort]]:
         return [(address.host, port) for address, port in zip(addresses, ports, strict=True)]
 
     def begin() -> Future[list[HostPort]]:
-        client.link.tell(EnteredRendezvous())
+        client.link.declare(EnteredRendezvous())
         meeting = membership.begin(membership.service, scope, "rendezvous", "rendezvous()")
         outcome: Future[list[HostPort]] = Future(("{}", meeting), client.log)
         meeting.end_with(outcome)
@@ -59,7 +59,7 @@ def find_ports(client: Client, scope: Scope | None) -> Future[list[HostPort]]:
 
 def share_store(client: Client, scope: Scope | None, store: HostPort | None, seconds: float) -> Any:
     """Blocks, and gives every rank the address of the store that rank 0 has opened."""
-    client.link.tell(EnteredRendezvous())
+    client.link.declare(EnteredRendezvous())
     what = "init_process_group()"
     stores = interruptible(True, client.membership.exchange, scope, what, what, store)
     error = time_out_error(f"not every rank has called {what} within {seconds:g} s")

@@ -61,6 +61,7 @@ class DriverListening(Question[None]):
     """Where members and guests that leave can hand the driver their pending puts."""
 
     address: Address
+    service_port: int = 0
 
 
 @dataclass(frozen=True)
@@ -74,7 +75,9 @@ class GetStatus(Question[Status]):
 
 
 @dataclass(frozen=True)
-class LeaseRequest(Question[None]):
+class LeaseRequest(Question[int]):
+    """Answered by the lease's seniority. An older lease has a lower number."""
+
     lease: str
     group: str
     scale: Scale
@@ -141,6 +144,20 @@ class Refusal:
 class NewGeneration(Question[None]):
     lease: str
     roster: Roster
+
+
+class HeldLease(NamedTuple):
+    request: LeaseRequest
+    seniority: int
+    offer: SlotOffer
+    roster: Roster | None
+
+
+@dataclass(frozen=True)
+class HeldLeases:
+    """A driver's report to a coordinator that has come back."""
+
+    leases: tuple[HeldLease, ...]
 
 
 @dataclass(frozen=True)
@@ -224,6 +241,15 @@ class FindPorts(Question[list[int]]):
 
 
 # From any client to the coordinator
+
+
+@dataclass(frozen=True)
+class Returned:
+    """Ends a client's report to a coordinator that has come back."""
+
+    rank: int
+    uses_queues: bool
+    """Whether a report on the link's second lane is due too."""
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ def is_alive(member: Address) -> bool:
 
 
 async def until_dead(actor: ActorRef[Any], address: Callable[[], Address]) -> None:
-    """Raises Ray's error for the death of a member or the coordinator."""
+    """Raises Ray's error for the death of a member."""
     quick_failures = 0
     while True:
         began = time.monotonic()

@@ -86,8 +86,10 @@ class VersionClaim:
         self.is_settled = True
 
     def close(self, *, has_read: bool) -> None:
+        number = self.version.number if has_read else 0
+        self._state.plans.note_read(self.key, number)
         if self._lasts or not self._is_follower:
-            number = self.version.number if has_read else 0
+            self._state.holdings.end_read(self._number)
             self._state.directory.tell(EndRead(self.key, self._number, number))
 
     async def _locate_for(self, wishes: list[_Wish]) -> list[Located]:
@@ -106,6 +108,7 @@ class VersionClaim:
         return [found[each.viewpoint] for each in wishes]
 
     async def _ask(self, request: Locate) -> list[Located]:
+        self._state.holdings.begin_read(request)
         answer = self._state.directory.request(request)
         return await (self._meeting.unless_failed(answer) if self._meeting else answer)
 

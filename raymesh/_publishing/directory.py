@@ -7,12 +7,13 @@ import contextlib
 import weakref
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Protocol
 
 from raymesh._publishing import requests
 from raymesh._publishing.evacuation import Evacuation
+from raymesh._publishing.key_notes import layouts_of, note_of, restore_key
 from raymesh._publishing.keys import KeyRecord, OpenRead
 from raymesh._publishing.requests import Announce, Listed, Located, Release, TakeOver
 from raymesh._publishing.versions import Arrangement, VersionRecord
@@ -22,6 +23,7 @@ from raymesh.transport._net.address import Address
 
 _SLOW_SECONDS = 300.0
 _REMEMBERED_VERSIONS = 8
+_REMEMBERED_REQUESTS = 1024
 _LONGEST_DOCUMENT = 256 * 1024 * 1024
 
 
@@ -44,6 +46,9 @@ class DirectoryOwner(Protocol):
     def answer(self, ticket: int, outcome: Any, after: Collection[str] = ()) -> None:
         """With a `RaymeshError`, the request fails. `after` must first have taken their posts."""
 
+    def note(self, table: str, name: Any, value: Any) -> None:
+        """For the coordinator's next life. `None` erases a note."""
+
     def is_live(self, member: str) -> bool: ...
 
     def loss_of(self, member: Address) -> RaymeshError:
@@ -63,10 +68,47 @@ class Directory:
         """The last version of each key that has no record any more, since versions keep rising."""
         self._last_transient = 0
         """The same for all transient keys at once."""
+        self._highest_transient = 0
+        """With those that still have a record."""
         self._unsettled: dict[KeyRecord, None] = {}
         """The keys that `tick` may change."""
         self._documents: weakref.WeakValueDictionary[str, Document] = weakref.WeakValueDictionary()
         self._slow: dict[str, float] = {}
+        self._granted: dict[str, int] = {}
+        """The version that each recent `Announce` or `Unpublish` was about. It may come again."""
+        self._unnoted: dict[KeyRecord, None] = {}
+
+    def restore(self, notes: Mapping[str, Mapping[Any, Any]]) -> None:
+        """No version is dropped until `stop_awaiting`."""
+        self._granted = dict(notes["granted"])
+        self._last_transient = self._highest_transient = notes["last transient"].get("", 0)
+        self._evacuation.handed_over.update(notes["handed over"])
+        for name, note in notes["key"].items():
+            layouts = {d: self._intern(each) for d, each in notes["layouts"].get(name, {}).items()}
+            key = self._keys[name] = restore_key(name, note, layouts)
+            key.users = set(filter(self._owner.is_live, key.users))
+            self._unsettled[key] = None
+
+    def stop_awaiting(self, groups: Collection[str]) -> None:
+        """Every client has reported, or is lost. Any group but these has closed."""
+        named = {key.newest.publisher.group for key in self._keys.values() if key.newest}
+        named |= {key.loss.group for key in self._keys.values() if key.loss and not key.replaced}
+        for group in sorted(named - {*groups, ""}):  # A driver is in no group.
+            self.on_closed(group, "its group was closed")
+        for key in self._keys.values():
+            for version in key.versions.values():
+                version.is_awaited = False
+            self._drop_unused(key)
+
+    def write_notes(self) -> None:
+        """Call it before anything is sent that the last changes have led to."""
+        while self._unnoted:
+            key, _ = self._unnoted.popitem()
+            is_gone = key.is_idle and (key.transient or not key.number)
+            self._owner.note("key", key.name, None if is_gone else note_of(key))
+            if (arrangements := key.arrangements()) != key.noted_arrangements:
+                key.noted_arrangements = arrangements
+                self._owner.note("layouts", key.name, layouts_of(arrangements) or None)
 
     def handle(self, ticket: int | None, member: str, request: requests.Request[Any]) -> None:
         """Without a ticket, nobody waits for the answer. A `RaymeshError` is the answer too."""
@@ -80,32 +122,42 @@ class Directory:
             key.users.update(filter(self._owner.is_live, request.readers))
             self._attempt(key, key.begin_read(member, request, ticket))
         elif isinstance(request, requests.Unpublish):
-            key.unpublish(ticket)
+            key.unpublish(ticket, self._granted.get(request.id, key.number))
+            self._grant(request.id, key.unpublishing[ticket])
+            self._unnoted[key] = None
             self._drop_unused(key)
         else:
             self._owner.answer(ticket, self._answer_at_once(key, member, request))
 
     def on_lost(self, member: Address, reason: str, *, shrinking: bool) -> None:
         self._evacuation.on_lost(member.id)
+        self._owner.note("handed over", member.id, None)
         self._slow.pop(member.id, None)
         for key in self._keys.values():
             if member.id in key.users:
                 for number in [number for reader, number in key.reads if reader == member.id]:
                     self._end_read(key, member.id, number, error=self._owner.loss_of(member))
                 key.on_lost(member.id, reason, shrinking=shrinking)
+                self._unnoted[key] = None
                 self._drop_unused(key)
                 self._resume(key)
 
     def on_generation(self, group: str, members: Collection[Address]) -> None:
-        self._evacuation.handed_over.difference_update(each.id for each in members)
+        for member in self._evacuation.handed_over.intersection(each.id for each in members):
+            self._evacuation.handed_over.remove(member)
+            self._owner.note("handed over", member, None)
         for key in self._keys.values():
-            key.replaced |= key.loss is not None and key.loss.group == group
+            if key.loss is not None and key.loss.group == group:
+                key.replaced = True
+                self._unnoted[key] = None
             if key.newest and key.newest.stand_ins:
                 self._unsettled[key] = None
 
     def on_closed(self, group: str, reason: str) -> None:
         for key in self._keys.values():
             key.on_closed(group, reason)
+            if key.transient or key.loss:
+                self._unnoted[key] = None
             if key.transient or (key.loss and key.newest):
                 self._drop_unused(key)
             self._resume(key)
@@ -119,6 +171,8 @@ class Directory:
         if ticket is not None:
             self._handing_over[ticket] = members
             self._evacuation.handed_over.update(members)
+            for member in members:
+                self._owner.note("handed over", member, True)
             self.tick()
 
     @property
@@ -133,6 +187,7 @@ class Directory:
             self._drop_unused(key)
             stranded = self._evacuation.start(key)
             if not stranded and key.drop_if_lost():
+                self._unnoted[key] = None
                 self._tell_of_end(key)
             if not (key.is_changed or stranded or len(key.versions) > (key.newest is not None)):
                 del self._unsettled[key]
@@ -220,7 +275,10 @@ class Directory:
                 return self._announce(key, request)
             case requests.EndRead():
                 return self._end_read(key, member, request.read, request.number)
+            case requests.KeyHoldings():
+                return self._learn(key, member, request)
             case requests.Retract():
+                self._unnoted[key] = None
                 if request.snapshot not in key.announced:
                     key.retracted.setdefault(member, set()).add(request.snapshot)
                 return key.announced.get(request.snapshot)
@@ -239,12 +297,42 @@ class Directory:
             case requests.EndCopy():
                 return self._end_copy(key, member, request)
             case requests.EndTakeover():
+                self._unnoted[key] = None
                 return self._evacuation.end(key, member, request)
         raise TypeError(f"the directory has no answer to {request!r}")
+
+    def _learn(self, key: KeyRecord, member: str, held: requests.KeyHoldings) -> None:
+        if held.last_read and key.versions:
+            key.readers[member] = held.last_read
+        for request, number in held.reads:
+            if (version := key.versions.get(number)) and (member, request.read) not in key.reads:
+                key.reads[member, request.read] = OpenRead(request, -1, None, version)
+                version.reads += 1
+        released = [name for name in held.parts if not key.has_part(member, name)]
+        for copy in held.copies:
+            if version := key.versions.get(copy.request.number):
+                version.restore_copy(copy._replace(request=self._with_known(copy.request)))
+            else:
+                released.append(copy.request.holding.snapshot)
+        if released:  # The last life's word has been lost.
+            self._owner.post(member, Release(key.name, tuple(released)))
+        self._unsettled[key] = None
+
+    def _grant(self, request: str, number: int) -> None:
+        self._granted[request] = number
+        self._owner.note("granted", request, number)
+        if len(self._granted) > _REMEMBERED_REQUESTS:
+            del self._granted[oldest := next(iter(self._granted))]
+            self._owner.note("granted", oldest, None)
 
     def _announce(self, key: KeyRecord, request: Announce) -> list[Listed]:
         self._unsettled[key] = None
         holdings = [part.holding for part in request.parts]
+        if number := self._granted.get(holdings[0].snapshot):  # The answer has been lost.
+            return [
+                Listed(number, () if key.has_part(holder.id, snapshot) else (snapshot,))
+                for holder, _, snapshot, _, _ in holdings
+            ]
         for holder, _, snapshot, _, _ in holdings:
             if not self._owner.is_live(holder.id):
                 raise self._owner.loss_of(holder)
@@ -260,6 +348,11 @@ class Directory:
         number = max(key.number, self._last_transient if request.transient else 0) + 1
         version = VersionRecord(number, request.parts, arrangement, needed)
         key.add_version(version, self._owner.now, transient=request.transient)
+        self._unnoted[key] = None
+        self._grant(holdings[0].snapshot, number)
+        if request.transient:
+            self._highest_transient = max(self._highest_transient, number)
+            self._owner.note("last transient", "", self._highest_transient)
         released = self._drop_unused(key, told=version.publishers)
         self._resume(key)
         answers = []
@@ -278,15 +371,17 @@ class Directory:
             shares = version.arrangement.hosts[request.holding.host]
             if request.holding.layout not in shares.keepers:
                 return None  # A neighbour has replaced the share, which a reader may have missed.
-            selections = [s._replace(document=self._intern(s.document)) for s in request.selections]
-            share = self._intern(request.share)
-            request = replace(request, share=share, selections=tuple(selections))
+            request = self._with_known(request)
             load: Counter[str] = Counter()
             for each in key.versions.values():
                 each.count_load(load)
             base = request.base if key.sparse and request.base in key.versions else 0
             version.begin_copy(request, base, load, self._slow)
         return version.copies[request.holding.snapshot].sources
+
+    def _with_known(self, request: requests.BeginCopy) -> requests.BeginCopy:
+        selections = [s._replace(document=self._intern(s.document)) for s in request.selections]
+        return replace(request, share=self._intern(request.share), selections=tuple(selections))
 
     def _end_copy(self, key: KeyRecord, keeper: str, request: requests.EndCopy) -> None:
         self._slow |= dict.fromkeys(filter(self._owner.is_live, request.slow), self._owner.now)
@@ -295,10 +390,9 @@ class Directory:
         record = version.copies.get(request.snapshot) if version else None
         if version is None or record is None or record.holding.holder.id != keeper:
             return
-        record.complete, record.wants_deltas = request.complete, request.wants_deltas
-        for digest, relay in record.relays.items():
-            record.relays[digest] = relay._replace(upstream=(), depth=0)
-        if not request.complete:
+        if request.complete:
+            record.end(wants_deltas=request.wants_deltas)
+        else:
             del version.copies[request.snapshot]
         for earlier in [each for each in key.versions.values() if each.number < version.number]:
             for old in earlier.copies_of(keeper):
@@ -312,7 +406,10 @@ class Directory:
     ) -> defaultdict[str, list[str]]:
         """Returns the snapshots that are free now. Members in `told` get that as an answer."""
         self._unsettled[key] = None
+        before = len(key.versions)
         released = key.drop_unused(self._owner.now)
+        if len(key.versions) != before:
+            self._unnoted[key] = None
         for member, snapshots in released.items():
             if member not in told:
                 self._owner.post(member, Release(key.name, tuple(snapshots)))

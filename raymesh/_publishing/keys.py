@@ -59,11 +59,18 @@ class KeyRecord:
     """By ticket, the last version that must be gone. Nobody waits for the ticket `None`."""
     transient: bool = False
     """Whether the key goes with its publisher."""
+    noted_arrangements: set[Arrangement] = field(default_factory=set)
 
     @property
     def is_idle(self) -> bool:
         """Whether only the number of its last version is worth keeping."""
         return not (self.versions or self.reads or self.unpublishing or self.loss or self.retracted)
+
+    def arrangements(self) -> set[Arrangement]:
+        return {version.arrangement for version in self.versions.values()}
+
+    def has_part(self, holder: str, snapshot: str) -> bool:
+        return any(each.has_part(holder, snapshot) for each in self.versions.values())
 
     def arrangement_like(self, layouts: list[Document], *, together: bool) -> Arrangement | None:
         known = self.newest and self.newest.arrangement
@@ -116,7 +123,7 @@ class KeyRecord:
         self.readers.pop(member, None)
         self.retracted.pop(member, None)
         if self.transient and self.newest and member in self.newest.publishers:
-            self.unpublish(None)
+            self.unpublish(None, self.number)
         for version in self.versions.values():
             before = version.shrunk, self.loss
             took_parts, publisher = version.forget(member, reason), version.publishers.get(member)
@@ -134,17 +141,19 @@ class KeyRecord:
             self.replaced = True
             self.is_changed = True
             if self.transient:
-                self.unpublish(None)
+                self.unpublish(None, self.number)
 
-    def unpublish(self, ticket: int | None) -> None:
-        self.unpublishing[ticket] = self.number
+    def unpublish(self, ticket: int | None, last: int) -> None:
+        self.unpublishing[ticket] = last
+        if last < self.number:
+            return
         self.newest = self.loss = None
         for version in self.versions.values():
             version.replaced_at = -_BASE_SECONDS
 
     def drop_if_lost(self) -> bool:
         """Drops a newest version that nobody holds any more. Its loss stays, for the readers."""
-        if not (self.loss and self.newest) or self.newest.holdings():
+        if not (self.loss and self.newest) or self.newest.is_awaited or self.newest.holdings():
             return False
         self.newest = None
         return True

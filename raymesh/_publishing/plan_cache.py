@@ -64,6 +64,7 @@ class KeyCache:
         self.used_at = 0.0
         self.has_succeeded = False
         """If so, the directory knows this member as a user, and says when to forget the key."""
+        self.last_read = 0
         self.published = Memo(2)
         self.last_drawn: Any = None
         """Where the tensors of the last iterator that was published have gone in its snapshot."""
@@ -125,6 +126,14 @@ class PlanCache:
         cache = self._keys.get(key) or self._keys.setdefault(key, KeyCache(key, self._directory))
         cache.used_at = time.monotonic()
         return cache
+
+    def in_use(self) -> dict[str, KeyCache]:
+        """Those of the keys of which the directory has known this member as a user."""
+        return {key: cache for key, cache in self._keys.copy().items() if cache.has_succeeded}
+
+    def note_read(self, key: str, number: int) -> None:
+        if cache := self._keys.get(key):
+            cache.last_read = max(cache.last_read, number)
 
     def forget(self, key: str) -> None:
         self._keys.pop(key, None)

@@ -106,6 +106,7 @@ class Publisher:
         )
         if snapshot is not None:
             snapshot.reusable = False
+            snapshot.is_listed = listed
             state.store.done(snapshot)
             state.store.release([] if listed else [snapshot.id])
 
@@ -133,6 +134,7 @@ class Publisher:
             else:
                 listed = await self._list_together(snapshot, alone, meeting)
         snapshot.version = listed.number
+        snapshot.is_listed = True
         self._state.store.release(listed.released)
         return listed.number
 

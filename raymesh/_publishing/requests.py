@@ -227,4 +227,28 @@ class EndTakeover(Request[bool]):
 
 @dataclass(frozen=True)
 class Unpublish(Request[None]):
-    pass
+    id: str
+    """If it is asked again, it leaves the versions alone that have come since."""
+
+
+class HeldRead(NamedTuple):
+    request: Locate
+    number: int
+    """The version that it keeps in place."""
+
+
+class HeldCopy(NamedTuple):
+    request: BeginCopy
+    complete: bool
+    wants_deltas: bool
+
+
+@dataclass(frozen=True)
+class KeyHoldings(Request[None]):
+    """What a user of the key has of it, for a coordinator that has come back."""
+
+    parts: tuple[str, ...]
+    """The snapshots that were listed, and that it hasn't been told to release."""
+    copies: tuple[HeldCopy, ...]
+    reads: tuple[HeldRead, ...]
+    last_read: int

@@ -6,6 +6,7 @@ It runs on the service loop, so that it serves and relays while the user's code 
 import contextlib
 import copy as copying
 import functools
+import secrets
 import sys
 from collections.abc import AsyncIterator, Callable, Coroutine, ItemsView, Iterator
 from dataclasses import dataclass
@@ -193,7 +194,7 @@ class PublishingService:
     def unpublish(self, key: str) -> Future[None]:
         key = plain_key(key)
         outcome: Future[None] = Future(f"the readers of {key!r} to finish", self.endpoint.local.log)
-        chain(self.state.directory.request(Unpublish(key)), outcome)
+        chain(self.state.directory.request(Unpublish(key, secrets.token_hex(8))), outcome)
         return outcome
 
     def close(self) -> None:

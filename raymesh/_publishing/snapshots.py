@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from raymesh._memory.segments import Segment, new_stamp
+from raymesh._publishing.requests import BeginCopy
 
 PART = "part"
 """The slot of a member's own published values. A share's slot is its layout's digest."""
@@ -31,6 +32,10 @@ class Snapshot:
     reusable: bool = True
     inflows: dict[str, Any] = field(default_factory=dict)
     """By selection, what it relays."""
+    is_listed: bool = False
+    """Whether the directory has it as a part."""
+    copy: BeginCopy | None = None
+    """The request by which the directory has it as a copy."""
 
     @property
     def is_spare(self) -> bool:
@@ -93,6 +98,13 @@ class SnapshotStore:
         with self._lock:
             snapshot.users -= 1
             self._keep_one_spare(snapshot)
+
+    def find(self, name: str) -> Snapshot | None:
+        return self._snapshots.get(name)
+
+    def unreleased(self) -> list[Snapshot]:
+        with self._lock:
+            return [each for each in self._snapshots.values() if each.released_at is None]
 
     def of_key(self, key: str) -> list[Snapshot]:
         with self._lock:

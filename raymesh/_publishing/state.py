@@ -6,6 +6,7 @@ from raymesh._event_loop import on_loop
 from raymesh._link import Link
 from raymesh._memory.segments import Segment
 from raymesh._memory.shared import memory_domain
+from raymesh._publishing.holdings import Holdings
 from raymesh._publishing.neighbours import Neighbours
 from raymesh._publishing.plan_cache import PlanCache
 from raymesh._publishing.protocol import Holding, Unmap
@@ -24,6 +25,8 @@ class PublishingState:
         """The same for members that can share memory."""
         self.store = SnapshotStore(lambda segment: on_loop(endpoint.loop, self._unmap, segment))
         self.plans = PlanCache(directory)
+        self.holdings = Holdings(self.store, self.plans)
+        directory.ledgers.append(self.holdings)
         self.neighbours = Neighbours(endpoint, self.store)
         self.mappers: weakref.WeakKeyDictionary[Segment, weakref.WeakSet[Peer]]
         self.mappers = weakref.WeakKeyDictionary()

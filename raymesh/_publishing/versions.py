@@ -3,10 +3,19 @@
 from collections import Counter, defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from raymesh._publishing.protocol import Holding
 from raymesh._publishing.relays import Relay, choose_sources
-from raymesh._publishing.requests import AddShares, BeginCopy, Located, Part, Share, VersionInfo
+from raymesh._publishing.requests import (
+    AddShares,
+    BeginCopy,
+    HeldCopy,
+    Located,
+    Part,
+    Share,
+    VersionInfo,
+)
 from raymesh._values.documents import Document
 from raymesh.transport._net.address import Address
 
@@ -46,6 +55,21 @@ class CopyRecord:
     def holding(self) -> Holding:
         return self.request.holding
 
+    def end(self, *, wants_deltas: bool) -> None:
+        """It is complete, so it relays each of its selections without waiting for anybody."""
+        self.complete, self.wants_deltas = True, wants_deltas
+        relay = Relay(self.holding, self.request.base, (), 0)
+        self.relays = {each.document.digest: relay for each in self.request.selections}
+
+
+class PartPlaces(NamedTuple):
+    """Where a version's parts were published, where they are, and where they were in between."""
+
+    published: tuple[Part, ...]
+    current: tuple[Part, ...]
+    former: dict[int, list[Holding]]
+    lost: dict[int, str]
+
 
 @dataclass(eq=False)
 class VersionRecord:
@@ -61,8 +85,11 @@ class VersionRecord:
     reads: int = 0
     """How many reads keep its parts in place."""
     replaced_at: float = 0.0
+    is_awaited: bool = False
+    """Whether some client has yet to report what it holds or reads of it."""
 
     def __post_init__(self) -> None:
+        self._published = self.parts
         self.publisher = self.parts[0].holding.holder
         self.publishers = {part.holding.holder.id: part.holding.holder for part in self.parts}
         self.stand_ins: set[str] = set()
@@ -75,7 +102,34 @@ class VersionRecord:
         """By member, the copies that it has begun."""
 
     def is_in_use(self) -> bool:
-        return bool(self.reads) or not all(each.complete for each in self.copies.values())
+        is_copied = not all(each.complete for each in self.copies.values())
+        return bool(self.reads) or is_copied or self.is_awaited
+
+    def part_places(self) -> PartPlaces:
+        former = {rank: list(holdings) for rank, holdings in self._former.items()}
+        return PartPlaces(self._published, self.parts, former, dict(self.lost))
+
+    def restore(self, places: PartPlaces) -> None:
+        self.parts, self.lost, self.is_awaited = places.current, dict(places.lost), True
+        self._former = {rank: list(holdings) for rank, holdings in places.former.items()}
+        self._ranks = {}
+        for rank in sorted(set(range(len(self.parts))) - self.lost.keys()):
+            for holding in self.places(rank):
+                self._note_holder(rank, holding.holder)
+
+    def restore_copy(self, held: HeldCopy) -> None:
+        """No other copy is sent to one that is incomplete, since its own sources are unknown."""
+        request = held.request
+        keeper, host, snapshot, _, layout = request.holding
+        copy = self.copies[snapshot] = CopyRecord(request, [[] for _ in request.selections], {})
+        if held.complete:
+            copy.end(wants_deltas=held.wants_deltas)
+        self._copied.setdefault(keeper.id, []).append(snapshot)
+        shares = self.arrangement.hosts[host]
+        if layout not in shares.keepers:
+            shares.keepers[layout] = request.share, keeper
+            shares.revision += 1
+            self.arrangement.keeps_on[keeper.id] = host
 
     def holdings(self) -> list[Holding]:
         parts = [self.parts[rank].holding for rank in sorted(self.needed - self.lost.keys())]
@@ -84,6 +138,10 @@ class VersionRecord:
 
     def places(self, rank: int) -> list[Holding]:
         return [self.parts[rank].holding, *self._former.get(rank, ())]
+
+    def has_part(self, holder: str, snapshot: str) -> bool:
+        ranks = self.needed.intersection(self._ranks.get(holder, ()))
+        return any(each.snapshot == snapshot for rank in ranks for each in self.places(rank))
 
     def held_by(self, members: Collection[str]) -> list[int]:
         """The parts for which readers are sent to these members."""
@@ -103,9 +161,7 @@ class VersionRecord:
     def move(self, rank: int, holding: Holding) -> None:
         if self.lost.pop(rank, None) is None:
             self._former.setdefault(rank, []).append(self.parts[rank].holding)
-        self._ranks.setdefault(holding.holder.id, []).append(rank)
-        if holding.holder.group != self.publisher.group:
-            self.stand_ins.add(holding.holder.id)
+        self._note_holder(rank, holding.holder)
         self._relist(rank, holding)
 
     def describe(self, host: str, unreachable: Collection[str]) -> Located:
@@ -188,6 +244,11 @@ class VersionRecord:
             if former:
                 self._former[rank] = former
         return len(self.lost) > before
+
+    def _note_holder(self, rank: int, holder: Address) -> None:
+        self._ranks.setdefault(holder.id, []).append(rank)
+        if holder.group != self.publisher.group:
+            self.stand_ins.add(holder.id)
 
     def _relist(self, rank: int, holding: Holding) -> None:
         part = self.parts[rank]._replace(holding=holding)

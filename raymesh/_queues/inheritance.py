@@ -10,7 +10,7 @@ from typing import Any
 
 from raymesh._future import Future, all_of, fail, finish, ignore_failure, until_ended
 from raymesh._queues.producer import PendingPut, Producer
-from raymesh._queues.protocol import Bequest, Inherit, Inherited
+from raymesh._queues.protocol import Bequest, Inherit, Inherited, WaitingCall
 from raymesh.errors import RaymeshError, TransportError
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.frozen import FrozenValue
@@ -77,7 +77,8 @@ class Inheritance:
         frozen = put.packed
         if not isinstance(frozen, FrozenValue):
             frozen = self._endpoint.local.freezer.freeze(frozen)
-        bequest = Bequest(put.queue, put.number, self._endpoint.local.address.id, put.is_copy)
+        me = self._endpoint.local.address.id
+        bequest = Bequest(put.queue, put.number, me, put.is_copy, put.order, put.stamp, put.since)
         packed = self._endpoint.local.split(
             (frozen.head, frozen.memory, frozen.buffers), message=True
         )
@@ -98,9 +99,11 @@ class Inheritance:
             recv = PendingRecv(receiving, None, is_promised=True)
             self._endpoint.recv_pending(leaver.address, bequest, recv)
             frozen = FrozenValue(*await receiving)
-            queue, number, producer, is_copy = bequest
+            queue, number, producer, is_copy, *_ = bequest
             put = PendingPut(queue, next(self._numbers), frozen, Future(), is_copy=is_copy)
-            self._producer.start(put, Inherit(queue, put.number, producer, number, is_copy))
+            put.order, put.stamp, put.since = bequest.order, bequest.stamp, bequest.since
+            call = WaitingCall(put.entry(), put.since, is_copy)
+            self._producer.start(put, Inherit(queue, put.number, producer, number, is_copy, call))
             await self._catch_up()
         except RaymeshError as error:
             leaver.post(Inherited(bequest.put, TransportError(str(error))))

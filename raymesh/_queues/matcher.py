@@ -5,72 +5,34 @@ again after a loss can't be taken twice.
 """
 
 import itertools
-from collections import OrderedDict
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
 
-from raymesh._queues.loans import Copy, Loan, Loans
+from raymesh._queues.lines import QueueRecord, Waiter, note_of_match
+from raymesh._queues.loans import Copy, Loan, Loans, WriteNote
 from raymesh._queues.protocol import (
     Avoid,
     Borrowed,
     Contested,
     Dequeue,
     DropCopies,
+    Ending,
     Enqueue,
     FromLoans,
     FromMatcher,
     GiveBack,
     Inherit,
     Matched,
+    Relist,
     Rematch,
-    Stamp,
     ToLoans,
     ToMatcher,
+    WaitingCall,
 )
 from raymesh.transport._net.address import Address
 
-
-@dataclass(eq=False, slots=True)
-class _Waiter:
-    member: Address
-    number: int
-    queue: "_QueueRecord"
-    is_put: bool
-    order: int
-    is_polling: bool = False
-    stamp: Stamp | None = None
-    loan: Loan | None = None
-    """For a put that is the copy of a value which has come back."""
-    is_matched: bool = False
-    avoids: frozenset[str] = frozenset()
-    """The producers that a take can't reach."""
-    partner: "_Waiter | None" = None
-    """The put that a take has been matched with."""
-    has_ended: bool = False
-
-
-class _Line(OrderedDict[_Waiter, None]):
-    """The unmatched puts or takes of a queue, oldest first."""
-
-    pending = 0
-    """With those that are being handed over."""
-
-    def insert(self, waiter: _Waiter) -> None:
-        is_newest = not self or next(reversed(self)).order < waiter.order
-        self[waiter] = None
-        if not is_newest:  # It has come back, so few are older.
-            older = itertools.takewhile(lambda each: each.order < waiter.order, self)
-            for each in reversed([*older, waiter]):
-                self.move_to_end(each, last=False)
-
-
-@dataclass(eq=False, slots=True)
-class _QueueRecord:
-    name: str
-    puts: _Line = field(default_factory=_Line)
-    takes: _Line = field(default_factory=_Line)
-    keeping: dict[_Waiter, None] = field(default_factory=dict)
-    """The polling takes that have a partner, and may keep its value while they are cancelled."""
+_TIMES = 1 << 63
+"""A life's first places go to the calls that have outlasted the last one, by their times."""
 
 
 class Matcher:
@@ -78,18 +40,82 @@ class Matcher:
         self,
         tell: Callable[[str, FromMatcher | FromLoans], None],
         share_node: Callable[[Address, Address], bool],
+        note: WriteNote = lambda _table, _name, _value: None,
+        life: int = 0,
     ) -> None:
+        self.is_paused = False
+        """Nothing is matched while reports may still bring older puts or takes."""
+        self._note = note
+        self._unnoted: dict[Waiter, None] = {}
+        self._first_order = 2 * _TIMES * life
         self._tell = tell
         self._share_node = share_node
-        self._loans = Loans(tell, self._offer_copy, self._withdraw_copy)
-        self._queues: dict[str, _QueueRecord] = {}
-        self._changed: dict[_QueueRecord, None] = {}
+        self._loans = Loans(tell, self._offer_copy, self._withdraw_copy, note, self._first_order)
+        self._queues: dict[str, QueueRecord] = {}
+        self._changed: dict[QueueRecord, None] = {}
         """They are matched when a message has had all its effects, so that the oldest go first."""
-        self._waiters: dict[str, dict[int, _Waiter]] = {}
+        self._waiters: dict[str, dict[int, Waiter]] = {}
         """By member and number."""
-        self._orders = itertools.count(1)
+        self._orders = itertools.count(self._first_order + (_TIMES if life else 1))
+
+    def restore(self, notes: Mapping[str, Mapping[Any, Any]]) -> None:
+        """The loans, and the matches that bear on them. Call `resume` after the reports."""
+        self.is_paused = True
+        loans = self._loans.restore(notes)
+        for taker, taken, producer, offered, has_ended, key in notes["match"].values():
+            take = self._add(taker, taken)
+            put = _ended_put(producer, take) if has_ended else self._add(producer, offered)
+            put.number, put.order, put.stamp = offered.number, offered.order, offered.stamp
+            self._pair(put, take)
+            if key is not None:
+                put.loan = loans.pop(key, None) or Loan(key, put.queue.name, 0, None, is_over=True)
+            take.is_noted = True
+        self._loans.put_in_line([loan for loan in loans.values() if loan.take is None])
+        self._match_changed()
+
+    def resume(self) -> None:
+        self.is_paused = False
+        self._match_changed()
 
     def handle(self, member: Address, message: ToMatcher) -> None:
+        if isinstance(message, Relist):
+            for ending in message.repeated:
+                if self._is_news(member.id, ending):
+                    self._handle(member, ending)
+            for call in message.calls:
+                self._relist(member, call)
+        else:
+            self._handle(member, message)
+        self._match_changed()
+
+    def _is_news(self, member: str, message: Ending) -> bool:
+        """Whether it is about something that is still known. If not, the report covers it."""
+        if isinstance(message, Inherit):
+            return self._knows(message.producer, message.put)
+        take = self._waiters.get(member, {}).get(message.number)
+        return not isinstance(message, Rematch | Borrowed) or bool(take and take.partner)
+
+    def _knows(self, member: str, number: int) -> bool:
+        return number in self._waiters.get(member, ()) or self._loans.has_copy(member, number)
+
+    def _relist(self, member: Address, call: WaitingCall) -> None:
+        entry = call.entry
+        if entry.is_put and self._knows(member.id, entry.number):
+            return
+        if entry.is_put and call.is_spoken_for:  # Its loan has ended.
+            return self._loans.drop_stray((member.id, entry.number))
+        if (waiter := self._waiters.get(member.id, {}).get(entry.number)) is None:
+            order = entry.order or self._first_order + call.since % _TIMES
+            waiter = self._add(member, entry._replace(order=order))
+        waiter.avoids = call.avoids
+        if not call.is_spoken_for:
+            self._part(waiter, consumed=False)  # It may not have heard of its match.
+            waiter.line.add_unsorted(waiter)
+        elif waiter.partner is None:  # The producer lists its put itself, if that is left.
+            self._pair(_ended_put(member, waiter), waiter)
+        self._changed[waiter.queue] = None
+
+    def _handle(self, member: Address, message: Enqueue | Avoid | Ending) -> None:
         waiter = self._waiters.get(member.id, {}).get(message.number)
         is_unmatched = isinstance(message, Rematch | Borrowed) and waiter and not waiter.partner
         if is_unmatched or (waiter and isinstance(message, Enqueue)):
@@ -113,7 +139,6 @@ class Matcher:
             self._changed[waiter.queue] = None
         else:
             self._rematch(waiter, message)
-        self._match_changed()
 
     def handle_run(self, driver: str, message: ToLoans) -> None:
         self._loans.handle(driver, message)
@@ -124,7 +149,7 @@ class Matcher:
         orphans = []
         for put in [each for each in waiters if each.is_put]:
             self._end(put)
-            if put.loan is not None and not put.is_matched:  # Or its taker may have the value.
+            if put.loan is not None and not put.taker:  # Or its taker may have the value.
                 orphans.append(put.loan)
         self._loans.on_lost(member_id)
         self._loans.put_in_line(orphans)
@@ -144,15 +169,19 @@ class Matcher:
         for name, queue in sorted(self._queues.items()):
             yield name, queue.puts.pending, queue.takes.pending
 
-    def _enqueue(self, member: Address, enqueue: Enqueue) -> _Waiter:
+    def _enqueue(self, member: Address, enqueue: Enqueue) -> Waiter:
+        waiter = self._add(member, enqueue)
+        waiter.line.insert(waiter)
+        return waiter
+
+    def _add(self, member: Address, enqueue: Enqueue) -> Waiter:
         name, number, is_put, order, is_polling, stamp = enqueue
         if (queue := self._queues.get(name)) is None:
-            queue = self._queues[name] = _QueueRecord(name)
+            queue = self._queues[name] = QueueRecord(name)
         order = order or next(self._orders)
-        waiter = _Waiter(member, number, queue, is_put, order, is_polling, stamp)
+        waiter = Waiter(member, number, queue, is_put, order, is_polling, stamp)
         self._waiters.setdefault(member.id, {})[number] = waiter
-        _line_of(waiter).pending += 1
-        _line_of(waiter).insert(waiter)
+        waiter.line.pending += 1
         self._changed[queue] = None
         return waiter
 
@@ -163,12 +192,15 @@ class Matcher:
             put.number = inherit.number
             self._waiters.setdefault(heir.id, {})[put.number] = put
             self._changed[put.queue] = None
+            self._note_again(put.taker)
         elif not is_loan and inherit.is_copy:  # It was dropped on its way.
             self._tell(heir.id, DropCopies((inherit.number,)))
+        elif not is_loan and self._first_order and inherit.call is not None:
+            self._relist(heir, inherit.call)
         elif not is_loan:
             self._enqueue(heir, Enqueue(inherit.queue, inherit.number, is_put=True))
 
-    def _lend(self, take: _Waiter, copy: int | None) -> None:
+    def _lend(self, take: Waiter, copy: int | None) -> None:
         assert take.stamp is not None
         loan = self._take_out(take)
         if copy is not None:
@@ -178,13 +210,13 @@ class Matcher:
         else:
             self._loans.lend(loan, (take.member.id, take.number), take.stamp)
 
-    def _take_out(self, take: _Waiter) -> Loan:
+    def _take_out(self, take: Waiter) -> Loan:
         """Ends a matched take and its put, whose value lives on as a loan."""
         put = take.partner
         assert put is not None
         loan, put.loan = put.loan, None
         if loan is None:
-            loan = Loan(put.queue.name, put.order, put.stamp)
+            loan = self._loans.create(put.queue.name, put.order, put.stamp)
             if not put.has_ended:
                 self._loans.add_copy(loan, put.member, put.number)
         self._end(take, consumed=True)
@@ -198,11 +230,11 @@ class Matcher:
         if put := self._waiters.get(holder, {}).get(number):
             self._end(put)
 
-    def _end_loan_of(self, put: _Waiter) -> None:
+    def _end_loan_of(self, put: Waiter) -> None:
         if put.loan is not None:
             self._loans.end(put.loan)
 
-    def _rematch(self, take: _Waiter, rematch: Rematch) -> None:
+    def _rematch(self, take: Waiter, rematch: Rematch) -> None:
         put = take.partner
         # A put that an heir has taken over has only ended for its first producer.
         is_same = put is not None and (put.member.id, put.number) == (rematch.producer, rematch.put)
@@ -211,22 +243,24 @@ class Matcher:
         take.queue.takes.insert(take)
         self._changed[take.queue] = None
 
-    def _end(self, waiter: _Waiter, *, consumed: bool = False) -> None:
+    def _end(self, waiter: Waiter, *, consumed: bool = False) -> None:
         """The taker of a put that ends hears of that from the producer, or of its loss."""
         waiter.has_ended = True
         del self._waiters[waiter.member.id][waiter.number]
-        line = _line_of(waiter)
+        line = waiter.line
         line.pending -= 1
         line.pop(waiter, None)
         self._changed[waiter.queue] = None
+        self._note_again(waiter.taker)
         self._part(waiter, consumed=consumed)
 
-    def _part(self, take: _Waiter, *, consumed: bool) -> None:
+    def _part(self, take: Waiter, *, consumed: bool) -> None:
         put, take.partner = take.partner, None
         take.queue.keeping.pop(take, None)
         if put is None:
             return
-        put.is_matched = False
+        put.taker = None
+        self._note_again(take)
         if consumed:
             if not put.has_ended:
                 self._end(put)
@@ -237,22 +271,38 @@ class Matcher:
             self._loans.put_in_line([put.loan])
 
     def _match_changed(self) -> None:
-        while self._changed:
+        while self._changed and not self.is_paused:
             self._match(self._changed.popitem()[0])
         self._loans.flush()
+        while self._unnoted:
+            take, _ = self._unnoted.popitem()
+            take.is_noted &= take.partner is not None
+            note = note_of_match(take) if take.is_noted else None
+            self._note("match", (take.member.id, take.number), note)
 
-    def _is_local(self, put: _Waiter, take: _Waiter) -> bool:
+    def _note_again(self, take: Waiter | None) -> None:
+        if take is not None and take.is_noted:
+            self._unnoted[take] = None
+
+    def _pair(self, put: Waiter, take: Waiter) -> None:
+        take.partner = put
+        put.taker = take
+        if take.is_polling:
+            take.queue.keeping[take] = None
+
+    def _is_local(self, put: Waiter, take: Waiter) -> bool:
         holders = put.loan.copies.values() if put.loan else [put.member]
         return all(self._share_node(holder, take.member) for holder in holders)
 
-    def _match(self, queue: _QueueRecord) -> None:
-        while queue.puts and (pair := next(_pairs(queue), None)):
+    def _match(self, queue: QueueRecord) -> None:
+        queue.puts.sort()
+        queue.takes.sort()
+        while queue.puts and (pair := next(queue.pairs(), None)):
             put, take = pair
             del queue.puts[put], queue.takes[take]
-            take.partner = put
-            put.is_matched = True
-            if take.is_polling:
-                queue.keeping[take] = None
+            self._pair(put, take)
+            take.is_noted = bool(take.stamp or put.loan)
+            self._note_again(take)
             is_local = take.stamp is not None and self._is_local(put, take)
             matched = Matched(queue.name, take.number, put.member, put.number, put.order, is_local)
             self._tell(take.member.id, matched)
@@ -264,13 +314,5 @@ class Matcher:
             del self._queues[queue.name]
 
 
-def _pairs(queue: _QueueRecord) -> Iterator[tuple[_Waiter, _Waiter]]:
-    """The puts and takes that can meet, oldest first."""
-    for take in queue.takes:
-        for put in queue.puts:
-            if put.member.id not in take.avoids:
-                yield put, take
-
-
-def _line_of(waiter: _Waiter) -> _Line:
-    return waiter.queue.puts if waiter.is_put else waiter.queue.takes
+def _ended_put(producer: Address, take: Waiter) -> Waiter:
+    return Waiter(producer, -1, take.queue, True, 0, has_ended=True)

@@ -9,7 +9,19 @@ from typing import Any
 
 from raymesh._event_loop import Signal, on_loop
 from raymesh._future import Future, fail, failure_in, finish, ignore_failure
-from raymesh._queues.protocol import ClaimClosed, Dequeue, DropCopies, PutClaim, Receipt, ToMatcher
+from raymesh._queues.protocol import (
+    ClaimClosed,
+    Dequeue,
+    DropCopies,
+    Enqueue,
+    PutClaim,
+    Receipt,
+    Relist,
+    Stamp,
+    ToMatcher,
+    WaitingCall,
+    time_of_day,
+)
 from raymesh._values.packed import PackedValue
 from raymesh.errors import MemberLostError, RaymeshError
 from raymesh.transport._messaging.endpoint import Endpoint
@@ -26,6 +38,9 @@ class PendingPut:
     call: str = ""
     """The group call that made it. The value is dropped if that call is abandoned."""
     is_given_back: bool = False
+    order: int = 0
+    stamp: Stamp | None = None
+    since: int = field(default_factory=time_of_day)
     claims: deque[tuple[Peer, PutClaim]] = field(default_factory=deque)
     """The first is being served. A later one has overtaken the first one's `Receipt`."""
     sending: Future[None] | None = None
@@ -34,6 +49,12 @@ class PendingPut:
     """Whether it only keeps a value that a run has taken, in case the run goes back."""
     is_moving: bool = False
     """Whether an heir is getting the value, so that no claim may be served here."""
+    is_unlisted: bool = False
+    """Whether a coordinator that has come back has yet to hear of it."""
+    is_relisted: bool = False
+
+    def entry(self) -> Enqueue:
+        return Enqueue(self.queue, self.number, True, self.order, stamp=self.stamp)
 
 
 class Producer:
@@ -52,6 +73,12 @@ class Producer:
         self.unfinished.add(put)
         self._follow(put)
         on_loop(self._endpoint.loop, self._begin, put, announcement)
+
+    def relist(self) -> list[WaitingCall]:
+        """A put that may be about to become a loan, or an heir's, follows if it stays as it is."""
+        for put in self.puts.values():
+            put.is_unlisted = _is_in_doubt(put)
+        return [_relisted(put) for put in self.puts.values() if not put.is_unlisted]
 
     def on_drop(self, drop: DropCopies) -> None:
         for put in filter(None, map(self.puts.get, drop.numbers)):
@@ -108,6 +135,7 @@ class Producer:
         put.is_moving = False
         if put.claims and put.sending is None:
             self._serve(put)
+        self._list_if_due(put)
 
     def forget(self, put: PendingPut) -> None:
         """An heir has the put. Its future stays pending, or the caller would go on putting."""
@@ -190,6 +218,12 @@ class Producer:
             self._stop_sending(put)
             if put.claims:
                 self._serve(put)
+        self._list_if_due(put)
+
+    def _list_if_due(self, put: PendingPut) -> None:
+        if put.is_unlisted and not _is_in_doubt(put):
+            put.is_unlisted = False
+            self._tell(Relist(self._endpoint.local.address.rank, (_relisted(put),)))
 
     def _stop_sending(self, put: PendingPut) -> None:
         sending, put.sending = put.sending, None
@@ -205,5 +239,15 @@ class Producer:
         while put.claims:
             peer, claim = put.claims.popleft()
             peer.post(ClaimClosed(claim, has_ended=True))
-        if not put.is_taken:
+        # The taker of a put that was listed again may have been matched by an earlier life.
+        if not put.is_taken or (put.is_relisted and not put.is_copy):
             self._tell(Dequeue(put.number, False))
+
+
+def _is_in_doubt(put: PendingPut) -> bool:
+    return put.is_moving or (bool(put.claims) and not put.is_copy)
+
+
+def _relisted(put: PendingPut) -> WaitingCall:
+    put.is_relisted = True
+    return WaitingCall(put.entry(), put.since, put.is_copy)

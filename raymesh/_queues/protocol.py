@@ -1,11 +1,20 @@
 """The messages of queues. A value is claimed from its producer, and then travels as a message."""
 
+import time
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from raymesh.errors import RaymeshError
 from raymesh.transport._messaging.protocol import Question
 from raymesh.transport._net.address import Address
+
+_BOOTED_AT = time.time_ns() - time.monotonic_ns()
+
+
+def time_of_day() -> int:
+    """In nanoseconds. It never goes back, and orders the calls that outlast a coordinator."""
+    return _BOOTED_AT + time.monotonic_ns()
 
 
 class Stamp(NamedTuple):
@@ -79,6 +88,35 @@ class Inherit(NamedTuple):
     producer: str
     put: int
     is_copy: bool = False
+    call: "WaitingCall | None" = None
+    """The put's place, for a coordinator that has come back while the put was on its way."""
+
+
+Ending = Dequeue | Borrowed | GiveBack | Rematch | Inherit
+"""The messages that may bear on a loan, so that a list of waiting calls can't stand in for them."""
+
+
+class WaitingCall(NamedTuple):
+    entry: Enqueue
+    since: int
+    """By `time_of_day`."""
+    is_spoken_for: bool
+    """For a put, whether it is a loan's copy. For a take, whether it has claimed a value."""
+    avoids: frozenset[str] = frozenset()
+
+
+class Relist(NamedTuple):
+    """Member to a coordinator that has come back: these puts and takes wait. No answer."""
+
+    rank: int
+    calls: tuple[WaitingCall, ...]
+    repeated: tuple[Ending, ...] = ()
+    """What it has told the last life, which may have missed it."""
+
+
+def endings_in(unread: Iterable[object]) -> tuple[Ending, ...]:
+    nested = [each.repeated if isinstance(each, Relist) else (each,) for each in unread]
+    return tuple(each for messages in nested for each in messages if isinstance(each, Ending))
 
 
 class Matched(NamedTuple):
@@ -136,6 +174,9 @@ class Bequest(NamedTuple):
     put: int
     producer: str
     is_copy: bool
+    order: int
+    stamp: Stamp | None
+    since: int
 
 
 class Inherited(NamedTuple):
@@ -187,6 +228,6 @@ class EndLoans(ToLoans):
     """Whether the run has a result. Otherwise its loans go back in line."""
 
 
-ToMatcher = Enqueue | Dequeue | Borrowed | GiveBack | Rematch | Avoid | Inherit
+ToMatcher = Enqueue | Avoid | Ending | Relist
 FromMatcher = Matched | Contested | DropCopies
 FromLoans = DropCopies | ValuesLost

@@ -2,11 +2,12 @@
 
 import functools
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 from raymesh._event_loop import on_loop
 from raymesh._future import FINISHED, Future, before_wait, fail
-from raymesh._link import Link
+from raymesh._link import Ledger, Link
 from raymesh._queues import protocol
 from raymesh._queues.borrower import Borrower
 from raymesh._queues.inheritance import Inheritance
@@ -21,7 +22,7 @@ from raymesh.transport._messaging.switchboard import Service
 from raymesh.transport._net.address import Address
 
 
-class QueueService(Service):
+class QueueService(Service, Ledger):
     def __init__(self, endpoint: Endpoint, link: Link) -> None:
         self._endpoint = endpoint
         self._local = endpoint.local
@@ -40,6 +41,7 @@ class QueueService(Service):
         endpoint.handle(protocol.ClaimClosed, taker.on_claim_closed)
         endpoint.handle(protocol.Bequest, inheritance.on_bequest)
         endpoint.handle(protocol.Inherited, lambda _, told: inheritance.on_inherited(told))
+        link.ledgers.append(self)
         link.listen(protocol.Matched, taker.on_matched)
         link.listen(protocol.Contested, taker.on_contested)
         link.listen(protocol.DropCopies, producer.on_drop)
@@ -64,9 +66,11 @@ class QueueService(Service):
             packed = self._local.freezer.freeze(packed)
         outcome: Future[None] = Future(("a taker from queue {!r}", queue), self._local.log)
         packed.pin(outcome)
-        put = PendingPut(queue, next(self._numbers), packed, outcome, call, bool(order))
         stamp = borrower.stamp if borrower else None
-        self._producer.start(put, protocol.Enqueue(queue, put.number, True, order, stamp=stamp))
+        put = PendingPut(
+            queue, next(self._numbers), packed, outcome, call, bool(order), order, stamp
+        )
+        self._producer.start(put, put.entry())
         return self._unless_ended(outcome)
 
     def take(
@@ -117,6 +121,10 @@ class QueueService(Service):
 
     async def bequeath(self, heir: Address) -> None:
         await self._inheritance.bequeath(heir)
+
+    def report(self, unread: Sequence[Any]) -> list[protocol.ToMatcher]:
+        calls = (*self._producer.relist(), *self._taker.relist())
+        return [protocol.Relist(self._local.address.rank, calls, protocol.endings_in(unread))]
 
     def on_lost(self, member_id: str, reason: str) -> None:
         self._producer.on_lost(member_id, reason)

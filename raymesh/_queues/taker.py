@@ -39,6 +39,8 @@ from raymesh._queues.protocol import (
     Receipt,
     Rematch,
     ToMatcher,
+    WaitingCall,
+    time_of_day,
 )
 from raymesh._queues.reachability import Reachability
 from raymesh._queues.takers_copies import TakersCopies, size_of
@@ -93,6 +95,11 @@ class _Turn:
     """Maps each producer that has stayed out of reach to the reason."""
     expiry: asyncio.TimerHandle | None = None
     was_continued: bool = False
+    since: int = field(default_factory=time_of_day)
+
+    def entry(self) -> Enqueue:
+        stamp = self.borrower.stamp if self.borrower else None
+        return Enqueue(self.queue, self.number, False, is_polling=self.may_go_on, stamp=stamp)
 
 
 class Taker:
@@ -126,6 +133,12 @@ class Taker:
         before_end(take.outcome, take.stop_receiving)
         after.add_done_callback(lambda _: on_loop(loop, self._begin, take))
         take.outcome.add_done_callback(lambda _: on_loop(loop, self._on_take_ended, take))
+
+    def relist(self) -> list[WaitingCall]:
+        return [
+            WaitingCall(turn.entry(), turn.since, turn.claim is not None, frozenset(turn.avoided))
+            for turn in self.turns.values()
+        ]
 
     def on_matched(self, matched: Matched) -> None:
         producer = matched.producer
@@ -190,8 +203,7 @@ class Taker:
             is_polling = take.queue in self._polled
             turn = _Turn(take.queue, next(self._numbers), is_polling, take.borrower)
             self.turns[turn.number] = turn
-            stamp = take.borrower.stamp if take.borrower else None
-            self._tell(Enqueue(turn.queue, turn.number, False, is_polling=is_polling, stamp=stamp))
+            self._tell(turn.entry())
         turn.take = take
         take.turn = turn
         if take.outcome.done():

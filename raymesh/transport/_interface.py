@@ -48,7 +48,7 @@ class SharingAbility(Ability):
 
 
 class OptInAbility(Ability):
-    """That of a back end for a device which, for the reason in `note`, is only used if named."""
+    """That of a back end which, for the reason in `note`, is only used if named."""
 
 
 class Channel(ABC):
@@ -143,6 +143,11 @@ class Transport(ABC):
 
     name: ClassVar[str]
     devices: ClassVar[frozenset[str]] = frozenset({"cpu"})
+    is_private: ClassVar[bool] = False
+    """Whether tensors leave the host only through the `Wire`, or encrypted in another way.
+
+    If not, a mesh that has Ray's TLS uses it only where it is named.
+    """
 
     def __init__(self, host: Host) -> None:
         self.host = host
@@ -159,3 +164,5 @@ class Transport(ABC):
 
 class WireTransport(Transport):
     """One that opens no network sockets of its own, and costs little to open. It isn't public."""
+
+    is_private = True

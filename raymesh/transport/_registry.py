@@ -2,12 +2,15 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import TypeVar
 
 from raymesh.errors import ConfigError
 from raymesh.transport._interface import Ability, Host, OptInAbility, Transport
 
 Backend = TypeVar("Backend", bound=type[Transport])
+
+_IN_THE_CLEAR = "it can't encrypt, so with Ray's TLS it must be asked for"
 
 _built_in: dict[str, type[Transport]] = {}
 _backends: dict[str, type[Transport]] = {}
@@ -65,11 +68,14 @@ def only_if_named(host: Host) -> list[str]:
     return [each.name for each in for_devices if isinstance(each.probe(host), OptInAbility)]
 
 
-def probe_all(host: Host) -> dict[str, Ability]:
+def probe_all(host: Host, *, private: bool = False) -> dict[str, Ability]:
+    """If the mesh is `private`, a back end that isn't is only used if named."""
     abilities = {}
     for name, backend in _backends.items():
         try:
             abilities[name] = backend.probe(host)
         except Exception as error:
             abilities[name] = Ability(problem=f"its probe raised {error!r}")
+        if private and not backend.is_private:
+            abilities[name] = replace(OptInAbility(**vars(abilities[name])), note=_IN_THE_CLEAR)
     return abilities

@@ -69,7 +69,7 @@ class Scene:
 
     def ask(self, client, question):
         """Gives the answer, if the same step has one."""
-        ticket = self.world.ticket_for(client.id, question, None)
+        ticket = self.world.links.ticket_for(client.id, question, None)
         for each in self.world.step(events.Received(client.id, question, ticket)):
             if type(each) is instructions.Respond and each.ticket == ticket:
                 return each.outcome
@@ -115,7 +115,7 @@ class Scene:
                 "reads": ([*key.reads], len(key.waiting)),
                 "key": [each for each in status.published if each.key == KEPT],
                 "queue": [each for each in status.queues if each.name == KEPT],
-                "links": [each.id for each in self.honest if each.id in self.world.links],
+                "links": [each.id for each in self.honest if each.id in self.world.links.open],
             }
         )
 
@@ -234,7 +234,7 @@ def offend(scene, offender, forger):
             check_sources(scene, offender)
         if isinstance(request, requests.Announce | requests.AddShares):
             check_documents(scene)
-        if offender.id not in world.links:
+        if offender.id not in world.links.open:
             return
 
 
@@ -280,10 +280,10 @@ def test_absurd_requests_leave_the_others_alone_and_nothing_behind(seed):
         offender.end()
         world.run(0.8)  # The directory needs two ticks.
         assert scene.kept() == before
-        assert offenders.isdisjoint([*world.links, *scene.state.guests])
+        assert offenders.isdisjoint([*world.links.open, *scene.state.guests])
         left = strings_in(scene.state.directory, scene.state.queues, outside=scene.state)
         assert offenders.isdisjoint(left)
-        for sender, question, _ in world.unanswered.values():
+        for sender, question in world.links.unanswered.values():
             # That one waits for the others' reads to end.
             assert sender not in offenders or isinstance(question, requests.Unpublish)
 

@@ -17,7 +17,7 @@ from raymesh._control.core.instructions import RemoveBlock
 from raymesh._messages import FindPorts
 from raymesh._publishing.keys import KeyRecord
 from raymesh._publishing.versions import VersionRecord
-from raymesh._queues import matcher
+from raymesh._queues.lines import Line
 from raymesh._queues.matcher import Matcher
 from raymesh._scaling import allocate
 
@@ -94,8 +94,8 @@ BUGS = {
     "never settles": (scaler._agreed, "<= left", "< left"),
     "goes while it is read": (VersionRecord.is_in_use, "bool(self.reads) or ", ""),
     "two takes": (Matcher._match, "del queue.puts[put], ", "del "),
-    "oldest doesn't go first": (matcher._Line.insert, "if not is_newest:", "if False:"),
-    "wait for each other": (Matcher.handle, "= message.producers", "= message.producers; return"),
+    "oldest doesn't go first": (Line.insert, "if not is_newest:", "if False:"),
+    "wait for each other": (Matcher._handle, "= message.producers", "= message.producers; return"),
     "isn't contested": (Matcher._match, "not all(", "all("),
     "matched after its end": (Matcher._inherit, "put.member = heir", "pass"),
     "retracted part is listed": (KeyRecord.is_idle.fget, " or self.retracted", ""),

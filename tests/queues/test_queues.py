@@ -175,7 +175,8 @@ def test_a_cancelled_put_leaves_the_queue_and_bad_input_is_refused(queues):
         me.put("q", threading.Lock())
 
 
-def test_puts_and_takes_end_with_the_coordinator(queues):
+def test_puts_and_takes_end_with_a_coordinator_that_doesnt_come_back(queues, monkeypatch):
+    monkeypatch.setattr("raymesh._link.RETURN_SECONDS", 0)
     me = queues.member()
     pending = me.take("q"), me.put("other", 1)
     until(lambda: len(queues.mesh.status().queues) == 2)

@@ -1,10 +1,11 @@
 """Values that a run has taken come again, with real clients and the real matcher, without Ray."""
 
+import contextlib
 import random
 
 import numpy
 import pytest
-from local_mesh import run_on
+from local_mesh import restarting, run_on
 from local_queues import hold_back
 from two_ends import MIB, block
 from waiting import WAIT, until
@@ -67,6 +68,7 @@ class Run:
     def check_nothing_is_left(self):
         clients = [each.client for each in self.mesh.members.values()]
         until(lambda: not any(client.queues.has_puts() for client in clients))
+        until(lambda: self.mesh.state.learning.is_over)
         matcher = self.mesh.state.queues
         until(lambda: not self.mesh.run(lambda: [*matcher.report(), *matcher._loans._held]))
 
@@ -229,9 +231,20 @@ def test_at_the_bound_take_says_to_commit_and_consumes_nothing(run, monkeypatch,
     assert run.taken(taker, 1)[0][0] == 4
 
 
-@pytest.mark.parametrize("seed", range(6))
-def test_each_value_is_committed_once_through_single_losses(run, seed, monkeypatch):
+@pytest.mark.parametrize(
+    ("seed", "coordinator"), [*((seed, "lives") for seed in range(6)), (3, "keeps dying")]
+)
+def test_each_value_is_committed_once_through_single_losses(run, seed, coordinator, monkeypatch):
     monkeypatch.setattr("raymesh._queues.taker._LONGEST_PAUSE", 0.02)
+    monkeypatch.setattr("raymesh._link._REDIAL_SECONDS", 0.01)
+    with restarting(run.mesh, seed) if coordinator == "keeps dying" else contextlib.nullcontext():
+        committed = commit_through_losses(run, seed)
+    assert sorted(committed) == list(range(60)) and not run.lost
+    run.check_nothing_is_left()
+    assert not any(run.mesh.notes[table] for table in ("loan", "match"))
+
+
+def commit_through_losses(run, seed):
     chance = random.Random(seed)
     takers, committed, pending, puts = [run.member(), run.member()], [], [], []
     for first in range(0, 60, 10):
@@ -257,5 +270,4 @@ def test_each_value_is_committed_once_through_single_losses(run, seed, monkeypat
             ahead._abandon()
     run.commit()
     run.driver.link.request(Ping()).result(WAIT)
-    assert sorted(committed + pending) == list(range(60)) and not run.lost
-    run.check_nothing_is_left()
+    return committed + pending

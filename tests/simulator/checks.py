@@ -3,7 +3,7 @@
 from collections import Counter
 
 from raymesh._control.core import events, instructions
-from raymesh._messages import SlotOffer
+from raymesh._messages import HeldLeases, SlotOffer
 from raymesh._scaling.nodes import SLICE_NAME
 from raymesh._scaling.scale import bundle_of, size_step
 
@@ -23,6 +23,9 @@ class Checks:
             self._closed_nodes.update(event.died, event.draining)
         elif type(event) is events.BlockPlaced and event.block in self.world.state.blocks:
             self._owners[event.block] = self.world.state.blocks[event.block].lease.id
+        elif type(event) is events.Received and type(event.message) is HeldLeases:
+            for held in event.message.leases:  # A later offer may have been lost.
+                self._offers[held.offer.lease] = [slot.id for slot in held.offer.slots]
         for instruction in instructed:
             kind = type(instruction)
             if kind is instructions.Post and type(instruction.event) is SlotOffer:
@@ -80,7 +83,12 @@ class Checks:
     def _loss(self, loss):
         self.changed_at = self.world.now
         for member, reason in loss.reasons.items():
-            if "after the grace period" in reason:
+            if reason.startswith(("its placement group was removed", "its node is gone")):
+                slot = self.members[member].slot.id
+                assert self._was_disturbed(slot), "a healthy member is replaced"
+            elif reason == "its group was closed" and member in self.members:
+                assert not self.members[member].group.is_open, "a healthy member is replaced"
+            elif "after the grace period" in reason:
                 group = self.members[member].group
                 waited = self.world.now - self._shrunk_at[group.id]
                 assert waited >= group.scale.grace - 1e-9, "members are taken without their grace"
@@ -107,8 +115,9 @@ def check_indexes(state):
 def check_settled(world, ray, groups):
     """Every group has what it is due, by Ray's real state, and has members in it."""
     state = world.state
-    waiting = [question for _, question, _ in world.unanswered.values()]
+    waiting = [question for _, question in world.links.unanswered.values()]
     assert not waiting, f"nobody answers {waiting[0]}"
+    assert state.learning.is_over, "a report is awaited for ever"
     assert state.leases.keys() == {group.id for group in groups}, "a lease outlives its group"
     for group in groups:
         lease, scale = state.leases[group.id], group.scale
@@ -156,8 +165,10 @@ def check_nothing_left(world, ray, processes):
     assert not [each for node in ray.nodes.values() for each in node.processes], (
         "an actor is leaked"
     )
-    assert not (world.links or processes.agents), "a link or an agent is leaked"
-    assert not world.unanswered, "a question is never answered"
+    assert not (world.links.open or processes.agents), "a link or an agent is leaked"
+    assert not world.links.unanswered, "a question is never answered"
+    lasting = {"loss", "key", "granted", "closing"}
+    assert {name for name, table in world.notes.items() if table} <= lasting, "a note is leaked"
     records = state.leases, state.groups, state.blocks, state.members, state.unconfirmed
     records += state.removing, state.invitations, state.guests, state.queues._waiters
     assert not any((*records, *state.queues.report())), "a record is leaked"

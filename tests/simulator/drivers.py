@@ -4,12 +4,14 @@ from collections import Counter
 from dataclasses import replace
 
 from ray._private.label_utils import validate_label_selector
+from simulator.links import Client
 from simulator.processes import Process
 
 from raymesh import RaymeshError
 from raymesh import _messages as messages
 from raymesh._accelerators import Binding
 from raymesh._control.core import events, instructions
+from raymesh._driver.lease_ledger import LeaseLedger
 from raymesh._group.roster import Roster
 from raymesh._scaling.scale import size_step
 from raymesh.transport._net.address import Address
@@ -44,21 +46,34 @@ class Drivers:
         watch.arrival.presence.watch(self.world.step, missing)
 
 
-class SimulatedDriver:
+class SimulatedDriver(Client):
     def __init__(self, models):
         self.models, self.world = models, models.world
         self.id = f"driver{next(self.world.numbers)}"
         self.groups, self.alive, self.attached = {}, True, False
         self.paused_until = 0.0
         self.address = Address(self.id, "head", 1)
-        self.world.listeners[self.id] = self._note
-        self.world.listeners_to_all[self.id] = None
+        self._ledger = LeaseLedger()
+        self.world.links.add(self)
+        self.world.links.hearing_all[self.id] = None
         self._attach(is_first=True)
         self._renew()
 
     @property
     def is_running(self):
-        return self.alive
+        return self.alive and self.world.now >= self.paused_until
+
+    @property
+    def has_ended(self):
+        return not self.alive
+
+    def on_answer(self, question, outcome):
+        if not isinstance(outcome, RaymeshError):
+            self._ledger.on_answer(question, outcome)
+
+    def report(self):
+        self.world.after(0, self._attach, not self.attached)
+        return self._ledger.report([]) if self.attached else ()
 
     def spawn(self, scale, safe_point_interval):
         group = SimulatedMembership(self, scale, safe_point_interval)
@@ -67,12 +82,12 @@ class SimulatedDriver:
 
     def pause(self, seconds):
         self.paused_until = self.world.now + seconds
-        posted_until = self.world.posted_until
-        posted_until[self.id] = max(posted_until[self.id], self.paused_until)
+        self.world.links.pause(self.id, self.paused_until)
 
     def die(self):
         self.alive = False
         self.presence.end()
+        self.world.links.break_link(self.id)
         for group in self.groups.values():
             group.end()
 
@@ -82,8 +97,9 @@ class SimulatedDriver:
     def _attach(self, is_first):
         self.presence = Process(self.world)
         arrival = messages.DriverArrival(self.id, self.id, self.presence, is_first)
-        ticket = self.world.ticket_for(self.id, arrival, self._on_attached)
-        self.world.tell(events.Attach(ticket, arrival))
+        ticket = self.world.links.ticket_for(self.id, arrival, self._on_attached)
+        if ticket in self.world.links.unanswered:
+            self.world.tell(events.Attach(ticket, arrival))
 
     def _on_attached(self, accepted):
         if accepted and not self.attached:
@@ -93,15 +109,16 @@ class SimulatedDriver:
     def _renew(self):
         if self.alive:
             if self.attached and self.world.now >= self.paused_until:
-                if self.id not in self.world.links:
+                if self.world.links.is_given_up(self.id):
                     return self.die()  # Its link says that it was given up.
                 safe_points = {key: group.safe_points for key, group in self.groups.items()}
                 self.world.send(self.id, messages.Renewal(safe_points))
             self.world.after(messages.RENEW_INTERVAL, self._renew)
 
-    def _note(self, event):
+    def on_post(self, event):
         if not self.alive:
             return
+        self._ledger.on_notice(event)
         if isinstance(event, messages.Loss):
             for key in event.reasons:
                 member = self.models.members.get(key)
@@ -113,7 +130,9 @@ class SimulatedDriver:
             self.models.on_clients_post(self, event)
         elif group := self.groups.get(event.lease):
             if isinstance(event, messages.Refusal):
-                assert validate_label_selector(group.scale.labels), "a valid Scale is refused"
+                is_invalid = validate_label_selector(group.scale.labels)
+                assert is_invalid or self.world.survives_exceptions, "a valid Scale is refused"
+                group.refusal = event.error
                 group.close()
             else:
                 group.on_offer(event)
@@ -128,7 +147,7 @@ class SimulatedMembership:
         self.safe_point_interval, self.safe_points = safe_point_interval, 0
         self.offer = messages.SlotOffer(self.id, (), None)
         self.generation, self.ranks = None, []
-        self.in_slots = {}
+        self.in_slots, self.refusal = {}, None
         self.is_open, self._is_moving, self._is_reconciling = True, False, False
         request = messages.LeaseRequest(self.id, self.id, scale)
         self.world.ask(driver.id, request, self._on_request)
@@ -225,7 +244,7 @@ class SimulatedMembership:
         self.world.ask(self.driver.id, messages.NewGeneration(self.id, roster))
 
 
-class SimulatedMember:
+class SimulatedMember(Client):
     def __init__(self, group, slot):
         self.group, self.slot, self.world, self.models = (
             group,
@@ -238,14 +257,19 @@ class SimulatedMember:
         self.address = Address(self.id, slot.node_id, 1, group.id)
         self.has_joined = self.is_ready = self.is_admitted = self.is_lost = False
         self.models.members[self.id] = self
-        self.world.listeners[self.id] = self._note
+        self.world.links.add(self)
         self.process.watch(self.lose)
         self.world.after(self.world.latency(), self._place)
 
     @property
     def is_running(self):
         process = self.process
-        return process.alive and not process.stopped and process.node.condition == "running"
+        is_there = process.node is None or process.node.condition == "running"
+        return process.alive and not (process.stopped and self.has_joined) and is_there
+
+    @property
+    def has_ended(self):
+        return not self.process.alive
 
     def construct(self):
         self._later(self.world.chance.uniform(0.01, 0.5), self._be_ready)
@@ -259,7 +283,7 @@ class SimulatedMember:
             self.world.after(self.world.latency(), self.models.processes.kill, self.process)
             self.group.reconcile_soon()
 
-    def _note(self, event):
+    def on_post(self, event):
         self.models.on_clients_post(self, event)
 
     def _place(self):
@@ -298,4 +322,4 @@ class SimulatedMember:
     def _be_ready(self):
         if self.process.alive:
             self.is_ready = True
-            self.world.send(self.id, messages.MemberReady())
+            self.world.links.declare(self.id, messages.MemberReady())

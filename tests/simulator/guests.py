@@ -1,5 +1,7 @@
 """Guests, which behave as `_client/guest.py` does, and what the coordinator owes them."""
 
+from simulator.links import Client
+
 from raymesh import RaymeshError
 from raymesh._control.core import events, instructions
 from raymesh._messages import Loss
@@ -15,6 +17,7 @@ class Guests:
         self.groups = {}
         """By the id of the invitation. They stay after its end, as a ticket does."""
         self.guests = {}
+        self._was_learning = False
 
     def invite(self, driver, name, size):
         def on_answer(terms):
@@ -42,11 +45,18 @@ class Guests:
         return [each for each in self.guests.values() if each.is_running]
 
     def observe(self, event, instructed):
-        if not self.guests:
-            return
+        if self.guests:
+            self._judge(event, instructed)
+        self._was_learning = not self.world.state.learning.is_over
+
+    def _judge(self, event, instructed):
         closed = {each.recipient for each in instructed if type(each) is instructions.CloseLink}
-        if type(event) is events.Received and type(event.message) is GuestArrival:
-            self._on_arrival(self.guests[event.sender], event.ticket, instructed, closed)
+        if self._was_learning:
+            self._on_held_arrivals(instructed)
+        elif type(event) is events.Received and type(event.message) is GuestArrival:
+            guest = self.guests[event.sender]
+            if guest not in guest.group.ranks:  # Otherwise its admission was lost.
+                self._on_arrival(guest, event.ticket, instructed, closed)
         for guest in [self.guests[key] for key in closed if key in self.guests]:
             self._on_closed(guest, instructed, closed)
         for each in instructed:
@@ -61,7 +71,7 @@ class Guests:
 
     def _linked(self, group):
         guests = self.guests.values()
-        return [each for each in guests if each.group is group and each.id in self.world.links]
+        return [each for each in guests if each.group is group and each.id in self.world.links.open]
 
     def _on_arrival(self, guest, ticket, instructed, closed):
         group = guest.group
@@ -71,7 +81,7 @@ class Guests:
         waiting = [each for each in linked if each not in group.ranks]
         rivals = admitted if len(admitted) == size else waiting
         is_taken = any(each.address.rank == guest.address.rank for each in rivals)
-        is_valid = group.driver.id in self.world.links and guest.address.rank < size
+        is_valid = group.driver.id in self.world.links.open and guest.address.rank < size
         answers = {e.ticket: e.outcome for e in instructed if type(e) is instructions.Respond}
         if isinstance(answers.get(ticket), RaymeshError):
             assert is_taken or not is_valid, "a guest is turned away for nothing"
@@ -92,8 +102,20 @@ class Guests:
         for each in admitted:
             each.may_be_lost = True
 
+    def _on_held_arrivals(self, instructed):
+        """One step may deal with many."""
+        outcomes = [each.outcome for each in instructed if type(each) is instructions.Respond]
+        for roster in [each.roster for each in outcomes if type(each) is Admission]:
+            ranks = [self.guests[each.id] for each in roster.addresses]
+            group = ranks[0].group
+            if ranks != group.ranks:
+                assert roster.generation == group.generation + 1, "a generation doesn't rise"
+                for each in group.ranks:
+                    each.may_be_lost = True
+                group.generation, group.ranks = roster.generation, ranks
+
     def _on_closed(self, guest, instructed, closed):
-        if guest.id not in self.world.links:
+        if guest.id not in self.world.links.open:
             return
         assert guest.may_be_lost or guest.group.driver.id in closed, "a healthy guest is lost"
         if guest in guest.group.ranks:
@@ -112,7 +134,7 @@ class GuestGroup:
         """Those of the last generation."""
 
 
-class SimulatedGuest:
+class SimulatedGuest(Client):
     def __init__(self, models, group, rank, timeout):
         world = self.world = models.world
         self.models = models
@@ -121,9 +143,9 @@ class SimulatedGuest:
         self.id = f"guest{self.pid}"
         self.address = Address(self.id, "elsewhere", 1, group.terms.group, rank)
         self.is_admitted = self.may_be_lost = False
-        self._has_ended = self._is_leaving = False
+        self.has_ended = self._is_leaving = False
         self._frozen_until = 0.0
-        world.listeners[self.id] = lambda event: models.on_post(self, event)
+        world.links.add(self)
         arrival = GuestArrival(group.terms.id, self.address, 1, self.address.host, self.pid)
         world.ask(self.id, arrival, self._on_answer)
         world.after(timeout, self._time_out)
@@ -131,7 +153,10 @@ class SimulatedGuest:
 
     @property
     def is_running(self):
-        return not self._has_ended and self.world.now >= self._frozen_until
+        return not self.has_ended and self.world.now >= self._frozen_until
+
+    def on_post(self, event):
+        self.models.on_post(self, event)
 
     def leave(self):
         def say_farewell():
@@ -144,10 +169,11 @@ class SimulatedGuest:
 
     def end(self, *, is_noticed=True):
         """A host that has vanished refuses no connection."""
-        if not self._has_ended:
-            self._has_ended = self.may_be_lost = True
+        if not self.has_ended:
+            self.has_ended = self.may_be_lost = True
+            self.refuses = is_noticed
             if is_noticed:
-                self.world.break_link(self.id)
+                self.world.links.break_link(self.id)
 
     def freeze(self, seconds):
         self._frozen_until = self.world.now + seconds
@@ -160,13 +186,13 @@ class SimulatedGuest:
             self.is_admitted = True
 
     def _time_out(self):
-        if not (self.is_admitted or self._has_ended):
+        if not (self.is_admitted or self.has_ended):
             self.world.at(max(self.world.now, self._frozen_until), self.leave)
 
     def _beat(self):
-        if self.is_admitted and self.id not in self.world.links:
+        if self.is_admitted and self.world.links.is_given_up(self.id):
             self.end()  # Its link says that it was given up.
-        if self._has_ended:
+        if self.has_ended:
             return
         if self.is_running:
             self.world.send(self.id, StillHere())

@@ -1,5 +1,7 @@
 """One history for each seed: a small cluster, things that happen to it, and the checks."""
 
+import math
+
 from simulator import checks
 from simulator.calls import Calls
 from simulator.drivers import Drivers
@@ -58,11 +60,13 @@ class History:
         self.drivers = Drivers(world, self.ray, self.processes, self._on_post)
         self.checks = checks.Checks(world, self.ray, self.drivers.members)
         judges = self.checks, self.calls, self.guests, Ledger(world)
+        world.on_death.append(self._on_death)
         world.observers += self._observe, *(each.observe for each in judges)
         self._has_guests = seed % 2 == 1
         """Every other history is mostly about guests, queues and versions."""
         self._has_tpus = self.chance.random() < 0.15
         self._per_chip = self.chance.choice((1, 2))
+        self._has_restarts = seed % 3 > 0
         self._calm_at = 0.0
         """When the effects of every fault so far have begun to show."""
 
@@ -81,14 +85,22 @@ class History:
         actions, weights = zip(*self._actions().items(), strict=True)
         for action in chance.choices(actions, weights, k=chance.randint(5, 20)):
             world.run(chance.choice((0.002, 0.05, 1.0, 3.0)) * chance.random())
+            if self._has_restarts and chance.random() < 0.2:
+                self._act(self.doom_coordinator)
             self._act(action)
         self._settle()
         checks.check_settled(world, self.ray, self.drivers.groups())
         self.guests.check_settled()
         self.queues.check_settled()
+        self.calls.check_settled()
         for driver in self.drivers.drivers.values():
             driver.close() if chance.random() < 0.8 else driver.die()
+        if self._has_restarts and chance.random() < 0.2:
+            self._act(self.doom_coordinator)
         world.run(6)
+        while not world.has_exited and world.now < _HORIZON:
+            world.run(1)
+        world.run(3)
         checks.check_nothing_left(world, self.ray, self.processes)
 
     def lines(self):
@@ -110,13 +122,18 @@ class History:
         if self._has_guests and (len(instructed) > 1 or not _is_routine(event)):
             status_of(self.world.state, self.world.now, 0, ())
 
+    def _on_death(self):
+        self.log.append((self.world.now, "the coordinator dies", None))
+        self._disturb(self.world.downtime + 13)
+
     def _on_post(self, client, event):
         self.calls.on_post(client, event)
         self.queues.on_post(client, event)
 
     def _settle(self):
         world = self.world
-        world.lateness = 0.0
+        world.run(0.1)
+        world.lateness, world.steps_left = 0.0, math.inf
         self._disturb(self.ray.thread_free_at - world.now)
         while self.ray.strangers and self.chance.random() < 0.9:
             self.ray.remove_stranger(0)
@@ -195,6 +212,13 @@ class History:
         return [each for each in members if each.is_running] + guests
 
     # Each action returns what the log shows of it.
+
+    def doom_coordinator(self):
+        """It dies within one of its next steps, which may be those in which it learns its state."""
+        world = self.world
+        world.steps_left = self.chance.choice((1, 3, 10, 40)) * self.chance.random()
+        world.downtime = self.chance.choice((0.01, 1, 4))
+        return world.steps_left, world.downtime
 
     def spawn(self):
         chance = self.chance
@@ -302,7 +326,7 @@ class History:
         driver, fault = self._driver(), self.chance.choice(("die", "close", "pause", "reset"))
         if fault == "pause":
             driver.pause(18)
-            self._disturb(18)
+            self._disturb(18 + 16 * self._has_restarts)  # Its members' nodes may lose their agents.
         elif fault == "reset" and self.world.lateness < 0.1 and driver is not self.first_driver:
             driver.presence.end()
         elif driver is not self.first_driver:

@@ -37,6 +37,7 @@ class Processes:
         self.agents = {}
         self.found_ports = set()
         """Each with the node on which it was free."""
+        world.on_death.append(self._end_agents)
         world.handlers |= {
             instructions.StartAgent: self._start_agent,
             instructions.StopAgent: self._stop_agent,
@@ -46,7 +47,7 @@ class Processes:
             instructions.WatchProcess: lambda _: None,
             instructions.WatchMember: self._watch_member,
             instructions.KillMember: lambda kill: world.after(
-                world.latency(), self.kill, kill.actor
+                world.latency(), world.in_this_life(self.kill), kill.actor
             ),
             instructions.Probe: self._probe,
         }
@@ -58,6 +59,11 @@ class Processes:
             self.world.after(2, self.ray.once_running, process.node, process.end)
         else:
             self.ray.once_running(process.node, process.end)
+
+    def _end_agents(self):
+        """They die with their owner."""
+        while self.agents:
+            self.kill(self.agents.popitem()[1])
 
     def _start_agent(self, start):
         node = self.ray.nodes[start.agent.node]

@@ -8,6 +8,7 @@ from collections import Counter
 from dataclasses import dataclass
 
 from raymesh._control.core import events, instructions
+from raymesh._queues import matcher
 from raymesh._queues.protocol import (
     Avoid,
     Contested,
@@ -15,8 +16,11 @@ from raymesh._queues.protocol import (
     Enqueue,
     Inherit,
     Matched,
+    Relist,
     Rematch,
     ToMatcher,
+    WaitingCall,
+    endings_in,
 )
 
 _RETRY_SECONDS = 1.0
@@ -28,18 +32,18 @@ class Queues:
         self._clients = {}
         self._puts = {}
         self._takes = {}
-        """Both map a client's id and its number for the call to the queue."""
+        """Both map a client's id and its number for the call to what it would list again."""
         self._moving = set()
         """The puts that an heir is getting."""
+        self._claiming, self._relisted = set(), set()
+        world.links.reporters.append(self._report)
 
     def put(self, client, queue, order=0):
-        number = self._begin(self._puts, client, queue)
-        self.world.send(client.id, Enqueue(queue, number, True, order))
+        self.world.send(client.id, self._begin(self._puts, client, queue, True, order))
 
     def take(self, client, queue):
-        number = self._begin(self._takes, client, queue)
         is_polling = self.world.chance.random() < 0.3
-        self.world.send(client.id, Enqueue(queue, number, False, is_polling=is_polling))
+        self.world.send(client.id, self._begin(self._takes, client, queue, False, 0, is_polling))
 
     def cancel_any(self):
         pending = [key for key in (*self._puts, *self._takes) if self._is_present(key[0])]
@@ -52,41 +56,52 @@ class Queues:
         moved = []
 
         def inherit():
-            for put, queue in list(self._puts.items()):
+            for put, call in list(self._puts.items()):
                 if put[0] == leaver.id and put not in self._moving and heir.is_running:
                     moved.append(put)
                     self._moving.add(put)
-                    number = self._begin(self._puts, heir, queue)
+                    queue, _, _, order, *_ = call.entry
+                    number = self._begin(self._puts, heir, queue, True, order).number
                     world.send(heir.id, Inherit(queue, number, *put))
-            world.once_caught_up(heir.id, forget)
+            world.links.once_caught_up(heir.id, forget)
 
         def forget():
             for put in moved:
                 self._cancel(put)
             then()
 
-        world.once_caught_up(leaver.id, inherit)
+        world.links.once_caught_up(leaver.id, inherit)
 
     def on_post(self, client, event):
         if isinstance(event, Matched):
+            assert (client.id, event.take) not in self._claiming, "a take is matched twice"
+            self._claiming.add((client.id, event.take))
             delay = self.world.chance.choice((0.001, 0.5)) * self.world.chance.random()
             self.world.after(delay, self._claim, client, event)
 
     def check_settled(self):
         puts, takes = (
-            {queue for (client, _), queue in calls.items() if self._is_present(client)}
+            {call.entry.queue for (client, _), call in calls.items() if self._is_present(client)}
             for calls in (self._puts, self._takes)
         )
         assert not puts & takes, "a value never reaches the take that waits for it"
 
-    def _begin(self, calls, client, queue):
-        number = next(self.world.numbers)
+    def _begin(self, calls, client, queue, *details):
+        entry = Enqueue(queue, next(self.world.numbers), *details)
         self._clients[client.id] = client
-        calls[client.id, number] = queue
-        return number
+        calls[client.id, entry.number] = WaitingCall(entry, entry.number, False)
+        return entry
+
+    def _report(self, client, unacknowledged):
+        if client.id in self._clients:
+            own = [each for each in (self._puts | self._takes).items() if each[0][0] == client.id]
+            own = [(key, call) for key, call in own if key not in self._moving]
+            self._relisted.update(key for key, _ in own)
+            calls = tuple(call._replace(is_spoken_for=key in self._claiming) for key, call in own)
+            yield Relist(client.address.rank, calls, endings_in(unacknowledged))
 
     def _is_present(self, client):
-        return client in self.world.links and self._clients[client].is_running
+        return not self.world.links.is_given_up(client) and self._clients[client].is_running
 
     def _cancel(self, call):
         if self._puts.pop(call, None) or self._takes.pop(call, None):
@@ -96,11 +111,12 @@ class Queues:
         world = self.world
         producer = matched.producer.id
         put = producer, matched.put
-        if (taker.id, matched.take) not in self._takes or taker.id not in world.links:
+        if (taker.id, matched.take) not in self._takes or taker.has_ended:
             return
         if not taker.is_running or (put in self._moving and put in self._puts):
-            world.after(_RETRY_SECONDS, self._claim, taker, matched)
-        elif not self._is_present(producer) or world.chance.random() < world.lateness:
+            return world.after(_RETRY_SECONDS, self._claim, taker, matched)
+        self._claiming.remove((taker.id, matched.take))
+        if not self._is_present(producer) or world.chance.random() < world.lateness:
             world.send(taker.id, Avoid(matched.take, frozenset([producer])))
             world.send(taker.id, Rematch(matched.take, *put, has_ended=False))
             world.after(_RETRY_SECONDS, world.send, taker.id, Avoid(matched.take, frozenset()))
@@ -109,6 +125,8 @@ class Queues:
         else:
             del self._puts[put], self._takes[taker.id, matched.take]
             world.send(taker.id, Dequeue(matched.take, True))
+            if put in self._relisted:
+                world.send(producer, Dequeue(matched.put, False))
             if world.chance.random() < 0.2:  # Its take was cancelled just too late.
                 self.put(taker, matched.queue, matched.order)
 
@@ -134,10 +152,16 @@ class Ledger:
         self.world = world
         self._entries = {}
         self._orders = itertools.count(1)
+        world.on_return.append(self._start_over)
+
+    def _start_over(self):
+        self._entries = {}
+        self._first_order = 2 * matcher._TIMES * self.world.life
+        self._orders = itertools.count(self._first_order + matcher._TIMES)
 
     def observe(self, event, instructed):
         is_told = type(event) is events.Received and isinstance(event.message, ToMatcher)
-        if is_told and event.sender in self.world.links:
+        if is_told and event.sender in self.world.links.open:
             self._note(event.sender, event.message)
         if not (self._entries or is_told):
             return
@@ -151,10 +175,23 @@ class Ledger:
                 self._on_matched(self._entries[post.recipient, post.event.take], post.event, closed)
             elif type(post.event) is Contested:
                 self._entries[post.recipient, post.event.take].may_keep = False
-        if is_told or closed:
+        if (is_told or closed) and not self.world.state.queues.is_paused:
             self._check()
 
+    def _on_relist(self, sender, relist):
+        for ending in relist.repeated:
+            if type(ending) is Inherit and (ending.producer, ending.put) in self._entries:
+                self._note(sender, ending)
+        for entry, since, has_claimed, _ in relist.calls:
+            if (sender, entry.number) not in self._entries:
+                self._note(sender, entry._replace(order=entry.order or self._first_order + since))
+                own = self._entries[sender, entry.number]
+                own.partner = _Entry("", 0, entry.queue, True, 0) if has_claimed else None
+                own.may_keep = has_claimed and own.is_polling
+
     def _note(self, sender, message):
+        if type(message) is Relist:
+            return self._on_relist(sender, message)
         entry = self._entries.get((sender, message.number))
         match message:
             case Enqueue(queue, number, is_put, order, is_polling):

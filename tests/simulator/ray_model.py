@@ -46,8 +46,8 @@ class SimulatedNode:
 class SimulatedGroup:
     """A placement group."""
 
-    def __init__(self, key, request):
-        self.id, self.request = key, request
+    def __init__(self, key, request, driver):
+        self.id, self.request, self.driver = key, request, driver
         self.nodes = [None] * request.members
         self.actors = {}
         self.was_placed = self.has_lost_a_node = False
@@ -67,9 +67,11 @@ class RayModel:
         world.handlers |= {
             instructions.CreateBlock: lambda each: self._in_turn(self._create, each),
             instructions.RemoveBlock: lambda each: self._in_turn(self.remove, each.block),
+            instructions.FindBlocks: lambda _: self._in_turn(self._find, None),
             instructions.LocateBlock: self._locate,
             instructions.ReadNodes: self._read_soon,
         }
+        world.on_return.append(self._read_anew)
         world.after(0, self._read, 0)
 
     # What happens to the cluster
@@ -140,12 +142,14 @@ class RayModel:
     def _in_turn(self, function, argument):
         start = max(self.thread_free_at, self.world.now)
         self.thread_free_at = start + (self.world.latency() if self.shuffles else _PLACING_SECONDS)
-        self.world.after(self.thread_free_at - self.world.now, function, argument)
+        self.world.after(
+            self.thread_free_at - self.world.now, self.world.in_this_life(function), argument
+        )
 
     def _create(self, create):
         if problem := validate_label_selector(dict(create.request.selector)):
             return self.world.tell(events.BlockRefused(create.block, problem))
-        group = self.groups[create.block] = SimulatedGroup(create.block, create.request)
+        group = self.groups[create.block] = SimulatedGroup(*create)
         self._pending[group] = None
         self._schedule_soon()
 
@@ -221,11 +225,22 @@ class RayModel:
         else:
             self.world.tell(events.BlockRemoved(locate.block))
 
+    def _find(self, _):
+        groups = self.groups.values()
+        found = [events.FoundBlock(each.driver, _placing(each), each.request) for each in groups]
+        self.world.tell(events.BlocksFound(found))
+
     def _report(self, group):
-        nodes = tuple(node.id if node else "" for node in group.nodes)
-        self.world.tell(events.BlockPlaced(group.id, group.id, nodes))
+        self.world.tell(_placing(group))
 
     # Readings, one at a time
+
+    def _read_anew(self):
+        self._joined, self._died, self._known = [*self.nodes.values()], [], set()
+        self._drained = {key: None for key, node in self.nodes.items() if node.draining}
+        self._read_number += 1
+        self._reading = False
+        self.world.after(0, self._read, self._read_number)
 
     def _read_soon(self, _):
         self._wants_read = True
@@ -233,7 +248,7 @@ class RayModel:
             self.world.after(0.01, self._read, self._read_number)
 
     def _read(self, number):
-        if number != self._read_number or self.world.has_exited:
+        if number != self._read_number or self.world.has_exited or self.world.is_down:
             return
         self._read_number += 1
         self._reading, self._wants_read = True, False
@@ -245,10 +260,15 @@ class RayModel:
         draining = {key: at for key, at in self._drained.items() if self.nodes[key].listed}
         self._joined, self._died, self._drained = [], [], {}
         event = events.NodesRead(self.world.now, joined, died, draining, dict(self._free))
-        self.world.after(self.world.latency(), self._deliver, event)
+        self.world.after(self.world.latency(), self.world.in_this_life(self._deliver), event)
 
     def _deliver(self, event):
         self.world.step(event)
         self._reading = False
         interval = 1.9 if is_quiet(self.world.state) else 1.0
         self.world.after(0.05 if self._wants_read else interval, self._read, self._read_number)
+
+
+def _placing(group):
+    nodes = tuple(node.id if node else "" for node in group.nodes)
+    return events.BlockPlaced(group.id, group.id, nodes)

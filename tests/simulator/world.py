@@ -1,5 +1,6 @@
 """The simulated clock, and the shell: it steps the core, and passes its instructions on."""
 
+import functools
 import heapq
 import itertools
 import math
@@ -7,23 +8,33 @@ import random
 import time
 from collections import defaultdict
 
+from simulator.links import Links
+
 from raymesh._control.core import events, instructions
 from raymesh._control.core.state import CoordinatorState
-from raymesh._control.core.step import step
+from raymesh._control.core.step import last_words, step
 from raymesh._messages import Settings
+
+_SETTINGS = Settings("mesh", node_timeout=10, agent_idle_timeout=12)
+_BOOKKEEPING = instructions.Note, instructions.OpenLink, instructions.CloseLink
 
 
 class World:
     def __init__(self, seed):
         self.chance = random.Random(seed)
         self.now = 0.0
-        self.state = CoordinatorState(Settings("mesh", node_timeout=10, agent_idle_timeout=12))
+        self.state = CoordinatorState(_SETTINGS)
+        self.life = 0
+        """It rises at the coordinator's death."""
+        self.is_down = False
+        self.steps_left = math.inf
+        """The coordinator dies within that step."""
+        self.downtime = 1.0
+        self.survives_exceptions = False
+        self.notes = defaultdict(dict)
+        self.step = self.in_this_life(self._step)
         self.handlers = {
-            instructions.Respond: self._answer,
-            instructions.OpenLink: self._open_link,
-            instructions.CloseLink: lambda close: self.links.pop(close.recipient, None),
-            instructions.Post: lambda post: self._post(post.recipient, post.event),
-            instructions.PostToAll: self._post_to_all,
+            instructions.Note: self._note,
             instructions.Record: lambda _: None,
             instructions.WakeAt: self._wake_at,
             instructions.Exit: self._exit,
@@ -31,24 +42,16 @@ class World:
         """By the type of instruction. The models add theirs."""
         self.observers = []
         """Each is called with an event and its instructions, before those are carried out."""
+        self.on_death, self.on_return = [], []
         self.lateness = 0.0
         """The share of messages that are very late, and so overtaken."""
-        self.unanswered = {}
-        """Maps each open ticket to its sender, its question, and what to call with the answer."""
-        self.links = {}
-        """The open ones, in the order of their opening."""
-        self.listeners = {}
-        """Maps a process's id to the function that takes what is posted to it."""
-        self.listeners_to_all = {}
-        """The processes that act on what is posted to all. The others would only cost time."""
-        self.sent_until = defaultdict(float)
-        self.posted_until = defaultdict(float)
-        """For each link and direction, when its last message arrives. None overtakes another."""
         self.step_seconds = 0.0
         self.has_exited = False
         self.numbers = itertools.count(1)
         self._queue = []
         self._wake = math.inf
+        self.links = Links(self)
+        self.send, self.ask = self.links.send, self.links.ask
 
     def at(self, time, function, *args):
         heapq.heappush(self._queue, (time, next(self.numbers), function, args))
@@ -64,34 +67,18 @@ class World:
         """For news from Ray or from an agent, which keeps no order."""
         self.after(self.latency(), self.step, event)
 
-    def send(self, sender, message, ticket=None):
-        self._in_order(self.sent_until, sender, self.step, events.Received(sender, message, ticket))
+    def in_this_life(self, function):
+        """For what the coordinator's own process would do, or hear."""
+        return functools.partial(self._call_if_alive, self.life, function)
 
-    def ask(self, sender, question, then=None):
-        self.send(sender, question, self.ticket_for(sender, question, then))
-
-    def ticket_for(self, sender, question, then):
-        ticket = next(self.numbers)
-        self.unanswered[ticket] = sender, question, then
-        return ticket
-
-    def once_caught_up(self, sender, function):
-        """Call it once the core has had all that this process has sent."""
-        self.at(max(self.sent_until[sender], self.now) + self.latency(), function)
-
-    def break_link(self, sender):
-        """What the process has sent still arrives first."""
-        self._in_order(self.sent_until, sender, self.step, events.LinkBroken(sender, "it ended"))
-
-    def step(self, event):
-        began = time.perf_counter()
-        instructed = step(self.state, event, self.now)
-        self.step_seconds = time.perf_counter() - began
-        for observer in self.observers:
-            observer(event, instructed)
-        for instruction in instructed:
-            self.handlers[type(instruction)](instruction)
-        return instructed
+    def kill_coordinator(self):
+        self.steps_left = math.inf
+        if not (self.is_down or self.has_exited):
+            self.is_down, self._wake = True, math.inf
+            self.life += 1
+            for function in self.on_death:
+                function()
+            self.after(self.downtime, self._return)
 
     def run(self, seconds):
         end, queue = self.now + seconds, self._queue
@@ -100,27 +87,46 @@ class World:
             function(*args)
         self.now = end
 
-    def _in_order(self, last_arrivals, link, function, argument):
-        last_arrivals[link] = max(last_arrivals[link], self.now + self.latency())
-        self.at(last_arrivals[link], function, argument)
+    def _call_if_alive(self, life, function, *args):
+        return function(*args) if life == self.life else None
 
-    def _answer(self, answer):
-        assert answer.ticket in self.unanswered, "a question was answered twice"
-        sender, _, then = self.unanswered.pop(answer.ticket)
-        if then is not None:
-            self._in_order(self.posted_until, sender, then, answer.outcome)
+    def _return(self):
+        self.is_down = False
+        self.state = CoordinatorState(_SETTINGS, life=self.life)
+        self.step = self.in_this_life(self._step)
+        for function in self.on_return:
+            function()
+        self.step(events.NotesRead(self.notes))
 
-    def _open_link(self, opening):
-        assert opening.recipient not in self.links, "a link is opened twice"
-        self.links[opening.recipient] = None
+    def _step(self, event):
+        began = time.perf_counter()
+        try:
+            instructed = step(self.state, event, self.now)
+        except Exception as error:
+            if not self.survives_exceptions:
+                raise
+            for instruction in last_words(self.state, error):
+                self.handlers[type(instruction)](instruction)
+            return self.kill_coordinator()
+        self.step_seconds = time.perf_counter() - began
+        for observer in self.observers:
+            observer(event, instructed)
+        self.steps_left = math.inf if self.has_exited else self.steps_left - 1
+        reached = self.chance.randint(0, len(instructed)) if self.steps_left <= 0 else math.inf
+        for index, instruction in enumerate(instructed):
+            if index < reached or isinstance(instruction, _BOOKKEEPING):
+                self.handlers[type(instruction)](instruction)
+        if self.steps_left <= 0:
+            self.has_exited &= instructions.Exit not in map(type, instructed)
+            self.kill_coordinator()
+        return instructed
 
-    def _post(self, recipient, event):
-        if recipient in self.links:
-            self._in_order(self.posted_until, recipient, self.listeners[recipient], event)
-
-    def _post_to_all(self, post):
-        for recipient in self.listeners_to_all:
-            self._post(recipient, post.event)
+    def _note(self, note):
+        for (table, name), value in note.changes.items():
+            if value is None:
+                self.notes[table].pop(name, None)
+            else:
+                self.notes[table][name] = value
 
     def _wake_at(self, wake):
         self._wake = wake.time

@@ -26,7 +26,7 @@ def ask_for(state: CoordinatorState, lease: Lease, wanted: Mapping[PlacementRequ
         while len(blocks) < count:
             block = Block(str(next(state.numbers)), lease, request)
             state.blocks[block.id], blocks[block] = block, None
-            state.emit(CreateBlock(block.id, request))
+            state.emit(CreateBlock(block.id, request, lease.driver.id))
 
 
 def on_placed(state: CoordinatorState, event: BlockPlaced, *, confirmed: bool = False) -> None:
@@ -146,6 +146,15 @@ def release_all(state: CoordinatorState, lease: Lease) -> None:
     ask_for(state, lease, {})
     for block in [*lease.fresh, *lease.kept]:
         release(state, block)
+
+
+def release_found(state: CoordinatorState) -> None:
+    """Of an earlier life's blocks, those that no driver is left to claim."""
+    found = state.learning.found or {}
+    for key in [key for key, each in found.items() if each.driver not in state.learning.absent]:
+        del found[key]
+        state.removing.add(key)
+        state.emit(RemoveBlock(key))
 
 
 def _stop_pending(block: Block) -> None:

@@ -3,16 +3,17 @@
 from typing import Any
 
 from raymesh import _messages as messages
-from raymesh._control.core import guests, leases, members, ports
-from raymesh._control.core.events import Received
+from raymesh._control.core import adoption, guests, leases, members, ports
+from raymesh._control.core.events import DriverMissing, Received
 from raymesh._control.core.instructions import CheckPort, CloseLink, Respond
 from raymesh._control.core.state import CoordinatorState, DriverRecord, GuestRecord, MemberRecord
 from raymesh._messages.guests import GuestArrival, GuestLeft, Invite, StillHere
 from raymesh._publishing import requests
 from raymesh._publishing.protocol import Holding
-from raymesh._queues.protocol import Borrowed, GiveBack, Inherit, ToLoans, ToMatcher
+from raymesh._queues.protocol import Borrowed, GiveBack, Inherit, Relist, ToLoans, ToMatcher
 from raymesh.errors import RaymeshError
 from raymesh.transport._messaging.negotiation import negotiate
+from raymesh.transport._net.address import Address
 
 _LATER: Any = object()
 """Stands for an answer that a later step gives, or that has been given already."""
@@ -20,6 +21,7 @@ _LATER: Any = object()
 
 def on_received(state: CoordinatorState, event: Received) -> None:
     sender, message, ticket = event
+    state.suspect_ticket = ticket
     try:
         if member := state.members.get(sender):
             outcome = _from_member(state, member, message, ticket)
@@ -27,12 +29,17 @@ def on_received(state: CoordinatorState, event: Received) -> None:
             outcome = _from_driver(state, driver, message, ticket)
         elif guest := state.guests.get(sender):
             outcome = _from_guest(state, guest, message, ticket)
+        elif unplaced := state.learning.unplaced.get(sender):
+            if isinstance(message, messages.Returned | Relist):
+                unplaced.address = unplaced.address._replace(rank=message.rank)
+            outcome = _from_client(state, unplaced.address, message, ticket)
         else:
             outcome = _from_stranger(state, sender, message, ticket)
     except RaymeshError as error:
         outcome = error.with_traceback(None)
     if ticket is not None and outcome is not _LATER:
         state.answer(ticket, outcome)
+    state.suspect = state.suspect_ticket = None
 
 
 def on_link_broken(state: CoordinatorState, sender: str, reason: str) -> None:
@@ -41,18 +48,23 @@ def on_link_broken(state: CoordinatorState, sender: str, reason: str) -> None:
         guests.lose(state, guest, reason)
     elif member := state.members.get(sender):
         state.emit(CheckPort(member.address, member.node.facts.id))
-    elif sender not in state.drivers:
+    elif sender in state.drivers:
+        leases.on_driver_missing(state, DriverMissing(sender, 0))  # Unless Ray watches it.
+    elif sender not in state.learning.unplaced:
         state.emit(CloseLink(sender, reason))
 
 
 def _from_stranger(state: CoordinatorState, sender: str, message: Any, ticket: int | None) -> Any:
     match message:
         case messages.MemberArrival() if message.facts.address.id == sender:
+            state.suspect = message.lease
             members.join(state, message)
             return messages.Loss(dict(state.losses))
         case GuestArrival() if message.address.id == sender and ticket is not None:
             guests.arrive(state, ticket, message)
             return _LATER
+        case messages.HeldLeases():
+            state.emit(CloseLink(sender, "its mesh was closed, or it was found dead"))
     raise RaymeshError("this process has left the mesh, or was given up as lost")
 
 
@@ -66,10 +78,18 @@ def _from_driver(
             for member in [each for each in reasons if each in state.members]:
                 members.lose(state, [state.members[member]], reasons[member], planned=planned)
         case messages.NewGeneration():
+            state.suspect = message.lease
             members.enter_generation(state, message)
         case messages.LeaseRequest():
-            leases.request(state, driver, message)
+            state.suspect = message.lease
+            granted = leases.request(state, driver, message)
+            adoption.refuse_if_blamed(state, granted)
+            return granted.seniority
+        case messages.HeldLeases():
+            if driver.id in state.learning.absent:
+                adoption.adopt(state, driver, message)
         case messages.CancelLease(lease) if ticket is not None:
+            state.suspect = lease
             leases.remove(state, lease, "its group was closed")
             state.emit(Respond(ticket, None, after_clean_up=True))
             return _LATER
@@ -82,38 +102,38 @@ def _from_driver(
             return _LATER
         case messages.GetActivity(key):
             had_rendezvous = key in state.members and state.members[key].had_rendezvous
-            return messages.MemberActivity(had_rendezvous, state.queues.has_puts(key))
-        case messages.DriverListening(address):
-            driver.address = address
+            is_unknown = key in state.learning.absent or key in state.learning.absent_lanes
+            return messages.MemberActivity(had_rendezvous, is_unknown or state.queues.has_puts(key))
+        case messages.DriverListening(address, port):
+            driver.address, driver.service_port = address, port
+            leases.note_driver(state, driver)
         case Invite():
             return guests.invite(state, driver, message)
-        case messages.Negotiate(case):
-            return negotiate(case)
         case ToLoans():
             state.queues.handle_run(driver.id, message)
-        case _ if isinstance(message, ToMatcher) and driver.address is not None:
-            state.queues.handle(driver.address, message)  # It has the puts of those that left.
-        case requests.Request():  # It publishes the large arguments of calls.
-            state.directory.handle(ticket, driver.id, message)
-            return _LATER
-        case _:
-            raise TypeError(f"a driver has sent {type(message).__name__}")
+        case _:  # It has the puts of those that left, and publishes the large arguments of calls.
+            return _from_client(state, driver.address or Address(driver.id, "", 0), message, ticket)
     return None
 
 
 def _from_member(
     state: CoordinatorState, member: MemberRecord, message: Any, ticket: int | None
 ) -> Any:
+    state.suspect = member.arrival.lease
     match message:
+        case messages.MemberArrival():  # The last life's answer has been lost.
+            return messages.Loss(dict(state.losses))
         case messages.MemberReady():
             members.on_ready(state, member)
         case messages.EnteredRendezvous():
-            member.had_rendezvous = True
+            if not member.had_rendezvous:
+                member.had_rendezvous = True
+                members.note(state, member)
         case messages.FindPorts(keys) if ticket is not None:
             ports.find(state, ticket, member.block.lease, keys)
             return _LATER
         case _:
-            return _from_client(state, member, message, ticket)
+            return _from_rank(state, member, message, ticket)
     return None
 
 
@@ -127,9 +147,11 @@ def _from_guest(
     if isinstance(message, GuestLeft) and ticket is not None:
         guests.leave(state, guest, ticket)
         return _LATER
+    if guest.ticket is None and isinstance(message, GuestArrival) and message == guest.arrival:
+        return guests.admission(guest.invitation)  # The last life's answer has been lost.
     try:
         _check_claims(guest, message)
-        return _from_client(state, guest, message, ticket)
+        return _from_rank(state, guest, message, ticket)
     except RaymeshError:
         raise
     except Exception as error:
@@ -148,6 +170,12 @@ def _check_claims(guest: GuestRecord, message: Any) -> None:
             is_sound &= len(parts) == len(message.layouts)
             is_sound &= message.owners <= set(range(len(parts)))
             is_sound &= all(part.holding.holder.group == guest.address.group for part in parts)
+        case Relist(repeated=repeated):
+            for each in repeated:
+                _check_claims(guest, each)
+        case requests.KeyHoldings(copies=copies, reads=reads):
+            for request in [each.request for each in copies] + [each.request for each in reads]:
+                _check_claims(guest, request)
         case requests.Locate():
             named = list(message.readers)
         case (
@@ -163,20 +191,43 @@ def _check_claims(guest: GuestRecord, message: Any) -> None:
         raise PermissionError("it claims what isn't its own")
 
 
-def _from_client(
+def _from_rank(
     state: CoordinatorState, client: MemberRecord | GuestRecord, message: Any, ticket: int | None
 ) -> Any:
-    if isinstance(message, ToMatcher):
-        state.queues.handle(client.address, message)
-    elif isinstance(message, requests.Request):
-        state.directory.handle(ticket, client.address.id, message)
-        return _LATER
-    elif isinstance(message, messages.Negotiate):
-        return negotiate(message.case)
-    elif isinstance(message, messages.Traffic):
+    if isinstance(message, messages.Traffic):
         client.routes = message.routes
     elif isinstance(message, messages.WaitedFor):
         client.waited_for = message
     else:
-        raise TypeError(f"{client.address} has sent {type(message).__name__}")
+        return _from_client(state, client.address, message, ticket)
     return None
+
+
+def _from_client(state: CoordinatorState, client: Address, message: Any, ticket: int | None) -> Any:
+    if isinstance(message, ToMatcher):
+        state.queues.handle(client, message)
+        if isinstance(message, Relist) and not state.learning.is_over:
+            state.learning.absent_lanes.pop(client.id, None)
+            state.learning.reported_lanes.add(client.id)
+    elif isinstance(message, requests.Request):
+        state.directory.handle(ticket, client.id, message)
+        return _LATER
+    elif isinstance(message, messages.Negotiate):
+        return negotiate(message.case)
+    elif isinstance(message, messages.Returned):
+        _on_returned(state, client.id, message)
+    else:
+        raise TypeError(f"{client} has sent {type(message).__name__}")
+    return None
+
+
+def _on_returned(state: CoordinatorState, client: str, returned: messages.Returned) -> None:
+    learning = state.learning
+    learning.absent.pop(client, None)
+    if returned.uses_queues and not (learning.is_over or client in learning.reported_lanes):
+        learning.absent_lanes[client] = None
+    planned = {key: why for key, why in state.losses.items() if key in state.planned_losses}
+    others = {key: why for key, why in state.losses.items() if key not in planned}
+    for missed in (messages.Loss(planned, planned=True), messages.Loss(others)):
+        if missed.reasons:
+            state.post(client, missed)

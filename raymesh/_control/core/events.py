@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from raymesh import _messages as messages
+from raymesh._scaling.demand import PlacementRequest
 from raymesh._scaling.nodes import NodeResources
 from raymesh.errors import RaymeshError
 
@@ -15,6 +16,13 @@ class AgentId(NamedTuple):
 
 class Pass(NamedTuple):
     """One turn of the scaling loop, at the time of the last `WakeAt` or at any other."""
+
+
+class NotesRead(NamedTuple):
+    """The first event of each life but the first."""
+
+    notes: Mapping[str, Mapping[Any, Any]]
+    """By table and name, what the earlier lives have noted. Any table may be looked up."""
 
 
 # From drivers, members and guests
@@ -63,6 +71,18 @@ class BlockPlaced(NamedTuple):
     placement_group: Any
     nodes: tuple[str, ...]
     """By bundle."""
+
+
+class FoundBlock(NamedTuple):
+    driver: str
+    placed: BlockPlaced
+    request: PlacementRequest
+
+
+class BlocksFound(NamedTuple):
+    """The placement groups that the earlier lives have left."""
+
+    blocks: Sequence[FoundBlock]
 
 
 class BlockRefused(NamedTuple):
@@ -117,11 +137,13 @@ class PortFound(NamedTuple):
 
 CoreEvent = (
     Pass
+    | NotesRead
     | Attach
     | Received
     | LinkBroken
     | NodesRead
     | BlockPlaced
+    | BlocksFound
     | BlockRefused
     | BlockRemoved
     | DriverMissing

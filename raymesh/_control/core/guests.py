@@ -1,5 +1,8 @@
 """Guests: their invitations, their generations and their loss. Nothing here ends a process."""
 
+from collections.abc import Mapping
+from typing import Any
+
 from raymesh import _messages as messages
 from raymesh._control.core.instructions import CloseLink, OpenLink, PostToAll
 from raymesh._control.core.state import CoordinatorState, DriverRecord, GuestRecord, Invitation
@@ -14,12 +17,13 @@ _BATCH_SECONDS = messages.EXPLANATION_SECONDS / 2
 
 def invite(state: CoordinatorState, driver: DriverRecord, asked: Invite) -> InvitationTerms:
     known = state.invitations.get(asked.group)
-    if asked.group in state.groups or (known and known.driver is not driver):
+    if state.has_group(asked.group) or (known and known.driver is not driver):
         raise ConfigError(f"this mesh already has a group named {asked.group!r}")
     if known is None:
         beat = state.settings.node_timeout * _BEAT
         terms = InvitationTerms(asked.id, asked.group, asked.size, beat)
         known = state.invitations[asked.group] = Invitation(terms, driver)
+        _note(state, known)
     if known.terms.size != asked.size:
         raise ConfigError(
             f"group {asked.group!r} was invited with size={known.terms.size}. "
@@ -54,6 +58,35 @@ def arrive(state: CoordinatorState, ticket: int, arrival: GuestArrival) -> None:
         _begin_generation(state, invitation)
 
 
+def admission(invitation: Invitation) -> Admission:
+    ranks = invitation.ranks
+    roster = Roster(
+        invitation.generation,
+        addresses=tuple([guest.address for guest in ranks]),
+        service_ports=tuple([guest.arrival.service_port for guest in ranks]),
+        node_ids=tuple([guest.arrival.memory_domain for guest in ranks]),
+    )
+    return Admission(roster, invitation.driver.address)
+
+
+def restore(state: CoordinatorState, notes: Mapping[str, Mapping[Any, Any]]) -> None:
+    """Those that still waited to be admitted ask again."""
+    for terms, driver, generation, arrivals in notes["invitation"].values():
+        invitation = Invitation(terms, state.drivers[driver], generation)
+        state.invitations[terms.group] = invitation
+        for arrival in arrivals:
+            key = arrival.address.id
+            guest = GuestRecord(arrival, arrival.address, invitation, None, heard_at=state.now)
+            invitation.ranks.append(guest)
+            if key in notes["guest"]:
+                state.guests[key] = guest
+                invitation.live += 1
+                state.emit(OpenLink(key, True, guest.address._replace(port=arrival.service_port)))
+                check(state, guest)
+            else:
+                guest.lost, guest.has_left = notes["loss"].get(key, ("it has left", True))
+
+
 def leave(state: CoordinatorState, guest: GuestRecord, ticket: int) -> None:
     invitation = guest.invitation
     ranks = range(invitation.terms.size if guest.ticket is not None else 0)
@@ -86,7 +119,8 @@ def lose(
         error = MemberLostError(f"{address} couldn't join: {reason}", address.group, address.rank)
         state.answer(guest.ticket, error)
         return  # Nobody else has heard of it.
-    state.losses.add(address.id, reason)
+    state.note_loss(address.id, reason, planned=planned)
+    state.note("guest", address.id, None)
     loss = messages.Loss({address.id: reason}, planned)
     if planned:
         # Guests may come and go often, so all but their own group hear of them in batches.
@@ -107,6 +141,7 @@ def lose(
 def withdraw_invitations(state: CoordinatorState, driver: DriverRecord, reason: str) -> None:
     for invitation in [each for each in state.invitations.values() if each.driver is driver]:
         del state.invitations[invitation.terms.group]
+        state.note("invitation", invitation.terms.group, None)
         for guest in [*invitation.waiting.values(), *invitation.ranks]:
             if guest.lost is None:
                 lose(state, guest, reason, planned=True)
@@ -122,13 +157,16 @@ def _begin_generation(state: CoordinatorState, invitation: Invitation) -> None:
     invitation.ranks = ranks
     invitation.live = len(ranks)
     invitation.waiting = {}
-    roster = Roster(
-        invitation.generation,
-        addresses=tuple([guest.address for guest in ranks]),
-        service_ports=tuple([guest.arrival.service_port for guest in ranks]),
-        node_ids=tuple([guest.arrival.memory_domain for guest in ranks]),
-    )
+    _note(state, invitation)
+    admitted = admission(invitation)
     for guest in ranks:
         assert guest.ticket is not None
-        state.answer(guest.ticket, Admission(roster, invitation.driver.address))
+        state.note("guest", guest.address.id, True)
+        state.answer(guest.ticket, admitted)
         guest.ticket = None
+
+
+def _note(state: CoordinatorState, invitation: Invitation) -> None:
+    arrivals = tuple([guest.arrival for guest in invitation.ranks])
+    noted = invitation.terms, invitation.driver.id, invitation.generation, arrivals
+    state.note("invitation", invitation.terms.group, noted)

@@ -9,6 +9,13 @@ from raymesh._scaling.demand import PlacementRequest
 from raymesh.transport._net.address import Address
 
 
+class Note(NamedTuple):
+    """For the next life. It comes first in its step, so nothing is said that isn't noted."""
+
+    changes: dict[tuple[str, Any], Any]
+    """By table and name. `None` erases a note."""
+
+
 class Respond(NamedTuple):
     ticket: int
     outcome: Any
@@ -33,6 +40,8 @@ class OpenLink(NamedTuple):
 
     recipient: str
     is_guest: bool = False
+    address: Address | None = None
+    """Where to dial a process that an earlier life has known."""
 
 
 class CloseLink(NamedTuple):
@@ -67,6 +76,11 @@ class CreateBlock(NamedTuple):
 
     block: str
     request: PlacementRequest
+    driver: str
+
+
+class FindBlocks(NamedTuple):
+    """`BlocksFound`."""
 
 
 class LocateBlock(NamedTuple):
@@ -146,14 +160,15 @@ class FindPort(NamedTuple):
     request: int
 
 
-BlockInstruction = CreateBlock | LocateBlock | RemoveBlock
+BlockInstruction = CreateBlock | FindBlocks | LocateBlock | RemoveBlock
 AgentCall = AskHeartbeat | WatchProcess | KillProcess | FindPort
 ActorInstruction = (
     AgentCall | StartAgent | StopAgent | WatchDriver | WatchMember | CheckPort | KillMember | Probe
 )
 LinkInstruction = Post | PostToAll | OpenLink | CloseLink
 Instruction = (
-    Respond
+    Note
+    | Respond
     | Record
     | WakeAt
     | ReadNodes

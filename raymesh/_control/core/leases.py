@@ -14,7 +14,7 @@ from raymesh._control.core.instructions import (
 )
 from raymesh._control.core.state import CoordinatorState, DriverRecord, Lease
 from raymesh._scaling.scale import bundle_of
-from raymesh.errors import ConfigError
+from raymesh.errors import ConfigError, RaymeshError
 
 LEASE_SECONDS = 15.0
 FIRST_DRIVER_SECONDS = 10.0
@@ -34,9 +34,14 @@ def attach(state: CoordinatorState, arrival: messages.DriverArrival) -> bool:
     if (driver := state.drivers.get(arrival.driver)) is None:
         driver = state.drivers[arrival.driver] = DriverRecord(arrival.driver, arrival.description)
         state.emit(OpenLink(driver.id))
+        note_driver(state, driver)
     driver.attachment, driver.missing_since = next(state.numbers), None
     state.emit(WatchDriver(arrival, driver.attachment))
     return True
+
+
+def note_driver(state: CoordinatorState, driver: DriverRecord) -> None:
+    state.note("driver", driver.id, (driver.description, driver.address, driver.service_port))
 
 
 def on_driver_missing(state: CoordinatorState, event: DriverMissing) -> None:
@@ -58,6 +63,9 @@ def check_driver(state: CoordinatorState, driver: DriverRecord) -> None:
 
 def remove_driver(state: CoordinatorState, driver: DriverRecord, reason: str) -> None:
     del state.drivers[driver.id]
+    state.note("driver", driver.id, None)
+    state.stop_expecting(driver.id)
+    drop_unclaimed(state, driver, reason)
     for lease in list(driver.leases):
         remove(state, lease, reason)
     guests.withdraw_invitations(state, driver, reason)
@@ -68,24 +76,38 @@ def remove_driver(state: CoordinatorState, driver: DriverRecord, reason: str) ->
     close_if_unused(state)
 
 
+def drop_unclaimed(state: CoordinatorState, driver: DriverRecord, reason: str) -> None:
+    """What an earlier life has given this driver ends, unless the driver has claimed it by now."""
+    state.learning.absent.pop(driver.id, None)
+    state.learning.has_news = True
+    left = [each for each in state.learning.unplaced.values() if each.driver == driver.id]
+    members.lose_unplaced(state, left, reason, planned=True)
+    blocks.release_found(state)
+
+
 def close_if_unused(state: CoordinatorState) -> None:
     if not (state.drivers or state.closing):
         state.closing = True
+        state.note("closing", "", True)
         nodes.stop_agents(state)
         state.emit(Exit())
 
 
-def request(state: CoordinatorState, driver: DriverRecord, asked: messages.LeaseRequest) -> None:
-    if asked.group in state.groups or asked.group in state.invitations:
+def request(state: CoordinatorState, driver: DriverRecord, asked: messages.LeaseRequest) -> Lease:
+    is_report = driver.id in state.learning.absent
+    is_taken = asked.group in state.groups if is_report else state.has_group(asked.group)
+    if is_taken or asked.group in state.invitations:
         raise ConfigError(f"this mesh already has a group named {asked.group!r}")
     now, offer = state.now, messages.SlotOffer(asked.lease, (), None)
     adoption = max(asked.scale.grace, 2.0)
-    lease = Lease(asked.lease, driver, asked.group, asked.scale, now, now, offer, adoption)
+    number = next(state.numbers)
+    lease = Lease(asked.lease, driver, asked.group, asked.scale, now, now, offer, adoption, number)
     lease.considered_at = lease.progress_at = now
     state.leases[lease.id] = state.groups[lease.group] = driver.leases[lease.id] = lease
     state.asked_for.update(list(bundle_of(lease.scale)))
     state.check_by(lease, now + LEASE_SECONDS)
     state.emit(ReadNodes())
+    return lease
 
 
 def renew(state: CoordinatorState, driver: DriverRecord, renewal: messages.Renewal) -> None:
@@ -118,8 +140,11 @@ def check(state: CoordinatorState, lease: Lease) -> None:
 
 
 def refuse(state: CoordinatorState, lease: Lease, problem: str) -> None:
-    reason = f"its Scale can't be served: {problem}"
-    error = ConfigError(f"group {lease.group!r} is closed, since {reason}")
+    close(state, lease, f"its Scale can't be served: {problem}", ConfigError)
+
+
+def close(state: CoordinatorState, lease: Lease, reason: str, kind: type[RaymeshError]) -> None:
+    error = kind(f"group {lease.group!r} is closed, since {reason}")
     state.post(lease.driver.id, messages.Refusal(lease.id, error))
     remove(state, lease.id, reason)
 

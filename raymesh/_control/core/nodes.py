@@ -106,6 +106,14 @@ def check(state: CoordinatorState, node: NodeRecord) -> None:
         state.check_by(node, second if (second := min(coming) // 1) > now else min(coming))
 
 
+def expect_life(state: CoordinatorState, node: NodeRecord) -> None:
+    """It has had members, so its silence counts before its new agent is up."""
+    if node.heard_at is None:
+        node.heard_at = state.now
+        _set_health(state, node, "alive" if node.health == "idle" else node.health)
+        state.check_by(node, state.now)
+
+
 def on_heartbeat(state: CoordinatorState, event: HeartbeatHeard) -> None:
     if (node := state.nodes.get(event.agent.node)) is None or node.agent != event.agent:
         return

@@ -144,6 +144,8 @@ def _guest(guest: GuestRecord) -> MemberStatus:
 
 def _keys(state: CoordinatorState, clients: _Clients) -> Iterator[KeyStatus]:
     for key, version, nbytes, holders, readers in state.directory.report():
-        lag = {clients[each].label: version - read for each, read in readers.items()}
+        lag = {
+            clients[each].label: version - read for each, read in readers.items() if each in clients
+        }
         labels = tuple(clients[each].label for each in holders if each in clients)
         yield KeyStatus(key, version, nbytes, labels, dict(sorted(lag.items())))

@@ -27,14 +27,15 @@ _REST_PER_LEASE, _REST_PER_ITEM = 1e-3, 25e-6
 
 def rebalance(state: CoordinatorState) -> None:
     capacity = Capacity(state)
-    for lease in state.leases.values():
+    for lease in state.suspecting(state.leases.values()):
         while lease.touched:
             blocks.review(state, *lease.touched.popitem())
     state.rebalance_at = math.inf
-    for lease in state.leases.values():
+    for lease in state.suspecting(state.leases.values()):
         offers.give_back_unadopted(state, lease)
         _release_surplus(state, lease)
-    for lease in [each for each in state.leases.values() if each.scale.tpu and not each.held]:
+    without_slices = [each for each in state.leases.values() if each.scale.tpu and not each.held]
+    for lease in state.suspecting(without_slices):
         try:
             lease.scale = counted_as_on_hosts(lease.scale, [n.facts for n in state.nodes.values()])
         except ConfigError as error:
@@ -46,8 +47,10 @@ def rebalance(state: CoordinatorState) -> None:
     limit = pending_limit(sum(lease.held < max_size(lease.scale) for lease in active))
     # Withdrawals come first, since Ray gives a freed slot to the newest pending request.
     for lease, grant in sorted(zip(active, grants, strict=True), key=lambda pair: pair[1].owed > 0):
+        state.suspect = lease.id
         _ask(state, lease, grant, capacity, contested, limit)
         offers.update(state, lease, grant, capacity)
+    state.suspect = None
     items = len(state.nodes) + sum(lease.held for lease in active)
     rest = _REST_SECONDS + _REST_PER_LEASE * len(active) + _REST_PER_ITEM * items
     state.rested_at = state.now + rest
@@ -60,15 +63,20 @@ def _divide(state: CoordinatorState, active: list[Lease], capacity: Capacity) ->
         for lease in active:
             lease.waits_for_ray, lease.takes_from_others, lease.times_held_back = False, False, 0
         return [Grant(lease.held) for lease in active]
-    claims = [_claim(state, lease) for lease in active]
-    grants = allocate(capacity.nodes, claims)
+    claims = [_claim(state, lease) for lease in state.suspecting(active)]
+    try:
+        grants = allocate(capacity.nodes, claims)
+    except Exception:
+        for count, _ in enumerate(state.suspecting(active), 1):  # Which is the first that fails?
+            allocate(capacity.nodes, claims[:count])
+        raise
     agreed = list(map(_agreed, active, grants))
     refused = set()
     if any(agreed) and sum(grant.owed > 0 for grant in grants) > 1:
         placed = [[block.usable.values() for block in each] for each in agreed]
         refused = misplaced(capacity.nodes, claims, [grant.size for grant in grants], placed)
     takers = {taker for grant in grants for taker in grant.revoked.values()}
-    for index, (lease, grant) in enumerate(zip(active, grants, strict=True)):
+    for index, (lease, grant) in enumerate(zip(state.suspecting(active), grants, strict=True)):
         # Other people's actors are guessed to be where we aren't, so what was taken may not help.
         if state.foreign and lease.takes_from_others and not grant.owed:
             _hold_back(state, lease)

@@ -7,12 +7,12 @@ import heapq
 import itertools
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from raymesh import _messages as messages
-from raymesh._control.core.events import AgentId
+from raymesh._control.core.events import AgentId, FoundBlock, Received
 from raymesh._control.core.instructions import Instruction, Post, Record, Respond
 from raymesh._messages.guests import GuestArrival, InvitationTerms
 from raymesh._publishing.directory import Directory
@@ -27,6 +27,8 @@ from raymesh.transport._net.address import Address
 
 SlotId = tuple[str, int, str]
 Health = Literal["idle", "alive", "silent", "lost"]
+
+_NUMBERS_PER_LIFE = 10**12
 
 
 @dataclass(eq=False, slots=True)
@@ -67,7 +69,9 @@ class DriverRecord(Timed):
     id: str
     description: str
     address: Address | None = None
+    service_port: int = 0
     attachment: int = 0
+    """0 until it has attached to this life."""
     missing_since: float | None = None
     leases: dict[str, "Lease"] = field(default_factory=dict)
 
@@ -104,6 +108,7 @@ class Lease(Timed):
     renewed_at: float
     offer: messages.SlotOffer
     adoption_seconds: float
+    seniority: int
     expired: bool = False
     safe_points: int = 0
     commit: tuple[int, float] | None = None
@@ -225,13 +230,51 @@ class GuestRecord(Timed):
         return f"{self.address.group}[{self.address.rank}]"
 
 
+@dataclass(eq=False, slots=True)
+class UnplacedMember:
+    """One that an earlier life has known, and whose driver has yet to report its lease."""
+
+    arrival: messages.MemberArrival
+    address: Address
+    driver: str
+    had_rendezvous: bool
+
+
+@dataclass(eq=False, slots=True)
+class Learning(Timed):
+    """What a coordinator that has come back has yet to hear. In a first life, that is nothing."""
+
+    is_over: bool = True
+    is_waiting: bool = False
+    """Whether requests and scaling wait for the reports."""
+    patient_until: float = math.inf
+    absent: dict[str, None] = field(default_factory=dict)
+    """The clients that haven't reported."""
+    absent_lanes: dict[str, None] = field(default_factory=dict)
+    reported_lanes: set[str] = field(default_factory=set)
+    unplaced: dict[str, UnplacedMember] = field(default_factory=dict)
+    found: dict[str, FoundBlock] | None = None
+    """The blocks that no lease has claimed, once Ray has listed them."""
+    refusals: dict[str, str] = field(default_factory=dict)
+    """By lease, the problem for which the last life has ended."""
+    held: list[Received] = field(default_factory=list)
+    has_news: bool = False
+    """Whether those are worth another look."""
+
+
 class CoordinatorState:
-    def __init__(self, settings: messages.Settings, *, shared: bool = False) -> None:
+    def __init__(self, settings: messages.Settings, *, shared: bool = False, life: int = 0) -> None:
         self.settings, self.shared = settings, shared
         self.now = 0.0
         self.instructions: list[Instruction] = []
         """Those of the step under way."""
-        self.numbers = itertools.count(1)
+        self.notes: dict[tuple[str, Any], Any] = {}
+        """Likewise."""
+        self.suspect: str | None = None
+        """The lease that the step is working on, and that an exception is held against."""
+        self.suspect_ticket: int | None = None
+        self.numbers = itertools.count(life * _NUMBERS_PER_LIFE + 1)
+        self.learning = Learning()
         self.closing = False
 
         self.drivers: dict[str, DriverRecord] = {}
@@ -248,8 +291,9 @@ class CoordinatorState:
         self.departed: dict[str, str] = {}
         """Why each guest has left that not everybody has been told of yet."""
         self.directory = Directory(self)
-        self.queues = Matcher(self.post, self.share_node)
+        self.queues = Matcher(self.post, self.share_node, self.note, life)
         self.losses = Losses()
+        self.planned_losses = Losses()
 
         self.nodes: dict[str, NodeRecord] = {}
         self.unhealthy: dict[str, None] = {}
@@ -286,8 +330,37 @@ class CoordinatorState:
     def answer(self, ticket: int, outcome: Any, after: Collection[str] = ()) -> None:
         self.instructions.append(Respond(ticket, outcome, after))
 
+    def note(self, table: str, name: Any, value: Any) -> None:
+        self.notes[table, name] = value
+
+    def note_loss(self, client: str, reason: str, *, planned: bool) -> None:
+        if client not in self.losses:
+            if len(self.losses) == self.losses.MOST:
+                self.note("loss", next(iter(self.losses)), None)
+            self.losses.add(client, reason)
+            self.note("loss", client, (reason, planned))
+            if planned:
+                self.planned_losses.add(client, reason)
+        self.stop_expecting(client)
+
+    def stop_expecting(self, client: str) -> None:
+        self.learning.absent.pop(client, None)
+        self.learning.absent_lanes.pop(client, None)
+
+    def suspecting(self, leases: Iterable[Lease]) -> Iterator[Lease]:
+        for lease in leases:
+            self.suspect = lease.id
+            yield lease
+        self.suspect = None
+
+    def has_group(self, name: str) -> bool:
+        """Of members."""
+        unplaced = self.learning.unplaced.values()
+        return name in self.groups or any(each.address.group == name for each in unplaced)
+
     def is_live(self, member: str) -> bool:
-        return member in self.members or member in self.guests or member in self.drivers
+        known = self.members, self.guests, self.drivers, self.learning.unplaced
+        return any(member in each for each in known)
 
     def share_node(self, first: Address, second: Address) -> bool:
         """A guest or a driver has no node here, so its address decides."""

@@ -19,6 +19,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from raymesh._fork import keep_from_children
+from raymesh._future import Future, shield
 from raymesh._log import Log
 from raymesh._memory.addresses import USER_SPACE, Regions, regions_of
 from raymesh._memory.arena import SLOT, SLOTS, Arena
@@ -26,14 +27,14 @@ from raymesh._memory.buffers import batches
 from raymesh._tasks import TaskOwner, defer_cancellation, in_thread
 from raymesh.transport._backends import rdma
 from raymesh.transport._backends.libraries import default_environment, is_installed
-from raymesh.transport._interface import Ability, Channel, Host, Transport
+from raymesh.transport._interface import Ability, Channel, Host, OptInAbility, Transport
 from raymesh.transport._net.address import interface_of
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.wire import Wire, stream_of
 
 _IN_PLACE_FROM = 128 * 1024
 _RDMA_TRIAL_SECONDS = 10.0
-_UNUSED_RDMA = "UCX can't use the RDMA hardware"
+_EXPOSED = "over TCP anybody could read the member's memory, so it must be asked for"
 _SIGNAL = [b"\x01"]
 _import_lock = threading.Lock()
 
@@ -65,41 +66,49 @@ class Nixl(Transport):
     def probe(cls, host: Host) -> Ability:
         if not is_installed("nixl"):
             return Ability(problem="nixl isn't installed: install raymesh with its [nixl] extra")
-        if Nixl._rdma_is_unused:
-            return Ability(speed=20, note=_UNUSED_RDMA)
-        if rdma.has_usable_port():
+        if rdma.has_usable_port() and not Nixl._rdma_is_unused:
             return Ability(speed=80, note="RDMA")
-        return Ability(speed=20, note="no RDMA hardware")
+        lack = "UCX can't use the RDMA hardware" if Nixl._rdma_is_unused else "no RDMA hardware"
+        return OptInAbility(speed=20, note=f"{lack}, and {_EXPOSED}")
 
     def __init__(self, host: Host) -> None:
         super().__init__(host)
         self.api = _import_bindings()
-        config = self.api.nixlAgentConfig()
-        config.useProgThread = True  # Without it, reads over TCP stall until the source polls.
-        config.pthrDelay = 100_000  # At the default of 0 that thread spins a core forever.
-        config.syncMode = self.api.NIXL_THREAD_SYNC_STRICT
-        expected, before = rdma.has_usable_port() and not self._rdma_is_unused, rdma.open_devices()
-        with default_environment(
-            UCX_NET_DEVICES=None if expected else interface_of(host.address),
-            UCX_TCP_TX_SEG_SIZE="1M",
-            UCX_TCP_RX_SEG_SIZE="1M",
-            UCX_TCP_TX_BUFS_GROW="4",
-            UCX_TCP_RX_BUFS_GROW="4",
-        ):
-            self.agent = self.api.nixlAgent(f"raymesh-{secrets.token_hex(8)}", config)
-            self.backends = [self.agent.createBackend("UCX", {})]
-        self.has_rdma = expected and bool(rdma.open_devices() - before)
-        self._misjudged = expected and not self.has_rdma
-        Nixl._rdma_is_unused |= self._misjudged
+        self.has_rdma = False
+        if rdma.has_usable_port() and not self._rdma_is_unused:
+            before = rdma.open_devices()
+            with contextlib.suppress(self.api.nixlBackendError):
+                self._start(UCX_TLS="^tcp")
+                self.has_rdma = bool(rdma.open_devices() - before)
+            Nixl._rdma_is_unused |= not self.has_rdma
+        self._starting: Future[None] | None = None
         # Arenas stay registered and are reused, since peers keep the keys that they have loaded.
         self.spare: dict[str, list[_RegisteredArena]] = {"cpu": [], "cuda": []}
         self.broken: set[bytes] = set()
         """The agents from which a read has failed."""
         self.everything: bytes | None = None
         """The metadata for all of this process's host memory."""
-        if not self.has_rdma:
-            with contextlib.suppress(Exception):
-                self.everything = self.register(self.api.DRAM_SEG, USER_SPACE, 0)
+
+    def _start(self, **settings: str | None) -> None:
+        config = self.api.nixlAgentConfig()
+        config.useProgThread = True  # Without it, reads over TCP stall until the source polls.
+        config.pthrDelay = 100_000  # At the default of 0 that thread spins a core forever.
+        config.syncMode = self.api.NIXL_THREAD_SYNC_STRICT
+        with default_environment(**settings):
+            self.agent = self.api.nixlAgent(f"raymesh-{secrets.token_hex(8)}", config)
+            self.backends = [self.agent.createBackend("UCX", {})]
+
+    def _start_over_tcp(self) -> None:
+        """Only once it has been named, since UCX then listens for anybody."""
+        self._start(
+            UCX_NET_DEVICES=interface_of(self.host.address),
+            UCX_TCP_TX_SEG_SIZE="1M",
+            UCX_TCP_RX_SEG_SIZE="1M",
+            UCX_TCP_TX_BUFS_GROW="4",
+            UCX_TCP_RX_BUFS_GROW="4",
+        )
+        with contextlib.suppress(Exception):
+            self.everything = self.register(self.api.DRAM_SEG, USER_SPACE, 0)
 
     @functools.cached_property
     def tasks(self) -> TaskOwner:
@@ -121,9 +130,9 @@ class Nixl(Transport):
         return name
 
     async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
-        if self._misjudged:
-            self._misjudged = False
-            raise ConnectionError(_UNUSED_RDMA)  # The pair then negotiates again.
+        if not self.has_rdma:
+            self._starting = self._starting or in_thread(self._start_over_tcp)
+            await shield(self._starting)
         spare = self.spare[device]
         arena = spare.pop() if spare else await in_thread(lambda: _RegisteredArena(self, device))
         channel = _NixlChannel(self, stream_of(wire), arena)
@@ -192,7 +201,9 @@ class _NixlChannel(Channel):
     async def send(self, buffers: Sequence[Any]) -> None:
         large, small = self._sort(buffers)
         if large:
-            self._lent = (regions_of(large, buffers), self._stream.connection.dup())
+            own = self._stream.connection  # Under TLS, it has no `dup`.
+            twin = socket.fromfd(own.fileno(), own.family, own.type | socket.SOCK_NONBLOCK)
+            self._lent = (regions_of(large, buffers), twin)
             keep_from_children(self._lent[1])
             await self._stream.send(self._lent[0].spans)
             self._free -= 1

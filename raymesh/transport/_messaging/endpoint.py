@@ -241,7 +241,9 @@ class Endpoint(Switchboard):
         self.handle(protocol.DropTransport, lambda peer, drop: self.puller(peer).drop(*drop))
         self.answer(protocol.GetRoute, lambda peer, asked: self.puller(peer).route(asked.device))
         self.answer(protocol.WhenReady, lambda _, asked: outbox.until_ready(asked.offer))
-        self.answer(protocol.GetAbilities, lambda _, asked: self.local.abilities(asked.device))
+        self.answer(
+            protocol.GetAbilities, lambda _, asked: self.local.abilities(asked.device, asked.forced)
+        )
 
     def _on_credit(self, peer: Peer, credit: protocol.Credit) -> None:
         peer.credit.outstanding -= credit.nbytes

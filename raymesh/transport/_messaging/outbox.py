@@ -229,7 +229,7 @@ class Outbox:
         except Exception as error:
             problem = repr(error)
         finally:
-            del self._servers[request.id]
+            self._servers.pop(request.id, None)  # A dial that was repeated has the same id.
             if channel is not None and self._sharing.get(peer) is channel:
                 del self._sharing[peer]
             peer.post(ChannelEnded(request.id, problem))

@@ -6,6 +6,7 @@ them. A new connection starts with those, and the reader skips the ones that it 
 
 import asyncio
 import itertools
+import pickle
 import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Coroutine
@@ -31,10 +32,9 @@ from raymesh.transport._messaging.push_ring import MappedMemory, PushRing
 from raymesh.transport._messaging.state import LocalState
 from raymesh.transport._net.address import Address
 from raymesh.transport._net.control_socket import ControlSocket
-from raymesh.transport._net.frames import MAX_CONTROL_FRAME, frame
+from raymesh.transport._net.frames import LENGTH, MAX_CONTROL_FRAME, frame
 from raymesh.transport._net.handshake import dial
 from raymesh.transport._net.stream import Stream
-from raymesh.transport._net.tcp_state import SILENCE_SECONDS, limit_retransmission
 
 T = TypeVar("T")
 
@@ -64,9 +64,11 @@ def returned_error(address: Address, action: str) -> ConfigError:
 class Losses(dict[str, str]):
     """Why each of the most recently lost members was lost, by id."""
 
+    MOST = 4096
+
     def add(self, member_id: str, reason: str) -> None:
         self.setdefault(member_id, reason)
-        if len(self) > 4096:
+        if len(self) > self.MOST:
             del self[next(iter(self))]
 
 
@@ -119,7 +121,7 @@ class Peer:
         """How many messages have arrived."""
         self._to_acknowledge = 0
         self._dialling: Future[None] | None = None
-        self._questions: dict[int, Future[Any]] = {}
+        self._questions: dict[int, tuple[Question[Any], Future[Any]]] = {}
         self._numbers = itertools.count()
 
     def connect(self) -> None:
@@ -170,28 +172,22 @@ class Peer:
             fail(answer, self.error())
             return answer
         number = next(self._numbers)
-        self._questions[number] = answer
+        self._questions[number] = question, answer
         answer.add_done_callback(lambda _: self._questions.pop(number))
         self.post(Ask(number, question))
         return answer
 
-    async def dial(self, channel: ChannelRequest | None = None) -> Stream:
-        stream = await dial(self.address.host, self.address.port, self._local.secret)
-        try:
-            limit_retransmission(stream.connection, SILENCE_SECONDS)
-            await stream.send(Hello(self._local.address, self.address.id, channel))
-            refusal = await stream.recv(self.loads)
-            if isinstance(refusal, Dismissal):
-                raise Dismissed(refusal.reason)
-            if refusal:
-                raise ConnectionRefusedError(refusal)
-            limit_retransmission(stream.connection, 0)
-        except BaseException:
+    async def dial(self, channel: ChannelRequest | None = None) -> tuple[Stream, int]:
+        """Gives the connection, and the life of the other end."""
+        local = self._local
+        hello = Hello(local.address, self.address.id, channel, local.life)
+        stream, reply = await dial(*self.address[1:3], local.credentials, hello, self.loads)
+        if isinstance(reply, Dismissal | str):
             stream.close()
-            raise
-        return stream
+            raise ConnectionRefusedError(reply) if isinstance(reply, str) else Dismissed(*reply)
+        return stream, reply or 0
 
-    def adopt(self, stream: Stream) -> None:
+    def adopt(self, stream: Stream, life: int) -> None:
         link = self.writing = ControlSocket(stream.detach(), self._on_frame, self._drop)
         self._links.append(link)
         flushed = link.send(frame(self._acknowledged))
@@ -244,7 +240,7 @@ class Peer:
         return lost_error(self.address, self.reason)
 
     def fail_questions(self, error: RaymeshError) -> None:
-        for answer in list(self._questions.values()):
+        for _, answer in list(self._questions.values()):
             fail(answer, error)
 
     def acknowledge(self) -> None:
@@ -266,6 +262,22 @@ class Peer:
         # A link that was replaced meanwhile has said nothing.
         return bool(self._unacknowledged) and (is_under_way or link is not self._carrier)
 
+    def _start_over(self) -> list[tuple[str, Message]]:
+        """For another life of the other end, which knows nothing of this conversation.
+
+        Returns the name and the fields of each message that the last life may not have read.
+        """
+        links, self._links, self.writing = self._links, [], None
+        for link in links:
+            link.close()
+        unread = [pickle.loads(data[LENGTH.size :])[1:] for data in self._unacknowledged]
+        unread += [(type(message).__name__, message) for message, _ in self._backlog]
+        self._unacknowledged.clear()
+        self._backlog = []
+        self._reading = None
+        self.received = self._acknowledged = self._to_acknowledge = 0
+        return unread
+
     def _follow(self, flushed: Future[None], sent: Future[None]) -> Future[None]:
         self._unflushed.add(sent)
         sent.add_done_callback(self._unflushed.discard)
@@ -283,7 +295,7 @@ class Peer:
 
     async def _dial_link(self) -> None:
         try:
-            stream = await self.dial()
+            stream, life = await self.dial()
         except Exception as error:
             if isinstance(error, ConnectionRefusedError) and self.address.group:
                 await asyncio.sleep(self._local.explanation_seconds)  # The news cancels this task.
@@ -292,7 +304,7 @@ class Peer:
                 self.lose(f"it can't be reached ({describe_failed_dial(error)})")
         else:
             self._dialling = None
-            self.adopt(stream)
+            self.adopt(stream, life)
 
     def _drop(self, link: ControlSocket) -> None:
         """Only dialling again tells a broken connection from a dead peer."""
@@ -339,8 +351,9 @@ class Peer:
         self.post(lost)
 
     def _on_answer(self, number: int, result: object, error: RaymeshError | None) -> None:
-        if (answer := self._questions.get(number)) is None:
+        if number not in self._questions:
             return
+        _, answer = self._questions[number]
         if error is None:
             finish(answer, result)
         else:

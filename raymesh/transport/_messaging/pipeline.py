@@ -177,7 +177,7 @@ class Pipeline:
                 place.is_waiting = False
                 transport = await self._local.transport(self.name)
                 self.is_cheap = isinstance(transport, WireTransport)
-                self._stream = await self._peer.dial(
+                self._stream, _ = await self._peer.dial(
                     ChannelRequest(self.id, self.name, self.device)
                 )
                 self.channel = await self._local.connect(
@@ -196,7 +196,7 @@ class Pipeline:
         assert isinstance(self.channel, WideningChannel)
         with contextlib.suppress(OSError):
             request = ChannelRequest(self.id, self.name, self.device, is_extra=True)
-            stream = await self._peer.dial(request)
+            stream, _ = await self._peer.dial(request)
             if self.is_closed:
                 return stream.close()
             self.channel.adopt(stream)

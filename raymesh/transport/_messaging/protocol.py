@@ -36,13 +36,14 @@ class ChannelRequest(NamedTuple):
 
 
 class Hello(NamedTuple):
-    """Dialler to listener, after the handshake. Answered by `None`, or by why it is refused."""
+    """Dialler to listener, after the handshake. Answered by its life, or by why it is refused."""
 
     caller: Address
     callee: str
     """The id that the caller expects here, since another member may have taken over the port."""
     channel: ChannelRequest | None
     """From a receiver that opens a channel. Without it, this is the pair's control socket."""
+    life: int = 0
 
 
 class Dismissal(NamedTuple):
@@ -227,6 +228,7 @@ class GetAbilities(Question[Abilities]):
     """Receiver to sender, before it negotiates a route."""
 
     device: str
+    forced: str | None
 
 
 @dataclass(frozen=True)

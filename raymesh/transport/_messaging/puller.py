@@ -294,8 +294,8 @@ class Puller:
         async with self._negotiating:
             if route := self.routes.get((device, forced)):
                 return route
-            sender = await self._peer.ask(GetAbilities(device))
-            ours = await self._local.abilities(device)
+            sender = await self._peer.ask(GetAbilities(device, forced))
+            ours = await self._local.abilities(device, forced)
             case = Negotiation(sender, ours, device, dict(self.dropped), forced)
             route = await self._local.negotiator(case)
         if not route.transport:

@@ -44,7 +44,7 @@ class Switchboard:
     It moves no tensors, so it is all that the coordinator and an agent need.
     """
 
-    def __init__(self, local: LocalState) -> None:
+    def __init__(self, local: LocalState, port: int = 0) -> None:
         self.local = local
         self.loop = asyncio.get_running_loop()
         self.tasks = TaskOwner(self.loop, local.log.task_failed)
@@ -52,7 +52,8 @@ class Switchboard:
         self.dead = Losses()
         self.handlers = Handlers({}, {}, self._on_lost, self._on_message_lost)
         self._peers: dict[str, Peer] = {}
-        self._listener = Listener(local.host.address, local.secret, self._admit, self.tasks)
+        host = local.host.address
+        self._listener = Listener(host, port, local.credentials, self._admit, self.tasks)
         local.address = local.address._replace(port=self._listener.port)
         self._timer = self.loop.call_later(TICK, self._tick)
         self.answer(protocol.Ping, lambda _peer, _ping: None)
@@ -120,8 +121,8 @@ class Switchboard:
     def _check_hello(self, hello: Any) -> bool:
         return True
 
-    async def _admit(self, stream: Stream) -> None:
-        hello: protocol.Hello = await stream.recv(self.local.loads)
+    async def _admit(self, stream: Stream, greeting: bytes) -> None:
+        hello: protocol.Hello = self.local.loads(greeting)
         if not self._check_hello(hello):
             await stream.send("that is no greeting")
         elif hello.callee != self.local.address.id:
@@ -131,9 +132,9 @@ class Switchboard:
         elif hello.channel is not None:
             return await self._serve_channel(peer, stream, hello.channel)
         else:
-            await stream.send(None)
+            await stream.send(self.local.life)
             if not peer.closed:
-                peer.adopt(stream)
+                peer.adopt(stream, hello.life)
                 return
         stream.close()
 

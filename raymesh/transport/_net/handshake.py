@@ -1,4 +1,7 @@
-"""Listening and dialling. Both ends prove the mesh's secret before anything is unpickled."""
+"""Listening and dialling. Both ends prove the mesh's secret before anything is unpickled.
+
+Under TLS, that happens inside of it.
+"""
 
 import asyncio
 import contextlib
@@ -6,19 +9,29 @@ import hmac
 import os
 import socket
 from collections.abc import Awaitable, Callable
+from typing import Any, NamedTuple
+
+import anyio
 
 from raymesh._fork import keep_from_children
 from raymesh._tasks import TaskOwner
+from raymesh.transport._net import tls
+from raymesh.transport._net.frames import frame
 from raymesh.transport._net.stream import Stream
 from raymesh.transport._net.tcp_state import SILENCE_SECONDS, limit_retransmission, tune
 
 HANDSHAKE_TIMEOUT = 3.0
 MAX_UNAUTHENTICATED = 128
 
-_MAGIC = b"raymesh\x01"
+_MAGIC = b"raymesh\x02"
 _NONCE = _PROOF = 32
-_ADMITTED = b"\x01"
+_LONGEST_GREETING = 64 * 1024
 _DIAL_ATTEMPTS = 8
+
+
+class Credentials(NamedTuple):
+    secret: bytes
+    uses_tls: bool
 
 
 def listen(address: str, port: int = 0) -> socket.socket:
@@ -34,20 +47,35 @@ def is_listening(address: str, port: int) -> bool:
     return True
 
 
+async def is_refused(address: str, port: int) -> bool:
+    """Whether the host says that nobody listens there. A silent host doesn't."""
+    with contextlib.suppress(OSError), anyio.move_on_after(HANDSHAKE_TIMEOUT):
+        try:
+            _, writer = await asyncio.open_connection(address, port)
+            writer.close()
+        except ConnectionRefusedError:
+            return True
+    return False
+
+
 class Listener:
     """Accepts connections on one address and hands on those that prove the secret."""
 
     def __init__(
         self,
         address: str,
-        secret: bytes,
-        admit: Callable[[Stream], Awaitable[None]],
+        port: int,
+        credentials: Credentials,
+        admit: Callable[[Stream, bytes], Awaitable[None]],
         tasks: TaskOwner,
     ) -> None:
-        self._secret = secret
+        """`admit` gets each with the body of its first frame, the greeting."""
+        self._secret, self._uses_tls = credentials
+        if self._uses_tls:
+            tls.context(is_listener=True)  # It raises now if the files are wrong.
         self._admit = admit
         self._tasks = tasks
-        self._socket = listen(address)
+        self._socket = listen(address, port)
         self._socket.setblocking(False)
         keep_from_children(self._socket)
         self.port: int = self._socket.getsockname()[1]
@@ -88,9 +116,10 @@ class Listener:
             try:
                 async with asyncio.timeout(HANDSHAKE_TIMEOUT):
                     await self._challenge(stream)
+                    greeting = await stream.recv(bytes, _LONGEST_GREETING)
             finally:
                 self._unauthenticated.pop(stream, None)
-            await self._admit(stream)
+            await self._admit(stream, greeting)
         except OSError:
             stream.close()
         except BaseException:
@@ -99,6 +128,8 @@ class Listener:
 
     async def _challenge(self, stream: Stream) -> None:
         tune(stream.connection)
+        if self._uses_tls:
+            await stream.encrypt(is_listener=True)
         if await stream.read(len(_MAGIC)) != _MAGIC:
             raise PermissionError("not a raymesh connection")
         nonces = await stream.read(_NONCE) + os.urandom(_NONCE)
@@ -107,19 +138,24 @@ class Listener:
             await stream.read(_PROOF), _proof(self._secret, b"dialler", nonces)
         ):
             raise PermissionError("wrong secret")
-        await stream.write([_ADMITTED])
 
 
-async def dial(address: str, port: int, secret: bytes) -> Stream:
+async def dial(
+    address: str, port: int, credentials: Credentials, greeting: Any, loads: Callable[[Any], Any]
+) -> tuple[Stream, Any]:
+    """Gives the connection, and the answer to the greeting."""
     # The listener hangs up on a slow handshake, which a busy loop at either end can cause.
     for attempt in range(_DIAL_ATTEMPTS - 1):
         with contextlib.suppress(ConnectionResetError, BrokenPipeError):
-            return await _dial_once(address, port, secret)
+            return await _dial_once(address, port, credentials, greeting, loads)
         await asyncio.sleep(0.01 * attempt)
-    return await _dial_once(address, port, secret)
+    return await _dial_once(address, port, credentials, greeting, loads)
 
 
-async def _dial_once(address: str, port: int, secret: bytes) -> Stream:
+async def _dial_once(
+    address: str, port: int, credentials: Credentials, greeting: Any, loads: Callable[[Any], Any]
+) -> tuple[Stream, Any]:
+    secret, uses_tls = credentials
     stream = Stream(socket.socket(_family(address)))
     try:
         # The kernel accepts for a busy process, so only a missing host takes this long.
@@ -127,19 +163,21 @@ async def _dial_once(address: str, port: int, secret: bytes) -> Stream:
             await asyncio.get_running_loop().sock_connect(stream.connection, (address, port))
         tune(stream.connection)
         limit_retransmission(stream.connection, SILENCE_SECONDS)
+        if uses_tls:
+            await stream.encrypt(is_listener=False)
         nonce = os.urandom(_NONCE)
         await stream.write([_MAGIC + nonce])
         reply = await stream.read(_NONCE + _PROOF)
         nonces = bytearray(nonce) + reply[:_NONCE]
         if not hmac.compare_digest(reply[_NONCE:], _proof(secret, b"listener", nonces)):
             raise PermissionError(f"{address}:{port} doesn't know this mesh's secret")
-        await stream.write([_proof(secret, b"dialler", nonces)])
-        await stream.read(len(_ADMITTED))
+        await stream.write([_proof(secret, b"dialler", nonces), frame(greeting)])
+        answer = await stream.recv(loads)
         limit_retransmission(stream.connection, 0)
     except BaseException:
         stream.close()
         raise
-    return stream
+    return stream, answer
 
 
 def _proof(secret: bytes, role: bytes, nonces: bytearray) -> bytes:

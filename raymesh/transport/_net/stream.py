@@ -4,13 +4,15 @@ import asyncio
 import contextlib
 import pickle
 import socket
+import ssl
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from raymesh._event_loop import wake
 from raymesh._fork import keep_from_children
 from raymesh._memory.write_guard import WriteGuard
-from raymesh.transport._net.frames import LENGTH, check_length, frame
+from raymesh.transport._net import tls
+from raymesh.transport._net.frames import LENGTH, MAX_FRAME, check_length, frame
 
 IOV_MAX = 1024
 _WAKE_AT = 1024 * 1024
@@ -32,14 +34,31 @@ class Stream:
         self._watching = False
         self._wake_at = 1
 
+    @property
+    def is_encrypted(self) -> bool:
+        return isinstance(self.connection, ssl.SSLSocket)
+
+    async def encrypt(self, *, is_listener: bool) -> None:
+        connection = self.connection = tls.wrap(self.connection, is_listener=is_listener)
+        keep_from_children(connection)
+        while True:
+            try:
+                return connection.do_handshake()
+            except ssl.SSLWantReadError:
+                await self.readable()
+            except ssl.SSLWantWriteError:
+                await self.writable()
+            except ssl.SSLError as error:
+                raise tls.broken(error) from None
+
     async def send(self, message: Any) -> None:
         """Send a picklable object of at most 4 MiB."""
         await self.write([frame(message)])
 
-    async def recv(self, loads: Callable[[Any], Any] = pickle.loads) -> Any:
+    async def recv(self, loads: Callable[[Any], Any] = pickle.loads, limit: int = MAX_FRAME) -> Any:
         """Receive the object of one `send`."""
         (length,) = LENGTH.unpack(await self.read(LENGTH.size))
-        return loads(await self.read(check_length(length)))
+        return loads(await self.read(check_length(length, limit)))
 
     async def write(self, buffers: Sequence[bytes | memoryview]) -> None:
         """Write all of the buffers."""
@@ -89,6 +108,8 @@ class Stream:
         self, wanted: int = 1, waiter: "asyncio.Future[None] | None" = None
     ) -> "asyncio.Future[None]":
         """Several streams may share one `waiter`."""
+        if self.is_encrypted:
+            wanted -= tls.RECORD
         # Waking for every packet of a long read would cost both ends more than the copy.
         wake_at = _WAKE_AT if wanted >= 2 * _WAKE_AT else min(wanted, _WAKE_AT // 4)
         wake_at = wake_at if wake_at >= _SHORT_READ else 1

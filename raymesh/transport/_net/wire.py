@@ -10,6 +10,7 @@ from raymesh.transport._net.stream import Stream
 class Wire:
     """A byte stream to one other member, who has proved the mesh's secret.
 
+    It is encrypted if Ray's TLS is on.
     One task may read while another writes. A closed stream raises `ConnectionError`.
     """
 

@@ -33,6 +33,7 @@ class TcpSender(WideningChannel):
         self._round_trip = round_trip(stream.connection)
         self._tuner = FlowTuner(self._round_trip, widths.get(self._host))
         self._is_local = self._host == stream.connection.getsockname()[0]
+        self._may_lend = not stream.is_encrypted
         self._position = 0
         self._burst_from = 0
         """The position after the last time that the channel had nothing to send."""
@@ -62,8 +63,10 @@ class TcpSender(WideningChannel):
             self._reading = None
         if len(self._flows) > 1:
             self._close_idle_flow(now)
-        if self._tuner.width == 1 and is_worth_lending(
-            buffers, stretch.end - stretch.start, self._round_trip
+        if (
+            self._may_lend
+            and self._tuner.width == 1
+            and is_worth_lending(buffers, stretch.end - stretch.start, self._round_trip)
         ):
             await self._lend(stretch)
         else:
