@@ -153,7 +153,7 @@ def _unwrap(
         header = json.loads(line)
         version = header["format"]
         is_newer = version > FORMAT
-    except (ValueError, KeyError, TypeError):
+    except (ValueError, KeyError, TypeError, RecursionError):
         raise DamagedCheckpoint("its first line is no checkpoint's header") from None
     if is_newer:
         raise ConfigError(f"{place} has format {version}, which needs a newer raymesh")

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from raymesh._link import Access
 from raymesh._messages.guests import InvitationTerms
+from raymesh._messages.screening import conforms
 from raymesh.errors import ConfigError
 from raymesh.transport._net.address import Address
 
@@ -64,4 +65,7 @@ def _unpack(packed: bytes) -> Ticket:
     mesh, coordinator, secret, uses_tls, inviter, terms = json.loads(body)
     inviter = Address(*inviter) if inviter is not None else None
     access = Access(mesh, Address(*coordinator), bytes.fromhex(secret), uses_tls, inviter)
-    return Ticket(access, InvitationTerms(*terms))
+    ticket = Ticket(access, InvitationTerms(*terms))
+    if not conforms(ticket, Ticket):
+        raise TypeError("its fields have the wrong types")
+    return ticket

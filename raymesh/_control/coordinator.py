@@ -222,10 +222,10 @@ class Coordinator:
 
     async def _give_up(self) -> None:
         self._log.warning("the coordinator gives up", reason=self._given_up)
-        self._notebook.discard()
+        await anyio.sleep(_LAST_SECONDS)
         with contextlib.suppress(RayError):
             await asyncio.to_thread(remove_groups, self._settings.mesh)
-        await anyio.sleep(_LAST_SECONDS)
+        self._notebook.discard()
         self._exit()
 
     def _fail(

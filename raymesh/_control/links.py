@@ -8,10 +8,10 @@ from collections.abc import Callable, Collection
 from typing import Any
 
 from raymesh._control.core import events, instructions
-from raymesh._control.screening import conforms, load_screened
 from raymesh._future import Future, fail, finish, until_ended
 from raymesh._link import QUEUE_LANE, Notice
 from raymesh._messages import PROCESS_ENDED
+from raymesh._messages.screening import conforms, load_screened
 from raymesh._queues.protocol import FromMatcher
 from raymesh.errors import RaymeshError
 from raymesh.transport._messaging.peer import Peer

@@ -51,8 +51,11 @@ class Courier:
 
     def freeze(self, serialized: Serialized, elsewhere: int = 0) -> Any:
         """One copy, for every receiver on this host to map, and for that many `elsewhere`."""
-        has_directory = not self._publishing.state.directory.is_down
-        if has_directory and is_worth_publishing(serialized, elsewhere):
+        # A call mustn't wait for a coordinator that Ray is starting again.
+        if (
+            is_worth_publishing(serialized, elsewhere)
+            and not self._publishing.state.directory.is_down
+        ):
             return PublishedArguments(self._publishing, serialized)
         local = self.endpoint.local
         return local.freezer.freeze(local.split(serialized, message=True))

@@ -76,11 +76,13 @@ class Directory:
         self._slow: dict[str, float] = {}
         self._granted: dict[str, int] = {}
         """The version that each recent `Announce` or `Unpublish` was about. It may come again."""
+        self._granted_earlier: dict[str, int] = {}
+        """Those of earlier lives."""
         self._unnoted: dict[KeyRecord, None] = {}
 
     def restore(self, notes: Mapping[str, Mapping[Any, Any]]) -> None:
         """No version is dropped until `stop_awaiting`."""
-        self._granted = dict(notes["granted"])
+        self._granted, self._granted_earlier = dict(notes["granted"]), dict(notes["granted"])
         self._last_transient = self._highest_transient = notes["last transient"].get("", 0)
         self._evacuation.handed_over.update(notes["handed over"])
         for name, note in notes["key"].items():
@@ -122,7 +124,7 @@ class Directory:
             key.users.update(filter(self._owner.is_live, request.readers))
             self._attempt(key, key.begin_read(member, request, ticket))
         elif isinstance(request, requests.Unpublish):
-            key.unpublish(ticket, self._granted.get(request.id, key.number))
+            key.unpublish(ticket, self._granted_earlier.get(request.id, key.number))
             self._grant(request.id, key.unpublishing[ticket])
             self._unnoted[key] = None
             self._drop_unused(key)
@@ -302,15 +304,16 @@ class Directory:
         raise TypeError(f"the directory has no answer to {request!r}")
 
     def _learn(self, key: KeyRecord, member: str, held: requests.KeyHoldings) -> None:
+        awaited = {number: each for number, each in key.versions.items() if each.is_awaited}
         if held.last_read and key.versions:
             key.readers[member] = held.last_read
         for request, number in held.reads:
-            if (version := key.versions.get(number)) and (member, request.read) not in key.reads:
+            if (version := awaited.get(number)) and (member, request.read) not in key.reads:
                 key.reads[member, request.read] = OpenRead(request, -1, None, version)
                 version.reads += 1
         released = [name for name in held.parts if not key.has_part(member, name)]
         for copy in held.copies:
-            if version := key.versions.get(copy.request.number):
+            if version := awaited.get(copy.request.number):
                 version.restore_copy(copy._replace(request=self._with_known(copy.request)))
             else:
                 released.append(copy.request.holding.snapshot)
@@ -328,7 +331,7 @@ class Directory:
     def _announce(self, key: KeyRecord, request: Announce) -> list[Listed]:
         self._unsettled[key] = None
         holdings = [part.holding for part in request.parts]
-        if number := self._granted.get(holdings[0].snapshot):  # The answer has been lost.
+        if number := self._granted_earlier.get(holdings[0].snapshot):  # The answer has been lost.
             return [
                 Listed(number, () if key.has_part(holder.id, snapshot) else (snapshot,))
                 for holder, _, snapshot, _, _ in holdings

@@ -121,6 +121,8 @@ class VersionRecord:
         """No other copy is sent to one that is incomplete, since its own sources are unknown."""
         request = held.request
         keeper, host, snapshot, _, layout = request.holding
+        if snapshot in self.copies:
+            raise ValueError("the copy has the name of another snapshot")
         copy = self.copies[snapshot] = CopyRecord(request, [[] for _ in request.selections], {})
         if held.complete:
             copy.end(wants_deltas=held.wants_deltas)

@@ -107,6 +107,8 @@ class Matcher:
         if (waiter := self._waiters.get(member.id, {}).get(entry.number)) is None:
             order = entry.order or self._first_order + call.since % _TIMES
             waiter = self._add(member, entry._replace(order=order))
+        elif waiter.is_put:
+            raise ValueError(f"{entry} doesn't fit what its sender waits for")
         waiter.avoids = call.avoids
         if not call.is_spoken_for:
             self._part(waiter, consumed=False)  # It may not have heard of its match.

@@ -14,6 +14,7 @@ from raymesh.transport import _registry
 from raymesh.transport._interface import Host, Transport
 from raymesh.transport._messaging.endpoint import Endpoint
 from raymesh.transport._messaging.state import LocalState
+from raymesh.transport._net import tls
 from raymesh.transport._net.address import Address
 
 PATIENCE = 120.0
@@ -28,7 +29,7 @@ def start_endpoint(device: str = "cpu", gpu: int = 0, secret: bytes = SECRET) ->
 
     async def create() -> Endpoint:
         address = Address(secrets.token_hex(8), host.address, 0, "test", os.getpid())
-        return Endpoint(LocalState(address, host, secret))
+        return Endpoint(LocalState(address, host, secret, uses_tls=tls.is_on_in_ray()))
 
     return asyncio.run_coroutine_threadsafe(create(), loop).result(PATIENCE)
 

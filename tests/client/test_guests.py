@@ -278,7 +278,10 @@ def test_a_bad_ticket_is_refused_with_its_cause_and_never_shown(local_mesh, capl
         (ticket + "é", "damaged"),
         (ticket.replace("-1-", "-2-"), "another version"),
         (read._replace(access=read.access._replace(secret=bytes(32))).write(), "secret"),
-        (read._replace(access=read.access._replace(coordinator=closed)).write(), "expired"),
+        (
+            read._replace(access=read.access._replace(coordinator=closed, inviter=closed)).write(),
+            "expired",
+        ),
         (read._replace(terms=read.terms._replace(id="other")).write(), "expired"),
     ]
     for bad, cause in cases:

@@ -16,9 +16,9 @@ from simulator.world import World
 from raymesh import Scale
 from raymesh._control.core import events, instructions
 from raymesh._control.core.report import status_of
-from raymesh._control.screening import conforms
 from raymesh._messages import Traffic
 from raymesh._messages.guests import GuestLeft
+from raymesh._messages.screening import conforms
 from raymesh._publishing import requests
 from raymesh._publishing.protocol import Holding
 from raymesh._queues.protocol import Enqueue, ToMatcher
@@ -263,7 +263,7 @@ def check_documents(scene):
         requests.Announce("later", (part,), (copy.copy(LATER),), False, 8, frozenset([0]), False),
     )
     assert scene.ask(member, requests.GetDocuments("later", (LATER.digest,))) == [LATER]
-    scene.ask(member, requests.Unpublish("later"))
+    scene.ask(member, requests.Unpublish("later", "id"))
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -1,5 +1,6 @@
 """The design's table of what dies, on a cluster of several nodes."""
 
+import contextlib
 import os
 import signal
 import subprocess
@@ -116,18 +117,53 @@ def test_a_stopped_member_is_lost_and_one_that_holds_the_gil_isnt(mesh):
     until(lambda: is_gone(stopped.pid))
 
 
-def test_the_coordinators_death_fails_every_wait_with_its_name(mesh):
+def placement_groups():
+    return {
+        key for key, row in ray.util.placement_group_table().items() if row["state"] != "REMOVED"
+    }
+
+
+def test_a_mesh_outlives_its_coordinator_and_hears_of_a_death_meanwhile(mesh):
+    group = mesh.spawn(object, scale=Scale(2, 3, cpus=0)).result(WAIT)
+    ticket, before = mesh.invite("guest"), placement_groups()
+    group[0].call(lambda _: raymesh.context().publish("key", "first").result()).result(WAIT)
+    taking = group[1].call(lambda _: raymesh.context().take("queue").result())
+    until(lambda: status(mesh).queues)
+    for pid in (status(mesh).coordinator_pid, group[2].pid):
+        os.kill(pid, signal.SIGKILL)
+    with raymesh.join(ticket) as guest:
+        assert guest.fetch("key").result(WAIT).value == "first"
+        assert guest.publish("key", "second").result(WAIT) == 2
+        guest.put("queue", "value")
+        assert taking.result(WAIT) == "value"
+    until(lambda: len(group.refresh().result(WAIT)) == 3)
+    assert [member.pid for member in group.refresh().result(WAIT)][:2] == [
+        group[0].pid,
+        group[1].pid,
+    ]
+    assert placement_groups() == before
+    group.close()
+    until(lambda: not placement_groups())
+
+
+def test_a_coordinator_that_keeps_dying_fails_every_wait_with_its_name(mesh):
     group = mesh.spawn(object, scale=Scale(2, cpus=0)).result(WAIT)
     waits = [
         group.call(wait_for_rank, 0),
         group[1].call(lambda _: time.sleep(3600)),
         mesh.spawn(object, scale=50),
     ]
-    os.kill(status(mesh).coordinator_pid, signal.SIGKILL)
+    ticket = mesh.invite("guest")
+    with contextlib.suppress(RaymeshError):
+        while True:
+            os.kill(status(mesh).coordinator_pid, signal.SIGKILL)
     for wait in (*[lambda wait=wait: wait for wait in waits], group.refresh, mesh.status):
-        with pytest.raises(RaymeshError, match="coordinator of mesh 'shared' has died"):
+        with pytest.raises(RaymeshError, match=r"of mesh 'shared' has died.*5 times in a row"):
             wait().result(WAIT)
     until(lambda: all(is_gone(member.pid) for member in group))
+    until(lambda: not placement_groups() and not ray.util.list_named_actors(all_namespaces=True))
+    with pytest.raises(raymesh.ConfigError, match="expired"):
+        raymesh.join(ticket)
 
 
 def other_driver(cluster, body):

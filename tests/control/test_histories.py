@@ -160,3 +160,34 @@ def test_groups_wait_their_turn_when_ray_places_slowly(monkeypatch):
     world.run(60)
     assert not [each for each in instructed if isinstance(each, RemoveBlock)]
     assert [len(group.ranks) for group in groups] == [20] * 80
+
+
+@pytest.mark.parametrize(
+    ("module", "name"),
+    [(offers, "update"), (scaler, "allocate"), (members, "join"), (blocks, "_add_slot")],
+)
+def test_an_exception_in_the_core_fails_its_lease_and_no_other(module, name, monkeypatch):
+    world = World(seed=0)
+    world.survives_exceptions = True
+    _, driver, _ = start_uniform_cluster(world, 2)
+    older = driver.spawn(Scale(2), 1.0)
+    world.run(5)
+    ranks, original = list(older.ranks), getattr(module, name)
+
+    def broken(*arguments):
+        named = [getattr(each, "lease", each) for each in arguments]
+        claims = [claim for each in arguments if isinstance(each, list) for claim in each]
+        if any(
+            bad.id in (each, getattr(each, "id", 0), getattr(each, "name", 0))
+            for each in named + claims
+        ):
+            raise ZeroDivisionError("a bug")
+        return original(*arguments)
+
+    monkeypatch.setattr(module, name, broken)
+    bad, newer = driver.spawn(Scale(1), 1.0), driver.spawn(Scale(2), 1.0)
+    world.run(15)
+    assert "ZeroDivisionError('a bug')" in str(bad.refusal)
+    assert older.ranks == ranks and len(newer.ranks) == 2
+    assert all(each.process.alive for each in older.ranks + newer.ranks)
+    assert len(driver.models.ray.groups) == len(world.state.blocks) == 2

@@ -24,9 +24,9 @@ from raymesh._queues.protocol import Enqueue, Inherit
 from raymesh._values.documents import Document
 from raymesh.transport._messaging.negotiation import Negotiation, negotiate
 from raymesh.transport._messaging.protocol import ChannelRequest, Hello, Ping
+from raymesh.transport._net import handshake
 from raymesh.transport._net.address import Address
 from raymesh.transport._net.frames import LENGTH
-from raymesh.transport._net.handshake import dial
 
 CALLED = []
 UNIMPORTED = "raymesh.absent", "tabnanny"
@@ -194,7 +194,11 @@ async def test_a_message_of_another_role_ends_a_guests_stay_and_is_refused_to_a_
     await coordinator.check_unharmed()
 
 
-async def test_a_wrong_greeting_is_refused_and_takes_over_no_link(coordinator):
+async def test_a_wrong_greeting_is_refused_and_takes_over_no_link(coordinator, monkeypatch):
+    def greet(greeting):
+        credentials = handshake.Credentials(SECRET, uses_tls=False)
+        return handshake.dial(own.host, own.port, credentials, greeting, pickle.loads)
+
     own = coordinator.links.local.address
     greetings = [
         "hello",
@@ -206,16 +210,14 @@ async def test_a_wrong_greeting_is_refused_and_takes_over_no_link(coordinator):
         Hello(ADDRESS._replace(id="friend"), own.id, None),
     ]
     for greeting in greetings:
-        stream = await dial(own.host, own.port, SECRET)
-        await stream.send(greeting)
-        assert isinstance(await stream.recv(), str)
+        stream, answer = await greet(greeting)
+        assert isinstance(answer, str)
         stream.close()
     for body in (UNREADABLE["no pickle"], UNREADABLE["a call"]):
-        stream = await dial(own.host, own.port, SECRET)
-        await stream.write([LENGTH.pack(len(body)) + body])
-        with pytest.raises(ConnectionError):
-            await stream.recv()
-        stream.close()
+        with monkeypatch.context() as patch:
+            patch.setattr(handshake, "frame", lambda body: LENGTH.pack(len(body)) + body)
+            with pytest.raises(ConnectionError):
+                await greet(body)
     await coordinator.check_unharmed()
 
 

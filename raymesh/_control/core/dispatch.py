@@ -151,6 +151,8 @@ def _from_guest(
         return guests.admission(guest.invitation)  # The last life's answer has been lost.
     try:
         _check_claims(guest, message)
+        if isinstance(message, Relist | requests.KeyHoldings) and not state.life:
+            raise ValueError("no report is due")
         return _from_rank(state, guest, message, ticket)
     except RaymeshError:
         raise

@@ -264,7 +264,7 @@ class Learning(Timed):
 
 class CoordinatorState:
     def __init__(self, settings: messages.Settings, *, shared: bool = False, life: int = 0) -> None:
-        self.settings, self.shared = settings, shared
+        self.settings, self.shared, self.life = settings, shared, life
         self.now = 0.0
         self.instructions: list[Instruction] = []
         """Those of the step under way."""

@@ -35,6 +35,7 @@ from raymesh.transport._net.wire import Wire, stream_of
 _IN_PLACE_FROM = 128 * 1024
 _RDMA_TRIAL_SECONDS = 10.0
 _EXPOSED = "over TCP anybody could read the member's memory, so it must be asked for"
+_WITHOUT_TCP = "^tcp"
 _SIGNAL = [b"\x01"]
 _import_lock = threading.Lock()
 
@@ -76,10 +77,10 @@ class Nixl(Transport):
         self.api = _import_bindings()
         self.has_rdma = False
         if rdma.has_usable_port() and not self._rdma_is_unused:
-            before = rdma.open_devices()
             with contextlib.suppress(self.api.nixlBackendError):
-                self._start(UCX_TLS="^tcp")
-                self.has_rdma = bool(rdma.open_devices() - before)
+                if self._opens_a_card():
+                    self._start({}, UCX_TLS=_WITHOUT_TCP)
+                    self.has_rdma = True
             Nixl._rdma_is_unused |= not self.has_rdma
         self._starting: Future[None] | None = None
         # Arenas stay registered and are reused, since peers keep the keys that they have loaded.
@@ -89,18 +90,27 @@ class Nixl(Transport):
         self.everything: bytes | None = None
         """The metadata for all of this process's host memory."""
 
-    def _start(self, **settings: str | None) -> None:
+    def _opens_a_card(self) -> bool:
+        """Without a card or TCP, UCX refuses to handle errors, and then crashes at exit."""
+        before = rdma.open_devices()
+        self._start({"ucx_error_handling_mode": "none"}, UCX_TLS=_WITHOUT_TCP)
+        opened = rdma.open_devices() - before
+        del self.agent, self.backends
+        return bool(opened)
+
+    def _start(self, parameters: dict[str, str], **settings: str | None) -> None:
         config = self.api.nixlAgentConfig()
         config.useProgThread = True  # Without it, reads over TCP stall until the source polls.
         config.pthrDelay = 100_000  # At the default of 0 that thread spins a core forever.
         config.syncMode = self.api.NIXL_THREAD_SYNC_STRICT
         with default_environment(**settings):
             self.agent = self.api.nixlAgent(f"raymesh-{secrets.token_hex(8)}", config)
-            self.backends = [self.agent.createBackend("UCX", {})]
+            self.backends = [self.agent.createBackend("UCX", parameters)]
 
     def _start_over_tcp(self) -> None:
         """Only once it has been named, since UCX then listens for anybody."""
         self._start(
+            {},
             UCX_NET_DEVICES=interface_of(self.host.address),
             UCX_TCP_TX_SEG_SIZE="1M",
             UCX_TCP_RX_SEG_SIZE="1M",

@@ -11,7 +11,7 @@ from waiting import WAIT
 from raymesh import MemberLostError
 from raymesh.transport._harness import start_endpoint, stop_endpoint
 from raymesh.transport._net import handshake
-from raymesh.transport._net.frames import LENGTH, MAX_CONTROL_FRAME, FrameParser, frame
+from raymesh.transport._net.frames import LENGTH, MAX_CONTROL_FRAME, MAX_FRAME, FrameParser, frame
 
 unpickled = []
 
@@ -61,6 +61,19 @@ def test_junk_and_stalls_are_refused_unread_and_disturb_no_transfer(endpoint, mo
     for stranger in strangers:
         assert_hung_up(stranger)
     assert not unpickled
+
+
+@pytest.mark.parametrize("length", [MAX_FRAME, 60_000], ids=["oversized", "endless"])
+def test_a_greeting_that_doesnt_end_is_cut_off_even_with_the_secret(endpoint, monkeypatch, length):
+    monkeypatch.setattr(handshake, "HANDSHAKE_TIMEOUT", 0.2 if length < MAX_FRAME else 3600)
+    caller = connect(endpoint)
+    caller.sendall(handshake._MAGIC + bytes(32))
+    with caller.makefile("rb") as replies:
+        nonces = bytearray(32) + replies.read(64)[:32]
+    caller.sendall(handshake._proof(endpoint.local.secret, b"dialler", nonces))
+    caller.sendall(LENGTH.pack(length) + bytes(1000))
+    assert_hung_up(caller)
+    assert not endpoint._peers
 
 
 def test_another_meshs_member_gets_nothing_in(endpoint):
