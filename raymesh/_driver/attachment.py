@@ -22,6 +22,7 @@ from raymesh._messages.api import CoordinatorApi
 from raymesh._messages.deaths import rays_cause
 from raymesh._messages.liveness import keep_ray_from_children
 from raymesh._redaction import without_secrets
+from raymesh._tasks import in_thread
 from raymesh.errors import RaymeshError
 from raymesh.transport._net.handshake import is_listening
 
@@ -84,7 +85,7 @@ class Attachment:
                 if deaths > 1:
                     raise
                 await anyio.sleep(_PAUSE)
-                if not await anyio.to_thread.run_sync(self._is_head_there):
+                if not await in_thread(self._is_head_there):
                     self.is_head_gone = True
                     raise
 

@@ -140,7 +140,7 @@ class Calls:
     def _hold(self, version, reader, locate):
         parts = [part for rank, part in enumerate(version.parts) if rank not in version.missing]
         for holding in [part.holding for part in parts]:
-            is_there = self.world.state.is_live(holding.holder.id)
+            is_there = holding.holder.id in self.world.links.open
             assert is_there and holding.snapshot not in self.released, "a reader is sent to nothing"
         self._held[locate.read] = reader, {part.holding.snapshot for part in parts}
 

@@ -19,11 +19,12 @@ def adopt(state: CoordinatorState, driver: DriverRecord, report: messages.HeldLe
     theirs: defaultdict[str, list[UnplacedMember]] = defaultdict(list)
     for member in state.learning.unplaced.values():
         theirs[member.arrival.lease].append(member)
+    leases.free_names(state, driver)
     for held in report.leases:
         state.suspect = held.request.lease
         try:
             lease = leases.request(state, driver, held.request)
-        except ConfigError as error:  # Another driver has taken its name meanwhile.
+        except ConfigError as error:  # The last life has ended it, and given its name away.
             state.post(driver.id, messages.Refusal(held.request.lease, error))
             continue
         lease.seniority = held.seniority

@@ -60,7 +60,9 @@ def _from_stranger(state: CoordinatorState, sender: str, message: Any, ticket: i
             state.suspect = message.lease
             members.join(state, message)
             return messages.Loss(dict(state.losses))
-        case GuestArrival() if message.address.id == sender and ticket is not None:
+        case GuestArrival() if (
+            message.address.id == sender and sender not in state.losses and ticket is not None
+        ):
             guests.arrive(state, ticket, message)
             return _LATER
         case messages.HeldLeases():

@@ -34,6 +34,7 @@ _NEVER_HELD = ToMatcher | ToLoans | KeyHoldings | StillHere | messages.DriverLis
 def begin(state: CoordinatorState, notes: Mapping[str, Mapping[Any, Any]]) -> None:
     learning = state.learning = Learning(is_over=False, is_waiting=True)
     learning.refusals = dict(notes["refusal"])
+    learning.group_names = dict(notes["group"])
     state.rested_at = math.inf
     for key, (reason, planned) in notes["loss"].items():
         state.losses.add(key, reason)

@@ -65,6 +65,7 @@ def remove_driver(state: CoordinatorState, driver: DriverRecord, reason: str) ->
     del state.drivers[driver.id]
     state.note("driver", driver.id, None)
     state.stop_expecting(driver.id)
+    free_names(state, driver)
     drop_unclaimed(state, driver, reason)
     for lease in list(driver.leases):
         remove(state, lease, reason)
@@ -74,6 +75,14 @@ def remove_driver(state: CoordinatorState, driver: DriverRecord, reason: str) ->
     if driver.address is not None:
         state.directory.on_lost(driver.address, reason, shrinking=False)
     close_if_unused(state)
+
+
+def free_names(state: CoordinatorState, driver: DriverRecord) -> None:
+    """Those of its groups in an earlier life."""
+    names = state.learning.group_names
+    for name in [name for name, owner in names.items() if owner == driver.id]:
+        del names[name]
+        state.note("group", name, None)
 
 
 def drop_unclaimed(state: CoordinatorState, driver: DriverRecord, reason: str) -> None:
@@ -94,9 +103,7 @@ def close_if_unused(state: CoordinatorState) -> None:
 
 
 def request(state: CoordinatorState, driver: DriverRecord, asked: messages.LeaseRequest) -> Lease:
-    is_report = driver.id in state.learning.absent
-    is_taken = asked.group in state.groups if is_report else state.has_group(asked.group)
-    if is_taken or asked.group in state.invitations:
+    if state.has_group(asked.group) or asked.group in state.invitations:
         raise ConfigError(f"this mesh already has a group named {asked.group!r}")
     now, offer = state.now, messages.SlotOffer(asked.lease, (), None)
     adoption = max(asked.scale.grace, 2.0)
@@ -104,6 +111,7 @@ def request(state: CoordinatorState, driver: DriverRecord, asked: messages.Lease
     lease = Lease(asked.lease, driver, asked.group, asked.scale, now, now, offer, adoption, number)
     lease.considered_at = lease.progress_at = now
     state.leases[lease.id] = state.groups[lease.group] = driver.leases[lease.id] = lease
+    state.note("group", lease.group, driver.id)
     state.asked_for.update(list(bundle_of(lease.scale)))
     state.check_by(lease, now + LEASE_SECONDS)
     state.emit(ReadNodes())
@@ -153,6 +161,7 @@ def remove(state: CoordinatorState, key: str, reason: str) -> None:
     if (lease := state.leases.pop(key, None)) is None:
         return
     del state.groups[lease.group], lease.driver.leases[key]
+    state.note("group", lease.group, None)
     members.lose(state, lease.members.values(), reason, planned=True)
     state.directory.on_closed(lease.group, reason)
     blocks.release_all(state, lease)

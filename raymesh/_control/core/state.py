@@ -253,6 +253,8 @@ class Learning(Timed):
     absent_lanes: dict[str, None] = field(default_factory=dict)
     reported_lanes: set[str] = field(default_factory=set)
     unplaced: dict[str, UnplacedMember] = field(default_factory=dict)
+    group_names: dict[str, str] = field(default_factory=dict)
+    """The driver of each group that has yet to be reported."""
     found: dict[str, FoundBlock] | None = None
     """The blocks that no lease has claimed, once Ray has listed them."""
     refusals: dict[str, str] = field(default_factory=dict)
@@ -355,8 +357,7 @@ class CoordinatorState:
 
     def has_group(self, name: str) -> bool:
         """Of members."""
-        unplaced = self.learning.unplaced.values()
-        return name in self.groups or any(each.address.group == name for each in unplaced)
+        return name in self.groups or name in self.learning.group_names
 
     def is_live(self, member: str) -> bool:
         known = self.members, self.guests, self.drivers, self.learning.unplaced

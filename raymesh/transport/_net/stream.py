@@ -108,8 +108,8 @@ class Stream:
         self, wanted: int = 1, waiter: "asyncio.Future[None] | None" = None
     ) -> "asyncio.Future[None]":
         """Several streams may share one `waiter`."""
-        if self.is_encrypted:
-            wanted -= tls.RECORD
+        if self.is_encrypted:  # OpenSSL may have a part already, and should start early.
+            wanted = 1
         # Waking for every packet of a long read would cost both ends more than the copy.
         wake_at = _WAKE_AT if wanted >= 2 * _WAKE_AT else min(wanted, _WAKE_AT // 4)
         wake_at = wake_at if wake_at >= _SHORT_READ else 1

@@ -10,8 +10,6 @@ from typing import Any
 
 from raymesh.errors import ConfigError
 
-RECORD = 17 * 1024
-"""OpenSSL may have taken up to this many bytes of a connection, and not yet have given them out."""
 _FILES = ("RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT")
 _PAYLOAD = 16 * 1024
 _LARGEST_WRITE = 1024 * 1024
