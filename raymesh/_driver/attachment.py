@@ -40,6 +40,7 @@ class Attachment:
         self._driver = driver
         self._log = log
         self._head = ray.get_runtime_context().gcs_address.rpartition(":")
+        self._connection = _connection()
         self.is_head_gone = False
         self.access = self._attach(shared)
         keep_ray_from_children(self._presence)
@@ -51,6 +52,11 @@ class Attachment:
         ray.kill(self._coordinator.handle)
         with contextlib.suppress(RayError):
             await self._presence
+
+    @property
+    def is_connected(self) -> bool:
+        """Calling Ray after its shutdown would start a new one."""
+        return _connection() == self._connection
 
     async def until_dead(self) -> RaymeshError:
         """Attaches to each new life, and gives the error for the death that is final."""
@@ -78,6 +84,8 @@ class Attachment:
         """Ray may fail one more call with the last death, although it starts the actor again."""
         deaths = 0
         while True:
+            if not self.is_connected:  # The session ends by itself.
+                await anyio.sleep_forever()
             try:
                 return await self.attach_again() is not None
             except RayError as error:
@@ -145,3 +153,10 @@ class Attachment:
         self._presence = self._coordinator.submit(CoordinatorApi.hold)
         description = f"pid {os.getpid()} on {socket.gethostname()}"
         return messages.DriverArrival(self._driver, description, self._presence, is_first)
+
+
+def _connection() -> tuple[str, str] | None:
+    if not ray.is_initialized():
+        return None
+    runtime = ray.get_runtime_context()
+    return runtime.get_job_id(), runtime.get_node_id()

@@ -65,7 +65,6 @@ class Session:
         self._is_shared = shared
         self._is_closing = False
         self._renewed_at = 0.0
-        self._connection = _connection()
         self.node_id: str = ray.get_runtime_context().get_node_id()
         self._attachment = Attachment(settings, self.id, self.log, shared=shared)
         self.access = self._attachment.access
@@ -79,8 +78,11 @@ class Session:
 
     @property
     def connected(self) -> bool:
-        """Calling Ray after its shutdown would start a new one."""
-        return _connection() == self._connection
+        return self._attachment.is_connected
+
+    @property
+    def _can_call_ray(self) -> bool:
+        return self.connected and not self._attachment.is_head_gone
 
     @property
     def has_receivers(self) -> bool:
@@ -180,7 +182,7 @@ class Session:
         with contextlib.suppress(RaymeshError), anyio.move_on_after(_CLEAN_UP_SECONDS):
             if self.connected:
                 is_last = await self.link.request(messages.Detach())
-        if self.connected and (is_last or not self._is_shared):
+        if self._can_call_ray and (is_last or not self._is_shared):
             with anyio.move_on_after(_CLEAN_UP_SECONDS):
                 await self._attachment.kill()
         if is_last is None:
@@ -189,7 +191,7 @@ class Session:
 
     async def _remove_groups(self) -> None:
         """Ray keeps the placement groups of a coordinator that is dead for good."""
-        if self.connected and not self._attachment.is_head_gone:
+        if self._can_call_ray:
             with contextlib.suppress(RayError), anyio.move_on_after(_CLEAN_UP_SECONDS):
                 await in_thread(functools.partial(remove_groups, self.settings.mesh, self.id))
 
@@ -257,10 +259,3 @@ class Session:
         if self.has_receivers and self.client.queues.has_puts():
             self.log.warning("queued values of this driver's groups end with its mesh")
         self.client.queues.cancel_puts()
-
-
-def _connection() -> tuple[str, str] | None:
-    if not ray.is_initialized():
-        return None
-    runtime = ray.get_runtime_context()
-    return runtime.get_job_id(), runtime.get_node_id()
