@@ -33,6 +33,7 @@ QUICK = "a fault takes seconds to recover from, and the test suite has a short c
 CHOICES = {"workloads": tuple(WORKLOADS), "kinds": tuple(FAULTS)}
 
 
+ANY = "."
 ALONE = ("reset-at-coordinator", "freeze-coordinator")
 """These need the coordinator's process to stay."""
 
@@ -97,10 +98,12 @@ def strike(testbed, kind, is_pair, rng):
         with contextlib.suppress(psutil.NoSuchProcess), second:  # the target's fit has just ended
             lost = fault.inject(testbed, rng, rng.choice(before)) or set()
             break
-    testbed.until("the coordinator", testbed.status)
+    testbed.next_status()
     testbed.progress()
 
-    check_events(testbed, mark, fault.errors, from_disk=not fault.single, in_runs=not fault.spares)
+    check_events(
+        testbed, mark, fault.errors, from_disk=not fault.single, ends_mesh=not fault.spares
+    )
     in_a_run = has_a_run(testbed.workload)  # There a survivor may be replaced for being stuck.
     if fault.spares and testbed.workload != "lightgbm" and not (lost and in_a_run):
         missing = {m.pid for m in before} - lost - {m.pid for m in testbed.members()}
@@ -110,14 +113,15 @@ def strike(testbed, kind, is_pair, rng):
     return max(later - earlier for each in series for earlier, later in itertools.pairwise(each))
 
 
-def check_events(testbed, mark, allowed, from_disk=False, in_runs=True):
-    """Inside mesh.run a loss is no error, so the `allowed` ones may not count `in_runs`."""
+def check_events(testbed, mark, allowed, from_disk=False, ends_mesh=False):
+    """Inside mesh.run a loss is no error. Guests hear of it when a fault `ends_mesh`."""
     for event in testbed.since(mark, "wrong"):
         raise Violation(f"wrong data: {event['message']}")
     for event in testbed.since(mark, "error"):
         text = f"{event['type']}: {event['message']}"
-        is_a_runs = event.get("workload") in (*RUNS, "mixed")
-        if not (allowed and re.search(allowed, text)) or (is_a_runs and not in_runs):
+        source = event.get("workload")
+        is_allowed = allowed and re.search(allowed, text) and source not in (*RUNS, "mixed")
+        if not (is_allowed or allowed == ANY or (ends_mesh and source == "guests")):
             raise Violation(f"unexpected {text}")
     commits = testbed.since(0, "committed")
     for event in testbed.since(mark, "restored"):
@@ -141,7 +145,7 @@ def episode(testbed, workload, kinds, outcomes):
         kind, mark = "close", testbed.mark()
         testbed.end((testbed.folder / "stop").touch)
         check_events(testbed, mark, None)
-        check_events(testbed, 0, ".", from_disk=True)  # also the time between the faults
+        check_events(testbed, 0, ANY, from_disk=True)  # also the time between the faults
     except Violation as violation:
         outcomes.failed(workload, kind, violation, testbed)
     finally:

@@ -65,7 +65,7 @@ def neighbours(testbed, member):
 
 
 def agent_of(testbed, member):
-    (node,) = (node for node in testbed.status().nodes if node.node_id == member.node_id)
+    (node,) = (node for node in testbed.next_status().nodes if node.node_id == member.node_id)
     return node.agent_pid
 
 
@@ -184,7 +184,7 @@ def reset_between_members(testbed, rng, member):
 @fault(spares="all")
 def reset_at_coordinator(testbed, rng, member):
     others = [testbed.driver.pid, *(each.pid for each in testbed.members())]
-    if not reset_connections(testbed.status().coordinator_pid, others):
+    if not reset_connections(testbed.next_status().coordinator_pid, others):
         raise Violation("the coordinator has no connection to reset")
     time.sleep(SHORT)
 
@@ -237,7 +237,9 @@ def cancel_spawns(testbed, rng, member):
                 spawning.result().close()
         testbed.until(
             "their leases to be freed",
-            lambda: not any(each.group.startswith("object") for each in testbed.status().leases),
+            lambda: (
+                not any(each.group.startswith("object") for each in testbed.next_status().leases)
+            ),
         )
 
 
@@ -295,7 +297,7 @@ def cut_link(testbed, rng, member):
 
 @fault(spares="all")
 def kill_coordinator(testbed, rng, member):
-    old = testbed.status().coordinator_pid
+    old = testbed.next_status().coordinator_pid
     psutil.Process(old).kill()
     testbed.until(
         "a new coordinator", lambda: getattr(testbed.status(), "coordinator_pid", old) != old
@@ -319,7 +321,7 @@ def freeze_guest(testbed, rng, member):
 
 @fault(spares="all")
 def freeze_coordinator(testbed, rng, member):
-    with frozen(testbed.status().coordinator_pid):
+    with frozen(testbed.next_status().coordinator_pid):
         time.sleep(rng.choice([SHORT, LONG]))
 
 
@@ -356,7 +358,7 @@ def kill_one_of_two_drivers(testbed, rng, member):
         ours = mesh.spawn(object, scale=raymesh.Scale(1, cpus=0), name="bystander").result(HANG)
         testbed.kill_driver()
         testbed.until("its members to die", lambda: not any(map(is_running, theirs)))
-        testbed.until("its lease to be freed", lambda: len(testbed.status().leases) == 1)
+        testbed.until("its lease to be freed", lambda: len(testbed.next_status().leases) == 1)
         if ours.call(lambda _: raymesh.context().generation).result(HANG) != [ours.generation]:
             raise Violation("the other driver's group has changed")
     testbed.expect_nothing_left()

@@ -110,9 +110,12 @@ class Testbed:
                 self._seen.add(psutil.Process(pid))
         return status
 
+    def next_status(self):
+        return self.until("the coordinator", self.status)
+
     def coordinator(self, kills):
         """Its process, once it can be killed that often without giving up."""
-        process = psutil.Process(self.until("the coordinator", self.status).coordinator_pid)
+        process = psutil.Process(self.next_status().coordinator_pid)
         rest = process.create_time() + SHORT_SECONDS + 3 - time.time()
         if rest > 0 and self._recent_kills + kills > 4:
             time.sleep(rest)

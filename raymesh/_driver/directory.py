@@ -11,7 +11,7 @@ from raymesh._group.stacks import NO_ANSWER, Stacks
 from raymesh._messages import COORDINATOR_PREFIX, NAMESPACE, ListedMember
 from raymesh._messages.actor_ref import ActorRef, Method
 from raymesh._messages.api import CoordinatorApi, MemberApi
-from raymesh._messages.deaths import coordinator_error
+from raymesh._messages.deaths import coordinator_error, is_death
 from raymesh._status import Status
 from raymesh.errors import ConfigError, RaymeshError
 
@@ -71,6 +71,8 @@ def _ask_coordinator(name: str, method: Method[CoordinatorApi, [], T]) -> T:
             return ray.get(actor.submit(method), timeout=left)
         except (GetTimeoutError, ActorUnavailableError):  # Ray may be starting it again.
             time.sleep(_PAUSE)
-        except RayError as error:
-            raise coordinator_error(name, error) from None
+        except RayError as error:  # It may fail a call with a death that isn't the last, too.
+            if not is_death(error) or name not in mesh_names():
+                raise coordinator_error(name, error) from None
+            time.sleep(_PAUSE)
     raise RaymeshError(f"the coordinator of mesh {name!r} didn't answer in {_TIMEOUT:g} s")
