@@ -261,7 +261,8 @@ class Link(Peer):
             unreached.__cause__ = error
             return unreached
         if self._is_guest and isinstance(error, ConnectionError | PermissionError):
-            ended = RaymeshError(f"{where} has ended ({describe_failed_dial(error)})")
+            seen = describe_failed_dial(error)
+            ended = RaymeshError(f"{where} has ended ({seen}). Its driver's error says why.")
             ended.__cause__ = error
             return ended
         if self._is_guest:

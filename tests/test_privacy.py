@@ -6,6 +6,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from certificates import tls_environment
+
+import raymesh
 
 
 @pytest.mark.hosts
@@ -22,3 +25,11 @@ def test_no_tensor_shows_on_the_wire_unless_a_plain_back_end_is_named(tmp_path):
         "strangers are cut off",
     ]
     assert len(found) == 7
+
+
+@pytest.mark.cluster
+def test_a_test_cluster_names_the_address_that_its_certificate_lacks(tmp_path, monkeypatch):
+    for name, value in tls_environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(raymesh.ConfigError, match=r"must also name IP:::ffff:127\.0\.0\.1"):
+        raymesh.testing.Cluster()

@@ -197,7 +197,10 @@ class Stay:
             await until_ended([admitting])
         error = failure_in(admitting)
         if error is not None and isinstance(error.__cause__, CertificateRefused):
-            raise ConfigError(f"{error}. Set the RAY_TLS_ variables as on a node of its cluster.")
+            raise ConfigError(
+                f"TLS with mesh {mesh!r} has failed, since {error.__cause__}. Set the RAY_TLS_ "
+                "variables as on a node of its cluster."
+            )
         # A mesh that is closing may still take the connection, and end before it answers.
         if error is not None and isinstance(error.__cause__, ConnectionError | PermissionError):
             raise ConfigError(

@@ -100,6 +100,7 @@ class Coordinator:
         self._reader = NodeReader(self._log)
         self._actors = ActorCalls(settings.mesh, self._links, self._tasks, self._step, self._reader)
         if last is not None:
+            self._log.warning("the coordinator has died, and Ray has started it again")
             self._step(events.NotesRead(self._notebook.tables))
         elif shared:
             self._groups.remove_leftovers()

@@ -1,9 +1,11 @@
 """The test cluster, as its creator sees it."""
 
+import ipaddress
 import json
 import os
 import selectors
 import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -18,6 +20,7 @@ from raymesh._libc import require_linux
 from raymesh.errors import ConfigError, RaymeshError
 from raymesh.testing import _network, _processes
 from raymesh.testing._environment import head_environment, node_environment
+from raymesh.transport._net import tls
 
 _START_TIMEOUT = 180.0
 
@@ -61,11 +64,13 @@ class Cluster:
         env = head_environment(self._directory) | dict(head_node_options.pop("env", None) or {})
         try:
             self.head = self.add_node(env=env, **defaults | head_node_options)
+            # A driver's Ray would swap a plain 127.0.0.1 for the address of the default route.
+            self.address = self._head_address.replace("127.0.0.1", "[::ffff:127.0.0.1]")
+            if tls.is_on_in_ray():
+                _check_certificate(self.address)
         except BaseException:
             self.close()
             raise
-        # A driver's Ray would swap a plain 127.0.0.1 for the address of the default route.
-        self.address = self._head_address.replace("127.0.0.1", "[::ffff:127.0.0.1]")
 
     def add_node(
         self,
@@ -222,3 +227,18 @@ def _read_line(supervisor: subprocess.Popen[bytes]) -> bytes:
 
 def _tail(log: Path) -> str:
     return f"\n{log.read_text(errors='replace')[-2000:]}".rstrip()
+
+
+def _check_certificate(address: str) -> None:
+    """A driver's Ray would try for minutes, and never say that a name is missing."""
+    host, _, port = address.replace("[", "").replace("]", "").rpartition(":")
+    with (
+        socket.create_connection((host.removeprefix("::ffff:"), int(port))) as plain,
+        tls.context(is_listener=False).wrap_socket(plain) as secured,
+    ):
+        names: Any = (secured.getpeercert() or {}).get("subjectAltName", ())
+    named = {ipaddress.ip_address(value) for kind, value in names if kind == "IP Address"}
+    if ipaddress.ip_address(host) not in named:
+        raise ConfigError(
+            f"Ray's certificate must also name IP:{host}, this test cluster's address"
+        )

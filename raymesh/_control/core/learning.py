@@ -109,7 +109,9 @@ def _knows_cluster(state: CoordinatorState) -> bool:
 
 def _summary(state: CoordinatorState) -> str:
     absent = len(state.learning.absent)
-    return "it is back" + f", and goes on while {absent} have yet to report" * (absent > 0)
+    return "it has died, and is back" + f". It goes on while {absent} have yet to report" * (
+        absent > 0
+    )
 
 
 def _release_held(state: CoordinatorState) -> None:
