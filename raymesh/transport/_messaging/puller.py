@@ -41,6 +41,8 @@ from raymesh.transport._registry import only_if_named
 STALL_TICKS = 9
 """A transport has failed when it moves nothing for this many ticks while the peer answers."""
 _RETRY_DROPPED_TICKS = 60
+_PAUSES = (0.02, 0.1, 0.3)
+"""When all have failed, all are tried again after each of these. Under TLS, `tcp` may be all."""
 _MOST_REFUSALS = 8
 _MOST_WITHDRAWALS = 1000
 """A pull also starts anew when the sender withdraws another one of its pipeline."""
@@ -239,8 +241,18 @@ class Puller:
         losses = self._peer.losses
         withdrawals = 0
         failed: set[str] = set()
+        pauses = iter(_PAUSES)
         while self._peer.losses == losses:
-            route = self.routes.get((device, forced)) or await self._negotiate(device, forced)
+            if (route := self.routes.get((device, forced))) is None:
+                may_retry = self.dropped and not forced and _STALLED not in self.dropped.values()
+                try:
+                    route = await self._negotiate(device, forced)
+                except TransportError:
+                    if not (may_retry and (pause := next(pauses, None))):
+                        raise
+                    failed.clear()
+                    await asyncio.sleep(pause)
+                    continue
             pipeline = self._pipeline_for(
                 route.transport, "cpu" if route.staged else device, nbytes
             )

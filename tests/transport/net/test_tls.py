@@ -12,6 +12,7 @@ from waiting import WAIT
 
 from raymesh import ConfigError, MemberLostError
 from raymesh.transport import _registry
+from raymesh.transport._backends.tcp.receiver import TcpReceiver
 from raymesh.transport._harness import stop_endpoint
 from raymesh.transport._net import tls
 
@@ -113,3 +114,15 @@ def test_files_that_are_missing_are_named(ends, monkeypatch, value, complaint):
     monkeypatch.setenv("RAY_TLS_SERVER_KEY", value)
     with pytest.raises(ConfigError, match=complaint):
         tls.context(is_listener=True)
+
+
+def test_a_few_resets_in_a_row_fail_nothing_although_no_other_back_end_is_left(ends, monkeypatch):
+    resets, original = [ConnectionResetError()] * 5, TcpReceiver.recv
+
+    async def recv(channel, buffers):
+        if resets:
+            raise resets.pop()
+        await original(channel, buffers)
+
+    monkeypatch.setattr(TcpReceiver, "recv", recv)
+    assert ends.pass_on(block(9)).min() == 9 and not resets
