@@ -115,8 +115,9 @@ class Testbed:
 
     def coordinator(self, kills):
         """Its process, once it can be killed that often without giving up."""
-        process = psutil.Process(self.next_status().coordinator_pid)
-        rest = process.create_time() + SHORT_SECONDS + 3 - time.time()
+        status = self.next_status()
+        process = psutil.Process(status.coordinator_pid)
+        rest = status.decisions[0].time + SHORT_SECONDS + 0.5 - time.time()
         if rest > 0 and self._recent_kills + kills > 4:
             time.sleep(rest)
             rest = 0
