@@ -91,7 +91,7 @@ class Nixl(Transport):
         """The metadata for all of this process's host memory."""
 
     def _opens_a_card(self) -> bool:
-        """Without a card or TCP, UCX refuses to handle errors, and then crashes at exit."""
+        """A trial. With neither a card nor TCP, UCX starts only if it needn't handle errors."""
         before = rdma.open_devices()
         self._start({"ucx_error_handling_mode": "none"}, UCX_TLS=_WITHOUT_TCP)
         opened = rdma.open_devices() - before

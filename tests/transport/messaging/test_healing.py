@@ -121,8 +121,9 @@ def test_a_message_that_cant_be_handled_is_an_error_and_spares_the_rest_of_its_b
 
 @pytest.mark.parametrize("bits", [47, 48, 52])
 def test_nixl_covers_every_address_that_a_process_can_have(ends, bits):
+    ends.send(block(1), transport="nixl").result(WAIT)
     nixl = ends.a.tasks.launch(ends.a.local.transport("nixl")).result(WAIT)
-    if nixl.everything is None:
+    if nixl.has_rdma:
         pytest.skip("on RDMA hardware only the arenas are registered")
     top = nixl.api.nixlXferDList(nixl.api.DRAM_SEG, [(2**bits - MIB, 4096, 0)])
     nixl.agent.releasedDlistH(prepared := nixl.agent.prepXferDlist(top, nixl.backends))
