@@ -86,6 +86,9 @@ class Coordinator:
                 last, host, lambda life: self._listen(life, secret)
             )
         except RaymeshError as error:
+            if last is None:
+                self._notebook.discard()
+                raise
             self._given_up = str(error)
             self._tasks.start(self._give_up())
             return

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol
 
 from raymesh._publishing import requests
 from raymesh._publishing.evacuation import Evacuation
-from raymesh._publishing.key_notes import layouts_of, note_of, restore_key
+from raymesh._publishing.key_notes import DirectoryNotes, restore_key
 from raymesh._publishing.keys import KeyRecord, OpenRead
 from raymesh._publishing.requests import Announce, Listed, Located, Release, TakeOver
 from raymesh._publishing.versions import Arrangement, VersionRecord
@@ -23,7 +23,6 @@ from raymesh.transport._net.address import Address
 
 _SLOW_SECONDS = 300.0
 _REMEMBERED_VERSIONS = 8
-_REMEMBERED_REQUESTS = 1024
 _LONGEST_DOCUMENT = 256 * 1024 * 1024
 
 
@@ -68,22 +67,16 @@ class Directory:
         """The last version of each key that has no record any more, since versions keep rising."""
         self._last_transient = 0
         """The same for all transient keys at once."""
-        self._highest_transient = 0
-        """With those that still have a record."""
         self._unsettled: dict[KeyRecord, None] = {}
         """The keys that `tick` may change."""
         self._documents: weakref.WeakValueDictionary[str, Document] = weakref.WeakValueDictionary()
         self._slow: dict[str, float] = {}
-        self._granted: dict[str, int] = {}
-        """The version that each recent `Announce` or `Unpublish` was about. It may come again."""
-        self._granted_earlier: dict[str, int] = {}
-        """Those of earlier lives."""
-        self._unnoted: dict[KeyRecord, None] = {}
+        self.notes = DirectoryNotes(owner.note)
 
     def restore(self, notes: Mapping[str, Mapping[Any, Any]]) -> None:
         """No version is dropped until `stop_awaiting`."""
-        self._granted, self._granted_earlier = dict(notes["granted"]), dict(notes["granted"])
-        self._last_transient = self._highest_transient = notes["last transient"].get("", 0)
+        self.notes.restore(notes)
+        self._last_transient = self.notes.highest_transient
         self._evacuation.handed_over.update(notes["handed over"])
         for name, note in notes["key"].items():
             layouts = {d: self._intern(each) for d, each in notes["layouts"].get(name, {}).items()}
@@ -102,16 +95,6 @@ class Directory:
                 version.is_awaited = False
             self._drop_unused(key)
 
-    def write_notes(self) -> None:
-        """Call it before anything is sent that the last changes have led to."""
-        while self._unnoted:
-            key, _ = self._unnoted.popitem()
-            is_gone = key.is_idle and (key.transient or not key.number)
-            self._owner.note("key", key.name, None if is_gone else note_of(key))
-            if (arrangements := key.arrangements()) != key.noted_arrangements:
-                key.noted_arrangements = arrangements
-                self._owner.note("layouts", key.name, layouts_of(arrangements) or None)
-
     def handle(self, ticket: int | None, member: str, request: requests.Request[Any]) -> None:
         """Without a ticket, nobody waits for the answer. A `RaymeshError` is the answer too."""
         key = self._record_of(request.key)
@@ -124,9 +107,9 @@ class Directory:
             key.users.update(filter(self._owner.is_live, request.readers))
             self._attempt(key, key.begin_read(member, request, ticket))
         elif isinstance(request, requests.Unpublish):
-            key.unpublish(ticket, self._granted_earlier.get(request.id, key.number))
-            self._grant(request.id, key.unpublishing[ticket])
-            self._unnoted[key] = None
+            key.unpublish(ticket, self.notes.granted_earlier.get(request.id, key.number))
+            self.notes.grant(request.id, key.unpublishing[ticket])
+            self.notes.touch(key)
             self._drop_unused(key)
         else:
             self._owner.answer(ticket, self._answer_at_once(key, member, request))
@@ -140,7 +123,7 @@ class Directory:
                 for number in [number for reader, number in key.reads if reader == member.id]:
                     self._end_read(key, member.id, number, error=self._owner.loss_of(member))
                 key.on_lost(member.id, reason, shrinking=shrinking)
-                self._unnoted[key] = None
+                self.notes.touch(key)
                 self._drop_unused(key)
                 self._resume(key)
 
@@ -151,7 +134,7 @@ class Directory:
         for key in self._keys.values():
             if key.loss is not None and key.loss.group == group:
                 key.replaced = True
-                self._unnoted[key] = None
+                self.notes.touch(key)
             if key.newest and key.newest.stand_ins:
                 self._unsettled[key] = None
 
@@ -159,7 +142,7 @@ class Directory:
         for key in self._keys.values():
             key.on_closed(group, reason)
             if key.transient or key.loss:
-                self._unnoted[key] = None
+                self.notes.touch(key)
             if key.transient or (key.loss and key.newest):
                 self._drop_unused(key)
             self._resume(key)
@@ -189,7 +172,7 @@ class Directory:
             self._drop_unused(key)
             stranded = self._evacuation.start(key)
             if not stranded and key.drop_if_lost():
-                self._unnoted[key] = None
+                self.notes.touch(key)
                 self._tell_of_end(key)
             if not (key.is_changed or stranded or len(key.versions) > (key.newest is not None)):
                 del self._unsettled[key]
@@ -280,7 +263,7 @@ class Directory:
             case requests.KeyHoldings():
                 return self._learn(key, member, request)
             case requests.Retract():
-                self._unnoted[key] = None
+                self.notes.touch(key)
                 if request.snapshot not in key.announced:
                     key.retracted.setdefault(member, set()).add(request.snapshot)
                 return key.announced.get(request.snapshot)
@@ -299,7 +282,7 @@ class Directory:
             case requests.EndCopy():
                 return self._end_copy(key, member, request)
             case requests.EndTakeover():
-                self._unnoted[key] = None
+                self.notes.touch(key)
                 return self._evacuation.end(key, member, request)
         raise TypeError(f"the directory has no answer to {request!r}")
 
@@ -321,17 +304,12 @@ class Directory:
             self._owner.post(member, Release(key.name, tuple(released)))
         self._unsettled[key] = None
 
-    def _grant(self, request: str, number: int) -> None:
-        self._granted[request] = number
-        self._owner.note("granted", request, number)
-        if len(self._granted) > _REMEMBERED_REQUESTS:
-            del self._granted[oldest := next(iter(self._granted))]
-            self._owner.note("granted", oldest, None)
-
     def _announce(self, key: KeyRecord, request: Announce) -> list[Listed]:
         self._unsettled[key] = None
         holdings = [part.holding for part in request.parts]
-        if number := self._granted_earlier.get(holdings[0].snapshot):  # The answer has been lost.
+        if number := self.notes.granted_earlier.get(
+            holdings[0].snapshot
+        ):  # The answer has been lost.
             return [
                 Listed(number, () if key.has_part(holder.id, snapshot) else (snapshot,))
                 for holder, _, snapshot, _, _ in holdings
@@ -351,11 +329,8 @@ class Directory:
         number = max(key.number, self._last_transient if request.transient else 0) + 1
         version = VersionRecord(number, request.parts, arrangement, needed)
         key.add_version(version, self._owner.now, transient=request.transient)
-        self._unnoted[key] = None
-        self._grant(holdings[0].snapshot, number)
-        if request.transient:
-            self._highest_transient = max(self._highest_transient, number)
-            self._owner.note("last transient", "", self._highest_transient)
+        self.notes.touch(key)
+        self.notes.grant(holdings[0].snapshot, number, is_transient=request.transient)
         released = self._drop_unused(key, told=version.publishers)
         self._resume(key)
         answers = []
@@ -412,7 +387,7 @@ class Directory:
         before = len(key.versions)
         released = key.drop_unused(self._owner.now)
         if len(key.versions) != before:
-            self._unnoted[key] = None
+            self.notes.touch(key)
         for member, snapshots in released.items():
             if member not in told:
                 self._owner.post(member, Release(key.name, tuple(snapshots)))

@@ -19,6 +19,7 @@ from raymesh._publishing.keys import KeyRecord
 from raymesh._publishing.versions import VersionRecord
 from raymesh._queues.lines import Line
 from raymesh._queues.matcher import Matcher
+from raymesh._queues.protocol import Relist
 from raymesh._scaling import allocate
 
 
@@ -191,3 +192,17 @@ def test_an_exception_in_the_core_fails_its_lease_and_no_other(module, name, mon
     assert older.ranks == ranks and len(newer.ranks) == 2
     assert all(each.process.alive for each in older.ranks + newer.ranks)
     assert len(driver.models.ray.groups) == len(world.state.blocks) == 2
+
+
+def test_a_report_that_makes_the_core_fail_doesnt_end_one_life_after_another():
+    world = World(seed=0)
+    world.survives_exceptions = True
+    _, driver, _ = start_uniform_cluster(world, 1)
+    good, bad = driver.spawn(Scale(1), 1.0), driver.spawn(Scale(1), 1.0)
+    world.run(5)
+    bad.ranks[0].report = lambda: [Relist(0, (None,))]
+    driver.pause(20)
+    world.kill_coordinator()
+    world.run(40)
+    assert world.life < 4 and "AttributeError" in str(bad.refusal)
+    assert [*world.state.members] == [good.ranks[0].id]

@@ -30,6 +30,7 @@ def on_received(state: CoordinatorState, event: Received) -> None:
         elif guest := state.guests.get(sender):
             outcome = _from_guest(state, guest, message, ticket)
         elif unplaced := state.learning.unplaced.get(sender):
+            state.suspect = unplaced.arrival.lease
             if isinstance(message, messages.Returned | Relist):
                 unplaced.address = unplaced.address._replace(rank=message.rank)
             outcome = _from_client(state, unplaced.address, message, ticket)

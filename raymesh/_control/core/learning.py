@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from raymesh import _messages as messages
-from raymesh._control.core import blocks, dispatch, guests, leases
+from raymesh._control.core import blocks, dispatch, guests, leases, members
 from raymesh._control.core.events import BlocksFound, Received
 from raymesh._control.core.instructions import (
     CloseLink,
@@ -58,6 +58,9 @@ def begin(state: CoordinatorState, notes: Mapping[str, Mapping[Any, Any]]) -> No
     learning.absent = dict.fromkeys([*state.drivers, *learning.unplaced, *state.guests])
     state.directory.restore(notes)
     state.queues.restore(notes)
+    for lease, problem in learning.refusals.items():  # Their reports may hold the same again.
+        blamed = [each for each in learning.unplaced.values() if each.arrival.lease == lease]
+        members.lose_unplaced(state, blamed, f"its group is closed, since {problem}", planned=True)
     state.emit(FindBlocks())
     _be_patient(state)
     if notes["closing"]:

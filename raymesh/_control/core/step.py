@@ -37,7 +37,7 @@ def step(state: CoordinatorState, event: events.CoreEvent, now: float) -> list[I
     _handle(state, event)
     if not state.learning.is_over:
         learning.advance(state)
-    state.directory.write_notes()
+    state.directory.notes.write()
     if state.directory.needs_tick and state.directory_at == math.inf:
         state.directory_at = now + _DIRECTORY_INTERVAL
     wake_at = min(
