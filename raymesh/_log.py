@@ -1,26 +1,11 @@
 """Structured logging that stays quiet in a program that configures none."""
 
 import logging
+import sys
 import traceback
-from collections.abc import MutableMapping
 from typing import Any
 
-import structlog
-
 _standard = logging.getLogger("raymesh")
-
-
-def _render(_logger: Any, _level: str, event: MutableMapping[str, Any]) -> str:
-    fields = " ".join(f"{key}={value!r}" for key, value in event.items() if key != "event")
-    return f"raymesh: {event['event']} {fields}".rstrip()
-
-
-# structlog's own default prints every level to stdout; `logging` shows warnings only.
-_unconfigured = structlog.wrap_logger(
-    _standard,
-    processors=[structlog.stdlib.filter_by_level, _render],
-    wrapper_class=structlog.stdlib.BoundLogger,
-)
 
 
 class Log:
@@ -33,14 +18,24 @@ class Log:
         return Log(**self.context | context)
 
     def info(self, event: str, **fields: Any) -> None:
-        self._logger().info(event, **fields)
+        self._log(logging.INFO, event, fields)
 
     def warning(self, event: str, **fields: Any) -> None:
-        self._logger().warning(event, **fields)
+        self._log(logging.WARNING, event, fields)
 
     def task_failed(self, error: BaseException) -> None:
         self.warning("a task failed", traceback="".join(traceback.format_exception(error)))
 
-    def _logger(self) -> Any:
-        logger = structlog.get_logger("raymesh") if structlog.is_configured() else _unconfigured
-        return logger.bind(**self.context)
+    def _log(self, level: int, event: str, fields: dict[str, Any]) -> None:
+        """structlog's own default prints every level to stdout, and `logging` only warnings."""
+        # Only a program that has imported it can have configured it, and the import is slow.
+        if "structlog" in sys.modules:
+            import structlog
+
+            if structlog.is_configured():
+                logger = structlog.get_logger("raymesh").bind(**self.context)
+                (logger.info if level == logging.INFO else logger.warning)(event, **fields)
+                return
+        if _standard.isEnabledFor(level):
+            pairs = " ".join(f"{key}={value!r}" for key, value in (self.context | fields).items())
+            _standard.log(level, f"raymesh: {event} {pairs}".rstrip())

@@ -48,7 +48,6 @@ class Scene:
         world = self.world = World(seed)
         self.state = world.state
         _, driver, _ = start_uniform_cluster(world, 1)
-        driver.models.on_clients_post = lambda *_: None
         group = driver.spawn(Scale(2), 1.0)
         self.guests = Guests(world, Queues(world), lambda *_: None)
         self.guests.join_all = lambda _: None

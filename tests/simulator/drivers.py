@@ -18,7 +18,7 @@ from raymesh.transport._net.address import Address
 
 
 class Drivers:
-    def __init__(self, world, ray, processes, on_clients_post=None):
+    def __init__(self, world, ray, processes, on_clients_post=lambda _client, _event: None):
         self.world, self.ray, self.processes = world, ray, processes
         self.on_clients_post = on_clients_post
         """It is called with a member or a driver, and each post about a version or a queue."""

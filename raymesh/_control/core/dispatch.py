@@ -124,10 +124,12 @@ def _from_member(
 ) -> Any:
     state.suspect = member.arrival.lease
     match message:
-        case messages.MemberArrival():  # The last life's answer has been lost.
-            return messages.Loss(dict(state.losses))
         case messages.MemberReady():
             members.on_ready(state, member)
+        case messages.Returned():
+            _on_returned(state, member.address.id, message)
+        case messages.MemberArrival():  # The last life's answer has been lost.
+            return messages.Loss(dict(state.losses))
         case messages.EnteredRendezvous():
             if not member.had_rendezvous:
                 member.had_rendezvous = True
@@ -231,6 +233,8 @@ def _on_returned(state: CoordinatorState, client: str, returned: messages.Return
     learning.absent.pop(client, None)
     if returned.uses_queues and not (learning.is_over or client in learning.reported_lanes):
         learning.absent_lanes[client] = None
+    if not state.losses:
+        return
     planned = {key: why for key, why in state.losses.items() if key in state.planned_losses}
     others = {key: why for key, why in state.losses.items() if key not in planned}
     for missed in (messages.Loss(planned, planned=True), messages.Loss(others)):

@@ -29,6 +29,8 @@ _FIRST_DIAL_SECONDS = 60.0
 """For a driver that had attached, and has yet to open its link."""
 _NEVER_HELD = ToMatcher | ToLoans | KeyHoldings | StillHere | messages.DriverListening
 """The link would count a notice as read while it is held, and a next life would never get it."""
+_REPORTS = messages.Returned | Relist
+_OF_LEASES = messages.HeldLeases | messages.Loss
 
 
 def begin(state: CoordinatorState, notes: Mapping[str, Mapping[Any, Any]]) -> None:
@@ -77,7 +79,7 @@ def on_received(state: CoordinatorState, event: Received) -> None:
     if _must_wait(state, event):
         return state.learning.held.append(event)
     dispatch.on_received(state, event)
-    if isinstance(event.message, messages.Returned | Relist) and state.queues.is_paused:
+    if isinstance(event.message, _REPORTS) and state.queues.is_paused:
         _be_patient(state)
 
 
@@ -85,9 +87,10 @@ def advance(state: CoordinatorState) -> None:
     """After each event, until nobody is expected any more."""
     learning = state.learning
     _release_held(state)
-    if state.now < learning.patient_until:
+    if not (is_late := state.now >= learning.patient_until):
         state.check_by(learning, learning.patient_until)
-    is_late = state.now >= learning.patient_until
+        if learning.absent:
+            return
     if learning.is_waiting and _knows_cluster(state) and (is_late or not learning.absent):
         learning.is_waiting, learning.has_news = False, True
         state.rested_at = 0.0
@@ -127,12 +130,14 @@ def _release_held(state: CoordinatorState) -> None:
 
 def _must_wait(state: CoordinatorState, event: Received) -> bool:
     learning, (sender, message, _) = state.learning, event
+    if type(message) is messages.Returned:
+        return sender in state.drivers and not _knows_cluster(state)
+    if type(message) is messages.MemberReady and sender in state.members:
+        return False
     if isinstance(message, _NEVER_HELD):
         return False
-    if isinstance(message, messages.HeldLeases | messages.Loss):
+    if isinstance(message, _OF_LEASES):
         return not _knows_cluster(state)
-    if isinstance(message, messages.Returned):
-        return sender in state.drivers and not _knows_cluster(state)
     if learning.is_waiting:
         return True
     if sender in learning.unplaced:

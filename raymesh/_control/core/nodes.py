@@ -32,6 +32,8 @@ _LOST_AFTER = 1 + _BEAT / 2
 def on_read(state: CoordinatorState, event: NodesRead) -> None:
     for facts, address in event.joined:
         node = state.nodes[facts.id] = NodeRecord(facts, address)
+        if state.learning.is_waiting:  # Its agent's start would slow the reports down.
+            node.restart_at = state.now + _RESTART_SECONDS
         state.record(address, "join", f"node {facts.id[:8]}")
         for name, amount in facts.resources.items():
             state.unreserved[name] += amount
