@@ -64,7 +64,7 @@ class Checks:
 
     def _was_disturbed(self, slot):
         nodes = [slot[2]]
-        if group := self.ray.groups.get(slot[0]):
+        if group := self.ray.groups.get(slot[0]) or self.ray.removed.get(slot[0]):
             if group.has_lost_a_node and group.request.strategy == "STRICT_SPREAD":
                 return True  # Ray may have moved that bundle next to one of the group's extras.
             nodes += [node and node.id for node in group.nodes]

@@ -180,7 +180,8 @@ class Ledger:
 
     def _on_relist(self, sender, relist):
         for ending in relist.repeated:
-            if type(ending) is Inherit and (ending.producer, ending.put) in self._entries:
+            is_inherited = type(ending) is Inherit and ending[2:4] in self._entries
+            if is_inherited or type(ending) is Dequeue:
                 self._note(sender, ending)
         for entry, since, has_claimed, _ in relist.calls:
             if (sender, entry.number) not in self._entries:

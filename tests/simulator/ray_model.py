@@ -57,7 +57,7 @@ class RayModel:
     def __init__(self, world, *, shuffles=True):
         self.world, self.shuffles = world, shuffles
         self.nodes, self.groups, self.strangers = {}, {}, []
-        self._pending, self._with_room = {}, {}
+        self.removed, self._pending, self._with_room = {}, {}, {}
         self._free = Counter()
         self._joined, self._died, self._drained = [], [], {}
         self._known = set()
@@ -155,6 +155,7 @@ class RayModel:
 
     def remove(self, key, is_ours=True):
         if group := self.groups.pop(key, None):
+            self.removed[key] = group
             self._pending.pop(group, None)
             for actor in list(group.actors.values()):
                 actor.end(0.03)

@@ -27,6 +27,7 @@ def checksums(buffers):
 
 class Checked(Transport):
     name = "checked"
+    is_private = True  # Its bytes go only through the wire, so a mesh with TLS may choose it.
 
     @classmethod
     def probe(cls, host):
