@@ -134,6 +134,11 @@ class History:
         world = self.world
         world.run(0.1)
         world.lateness, world.steps_left = 0.0, math.inf
+        for node in self.ray.nodes.values() if self._has_restarts else ():
+            # A draining node gets no new agent, so only its end tells of a stopped member.
+            if node.draining and any(each.stopped for each in node.processes):
+                self.ray.kill(node)
+                self._disturb(11)
         self._disturb(self.ray.thread_free_at - world.now)
         while self.ray.strangers and self.chance.random() < 0.9:
             self.ray.remove_stranger(0)
