@@ -242,6 +242,8 @@ def test_columns_of_sharded_publishers_come_as_deltas(local_mesh, links):
 @pytest.mark.parametrize("name", ["tcp", "gloo", "nixl"])
 def test_bytes_and_deltas_are_relayed_over_each_back_end(local_mesh, links, monkeypatch, name):
     monkeypatch.setattr(_registry, "_backends", {name: _registry.lookup(name)})
+    # Published values name no back end, and without RDMA `nixl` would have to be named.
+    monkeypatch.setattr(_registry.lookup(name), "probe", classmethod(lambda *_: Ability()))
     publisher, *readers = local_mesh.group(*"abc")
     sync(publisher, readers, noise())
     for me in readers:
