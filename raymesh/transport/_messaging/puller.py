@@ -42,7 +42,7 @@ STALL_TICKS = 9
 """A transport has failed when it moves nothing for this many ticks while the peer answers."""
 _RETRY_DROPPED_TICKS = 60
 _PAUSES = (0.02, 0.1, 0.3)
-"""When all have failed, all are tried again after each of these. Under TLS, `tcp` may be all."""
+"""When none is left, those that haven't stalled are tried again after each of these."""
 _MOST_REFUSALS = 8
 _MOST_WITHDRAWALS = 1000
 """A pull also starts anew when the sender withdraws another one of its pipeline."""
@@ -244,12 +244,14 @@ class Puller:
         pauses = iter(_PAUSES)
         while self._peer.losses == losses:
             if (route := self.routes.get((device, forced))) is None:
-                may_retry = self.dropped and not forced and _STALLED not in self.dropped.values()
+                stalled = {name: why for name, why in self.dropped.items() if why == _STALLED}
+                may_retry = not forced and len(self.dropped) > len(stalled)
                 try:
                     route = await self._negotiate(device, forced)
                 except TransportError:
                     if not (may_retry and (pause := next(pauses, None))):
                         raise
+                    self.dropped.update(stalled)
                     failed.clear()
                     await asyncio.sleep(pause)
                     continue

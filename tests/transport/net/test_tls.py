@@ -124,5 +124,8 @@ def test_a_few_resets_in_a_row_fail_nothing_although_no_other_back_end_is_left(e
             raise resets.pop()
         await original(channel, buffers)
 
+    ends.route()
+    for puller in ends.b._pullers.values():
+        puller.dropped["gloo"] = "it stalled"
     monkeypatch.setattr(TcpReceiver, "recv", recv)
     assert ends.pass_on(block(9)).min() == 9 and not resets
