@@ -307,7 +307,8 @@ class Inbox:
 
         def on_end(_: object) -> None:
             self._tasks.discard(task)
-            message.task = None
+            if message.task is task:  # A `fill` lets go before it ends, so another may have begun.
+                message.task = None
             if recv is not None:
                 recv.busy = False
             error = None if task.cancelled() else task.exception()

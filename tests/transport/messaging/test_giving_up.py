@@ -12,6 +12,7 @@ from waiting import WAIT, until
 import raymesh
 from raymesh._client.call import Call, current, current_call
 from raymesh.transport._messaging import delivery
+from raymesh.transport._messaging.delivery import Delivery
 
 
 class Line:
@@ -246,3 +247,20 @@ def test_a_back_end_that_writes_after_a_cancellation_misses_into(ends):
     assert receiving.cancel()
     targets[0][:] = b"x" * MIB
     assert not into.any() and ends.recv().result(WAIT).min() == 1
+
+
+def test_a_recv_that_follows_one_cancelled_at_its_last_byte_pulls_only_once(ends, monkeypatch):
+    """A second pull would ask for an offer that has ended, and block its channel."""
+    deliver, hold, later, holds = Delivery._deliver, Delivery.hold, [], []
+
+    def cancel_and_ask_again(delivery, message, recv, packed):
+        monkeypatch.setattr(Delivery, "_deliver", deliver)
+        first.cancel()
+        deliver(delivery, message, recv, packed)
+        later.append(ends.recv())
+
+    monkeypatch.setattr(Delivery, "_deliver", cancel_and_ask_again)
+    monkeypatch.setattr(Delivery, "hold", lambda *args: holds.append(1) or hold(*args))
+    first = ends.recv(into=block(0, 5 * MIB))
+    ends.send(block(1, 5 * MIB), transport="tcp").result(WAIT)
+    assert later[0].result(WAIT).all() and len(holds) == 1
