@@ -3,7 +3,7 @@
 from collections import Counter
 
 from raymesh._control.core import events, instructions
-from raymesh._messages import HeldLeases, SlotOffer
+from raymesh._messages import HeldLeases, LeaseRequest, SlotOffer
 from raymesh._scaling.nodes import SLICE_NAME
 from raymesh._scaling.scale import bundle_of, size_step
 
@@ -26,6 +26,8 @@ class Checks:
         elif type(event) is events.Received and type(event.message) is HeldLeases:
             for held in event.message.leases:  # A later offer may have been lost.
                 self._offers[held.offer.lease] = [slot.id for slot in held.offer.slots]
+        elif type(event) is events.Received and type(event.message) is LeaseRequest:
+            self._offers.pop(event.message.lease, None)  # Its first answer may have been lost.
         for instruction in instructed:
             kind = type(instruction)
             if kind is instructions.Post and type(instruction.event) is SlotOffer:

@@ -55,7 +55,8 @@ class Guests:
             self._on_held_arrivals(instructed)
         elif type(event) is events.Received and type(event.message) is GuestArrival:
             guest = self.guests[event.sender]
-            if guest not in guest.group.ranks:  # Otherwise its admission was lost.
+            was_admitted = guest in guest.group.ranks or guest.id in self.world.notes["loss"]
+            if not was_admitted:  # Otherwise the answer was lost.
                 self._on_arrival(guest, event.ticket, instructed, closed)
         for guest in [self.guests[key] for key in closed if key in self.guests]:
             self._on_closed(guest, instructed, closed)
