@@ -12,6 +12,7 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -79,8 +80,10 @@ def check(_endpoint):
 
 
 def run(*, mibs=(1, 16, 256), rounds=9):
-    with tempfile.TemporaryDirectory() as folder:
-        os.environ.update(tls_environment(Path(folder)))
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        mock.patch.dict(os.environ, tls_environment(Path(folder))),
+    ):
         sender, receiver = Remote(), Remote()
         address = receiver.call(listen)
         receiver.start(accept)

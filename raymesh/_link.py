@@ -269,4 +269,8 @@ class Link(Peer):
             problem = f"{me} is cut off from {where} ({describe_failed_dial(error)})"
             return MemberLostError(problem, me.group, me.rank)
         await asyncio.sleep(self._local.explanation_seconds)  # Ray may say why it has died.
-        return coordinator_died(self._mesh, f" (it didn't come back in {RETURN_SECONDS:g} s)")
+        return coordinator_died(
+            self._mesh,
+            f" (it didn't come back in {RETURN_SECONDS:g} s. Ray tells the cause only to its logs. "
+            "It kills an actor again and again while the head node is low on memory)",
+        )

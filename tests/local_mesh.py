@@ -19,8 +19,9 @@ from raymesh._client.client import Client
 from raymesh._client.operations import Operations
 from raymesh._client.ticket import Ticket
 from raymesh._control.core import events, instructions, learning
+from raymesh._control.core.records import DriverRecord
 from raymesh._control.core.report import status_of
-from raymesh._control.core.state import CoordinatorState, DriverRecord
+from raymesh._control.core.state import CoordinatorState
 from raymesh._control.core.step import step
 from raymesh._control.links import Links
 from raymesh._control.lives import begin_life

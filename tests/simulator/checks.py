@@ -16,7 +16,7 @@ class Checks:
         self.changed_at = 0.0
         """When a group last gained or lost something."""
         self._offers, self._owners, self._shrunk_at = {}, {}, {}
-        self._closed_nodes = set()
+        self._closed_nodes, self._released = set(), set()
 
     def observe(self, event, instructed):
         if type(event) is events.NodesRead:
@@ -25,7 +25,8 @@ class Checks:
             self._owners[event.block] = self.world.state.blocks[event.block].lease.id
         elif type(event) is events.Received and type(event.message) is HeldLeases:
             for held in event.message.leases:  # A later offer may have been lost.
-                self._offers[held.offer.lease] = [slot.id for slot in held.offer.slots]
+                slots = [slot.id for slot in held.offer.slots if slot.block not in self._released]
+                self._offers[held.offer.lease] = slots
         elif type(event) is events.Received and type(event.message) is LeaseRequest:
             self._offers.pop(event.message.lease, None)  # Its first answer may have been lost.
         for instruction in instructed:
@@ -41,6 +42,7 @@ class Checks:
                 self._loss(instruction.event)
             elif kind is instructions.RemoveBlock and instruction.block in self._owners:
                 self.changed_at = self.world.now
+                self._released.add(instruction.block)
         if type(event) is events.BlockPlaced and instructed and event.block in self._owners:
             self.changed_at = self.world.now
 
@@ -61,7 +63,8 @@ class Checks:
         if scale.tpu:
             assert len(offer.slots) % size_step(scale) == 0, "part of a slice is offered"
         if len(slots) < scale.min and lease.members and not lease.expired:
-            taken = [each for each in before if each not in slots and not self._was_disturbed(each)]
+            shaken = {each[0] for each in before if self._was_disturbed(each)}  # They go whole.
+            taken = [each for each in before if each not in slots and each[0] not in shaken]
             assert not taken, "a minimum was taken"
 
     def _was_disturbed(self, slot):

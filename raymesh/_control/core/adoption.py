@@ -5,13 +5,8 @@ from dataclasses import replace
 
 from raymesh import _messages as messages
 from raymesh._control.core import blocks, leases, members, nodes
-from raymesh._control.core.state import (
-    Block,
-    CoordinatorState,
-    DriverRecord,
-    Lease,
-    UnplacedMember,
-)
+from raymesh._control.core.records import Block, DriverRecord, Lease, UnplacedMember
+from raymesh._control.core.state import CoordinatorState
 from raymesh.errors import ConfigError, RaymeshError
 
 

@@ -6,7 +6,8 @@ from itertools import zip_longest
 from raymesh._control.core import members
 from raymesh._control.core.events import BlockPlaced
 from raymesh._control.core.instructions import CreateBlock, LocateBlock, ReadNodes, RemoveBlock
-from raymesh._control.core.state import Block, CoordinatorState, Lease, NodeRecord, SlotId
+from raymesh._control.core.records import Block, Lease, NodeRecord, SlotId
+from raymesh._control.core.state import CoordinatorState
 from raymesh._messages import Slot
 from raymesh._scaling.demand import PlacementRequest
 

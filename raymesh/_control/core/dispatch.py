@@ -6,7 +6,8 @@ from raymesh import _messages as messages
 from raymesh._control.core import adoption, guests, leases, members, ports
 from raymesh._control.core.events import DriverMissing, Received
 from raymesh._control.core.instructions import CheckPort, CloseLink, Respond
-from raymesh._control.core.state import CoordinatorState, DriverRecord, GuestRecord, MemberRecord
+from raymesh._control.core.records import DriverRecord, GuestRecord, MemberRecord
+from raymesh._control.core.state import CoordinatorState
 from raymesh._messages.guests import GuestArrival, GuestLeft, Invite, StillHere
 from raymesh._publishing import requests
 from raymesh._publishing.protocol import Holding

@@ -5,7 +5,8 @@ from typing import Any
 
 from raymesh import _messages as messages
 from raymesh._control.core.instructions import CloseLink, OpenLink, PostToAll
-from raymesh._control.core.state import CoordinatorState, DriverRecord, GuestRecord, Invitation
+from raymesh._control.core.records import DriverRecord, GuestRecord, Invitation
+from raymesh._control.core.state import CoordinatorState
 from raymesh._group.roster import Roster
 from raymesh._messages.guests import Admission, GuestArrival, InvitationTerms, Invite
 from raymesh.errors import ConfigError, MemberLostError

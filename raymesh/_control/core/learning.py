@@ -18,7 +18,8 @@ from raymesh._control.core.instructions import (
     OpenLink,
     WatchMember,
 )
-from raymesh._control.core.state import CoordinatorState, DriverRecord, Learning, UnplacedMember
+from raymesh._control.core.records import DriverRecord, Learning, UnplacedMember
+from raymesh._control.core.state import CoordinatorState
 from raymesh._messages.guests import StillHere
 from raymesh._publishing.requests import KeyHoldings, Request
 from raymesh._queues.protocol import Relist, ToLoans, ToMatcher

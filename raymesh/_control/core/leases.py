@@ -12,7 +12,8 @@ from raymesh._control.core.instructions import (
     ReadNodes,
     WatchDriver,
 )
-from raymesh._control.core.state import CoordinatorState, DriverRecord, Lease
+from raymesh._control.core.records import DriverRecord, Lease
+from raymesh._control.core.state import CoordinatorState
 from raymesh._scaling.scale import bundle_of
 from raymesh.errors import ConfigError, RaymeshError
 

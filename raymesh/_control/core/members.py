@@ -12,14 +12,8 @@ from raymesh._control.core.instructions import (
     WatchMember,
     WatchProcess,
 )
-from raymesh._control.core.state import (
-    Block,
-    CoordinatorState,
-    Lease,
-    MemberRecord,
-    NodeRecord,
-    UnplacedMember,
-)
+from raymesh._control.core.records import Block, Lease, MemberRecord, NodeRecord, UnplacedMember
+from raymesh._control.core.state import CoordinatorState
 from raymesh._group.roster import Roster
 from raymesh.errors import RaymeshError
 from raymesh.transport._messaging.peer import lost_error
@@ -31,8 +25,11 @@ def join(state: CoordinatorState, arrival: messages.MemberArrival) -> None:
         raise RaymeshError("the member's group was closed while it started")
     key, block = arrival.facts.address.id, state.blocks.get(arrival.slot[0])
     node = state.nodes.get(arrival.slot[2])
-    is_lost = key in state.losses or node is None or node.health == "lost"
-    if is_lost or block is None or node is None or arrival.slot not in block.usable:
+    if (
+        key in state.losses
+        or (node is None or node.health == "lost")
+        or (block is None or arrival.slot not in block.usable)
+    ):
         state.note_loss(key, reason := "its resources were taken back", planned=True)
         state.post(lease.driver.id, messages.Loss({key: reason}, planned=True))
         return state.emit(KillMember(arrival.actor))

@@ -12,7 +12,8 @@ from raymesh._control.core.instructions import (
     StartAgent,
     StopAgent,
 )
-from raymesh._control.core.state import CoordinatorState, Health, NodeRecord
+from raymesh._control.core.records import Health, NodeRecord
+from raymesh._control.core.state import CoordinatorState
 from raymesh._scaling.scale import max_size
 
 HEAD = "node:__internal_head__"

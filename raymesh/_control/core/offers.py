@@ -4,7 +4,8 @@ from itertools import islice
 
 from raymesh._control.core import blocks, members
 from raymesh._control.core.capacity import Capacity
-from raymesh._control.core.state import Block, CoordinatorState, Lease
+from raymesh._control.core.records import Block, Lease
+from raymesh._control.core.state import CoordinatorState
 from raymesh._messages import SlotOffer
 from raymesh._scaling.allocate import Grant
 from raymesh._scaling.policy import RunningGroup, decide

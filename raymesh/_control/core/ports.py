@@ -5,7 +5,8 @@ The ranks have all met by then, and use their ports at once. So no agent needs t
 
 from raymesh._control.core.events import PortFound
 from raymesh._control.core.instructions import FindPort
-from raymesh._control.core.state import CoordinatorState, Lease, NodeRecord, PortSearch
+from raymesh._control.core.records import Lease, NodeRecord, PortSearch
+from raymesh._control.core.state import CoordinatorState
 from raymesh.errors import RaymeshError, TransportError
 
 _ALL_DISTINCT_UP_TO = 1000

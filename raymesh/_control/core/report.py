@@ -4,14 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from raymesh._control.core.leases import LEASE_SECONDS
-from raymesh._control.core.state import (
-    CoordinatorState,
-    GuestRecord,
-    Invitation,
-    Lease,
-    MemberRecord,
-    NodeRecord,
-)
+from raymesh._control.core.records import GuestRecord, Invitation, Lease, MemberRecord, NodeRecord
+from raymesh._control.core.state import CoordinatorState
 from raymesh._messages import ListedMember
 from raymesh._scaling.scale import bundle_of, max_size
 from raymesh._status import (

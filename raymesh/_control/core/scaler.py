@@ -9,7 +9,8 @@ import math
 from raymesh._control.core import blocks, leases, members, offers
 from raymesh._control.core.blocks import APART_SECONDS, AS_ONE_SECONDS
 from raymesh._control.core.capacity import Capacity
-from raymesh._control.core.state import Block, CoordinatorState, Lease
+from raymesh._control.core.records import Block, Lease
+from raymesh._control.core.state import CoordinatorState
 from raymesh._scaling.allocate import Claim, Grant, allocate, misplaced
 from raymesh._scaling.demand import Shortfall, pending_limit, requests, slice_requests
 from raymesh._scaling.nodes import counted_as_on_hosts

@@ -17,14 +17,8 @@ from raymesh._control.core import (
     scaler,
 )
 from raymesh._control.core.instructions import Instruction, Note, Respond, WakeAt
-from raymesh._control.core.state import (
-    Block,
-    CoordinatorState,
-    DriverRecord,
-    GuestRecord,
-    Lease,
-    NodeRecord,
-)
+from raymesh._control.core.records import Block, DriverRecord, GuestRecord, Lease, NodeRecord
+from raymesh._control.core.state import CoordinatorState
 from raymesh.errors import RaymeshError
 
 _DIRECTORY_INTERVAL = 0.25
