@@ -1,7 +1,8 @@
 """The memory of a LightGBM fit from Parquet files, and its pause when a member is killed.
 
 Two members of one thread train on --rows. The driver's peak is compared with that for a twentieth
-of the rows. In the larger fit, a member is killed after --rounds.
+of the rows. In the larger fit, a member is killed after --rounds. With --csv, the larger
+fit reads one CSV file.
 """
 
 import contextlib
@@ -24,6 +25,14 @@ QUICK = {"rows": 40_000, "rounds": 20}
 def train(mesh, data, rounds, on_round=None):
     options = {"label": "y", "scale": 2, "num_boost_round": rounds, "on_round": on_round}
     return raymesh.lightgbm.train(mesh, PARAMS, data, **options).result()
+
+
+def as_one_csv(folder):
+    import pyarrow.csv
+    import pyarrow.parquet
+
+    pyarrow.csv.write_csv(pyarrow.parquet.read_table(folder), folder.with_suffix(".csv"))
+    return folder.with_suffix(".csv")
 
 
 def member_pids(mesh):
@@ -55,12 +64,13 @@ class Killer:
             raise InterruptedError
 
 
-def run(mesh, *, rows=2_000_000, rounds=300):
+def run(mesh, *, rows=2_000_000, rounds=300, csv=False):
     [idle] = mesh.run(lambda: usage()["MiB"], scale=1).result()
     with tempfile.TemporaryDirectory() as folder:
         with new_process() as call:  # The rows would otherwise stay in the driver's heap.
             small = call(write_halves, Path(folder, "small"), rows // 20)
             large = call(write_halves, Path(folder, "large"), rows)
+            large = call(as_one_csv, large) if csv else large
         reset_peak()
         checked_auc(train(mesh, small, rounds).booster, *dense(2000, seed=2))
         small_peak = peak_mib()
@@ -69,6 +79,7 @@ def run(mesh, *, rows=2_000_000, rounds=300):
             train(mesh, large, rounds + 100_000, killer)
     share = rows // 2 * (WIDTH + 1) * 4 / MIB
     report("a member's raw share of the rows", share, "MiB")
+    report("a member's peak", killer.members_peak, "MiB")
     report("a member's peak above idle", (killer.members_peak - idle) / share, "shares")
     report("the driver's peak, for 20 times the rows", killer.drivers_peak / small_peak, "x")
     report("from the kill to the next round", killer.pause, "s")

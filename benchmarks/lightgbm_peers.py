@@ -3,6 +3,7 @@
 Every distributed side has two workers of one thread, and the single process has two threads. The
 Ray sides start on a running Ray and read files. dask's workers are warm and hold their rows, as
 does the single process. Each run has its own process and cluster, and the sides take turns.
+With --bagging below 1, each round draws that share of the rows.
 """
 
 import functools
@@ -119,8 +120,10 @@ NEEDS = {"ray-train": "aiohttp", "ray-train-own-reads": "ray.train", "dask": "di
 CHOICES = {"sides": tuple(SIDES)}
 
 
-def measure(side, data, rounds):
-    """Maps each figure's name and unit to its value."""
+def measure(side, data, rounds, bagging):
+    """Maps each figure's name and unit to its value. It has a process to itself."""
+    if bagging < 1:
+        PARAMS.update(subsample=bagging, subsample_freq=1)
     with tempfile.TemporaryDirectory() as folder:
         log = Path(folder, "rounds")
         stages = SIDES[side](data, rounds, log)
@@ -145,13 +148,13 @@ def measure(side, data, rounds):
     return figures
 
 
-def run(*, rows=100_000, rounds=60, runs=3, sides=CHOICES["sides"]):
+def run(*, rows=100_000, rounds=60, runs=3, bagging=1.0, sides=CHOICES["sides"]):
     results = {side: [] for side in sides if side not in NEEDS or is_installed(side, NEEDS[side])}
     with tempfile.TemporaryDirectory() as folder:
         data = _lightgbm.write_halves(Path(folder, "rows"), rows)
         for _, side in itertools.product(range(runs), results):
             with new_process() as call:
-                results[side].append(call(measure, side, data, rounds))
+                results[side].append(call(measure, side, data, rounds, bagging))
     for side, figures in results.items():
         for (name, unit), value in median_of_each(figures).items():
             report(f"{side}: {name}", value, unit)

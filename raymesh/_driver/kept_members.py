@@ -79,7 +79,8 @@ class KeptMembers:
 
     def call_rank_0(self, fn: Callable[..., Any], *args: Any) -> Future[Any]:
         """During a run, for an async function."""
-        assert self._supervisor is not None
+        if self._supervisor is None or not self._supervisor.has_started:
+            raise RaymeshError(f"group {self._spec.group!r} has yet to start")
         return self._supervisor.current.members[0].call(fn, *args)
 
     async def close(self) -> None:

@@ -91,6 +91,10 @@ class GroupSupervisor:
         assert self._current is not None
         return self._current
 
+    @property
+    def has_started(self) -> bool:
+        return self._current is not None
+
     def note_refresh(self, refresh: Future[Any]) -> None:
         def on_end(_: object) -> None:
             self.refreshes.discard(refresh)

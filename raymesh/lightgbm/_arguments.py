@@ -74,11 +74,12 @@ def read_data_arguments(
     categorical_feature: Any,
     *,
     keeps_rows: bool,
+    fold: Any = None,
 ) -> DataArguments:
     if not isinstance(valid_sets, Mapping | None):
         raise ConfigError("valid_sets maps names to data, as in {'valid': table}")
     valid = dict(valid_sets or {})
-    roles = _read_roles(features, label, weight, group, init_score)
+    roles = _read_roles(features, label, weight, group, init_score, fold)
     categorical = _read_categorical(categorical_feature, TrainParams())
     rows = JobRows(
         id=secrets.token_hex(8),
@@ -100,12 +101,15 @@ def read_job(
     feval: Any,
     init_model: Any = None,
     on_round: Any = None,
+    callbacks: Any = None,
     folds: Folds | None = None,
 ) -> TrainingJob:
     settings, categorical = read_params(params, rounds, max_members), data.rows.categorical
     functions = list(feval) if isinstance(feval, Sequence) else [feval] if feval else []
     if not all(map(callable, [*functions, on_round or print])):
         raise ConfigError("feval and on_round take functions")
+    if not isinstance(callbacks or [], list | tuple) or not all(map(callable, callbacks or ())):
+        raise ConfigError("callbacks takes a list of functions, as in [lightgbm.log_evaluation()]")
     job = TrainingJob(
         id=secrets.token_hex(8),
         rows=data.rows,
@@ -114,6 +118,7 @@ def read_job(
         feval=functions,
         init_model=read_init_model(init_model),
         reports_each_round=on_round is not None,
+        has_callbacks=bool(callbacks),
         forced=read_files(settings, {}),
         folds=folds,
     )
@@ -122,12 +127,14 @@ def read_job(
     return job
 
 
-def read_folds(nfold: Any, seed: Any) -> Folds:
-    if not isinstance(nfold, Integral) or int(nfold) < 2:
+def read_folds(nfold: Any, seed: Any, expanding: bool, roles: ColumnRoles) -> Folds:
+    if expanding and roles.fold is None:
+        raise ConfigError("expanding needs folds that have an order: pass fold= to prepare")
+    if nfold is not None and (not isinstance(nfold, Integral) or int(nfold) < 2):
         raise ConfigError(f"nfold must be a whole number from 2 up, not {nfold!r}")
     if not isinstance(seed, Integral):
         raise ConfigError(f"seed must be a whole number, not {seed!r}")
-    return Folds(int(nfold), int(seed))
+    return Folds(None if nfold is None else int(nfold), int(seed), bool(expanding))
 
 
 def _name(argument: str, value: object) -> str:
@@ -139,7 +146,9 @@ def _name(argument: str, value: object) -> str:
     return str(value)
 
 
-def _read_roles(features: Any, label: Any, weight: Any, group: Any, init_score: Any) -> ColumnRoles:
+def _read_roles(
+    features: Any, label: Any, weight: Any, group: Any, init_score: Any, fold: Any
+) -> ColumnRoles:
     if isinstance(features, str):
         raise ConfigError(f"features takes a list of names, not {features!r}")
     if not isinstance(init_score, list | tuple):
@@ -150,13 +159,15 @@ def _read_roles(features: Any, label: Any, weight: Any, group: Any, init_score: 
         None if weight is None else _name("weight", weight),
         None if group is None else _name("group", group),
         tuple(_name("init_score", name) for name in init_score),
+        None if fold is None else _name("fold", fold),
     )
     if roles.features is not None:
         if not roles.features or len(set(roles.features)) < len(roles.features):
             raise ConfigError("features must name at least one column, and each only once")
         if both := sorted(set(roles.features) & set(roles.targets)):
             raise ConfigError(
-                f"{both[0]!r} can't be a feature as well as the label, weight, group or init_score"
+                f"{both[0]!r} can't be a feature as well as the label, weight, group, init_score "
+                "or fold"
             )
     return roles
 

@@ -1,51 +1,150 @@
 """scikit-learn's arguments as `train` takes them."""
 
-import inspect
-from collections.abc import Callable
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from lightgbm.basic import LightGBMError
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array, column_or_1d, validate_data
 
 from raymesh.errors import ConfigError
+from raymesh.lightgbm._data.blocks import ColumnRoles, as_arrow, columns_of
+from raymesh.lightgbm._data.columns import library_of
 from raymesh.lightgbm._data.reading import is_ray_dataset
-from raymesh.lightgbm._engine.arrays import Array, is_sparse
+from raymesh.lightgbm._engine.arrays import Array
 
 LABEL, WEIGHT, GROUP = "<y>", "<sample_weight>", "<group>"
-_ROLES_BY_NAME = {
-    **dict.fromkeys(("w", "weight", "weights", "sample_weight", "sample_weights"), "weight"),
-    **dict.fromkeys(("group", "groups"), "group"),
-}
+INIT_SCORE = "<init_score>"
+_ARRAY_CHECKS = {"accept_sparse": "csr", "ensure_all_finite": False, "dtype": "numeric"}
+_ARROW_NUMBERS = ("int", "uint", "float", "double", "halffloat", "bool")
 
 
-def as_features(estimator: Any, x: Any, *, reset: bool) -> Any:
-    """A table stays one, with its text and categories. Its columns are matched by name."""
+@dataclass(frozen=True)
+class RowSet:
+    """What `fit` was given for the training rows, or for one validation set."""
+
+    x: Any
+    y: Any
+    weights: Any = None
+    class_weight: Any = None
+    init_score: Any = None
+    group: Any = None
+    qid: Any = None
+
+
+def eval_sets(eval_set: Any, eval_x: Any, eval_y: Any, **by_set: tuple[str, Any]) -> list[RowSet]:
+    """`by_set` maps a field of `RowSet` to the name and the value of the argument that gives it."""
+    if eval_set is not None and (eval_x is not None or eval_y is not None):
+        raise ConfigError("pass either eval_set, or eval_X and eval_y")
+    if eval_x is not None or eval_y is not None:
+        xs, ys = (each if isinstance(each, tuple) else (each,) for each in (eval_x, eval_y))
+        if eval_x is None or eval_y is None or len(xs) != len(ys):
+            raise ConfigError("eval_X and eval_y take one set each, or tuples of as many sets")
+        eval_set = list(zip(xs, ys, strict=True))
+    pairs = [] if eval_set is None else [eval_set] if isinstance(eval_set, tuple) else eval_set
+    if not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise ConfigError("eval_set takes a list of pairs, such as [(X_valid, y_valid)]")
+    fields = {field: _for_each_set(*given, len(pairs)) for field, given in by_set.items()}
+    return [
+        RowSet(x, y, **{field: values[position] for field, values in fields.items()})
+        for position, (x, y) in enumerate(pairs)
+    ]
+
+
+def _for_each_set(name: str, given: Any, count: int) -> list[Any]:
+    if isinstance(given, Mapping) and given.keys() <= set(range(count)):
+        return [given.get(position) for position in range(count)]
+    if isinstance(given, Mapping):
+        raise ConfigError(f"the keys of {name} must be positions in eval_set, not {[*given]}")
+    if given is not None and len(given) != count:
+        raise ConfigError(f"{name} takes a list with an entry for each of eval_set's {count}")
+    return [None] * count if given is None else list(given)
+
+
+def training_features(estimator: Any, x: Any, feature_name: Any) -> Any:
+    """A table stays one, with its text and categories. This sets the estimator's feature names."""
+    for name in ("feature_names_in_", "renamed_features_"):
+        vars(estimator).pop(name, None)
+    columns = _table_columns(x)
+    if columns is None:
+        x = check_array(x, estimator=estimator, input_name="X", **_ARRAY_CHECKS)
+    estimator.n_features_in_ = x.shape[1] if columns is None else len(columns)
+    own_names = list(columns or ()) if _has_names(x) else None
+    if isinstance(feature_name, str) and feature_name == "auto":
+        if own_names is not None:
+            estimator.feature_names_in_ = np.array(own_names)
+        return x if columns is None else columns
+    if isinstance(feature_name, str) or len(set(feature_name)) != estimator.n_features_in_:
+        raise ConfigError(
+            f"feature_name must give X's {estimator.n_features_in_} columns a name each"
+        )
+    names = list(map(str, feature_name))
+    estimator.feature_names_in_, estimator.renamed_features_ = np.array(names), own_names
+    return x if columns is None else dict(zip(names, columns.values(), strict=True))
+
+
+def later_features(estimator: Any, x: Any) -> Any:
+    """Columns go by their names if they had any in training, and otherwise by their positions."""
+    columns = _table_columns(x)
+    names = [*map(str, getattr(estimator, "feature_names_in_", ()))]
+    if columns is None or (not names and _has_numbers_only(x)):
+        x = x if columns is None else np.column_stack([*columns.values()])
+        return validate_data(estimator, x, reset=False, **_ARRAY_CHECKS)
+    if not hasattr(estimator, "renamed_features_") or columns.keys() >= set(names):
+        return columns
+    old_names = estimator.renamed_features_ or list(columns)
+    if len(old_names) != len(names) or not columns.keys() >= set(old_names):
+        raise ConfigError(f"X has the columns {[*columns]!s:.200}, and not {names!s:.200}")
+    return {name: columns[old] for name, old in zip(names, old_names, strict=True)}
+
+
+def check_feature_order(estimator: Any, x: Any) -> None:
+    """For `validate_features`."""
+    found = list(_table_columns(x) or ()) if _has_names(x) else []
+    for position, name in enumerate(getattr(estimator, "feature_names_in_", ())[: len(found)]):
+        if name != found[position]:
+            raise LightGBMError(
+                f"Expected '{name}' at position {position} but found '{found[position]}'"
+            )
+
+
+def _table_columns(x: Any) -> dict[str, Any] | None:
+    """`None` for an array, and for a frame that is one but for its numbered columns."""
     if is_ray_dataset(x):
         raise ConfigError("a Ray Dataset goes to raymesh.lightgbm.train, or to result_.predict")
-    names = getattr(x, "column_names", None) or getattr(x, "columns", None)
-    if names is None or not all(isinstance(name, str) for name in names):
-        if names is not None and not reset and not _has_numbers_only(x):
-            return x
-        if names is None or _has_numbers_only(x):
-            checks = {"accept_sparse": "csr", "ensure_all_finite": False, "dtype": "numeric"}
-            return validate_data(estimator, x, reset=reset, **checks)
-    if reset:
-        estimator.n_features_in_ = len(names)
-        vars(estimator).pop("feature_names_in_", None)
-        if all(isinstance(name, str) for name in names):
-            estimator.feature_names_in_ = np.array(names, object)
-    elif not hasattr(estimator, "feature_names_in_"):
-        return validate_data(estimator, x, reset=False, ensure_all_finite=False)
-    return x
+    if _names_of(x) is None or (not _has_names(x) and _has_numbers_only(x)):
+        return None
+    return columns_of(as_arrow(x), ColumnRoles(), "X")
+
+
+def _names_of(x: Any) -> Any:
+    return getattr(x, "column_names", None) or getattr(x, "columns", None)
+
+
+def _has_names(x: Any) -> bool:
+    return _names_of(x) is not None and all(isinstance(name, str) for name in _names_of(x))
 
 
 def _has_numbers_only(table: Any) -> bool:
-    return all(getattr(kind, "kind", "O") in "biuf" for kind in table.dtypes)
+    if library_of(table) != "pandas":
+        return all(str(kind).startswith(_ARROW_NUMBERS) for kind in as_arrow(table).schema.types)
+    return all(kind.kind in "biuf" for kind in table.dtypes)
 
 
 def count_rows(x: Any) -> int:
-    return int(x.shape[0] if is_sparse(x) else len(x))
+    return len(next(iter(x.values()), ())) if isinstance(x, dict) else int(x.shape[0])
+
+
+def init_scores(given: Any, rows: int) -> dict[str, Array]:
+    """A column for each class. As in LightGBM, a flat array has one class after the other."""
+    scores = np.asarray(given, np.float64)
+    if scores.ndim == 1 and len(scores) % max(rows, 1) == 0:
+        scores = scores.reshape(-1, rows).T
+    if scores.ndim != 2 or len(scores) != rows:
+        raise ConfigError(f"init_score has the shape {scores.shape}, but X has {rows} rows")
+    return {f"{INIT_SCORE} {number}": column for number, column in enumerate(scores.T)}
 
 
 def as_column(values: Any, name: str, rows: int, dtype: Any = None) -> Array:
@@ -91,35 +190,3 @@ def query_ids(group: Any, rows: int) -> Array:
             "row's query id, which also survives a split of the rows, pass qid="
         )
     return np.repeat(np.arange(len(sizes)), sizes.astype(np.int64))
-
-
-class DatasetFunction:
-    """An objective or a metric of `(y_true, y_pred[, weight[, group]])`, for `train` to call."""
-
-    def __init__(self, function: Callable[..., Any]) -> None:
-        self._function = function
-        self.__qualname__ = getattr(function, "__qualname__", type(function).__name__)
-
-    def __call__(self, predictions: Array, dataset: Any) -> Any:
-        signature = inspect.signature(self._function)
-        call = signature.bind_partial(dataset.get_label(), predictions)
-        call.apply_defaults()
-        values = {"weight": dataset.get_weight(), "group": dataset.get_group()}
-        for position, parameter in list(enumerate(signature.parameters.values()))[2:]:
-            role = _role_of(parameter, position)
-            if role is None:
-                continue
-            if parameter.kind is parameter.VAR_POSITIONAL:
-                call.arguments[parameter.name] = (values[role],)
-            elif values[role] is not None or parameter.default is parameter.empty:
-                call.arguments[parameter.name] = values[role]
-        return self._function(*call.args, **call.kwargs)
-
-
-def _role_of(parameter: inspect.Parameter, position: int) -> str | None:
-    """Whether a parameter takes the weights or the groups. One such as `gamma=2` takes neither."""
-    by_name = _ROLES_BY_NAME.get(parameter.name)
-    is_unset = parameter.default is None or parameter.default is parameter.empty
-    if parameter.kind in (parameter.KEYWORD_ONLY, parameter.VAR_KEYWORD):
-        return by_name if is_unset else None  # `functools.partial` may have set it.
-    return by_name or ({2: "weight", 3: "group"}.get(position) if is_unset else None)

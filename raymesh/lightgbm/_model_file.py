@@ -12,7 +12,8 @@ from raymesh._uris import is_uri, shown
 from raymesh.errors import ConfigError
 
 _FORMAT = "raymesh.lightgbm.model"
-_VERSION = 1
+_VERSION = 2
+"""Version 1 had no `times` among its columns, and no `best_score`."""
 
 
 def write_model(path: str | os.PathLike[str], content: dict[str, Any]) -> None:
@@ -52,7 +53,7 @@ def read_model(path: str | os.PathLike[str]) -> dict[str, Any]:
             f"{path} has version {version}, which is newer than this raymesh reads "
             f"({_VERSION}); upgrade raymesh"
         )
-    if version != _VERSION or whole.get("sha256") != _checksum(whole.get("content")):
+    if version not in (1, _VERSION) or whole.get("sha256") != _checksum(whole.get("content")):
         raise ConfigError(f"{path} is damaged: its content doesn't match its checksum")
     content: dict[str, Any] = whole["content"]
     return content

@@ -14,16 +14,14 @@ OnRound = Callable[[int, dict[str, dict[str, float]]], object]
 
 @public_in("raymesh.lightgbm")
 class StopTraining(Exception):
-    """Raise it in `on_round` to end the fit with that round, and to get its model."""
+    """Raise it in `on_round` or a callback to end the fit with that round, and to get its model."""
 
 
 class ProgressReporter:
-    def __init__(
-        self, rounds: int, on_round: OnRound | None, stop_after: Callable[[int], object]
-    ) -> None:
+    def __init__(self, rounds: int, on_round: OnRound | None) -> None:
         from rich import console, progress
 
-        self.on_round, self.stop_after = on_round, stop_after
+        self.on_round = on_round
         self.stopped_at = 0
         self.warned: set[str] = set()
         terminal = console.Console(stderr=True)
@@ -75,8 +73,6 @@ class ProgressReporter:
                     self.on_round(done, metrics)
                 except StopTraining:
                     self.stopped_at = done
-        if self.stopped_at:
-            self.stop_after(self.stopped_at)
         newest = (
             f"{name} {metric} {values[-1]:.5g}"
             for name, found in report.evals.items()

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -11,9 +11,9 @@ import numpy as np
 
 from raymesh._public_names import public_in
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._data.blocks import ColumnRoles
+from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock
 from raymesh.lightgbm._data.booster_intervals import restore_intervals
-from raymesh.lightgbm._data.reading import is_ray_dataset, read_whole
+from raymesh.lightgbm._data.reading import alone, is_ray_dataset, read_whole
 from raymesh.lightgbm._data.schema import FeatureSchema
 from raymesh.lightgbm._data.vocabulary import UnknownCategories
 from raymesh.lightgbm._dataset_prediction import predict_dataset
@@ -45,8 +45,14 @@ class TrainResult:
     def __post_init__(self) -> None:
         restore_intervals(self.booster)
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle names no private class."""
+        return vars(self) | {"_schema": self._schema.__getstate__()}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
+        if isinstance(state["_schema"], dict):
+            vars(self)["_schema"] = FeatureSchema(**state["_schema"])
         restore_intervals(self.booster)
 
     @property
@@ -60,6 +66,7 @@ class TrainResult:
             "model": self.booster.model_to_string(num_iteration=-1),
             **{name: getattr(self, name) for name in _FACTS},
             "evals": list(self.evals.items()),  # A set's name needn't be a string.
+            "best_score": list(self.booster.best_score.items()),
             "columns": dataclasses.asdict(self._schema),
         }
         write_model(path, content)
@@ -82,10 +89,14 @@ class TrainResult:
         schema = self._schema
         source = "the table" if is_whole else "a block of the Dataset"
         unknown = UnknownCategories()
-        parts = [
-            self.booster.predict(schema.encode(block, unknown), **options)
-            for block in read_whole(table, schema.roles_after_training(ColumnRoles()), source)
-        ]
+        blocks: Iterable[RowBlock]
+        blocks = read_whole(table, schema.roles_after_training(ColumnRoles()), source)
+        if schema.times:
+            blocks = list(blocks)
+            schema = schema.for_dates_in(blocks, alone)
+            if not is_whole:
+                _refuse_other_orders(self._schema, schema)
+        parts = [self.booster.predict(schema.encode(block, unknown), **options) for block in blocks]
         unknown.check(schema.vocabularies, source, is_whole=is_whole)
         if not parts:
             one_row = np.zeros((1, len(self._schema.names)))
@@ -100,12 +111,23 @@ def load(path: str | os.PathLike[str]) -> TrainResult:
     content = read_model(path)
     booster = lightgbm.Booster(model_str=content["model"])
     booster.best_iteration = content["best_iteration"]
+    booster.best_score = dict(content.get("best_score", ()))
     return TrainResult(
         booster,
         evals=dict(content["evals"]),
         _schema=FeatureSchema(**content["columns"]),
         **{name: content[name] for name in _FACTS},
     )
+
+
+def _refuse_other_orders(training: FeatureSchema, block: FeatureSchema) -> None:
+    """Another block, whose days are all below 13, would be read in the order of training."""
+    for name, order in training.times.items():
+        if order not in (None, block.times[name]):
+            raise ConfigError(
+                f"column {name!r} of the Dataset has the {block.times[name]}, but had the {order} "
+                "in training. Write dates as in 2024-01-31"
+            )
 
 
 def _stack(parts: list[Any]) -> Any:

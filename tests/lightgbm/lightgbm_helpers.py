@@ -141,7 +141,7 @@ class ScriptedMesh:
     commit.
     """
 
-    stored, script, lose, resume = None, (), None, False
+    stored, script, lose, resume, running = None, (), None, False, None
 
     @contextlib.contextmanager
     def standing_in(self):
@@ -169,6 +169,11 @@ class ScriptedMesh:
     def run(self, fit, args, *, on_commit=lambda _: None, on_end=int, **_):
         on_end(len(self.script))
         return asyncio.to_thread(self._run, fit, *args, on_commit)
+
+    def call_rank_0(self, fn, *args):
+        if self.running is None:
+            raise raymesh.RaymeshError("no generation is running")
+        return self.running[0].call(fn, *args)
 
     def __deepcopy__(self, _memo):
         return self
@@ -200,7 +205,8 @@ class WarmMesh(ScriptedMesh):
         return self.groups[size]
 
     def _call(self, size, *args):
-        call = self.group(size).call(one_generation, *args)
+        self.running = self.group(size)
+        call = self.running.call(one_generation, *args)
         try:
             return call.result()[0]
         except raymesh.RaymeshError:
@@ -208,6 +214,8 @@ class WarmMesh(ScriptedMesh):
             if size > 1:
                 self.groups.pop(size).close()
             raise
+        finally:
+            self.running = None
 
 
 class SoloMesh(ScriptedMesh):
@@ -228,6 +236,9 @@ class SoloMesh(ScriptedMesh):
             super().standing_in(),
         ):
             yield self
+
+    async def call_rank_0(self, fn, *args):
+        return transferred(await fn(None, *transferred(args)))
 
     def _call(self, size, *args):
         assert size == 1, "several members need the fixture `warm`"

@@ -4,6 +4,7 @@ import functools
 import pickle
 import subprocess
 import sys
+import threading
 
 import lightgbm
 import numpy as np
@@ -220,6 +221,63 @@ def test_a_stock_classifier_goes_on_only_with_its_classes(on):
         assert Classifier(**on).fit(x, old, init_model=start).result_.classes == [*"abc"]
         with pytest.raises(ConfigError, match="init_model"):
             Classifier(**on).fit(x, new, init_model=start)
+
+
+def test_fit_takes_what_lightgbms_takes_and_gives_its_attributes(on):
+    x, held = X[["a", "b", "c"]].to_numpy(), slice(0, 200)
+    scores = np.random.default_rng(0).normal(0, 0.3, (600, 3))
+
+    def fitted(model):
+        return model.fit(
+            x,
+            Y,
+            None,
+            scores,
+            eval_X=x[held],
+            eval_y=Y[held],
+            eval_init_score=[scores[held].ravel("F")],
+            eval_class_weight=[{0: 5}],
+            eval_metric="binary_error",
+            feature_name=["one", "two", "three"],
+            callbacks=[lightgbm.reset_parameter(learning_rate=lambda done: 0.3 / (1 + done))],
+        )
+
+    ours = fitted(Classifier(**on, num_leaves=4))
+    stock = fitted(lightgbm.LGBMClassifier(n_estimators=10, num_leaves=4, verbosity=-1))
+
+    assert isinstance(ours, lightgbm.LGBMClassifier)
+    for name in ("feature_name_", "objective_", "n_features_", "n_iter_", "best_iteration_"):
+        assert getattr(ours, name) == getattr(stock, name)
+    assert ours.best_score_["valid_0"] == pytest.approx(stock.best_score_["valid_0"], abs=1e-5)
+    table = X[["a", "b", "c"]]
+    np.testing.assert_allclose(ours.decision_function(table), stock.decision_function(table), 1e-4)
+
+
+def test_only_a_validation_set_may_have_initial_scores(on):
+    plain = Regressor(**on).fit(X, Y)
+    model = Regressor(**on).fit(X, Y, eval_X=X[:99], eval_y=Y[:99], eval_init_score=[np.ones(99)])
+    np.testing.assert_array_equal(model.predict(X), plain.predict(X))
+    expected = np.mean((plain.predict(X[:99]) + 1 - Y[:99]) ** 2)
+    assert model.best_score_["valid_0"]["l2"] == pytest.approx(expected)
+
+
+def test_callbacks_run_on_the_thread_that_fits(on):
+    threads = set()
+    Regressor(**on).fit(X, Y, callbacks=[lambda _: threads.add(threading.current_thread())])
+    assert threads == {threading.current_thread()}
+
+
+def test_the_booster_explains_text_and_dates_and_a_pickle_names_one_class_of_ours(on):
+    x = X.assign(day=pd.date_range("2024", periods=600))
+    model = Regressor(**on).fit(x, Y)
+
+    contributions = model.booster_.predict(x, num_iteration=-1, pred_contrib=True)
+
+    np.testing.assert_allclose(contributions.sum(axis=1), model.predict(x))
+    assert type(pickle.loads(pickle.dumps(model.booster_))) is lightgbm.Booster
+    pickled = pickle.dumps(model)
+    assert b"raymesh.lightgbm._" not in pickled and b"TrainResult" not in pickled
+    np.testing.assert_array_equal(pickle.loads(pickled).predict(x), model.predict(x))
 
 
 def test_all_else_imports_without_scikit_learn():

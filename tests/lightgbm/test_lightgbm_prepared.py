@@ -144,14 +144,14 @@ def test_cv_goes_on_after_a_resize_and_copes_with_tiny_data(warm):
 def test_cv_gives_what_lightgbm_does_on_the_same_folds(solo, monkeypatch, objective):
     frame, dealt = labelled(objective).drop(columns="city").assign(city="one"), []
 
-    def assign_folds(*args, **options):
-        dealt.append(folds.assign_folds(*args, **options))
+    def deal_folds(*args, **options):
+        dealt.append(folds.deal_folds(*args, **options))
         return dealt[-1]
 
-    monkeypatch.setattr(setup, "assign_folds", assign_folds)
+    monkeypatch.setattr(setup, "deal_folds", deal_folds)
     params = {"objective": objective, "num_class": 3 if objective == "multiclass" else 1}
     options = {"group": "query"} if "query" in frame else {}
-    got, (fold,) = cv(solo, params, frame, 1, **options), dealt
+    got, ((fold, _),) = cv(solo, params, frame, 1, **options), dealt
     pairs = [(np.flatnonzero(fold != each), np.flatnonzero(fold == each)) for each in range(3)]
     stock = lightgbm.cv(params | {"verbosity": -1}, stock_dataset(frame), 12, folds=pairs)
     assert list(got) == list(stock)
@@ -207,23 +207,6 @@ def test_arrays_may_change_once_train_has_returned(solo):
         x[:] = y[:] = 0
         loop_is_free.set()
         assert_same(fit.result(), expected)
-
-
-@pytest.mark.parametrize("boosting", ["gbdt", "dart"])
-def test_a_stop_counts_even_if_rank_0_is_lost_with_it(solo, boosting):
-    def stop(done, _metrics):
-        seen.append(done)
-        if done == 4:
-            raise StopTraining
-
-    def lose_the_request(*_):
-        raise raymesh.MemberLostError("rank 0 died")
-
-    seen, params = [], BINARY | {"boosting": boosting, "drop_rate": 0.5, "skip_drop": 0}
-    solo.call_rank_0 = lose_the_request
-    result = solo.train(params, FRAME, 1, valid_sets=HELD, on_round=stop)
-    assert_same(result, solo.train(params, FRAME, 1, valid_sets=HELD, num_boost_round=4))
-    assert seen == [1, 2, 3, 4]
 
 
 def test_cv_stops_early_on_the_mean_and_refuses_what_cannot_work(solo):

@@ -165,3 +165,53 @@ def test_dart_and_rf_end_as_if_undisturbed(warm, params):
     assert_same(whole, resumed)
     assert whole.evals == resumed.evals
     assert rounds == list(range(1, 16))
+
+
+BAGS = {"bagging_fraction": 0.6, "bagging_freq": 2}
+FEW = {"bagging_fraction": 0.4, "bagging_freq": 2, "num_leaves": 7}
+GOSS = {"data_sample_strategy": "goss", "learning_rate": 0.3}
+
+
+@pytest.mark.parametrize(
+    ("objective", "params", "rows"),
+    [
+        ("binary", BAGS, 1200),
+        ("binary", {"neg_bagging_fraction": 0.4, "bagging_freq": 1}, 1200),
+        ("binary", BAGS | {"boosting": "rf"}, 1200),
+        ("multiclass", GOSS, 1200),
+        ("quantile", BAGS, 1200),
+        ("l2", BAGS | {"boosting": "dart"}, 1200),
+        ("lambdarank", BAGS, 1200),
+        ("lambdarank", BAGS | {"bagging_by_query": True}, 1200),
+        ("multiclass", FEW, 26_000),
+        ("l1", FEW, 26_000),
+        ("binary", GOSS | {"top_rate": 0.1, "other_rate": 0.3, "num_leaves": 7}, 34_000),
+    ],
+    ids=str,
+)
+def test_sampling_rows_gives_one_model_too(warm, objective, params, rows):
+    frame = labelled(objective, rows)
+    frame = pd.concat([frame, *[frame.head(30)] * 5])
+    options = {"group": "query"} if "query" in frame else {}
+    options |= {"num_boost_round": 9, "valid_sets": {"held": labelled(objective, 300, seed=3)}}
+    params = {"objective": objective, **params}
+
+    whole = warm.train(params, frame, 2, **options)
+    resumed = warm.train(params, frame.sort_values("y"), 3, script=[(2, 5)], **options)
+
+    assert_same(whole, resumed)
+    if not options.get("group"):
+        assert whole.evals == resumed.evals
+    other_seed = warm.train(params | {"bagging_seed": 1}, frame, 2, **options)
+    assert not np.array_equal(whole.predict(UNSEEN), other_seed.predict(UNSEEN))
+
+
+@pytest.mark.parametrize("rows", [2000, 40_000], ids=["zeroed", "copied"])
+def test_equal_rows_are_drawn_each_by_itself(warm, rows):
+    x = (np.arange(rows) % 2.0)[:, None]
+    params = {"bagging_fraction": 0.3, "bagging_freq": 1}
+
+    trees = warm.train(params, (x, x[:, 0]), 2, num_boost_round=8).booster.trees_to_dataframe()
+
+    drawn = trees["weight"][trees["split_feature"].isna()] / (rows / 2)
+    assert len(drawn) == 16 and drawn.between(0.25, 0.35).all() and drawn.nunique() > 8

@@ -46,7 +46,7 @@ def test_a_damaged_newer_or_foreign_file_is_named(result, tmp_path):
     for content, message in [
         (text[:-100], "damaged"),
         (text.replace("num_leaves=3", "num_leaves=2", 1), "doesn't match its checksum"),
-        (json.dumps(json.loads(text) | {"version": 2}), "upgrade raymesh"),
+        (json.dumps(json.loads(text) | {"version": 3}), "upgrade raymesh"),
         (result.booster.model_to_string(), r"lightgbm\.Booster"),
         ("[]", "isn't from TrainResult"),
     ]:

@@ -1,6 +1,7 @@
 """Tables and arrays, cut into blocks that need nothing but NumPy or SciPy."""
 
 import dataclasses
+import functools
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,6 +19,8 @@ from raymesh.lightgbm._data.columns import (
     library_of,
     to_column,
 )
+from raymesh.lightgbm._data.dates import to_seconds
+from raymesh.lightgbm._data.vocabulary import plain_text
 from raymesh.lightgbm._engine.arrays import Array, Matrix, is_sparse, spans
 
 _MAX_ROWS = 65_536
@@ -33,6 +36,7 @@ class ColumnRoles:
     weight: str | None = None
     group: str | None = None
     init_score: tuple[str, ...] = ()
+    fold: str | None = None
     categorical: tuple[str | int, ...] = ()
     text: frozenset[str] | None = None
     """Once the training data has settled it, the columns that hold text."""
@@ -44,19 +48,35 @@ class ColumnRoles:
 
     @property
     def targets(self) -> list[str]:
-        names = (self.label_name, self.weight, self.group, *self.init_score)
+        names = (self.label_name, self.weight, self.group, *self.init_score, self.fold)
         return [name for name in names if name is not None]
 
-    def choose(self, available: list[str], source: str, index: Sequence[str] = ()) -> list[str]:
-        """The columns to read. Those in `index` count only if they are named."""
-        named = {*(self.features or ()), *self.targets}
+    @functools.cached_property
+    def named(self) -> frozenset[str]:
+        categorical = [each for each in self.categorical if isinstance(each, str)]
+        return frozenset([*(self.features or ()), *self.targets, *categorical])
+
+    def choose(
+        self, available: list[str], source: str, index: Sequence[str] = ()
+    ) -> dict[str, str]:
+        """Maps the columns to read to their names here, which may differ in case or in padding.
+
+        Those in `index` count only if they are named.
+        """
+        missing = {name_key(name): name for name in sorted(self.named.difference(available))}
+        own = {name: missing.get(name_key(name), name) for name in available if missing}
+        own = {name: name if name in self.named else own.get(name, name) for name in available}
+        wanted = {*(self.features or ()), *self.targets}
         if self.features is None:
-            named |= set(available) - set(index)
-        chosen = Counter(name for name in available if name in named)
-        for name, count in chosen.items():
-            if count > 1:
+            wanted |= set(own.values()) - set(index)
+        for name, count in Counter(map(own.__getitem__, available)).items():
+            if count > 1 and name in wanted:
                 raise ConfigError(f"{source} has {count} columns named {name!r}")
-        return list(chosen)
+        return {name: own[name] for name in available if own[name] in wanted}
+
+
+def name_key(name: str) -> str:
+    return plain_text(name).casefold()
 
 
 @dataclass
@@ -84,7 +104,7 @@ class RowBlock:
         if span == slice(0, len(self)):
             return self
         targets = {
-            name: NumericColumn(old.values[span], old.categories)
+            name: NumericColumn(old.values[span], old.categories, is_time=old.is_time)
             for name, old in self.targets.items()
         }
         exact = {name: numbers[span] for name, numbers in self.exact.items()}
@@ -127,8 +147,8 @@ def to_blocks(data: Any, roles: ColumnRoles, source: str) -> Iterator[RowBlock]:
     """The blocks of a table, a matrix or `(X, y)`."""
     if isinstance(data, tuple) and len(data) != 2:
         raise ConfigError(f"{source} is a tuple but not (X, y); partitions go in a list")
-    x, y = map(_as_arrow, data if isinstance(data, tuple) else (data, None))
-    table = _columns_of(x, roles, source)
+    x, y = map(as_arrow, data if isinstance(data, tuple) else (data, None))
+    table = columns_of(x, roles, source)
     matrix = _as_matrix(x, source) if table is None else None
     columns = {**(table or {}), **_targets_of(y, roles, source)}
     lengths = {len(column) for column in columns.values()}
@@ -151,7 +171,7 @@ def to_blocks(data: Any, roles: ColumnRoles, source: str) -> Iterator[RowBlock]:
         yield RowBlock(source, features, names, targets, kinds, categories, declared, exact)
 
 
-def _as_arrow(data: Any) -> Any:
+def as_arrow(data: Any) -> Any:
     """A table or a column of polars, DuckDB or whatever else offers an Arrow stream."""
     is_known = library_of(data) == "pandas" or hasattr(data, "num_chunks") or _is_arrow_table(data)
     if is_known or not hasattr(data, "__arrow_c_stream__"):
@@ -169,7 +189,7 @@ def _is_arrow_table(data: Any) -> bool:
     return library_of(data) == "pyarrow" and hasattr(data, "column_names")
 
 
-def _columns_of(table: Any, roles: ColumnRoles, source: str) -> dict[str, Any] | None:
+def columns_of(table: Any, roles: ColumnRoles, source: str) -> dict[str, Any] | None:
     """The columns to read by name, or None if this is no table."""
     index: list[str] = []
     if isinstance(table, Mapping) or (library_of(table) == "pandas" and table.ndim == 2):
@@ -183,13 +203,13 @@ def _columns_of(table: Any, roles: ColumnRoles, source: str) -> dict[str, Any] |
     chosen = roles.choose([name for name, _ in columns], source, index)
     if roles.features and not chosen and any(map(len, by_name.values())):  # No rows would count.
         raise ConfigError(f"{source} has no column {roles.features[0]!r}, only {[*by_name]!s:.200}")
-    return {name: by_name[name] for name in chosen}
+    return {own: by_name[name] for name, own in chosen.items()}
 
 
 def _targets_of(y: Any, roles: ColumnRoles, source: str) -> dict[str, Any]:
     if y is None:
         return {}
-    table = _columns_of(y, ColumnRoles(), source)
+    table = columns_of(y, ColumnRoles(), source)
     if table is None:
         column = y if library_of(y) else np.atleast_1d(y)
         return {
@@ -219,6 +239,8 @@ def _as_floats(matrix: Matrix, source: str) -> Matrix:
         matrix = matrix.astype(float_type(matrix.data))
         matrix.sum_duplicates()
         return matrix
+    if matrix.dtype.kind in "mM":
+        return to_seconds(matrix)
     try:
         dtype = float_type(matrix) if matrix.dtype.kind in "biuf" else np.float64
         return np.ascontiguousarray(np.ma.filled(matrix.astype(dtype, copy=False), np.nan))

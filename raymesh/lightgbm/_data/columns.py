@@ -1,6 +1,7 @@
 """One column of NumPy, pandas or Arrow, as plain numbers."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -10,10 +11,11 @@ from typing import Any, Literal
 
 import numpy as np
 
+from raymesh.lightgbm._data.dates import seconds_of, to_seconds
 from raymesh.lightgbm._engine.arrays import Array
 from raymesh.lightgbm._engine.intervals import IntervalText
 
-ColumnKind = Literal["numbers", "text", "numbered categories", "blank"]
+ColumnKind = Literal["numbers", "times", "text", "numbered categories", "blank"]
 
 NULL_WORDS = frozenset(
     {"NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "NULL", "null", "NaN", "nan", "-NaN", "-nan"}
@@ -32,19 +34,21 @@ class NumericColumn:
     """NaN marks a null. With `categories`, the values are positions in it.
 
     `is_declared` says that the column had a type for categories. `exact` has whole numbers that
-    are too long for a float, with anything in the place of a null.
+    are too long for a float, with anything in the place of a null. With `is_time`, the values are
+    seconds.
     """
 
     values: Array
     categories: list[Any] | None = None
     is_declared: bool = False
     exact: Array | None = None
+    is_time: bool = False
 
     @property
     def kind(self) -> ColumnKind:
         if self.categories:
             return "text" if isinstance(self.categories[0], str) else "numbered categories"
-        return "blank" if np.isnan(self.values).all() else "numbers"
+        return "blank" if np.isnan(self.values).all() else "times" if self.is_time else "numbers"
 
     def decoded(self) -> "NumericColumn":
         """With numbered categories as the numbers that they stand for."""
@@ -105,6 +109,8 @@ def _from_numpy(array: Array) -> NumericColumn:
         raise UnusableColumnError(f"an array of shape {array.shape}")
     if array.dtype.kind in "biuf":
         return _with_nulls(array)
+    if array.dtype.kind in "mM":
+        return NumericColumn(to_seconds(array), is_time=True)
     if array.dtype.kind not in "OUST":
         raise UnusableColumnError(f"values of type {array.dtype}")
     seen: dict[Any, int] = {}
@@ -121,6 +127,8 @@ def _from_pandas(series: Any) -> NumericColumn:
         return dataclasses.replace(column, is_declared=True)
     if hasattr(series.dtype, "pyarrow_dtype"):
         return _from_arrow(series.array.__arrow_array__())
+    if series.dtype.kind in "mM":  # With a zone, this gives UTC.
+        return _from_numpy(series.to_numpy(f"{series.dtype.kind}8[us]"))
     if series.dtype.kind in "biuf":
         if isinstance(series.dtype, np.dtype) or not series.isna().any():
             return _from_numpy(series.to_numpy())
@@ -143,6 +151,8 @@ def _from_arrow(array: Any) -> NumericColumn:
     kind, types = array.type, pa.types
     if array.null_count == len(array):
         return NumericColumn(np.full(len(array), np.nan, np.float32))
+    if types.is_temporal(kind) and not types.is_interval(kind):
+        return _arrow_times(array)
     if types.is_boolean(kind):
         array = array.cast(pa.float32())
     elif types.is_decimal(kind):
@@ -160,6 +170,15 @@ def _from_arrow(array: Any) -> NumericColumn:
     categories = values.to_pandas().tolist() if is_cut else values.to_pylist()
     column = _from_codes(codes.astype(np.int64), categories)
     return dataclasses.replace(column, is_declared=types.is_dictionary(kind))
+
+
+def _arrow_times(array: Any) -> NumericColumn:
+    import pyarrow as pa
+
+    unit = {"date32[day]": "D", "date64[ms]": "ms"}.get(str(array.type)) or array.type.unit
+    ticks = array.view(pa.int32() if array.type.bit_width == 32 else pa.int64()).cast(pa.int64())
+    filled = _arrow_numbers(ticks.fill_null(np.iinfo(np.int64).min)).values  # That is NaT.
+    return _from_numpy(filled.view(f"m8[{unit}]"))
 
 
 def _from_decimals(array: Any) -> Any:
@@ -191,7 +210,13 @@ def _arrow_numbers(array: Any) -> NumericColumn:
 def _from_codes(codes: Array, dictionary: Sequence[Any]) -> NumericColumn:
     """Keeps the categories that occur: which others a shard declares mustn't change the model."""
     used, codes = np.unique(codes, return_inverse=True)
-    categories = [_category(dictionary[code]) if code >= 0 else None for code in used.tolist()]
+    values = [dictionary[code] if code >= 0 else None for code in used.tolist()]
+    if seconds_of(next(itertools.filterfalse(_is_null, values), None)) is not None:
+        seconds = [np.nan if _is_null(each) else seconds_of(each) for each in values]
+        if None in seconds:
+            raise UnusableColumnError("both times and other values")
+        return NumericColumn(np.array(seconds)[codes], is_time=True)
+    categories = list(map(_category, values))
     present = np.array([category is not None for category in categories])
     categories = [category for category in categories if category is not None]
     if len({isinstance(category, str) for category in categories}) > 1:
@@ -200,10 +225,14 @@ def _from_codes(codes: Array, dictionary: Sequence[Any]) -> NumericColumn:
     return NumericColumn(positions[codes], categories or None)
 
 
+def _is_null(value: Any) -> bool:
+    return value is None or type(value).__name__ == "NAType" or bool(value != value)
+
+
 def _category(value: Any) -> str | float | None:
     if isinstance(value, np.generic):
         value = value.item()
-    if value is None or type(value).__name__ == "NAType" or value != value:
+    if _is_null(value):
         return None
     if isinstance(value, str | int | float):
         return value

@@ -1,4 +1,4 @@
-"""Finding a quote that isn't closed, after which Arrow takes a CSV's rows for one value."""
+"""Quotes in a text file. After one that isn't closed, Arrow takes the rows for one value."""
 
 import csv
 import io
@@ -7,59 +7,71 @@ from collections.abc import Iterator
 from typing import Any
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._data.arrow_errors import as_config_error
-from raymesh.lightgbm._data.columns import NULL_WORDS
+from raymesh.lightgbm._data.dates import is_placeholder
 
-_LONGEST_VALUE = 1 << 22  # Arrow reads none that is longer.
-_NUMBER = re.compile(r"[-+]?[\d.]+(e[-+]?\d+)?|[-+]?inf", re.IGNORECASE)
+LONGEST_VALUE = 1 << 22
+_NUMBER = r"[-+]?[\d.,]+([eE][-+]?\d+)?|[-+]?inf"
 
 
-def refuse_swallowed_rows(filesystem: Any, path: str, delimiter: str, table: Any) -> None:
-    """Reads the file again, strictly, if a value that Arrow read has several lines."""
-    import pyarrow as pa
+def open_quote(text: str, separator: str) -> int | None:
+    """The place of the quote that is still open where the text ends, if there is one."""
+    for found in _quoted_values(separator).finditer(text):
+        if not found["closing"]:
+            return found.start()
+    return None
+
+
+def without_padding(text: str, separator: str) -> str:
+    """Arrow takes quotes that follow a space for a part of the value."""
+    if '"' not in text or not re.search(rf'{re.escape(separator)} +"', text):
+        return text
+    return _quoted_values(separator).sub(r"\g<value>", text)
+
+
+def unclosed_quote(path: str, line: int) -> ConfigError:
+    return ConfigError(
+        f"line {line} of {path} opens a quote that isn't closed, so the rows after it would "
+        'be one value. Write a quote within a value twice, inside quotes: "12"" box"'
+    )
+
+
+def refuse_swallowed_rows(chunk: str, separator: str, table: Any, path: str, line: int) -> None:
+    """Reads the rows again, strictly. `table` is what Arrow made of them, if it could."""
     import pyarrow.compute as pc
 
-    def has_lines(column: Any) -> bool:
-        is_text = pa.types.is_string(column.type) or pa.types.is_binary(column.type)
-        return is_text and bool(pc.any(pc.match_substring_regex(column.unique(), "[\r\n]")).as_py())
-
-    if any(map(has_lines, table.columns)) or any("\n" in name for name in table.column_names):
-        kinds = table.schema.types
-        are_numbers = [pa.types.is_integer(kind) or pa.types.is_floating(kind) for kind in kinds]
-        check_quotes(filesystem, path, delimiter, are_numbers)
-
-
-def check_quotes(filesystem: Any, path: str, delimiter: str, are_numbers: list[bool]) -> None:
-    """`are_numbers` says for each column whether it holds numbers, if that is known."""
-    limit = csv.field_size_limit(_LONGEST_VALUE)
+    are_numbers = [
+        bool(pc.mean(pc.match_substring_regex(column[:100], rf"^\s*({_NUMBER})\s*$")).as_py())
+        for column in (() if table is None else table.columns)
+    ]
+    limit = csv.field_size_limit(LONGEST_VALUE)
     try:
-        with as_config_error(f"can't read {path}"), filesystem.open_input_stream(path) as stream:
-            lines = io.TextIOWrapper(stream, "utf-8-sig", errors="replace", newline="")
-            line = _first_bad_line(lines, delimiter, are_numbers)
+        bad = _first_bad_line(io.StringIO(chunk, newline=""), separator, are_numbers)
     finally:
         csv.field_size_limit(limit)
-    if line is not None:
-        raise ConfigError(
-            f"line {line} of {path} opens a quote that isn't closed, so the rows after it would "
-            'be one value. Write a quote within a value twice, inside quotes: "12"" box"'
-        )
+    if bad is not None:
+        raise unclosed_quote(path, line + bad)
 
 
-def _first_bad_line(lines: Iterator[str], delimiter: str, are_numbers: list[bool]) -> int | None:
-    reader = csv.reader(lines, delimiter=delimiter, strict=True)
+def _quoted_values(separator: str) -> re.Pattern[str]:
+    start = rf"(?<![^{re.escape(separator)}\r\n])"
+    return re.compile(rf'{start} *+(?P<value>"(?:[^"]++|"")*+(?P<closing>"?))')
+
+
+def _first_bad_line(lines: Iterator[str], separator: str, are_numbers: list[bool]) -> int | None:
+    reader = csv.reader(lines, delimiter=separator, strict=True)
     while True:
-        line = reader.line_num + 1
+        line = reader.line_num
         try:
             row = next(reader)
         except StopIteration:
             return None
         except csv.Error:
-            if reader.line_num > line:
+            if reader.line_num > line + 1:
                 return line
             continue  # Text after a closing quote, within one line, loses no row.
         # A second stray quote may have closed the first.
-        for value in row if reader.line_num > line else ():
-            if any(_is_row(each.split(delimiter), are_numbers) for each in value.splitlines()[1:]):
+        for value in row if reader.line_num > line + 1 else ():
+            if any(_is_row(each.split(separator), are_numbers) for each in value.splitlines()[1:]):
                 return line
 
 
@@ -67,5 +79,5 @@ def _is_row(values: list[str], are_numbers: list[bool]) -> bool:
     if len(values) != len(are_numbers):
         return False
     pairs = zip(values, are_numbers, strict=True)
-    given = {value.strip() for value, is_number in pairs if is_number} - {"", *NULL_WORDS}
-    return bool(given) and all(map(_NUMBER.fullmatch, given))
+    given = [value.strip() for value, is_number in pairs if is_number and not is_placeholder(value)]
+    return bool(given) and all(re.fullmatch(_NUMBER, value) for value in given)

@@ -2,7 +2,7 @@
 
 import posixpath
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
@@ -13,11 +13,14 @@ import numpy as np
 
 from raymesh._log import Log
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._data import csv_text, parquet
+from raymesh.lightgbm._data import parquet
+from raymesh.lightgbm._data.arrow_errors import as_config_error
 from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock, to_blocks
 from raymesh.lightgbm._data.columns import NULL_WORDS
+from raymesh.lightgbm._data.csv_rows import is_text_file
 from raymesh.lightgbm._data.listing import FileListing, FileLocation, list_files
 
+_ROW_BYTES = 64
 _HIVE_NULL = "__HIVE_DEFAULT_PARTITION__"
 _OTHER_DATA = re.compile(r"\.((csv|tsv|parquet)\.(xz|zip|7z|gz|gzip|zstd|snappy)|orc|avro)$", re.I)
 _NOTE = re.compile(r"\.(md|json|ya?ml|log|pdf|html|png|py|ipynb|sql)$", re.I)
@@ -25,7 +28,8 @@ _NOTE = re.compile(r"\.(md|json|ya?ml|log|pdf|html|png|py|ipynb|sql)$", re.I)
 
 @dataclass(frozen=True)
 class DataFile:
-    """`keys` are the columns that its hive folders stand for. A text file's `rows` are unknown.
+    """`keys` are the columns that its hive folders stand for. A text file's `rows` are unknown,
+    and only its `size` in bytes is known.
 
     The `outer` ones are above the data, such as `/runs/id=7`, and count only if they are named.
     """
@@ -33,28 +37,30 @@ class DataFile:
     filesystem: Any
     path: str
     rows: int | None
+    size: int
     keys: dict[str, Any]
     outer: list[str]
 
+    @property
+    def length(self) -> int:
+        """Spans count in these units, which for a text file are of about a row's size."""
+        return 1 + self.size // _ROW_BYTES if self.rows is None else self.rows
+
     def read(self, roles: ColumnRoles, span: slice) -> Iterator[RowBlock]:
-        keys = {
-            key: self._key(key, roles) for key in roles.choose([*self.keys], self.path, self.outer)
-        }
-        null_words = None
-        batches: Iterable[dict[str, Any]]
-        if self.rows is None:
-            table, null_words = csv_text.read_columns(self.filesystem, self.path, roles)
-            batches = [table] if table else []
-        else:
-            batches = parquet.read_columns(self.filesystem, self.path, roles, span, self.rows)
-        for columns in batches:
-            rows = max(map(len, columns.values()))
-            for key, value in keys.items():
-                columns.setdefault(key, np.full(rows, value))
-            for block in to_blocks(columns, roles, self.path):
-                if null_words is not None:
-                    _mark_as_text_file(block, null_words)
-                yield block
+        """For Parquet. Text files are read together, by `read_text_files`."""
+        for columns in parquet.read_columns(self.filesystem, self.path, roles, span, self.rows):
+            yield from self.blocks(columns, roles)
+
+    def blocks(
+        self, columns: dict[str, Any], roles: ColumnRoles, null_words: frozenset[str] | None = None
+    ) -> Iterator[RowBlock]:
+        rows = max(map(len, columns.values()))
+        for key, own in roles.choose([*self.keys], self.path, self.outer).items():
+            columns.setdefault(own, np.full(rows, self._key(key, roles)))
+        for block in to_blocks(columns, roles, self.path):
+            if null_words is not None:
+                _mark_as_text_file(block, null_words)
+            yield block
 
     def _key(self, key: str, roles: ColumnRoles) -> Any:
         if self.keys[key] is None or roles.text is None:
@@ -80,13 +86,15 @@ def find_files(locations: Sequence[FileLocation]) -> list[list[DataFile]]:
         listings = [_without_strays(each, pool) for each in list_files(locations, pool)]
         paths = [path for listing in listings for path in listing.paths]
         filesystems = [listing.filesystem for listing in listings for _ in listing.paths]
-        details = zip(pool.map(_count_rows, filesystems, paths), _hive_keys(paths), strict=True)
+        details = zip(pool.map(_measure, filesystems, paths), _hive_keys(paths), strict=True)
     shared = _partition_keys(paths) if len(locations) > 1 else set()
 
     def describe(filesystem: Any, root: str, path: str) -> DataFile:
-        rows, keys = next(details)
+        (rows, size), keys = next(details)
         inner = shared | _keys_in(path.removeprefix(root)).keys()
-        return DataFile(filesystem, path, rows, keys, [key for key in keys if key not in inner])
+        return DataFile(
+            filesystem, path, rows, size, keys, [key for key in keys if key not in inner]
+        )
 
     return [
         [describe(each.filesystem, each.root, path) for path in each.paths] for each in listings
@@ -97,8 +105,8 @@ def _without_strays(listing: FileListing, pool: Executor) -> FileListing:
     """A folder may hold notes beside its data. A file named as Parquet is never taken for one."""
     if listing.paths == [listing.root]:
         return listing
-    texts = list(filter(csv_text.delimiter_of, listing.paths))
-    others = [path for path in listing.paths if not csv_text.delimiter_of(path)]
+    texts = list(filter(is_text_file, listing.paths))
+    others = [path for path in listing.paths if not is_text_file(path)]
     verdicts = pool.map(parquet.is_parquet, [listing.filesystem] * len(others), others)
     tables = [path for path, is_parquet in zip(others, verdicts, strict=True) if is_parquet]
     if texts and tables:
@@ -133,8 +141,12 @@ def _stem(path: str) -> str:
     return posixpath.join(folder, name.partition(".")[0])
 
 
-def _count_rows(filesystem: Any, path: str) -> int | None:
-    return None if csv_text.delimiter_of(path) else parquet.count_rows(filesystem, path)
+def _measure(filesystem: Any, path: str) -> tuple[int | None, int]:
+    """The rows of Parquet, or the bytes of text."""
+    if not is_text_file(path):
+        return parquet.count_rows(filesystem, path), 0
+    with as_config_error(f"can't read {path}"):
+        return None, filesystem.get_file_info(path).size
 
 
 def _keys_in(path: str) -> dict[str, Any]:

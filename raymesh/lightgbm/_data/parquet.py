@@ -43,7 +43,7 @@ def read_columns(
                 "here and now. Every node needs the same file, unchanged until training ends"
             )
         schema = file.schema_arrow
-        names = roles.choose(schema.names, path, index_columns(schema))
+        names = list(roles.choose(schema.names, path, index_columns(schema)))
         categories = _numbered_categories(schema)
         for columns in _batches(file, names, span, _is_local(filesystem)):
             for name in categories & columns.keys():

@@ -2,20 +2,35 @@
 
 import os
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, TypeGuard
 
 from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock, to_blocks
+from raymesh.lightgbm._data.csv_text import read_text_files
 from raymesh.lightgbm._data.files import DataFile, find_files
 
 
 def read_whole(data: Any, roles: ColumnRoles, source: str) -> Iterator[RowBlock]:
-    for name, part in with_files(data, source):
-        if isinstance(part, DataFile):
-            yield from part.read(roles, slice(0, part.rows))
-        elif callable(part):
-            yield from read_whole(part(), roles, name)
-        else:
-            yield from to_blocks(part, roles, name)
+    parts = with_files(data, source)
+    # Once training has settled the columns, the files needn't be held together.
+    for group in [parts] if roles.text is None else [[part] for part in parts]:
+        spans = [(part, slice(0, part.length)) for _, part in group if is_text(part)]
+        texts = iter(read_text_files(spans, roles, alone))
+        for name, part in group:
+            if isinstance(part, DataFile):
+                yield from next(texts) if is_text(part) else part.read(roles, slice(0, part.rows))
+            elif callable(part):
+                yield from read_whole(part(), roles, name)
+            else:
+                yield from to_blocks(part, roles, name)
+
+
+def alone(value: Any) -> list[Any]:
+    """An all-gather within one process."""
+    return [value]
+
+
+def is_text(part: Any) -> TypeGuard[DataFile]:
+    return isinstance(part, DataFile) and part.rows is None
 
 
 def with_files(data: Any, source: str) -> list[tuple[str, Any]]:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -13,11 +13,13 @@ import numpy as np
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock
 from raymesh.lightgbm._data.columns import ColumnKind, look_up
+from raymesh.lightgbm._data.date_columns import survey_dates
+from raymesh.lightgbm._data.dates import DAY_FIRST, text_seconds
 from raymesh.lightgbm._data.init_model import extended_vocabularies, kept_classes
-from raymesh.lightgbm._data.text_columns import ColumnValues
+from raymesh.lightgbm._data.text_columns import ColumnValues, odd_text
 from raymesh.lightgbm._data.vocabulary import UnknownCategories, Vocabulary, without_repeats
 from raymesh.lightgbm._engine.arrays import Array, Matrix, is_sparse
-from raymesh.lightgbm._engine.communicator import RankCommunicator
+from raymesh.lightgbm._engine.communicator import AllGather, RankCommunicator
 from raymesh.lightgbm._engine.model_text import ModelText
 
 
@@ -35,19 +37,31 @@ class BlockLayout:
 class FeatureSchema:
     """`vocabularies` lists the values of the columns that the model sees as codes.
 
-    The `categorical` columns are these, and those that hold codes already.
+    The `categorical` columns are these, and those that hold codes already. `times` has the columns
+    of dates and times, each with the order of day and month if its text has shown one.
     """
 
     names: list[str]
     vocabularies: dict[str, list[Any]] = field(default_factory=dict)
     categorical: list[int] = field(default_factory=list)
     classes: list[Any] | None = None
+    times: dict[str, str | None] = field(default_factory=dict)
 
     def roles_after_training(self, roles: ColumnRoles) -> ColumnRoles:
         """For validating and predicting, where no column's type is guessed again."""
         columns = {**self.vocabularies, roles.label_name: self.classes}
         text = {name for name, values in columns.items() if values and isinstance(values[0], str)}
-        return dataclasses.replace(roles, features=tuple(self.names), text=frozenset(text))
+        return dataclasses.replace(
+            roles, features=tuple(self.names), fold=None, text=frozenset(text)
+        )
+
+    def for_dates_in(self, blocks: Sequence[RowBlock], allgather: AllGather) -> "FeatureSchema":
+        """With the orders of day and month that other rows show, or else with training's."""
+        if not self.times:
+            return self
+        found = survey_dates(blocks, self.times, allgather)
+        times = {name: found[name].order(name, known) for name, known in self.times.items()}
+        return dataclasses.replace(self, times=times)
 
     def encode(self, block: RowBlock, unknown: UnknownCategories) -> Matrix:
         """The block's features in the model's order, with NaN for a value that it doesn't know."""
@@ -56,6 +70,7 @@ class FeatureSchema:
             block = self._category_values_in(block)
             recoded = set(block.kinds)
         else:
+            self._check_times(block)
             recoded = self.vocabularies.keys() | block.categories.keys()
         if not recoded:
             return matrix
@@ -71,6 +86,17 @@ class FeatureSchema:
         state["vocabularies"] = {name: _plain(some) for name, some in self.vocabularies.items()}
         state["classes"] = self.classes and _plain(self.classes)
         return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update({"times": {}} | state)  # Release 0.2 had no times.
+
+    def _check_times(self, block: RowBlock) -> None:
+        for name in self.names:
+            kind = block.kinds[name]
+            if kind not in ("text", "blank") and (kind == "times") != (name in self.times):
+                raise ConfigError(
+                    f"column {name!r} of {block.source} holds {kind}, unlike the training data"
+                )
 
     def _fits_float32(self, block: RowBlock) -> bool:
         small = all(len(vocabulary) <= 2**24 for vocabulary in self.vocabularies.values())
@@ -115,8 +141,12 @@ class FeatureSchema:
         is_text = vocabulary is not None and vocabulary.is_text
         if kind == "blank" and not (is_text and name in block.categories):
             return np.nan
+        if name in self.times:
+            seconds = text_seconds(block.categories[name], self.times[name] or DAY_FIRST)
+            return look_up(block.values(name), seconds)
         if kind != "blank" and (kind == "text") != is_text:
-            raise ConfigError(f"{where} holds {kind}, unlike the training data")
+            odd = f", such as {odd_text(block.categories[name])!r}," if kind == "text" else ","
+            raise ConfigError(f"{where} holds {kind}{odd} unlike the training data")
         if vocabulary is None:
             return look_up(block.values(name), np.array(block.categories[name], np.float64))
         if kind == "numbers" and name not in block.exact:
@@ -150,7 +180,18 @@ def agree_on_schema(
     positions = {name: position for position, name in enumerate(names)}
     named = {_position(column, positions) for column in categorical or ()}
     kinds = _kinds(layouts)
+    kept_as_text = named | (init_model.categorical if init_model else set())
+    candidates = [name for name in names if positions[name] not in kept_as_text]
+    for name in names:
+        if "times" in kinds[name] and positions[name] in kept_as_text:
+            raise ConfigError(
+                f"column {name!r} of {kinds[name]['times']} holds times, which can't be "
+                "categorical. Give it as text, and name it in the argument categorical_feature"
+            )
+    times = _times(comm, blocks, kinds, candidates, is_final=categorical is not None)
+    _refuse_mixed_kinds(kinds, times)
     coded = [name for name in names if kinds[name].keys() & {"text", "numbered categories"}]
+    coded = [name for name in coded if name not in times]
     arrays = [source for layout, source in layouts.items() if layout.names is None]
     if coded and arrays:
         raise ConfigError(
@@ -174,7 +215,7 @@ def agree_on_schema(
         vocabularies = extended_vocabularies(init_model, names, vocabularies)
         classes = kept_classes(init_model.class_names, classes)
     chosen = named | {positions[name] for name in coded}
-    return FeatureSchema(names, vocabularies, sorted(chosen), classes)
+    return FeatureSchema(names, vocabularies, sorted(chosen), classes, times)
 
 
 def model_names(names: Sequence[str]) -> list[str]:
@@ -238,12 +279,38 @@ def _kinds(layouts: Mapping[BlockLayout, str]) -> dict[str, dict[ColumnKind, str
         for name, kind in layout.kinds:
             if kind != "blank":
                 sources[name].setdefault(kind, source)
-    for name, found in sources.items():
-        if "text" in found and len(found) > 1:
-            text = found.pop("text")
-            kind, source = found.popitem()
-            raise ConfigError(f"column {name!r} holds text in {text} but {kind} in {source}")
     return sources
+
+
+def _times(
+    comm: RankCommunicator,
+    blocks: Sequence[RowBlock],
+    kinds: dict[str, dict[ColumnKind, str]],
+    candidates: list[str],
+    *,
+    is_final: bool,
+) -> dict[str, str | None]:
+    """Unless `is_final`, a later fit may yet name a column of unclear dates as categorical."""
+    times: dict[str, str | None] = {name: None for name in kinds if "times" in kinds[name]}
+    texts = [name for name in candidates if "text" in kinds[name]]
+    for name, dates in survey_dates(blocks, texts, comm.allgather).items() if texts else ():
+        if name in times or (dates.are_dates and (is_final or dates.is_clear)):
+            times[name] = dates.order(name, None)
+    return {name: times[name] for name in candidates if name in times}
+
+
+def _refuse_mixed_kinds(kinds: dict[str, dict[ColumnKind, str]], times: Collection[str]) -> None:
+    for name, found in kinds.items():
+        own: list[ColumnKind] = ["times", "text"] if name in times else ["text"]
+        ours, others = (
+            [kind for kind in own if kind in found],
+            [kind for kind in found if kind not in own],
+        )
+        if ours and others:
+            raise ConfigError(
+                f"column {name!r} holds {ours[0]} in {found[ours[0]]} but {others[0]} in "
+                f"{found[others[0]]}"
+            )
 
 
 def _all_values(

@@ -13,15 +13,13 @@ from raymesh.lightgbm._data.vocabulary import UnknownCategories
 from raymesh.lightgbm._engine.arrays import Array, Matrix, hash_rows, mix_bits
 from raymesh.lightgbm._engine.communicator import RankCommunicator
 from raymesh.lightgbm._engine.limits import check_row_count
-from raymesh.lightgbm._engine.params import TrainParams
 
 _Rows = tuple[Matrix, dict[str, Array]]
-_SMALLEST_BAG = 32  # rows that a rank draws on average, since LightGBM fails if it draws none
 
 
 @dataclass
 class Shard:
-    """`columns` has the label and the hash of each row, and may have weight, query and offset.
+    """`columns` has the label and the hash of each row, and may have weight, query, offset, fold.
 
     The hash covers all of a row's values, so it names the row whichever member holds it. Only the
     first `workers` ranks have rows.
@@ -67,8 +65,7 @@ def make_shard(
     if training is not None:
         _check_validation_set(comm, parts, unknown, schema, name)
 
-    most = int(total / fewest_rows(reader.params))
-    limit = 1 if alone or reader.params.serial_only else min(comm.size, max(most, 1))
+    limit = 1 if alone or reader.params.serial_only else min(comm.size, total)
     if training is None and reader.roles.group is not None:
         edges = _query_edges(comm, parts, limit)
         workers = len(edges) + 1
@@ -77,28 +74,22 @@ def make_shard(
         )
     else:
         workers = min(limit if training is None else training.workers, total)
-        if any(counts[workers:]) or min(counts[:workers]) < 0.9 * total / workers:
+        if reader.folds:  # Each rank needs rows of every fold, and data is often in their order.
+            parts = _redistribute(comm, parts, lambda rows, _: rows["hash"] % np.uint64(workers))
+        elif any(counts[workers:]) or min(counts[:workers]) < 0.9 * total / workers:
             first = sum(counts[: comm.rank])
             parts = _redistribute(
                 comm, parts, lambda _, places: (first + places) * workers // total
             )
 
-    # Rank 0 always has rows, and shows the ranks without any which columns there are.
-    empty = comm.broadcast(
-        {key: values[:0] for _, rows in parts[:1] for key, values in rows.items()}
-    )
+    # A rank that has rows shows those without any which columns there are.
+    own = {key: values[:0] for _, rows in parts[:1] for key, values in rows.items()}
+    empty = next(filter(None, comm.allgather(own)))
     columns = {
         key: np.concatenate([none, *(rows.pop(key) for _, rows in parts)])
         for key, none in empty.items()
     }
     return Shard([matrix for matrix, _ in parts], columns, total, workers)
-
-
-def fewest_rows(params: TrainParams) -> float:
-    """That a rank can train on."""
-    if params.number("bagging_freq", 0) > 0 and (part := params.number("bagging_fraction", 1)) < 1:
-        return _SMALLEST_BAG / max(part, 1e-9)
-    return 1
 
 
 def _check_validation_set(
@@ -128,7 +119,9 @@ def _encode(
     rows = reader.read(block, weighted=weighted)
     matrix = schema.encode(block, unknown)
     check_codes(matrix, schema, block.source)
-    numbers = np.column_stack([values for key, values in rows.items() if key != "query"])
+    numbers = np.column_stack(
+        [values for key, values in rows.items() if key not in ("query", "fold")]
+    )
     hashes = hash_rows(matrix) + hash_rows(numbers, first_column=matrix.shape[1])
     rows["hash"] = mix_bits(mix_bits(hashes) + rows.get("query", np.uint64(0)))
     return matrix, rows

@@ -10,15 +10,18 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 import raymesh
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock, to_blocks
+from raymesh.lightgbm._data.csv_text import read_text_files
 from raymesh.lightgbm._data.files import DataFile
 from raymesh.lightgbm._data.ray_datasets import absent_columns, refuse_filled_columns
 from raymesh.lightgbm._data.reading import (
     is_location,
     is_ray_dataset,
+    is_text,
     partitions,
     read_whole,
     with_files,
 )
+from raymesh.lightgbm._engine.communicator import RankCommunicator
 from raymesh.lightgbm._engine.limits import check_row_count
 
 
@@ -90,18 +93,34 @@ def find_fragments(data: Any, source: str) -> list[Fragment]:
 
 
 def read_shard(
-    fragments: Sequence[Fragment], roles: ColumnRoles, rank: int, size: int
-) -> Iterator[RowBlock]:
+    comm: RankCommunicator, fragments: Sequence[Fragment], roles: ColumnRoles
+) -> list[RowBlock]:
     """A rank's range of the rows. The ranks' ranges follow each other in the data's order."""
-    known = [fragment.rows for fragment in fragments if fragment.rows]
+    parts = list(_own_parts(fragments, comm.rank, comm.size))
+    texts: list[list[RowBlock]] = []
+    if any(map(is_text, fragments)):
+        spans = [(fragment, span) for fragment, span in parts if is_text(fragment)]
+        texts = read_text_files(spans, roles, comm.allgather)
+    return [
+        block
+        for fragment, span in parts
+        for block in (texts.pop(0) if is_text(fragment) else fragment.read(roles, span))
+    ]
+
+
+def _own_parts(
+    fragments: Sequence[Fragment], rank: int, size: int
+) -> Iterator[tuple[Fragment, slice]]:
+    lengths = [each.length if isinstance(each, DataFile) else each.rows for each in fragments]
+    known = list(filter(None, lengths))
     guess = max(2, sum(known) // max(len(known), 1))
-    sizes = [guess if fragment.rows is None else fragment.rows for fragment in fragments]
+    sizes = [guess if length is None else length for length in lengths]
     start, stop = (sum(sizes) * edge // size for edge in (rank, rank + 1))
-    for fragment, rows in zip(fragments, sizes, strict=True):
+    for fragment, length, rows in zip(fragments, lengths, sizes, strict=True):
         span = slice(max(start, 0), min(stop, rows))
-        # A loader or a text file can't be divided: it goes to the rank that has its middle.
-        if start <= rows // 2 < stop if fragment.rows is None else span.start < span.stop:
-            yield from fragment.read(roles, span)
+        # A loader can't be divided: it goes to the rank that has its middle.
+        if start <= rows // 2 < stop if length is None else span.start < span.stop:
+            yield fragment, span
         start, stop = start - rows, stop - rows
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock
 from raymesh.lightgbm._data.columns import look_up, may_be_rounded
+from raymesh.lightgbm._data.dates import ORDERS, date_orders, text_seconds
 from raymesh.lightgbm._data.init_model import kept_classes
 from raymesh.lightgbm._data.vocabulary import Vocabulary
 from raymesh.lightgbm._engine.arrays import Array, mix_bits, stable_hash
@@ -17,6 +18,7 @@ from raymesh.lightgbm._engine.model_text import ModelText
 from raymesh.lightgbm._engine.params import MULTICLASS, RANKING, TrainParams
 
 _MOST_CLASSES = 10_000
+_MOST_FOLDS = 100
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -92,11 +94,39 @@ def count_classes(
     return max(2, fewest, 1 + max(comm.allgather(highest)))
 
 
+def number_folds(
+    comm: RankCommunicator, blocks: list[RowBlock], name: str, *, need_order: bool
+) -> dict[Any, int]:
+    """Maps each value of the fold column to its place among them, from the lowest up."""
+    mine: set[Any] = set()
+    for block in blocks:
+        _values(block, name, "fold")
+        if len(mine) <= _MOST_FOLDS:
+            mine.update(block.coded(name).categories or ())
+    values = sorted(set().union(*comm.allgather(mine)))
+    if len(values) > _MOST_FOLDS:
+        raise ConfigError(
+            f"the fold column {name!r} has over {_MOST_FOLDS} values, and each would get a model. "
+            "Give it fewer, such as the year of a date, or an id modulo 5"
+        )
+    if need_order and isinstance(values[0], str):
+        orders = date_orders(values)
+        if len(orders) not in (1, len(ORDERS)):
+            raise ConfigError(
+                f"expanding needs folds that have an order, but the column {name!r} holds text "
+                f"such as {values[0]!r}. Number them, or write dates as in 2024-01-31"
+            )
+        values = [values[place] for place in np.argsort(text_seconds(values, min(orders)))]
+    return {value: place for place, value in enumerate(values)}
+
+
 @dataclass(frozen=True)
 class TargetReader:
     roles: ColumnRoles
     classes: list[Any] | None
     params: TrainParams
+    folds: dict[Any, int] | None = None
+    """From `number_folds`, for the training data of a cross-validation."""
 
     def read(self, block: RowBlock, *, weighted: bool) -> dict[str, Array]:
         targets = {"label": self._label(block).astype(np.float32)}
@@ -109,6 +139,10 @@ class TargetReader:
         if self.roles.init_score:
             columns = [_numbers(block, name, "init_score") for name in self.roles.init_score]
             targets["offset"] = np.stack(columns, axis=1, dtype=np.float64)
+        if self.folds:
+            column = block.coded(str(self.roles.fold))
+            numbers = np.array([self.folds[value] for value in column.categories or ()], np.uint8)
+            targets["fold"] = look_up(column.values, numbers)
         return targets
 
     def _label(self, block: RowBlock) -> Array:
@@ -163,6 +197,8 @@ def _numbers(block: RowBlock, name: str, role: str) -> Array:
     values = _values(block, name, role)
     if block.targets[name].categories:
         raise ConfigError(f"the {role} column {name!r} of {block.source} holds text, not numbers")
+    if block.targets[name].is_time:
+        raise ConfigError(f"the {role} column {name!r} of {block.source} holds times, not numbers")
     finite = np.abs(values, dtype=np.float64) <= _LARGEST
     _require(finite, values, block, name, f"the {role} must be finite")
     return values

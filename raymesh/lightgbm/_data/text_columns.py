@@ -10,6 +10,7 @@ import numpy as np
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import RowBlock
 from raymesh.lightgbm._data.columns import NULL_WORDS
+from raymesh.lightgbm._data.dates import date_orders, is_placeholder
 
 _MONTH = r"(jan|feb|m[aä]r|apr|ma[iy]|jun|jul|aug|sep|o[ck]t|nov|de[cz])[a-z]*\.?"
 _SHORT = r"([0-2]?\d|3[01])"
@@ -39,6 +40,7 @@ _QUANTITY = re.compile(
 )
 _PLACEHOLDER = re.compile(r"[\W_]*|missing|unknown|none|nil|n\.a\.?|#[A-Z/0]+[!?]", re.IGNORECASE)
 _CODE = re.compile(r"[A-Z]{2,5}")
+_ID = re.compile(r"\w+([-/_]\w+)*|[A-Z][A-Z\d./ ]+", re.ASCII)
 _FEW = 10
 """As many values as this lose little by being categories."""
 _MOST_UNITS = 5
@@ -105,7 +107,9 @@ class ColumnValues:
         if len(real) > _FEW:
             dates += _matching(_MOMENT, real)
         if len(dates) > len(real) / 2:
-            problem = f"dates or times, such as {dates[0]!r}. Convert them to numbers"
+            odd_date = next((each for each in real if not date_orders([each])), None)
+            which = "their spellings differ" if odd_date is None else f"{odd_date!r} can't be read"
+            problem = f"dates or times, but {which}. Write them as in 2024-01-31 13:45"
         elif (odd := self._odd_number(values, real)) is not None:
             problem = (
                 f"numbers, but {odd!r} isn't written as one. Write them with a decimal point, "
@@ -132,8 +136,22 @@ class ColumnValues:
         if not self.is_from_text_file:
             # A table's digits are text on purpose, as postcodes are, unless a sign such as "?" is.
             others = [each for each in others if re.fullmatch(r"\W+", each)]
-        is_numeric = len(plain) > _FEW or (self.is_from_text_file and len(plain) == len(real))
-        return others[0] if others and is_numeric else None
+        others = [each for each in others if not is_placeholder(each)] or others
+        return others[0] if others and len(plain) > _FEW and not _are_ids(plain, others) else None
+
+
+def odd_text(texts: list[str]) -> str:
+    """One that shows why a column isn't numbers."""
+    odd = (each for each in texts if not (_PLAIN_NUMBER.fullmatch(each) or is_placeholder(each)))
+    return next(odd, texts[0])
+
+
+def _are_ids(numbers: set[str], others: list[str]) -> bool:
+    """Codes such as 007, 12 and A1 are categories, although most of them may be digits."""
+    if sum("." in each for each in numbers) > len(numbers) / 2:
+        return any(re.fullmatch(r"[A-Z]+\d[\d.]*", each) for each in others)
+    has_zeros = any(re.match(r"0\d", each) for each in numbers)
+    return has_zeros or any(_ID.fullmatch(each) and re.search(r"\d", each) for each in others)
 
 
 def _matching(pattern: re.Pattern[str], values: Iterable[str]) -> list[str]:

@@ -1,7 +1,6 @@
 """Finding a value's code among the categories that a model knows."""
 
 import functools
-import re
 import unicodedata
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -14,8 +13,6 @@ from raymesh.lightgbm._data.columns import NULL_WORDS, NumericColumn, look_up, m
 from raymesh.lightgbm._engine.arrays import Array
 from raymesh.lightgbm._engine.intervals import Interval, IntervalText, parse_interval
 
-PADDED_QUOTES = r'^\s+"(.*)"\s*$'
-"""Arrow takes quotes that follow a space in a CSV for a part of the value."""
 _EXAMPLES = 3
 
 
@@ -95,7 +92,7 @@ def without_repeats(categories: Iterable[Any]) -> list[Any]:
 
 def plain_text(text: str) -> str:
     """Text without padding, and with one spelling for the spaces and accents that look alike."""
-    unpadded = re.sub(PADDED_QUOTES, r"\1", text).rstrip("\0").strip()
+    unpadded = text.rstrip("\0").strip()
     return unicodedata.normalize("NFC", unpadded).replace("\N{NO-BREAK SPACE}", " ")
 
 

@@ -66,3 +66,13 @@ def hash_buckets(hashes: Array) -> Iterator[Array]:
     """The row numbers in eight parts, equal hashes together, to bound the memory of a sort."""
     parts = hashes.astype(np.uint8) % 8
     return (np.flatnonzero(parts == part) for part in range(8))
+
+
+def copy_numbers(keys: Array) -> Array:
+    """Numbers the keys of each value from 0 up, in their order."""
+    numbers = np.zeros(len(keys), np.uint64)
+    in_order = np.sort(keys)
+    if (in_order[1:] == in_order[:-1]).any():  # Only then is the slower, stable sort needed.
+        places = np.arange(len(keys)) - np.searchsorted(in_order, in_order)
+        numbers[np.argsort(keys, kind="stable")] = places
+    return numbers

@@ -153,6 +153,11 @@ class NativeDataset(_NativeHandle):
     def with_same_bins(self, rows: int) -> "NativeDataset":
         return NativeDataset("DatasetCreateByReference", self.handle, c_int64(rows))
 
+    def subset(self, rows: Array, params: Mapping[str, Any]) -> "NativeDataset":
+        """A copy of the rows that have these rising numbers."""
+        numbers = rows.astype(np.int32)
+        return NativeDataset("DatasetGetSubset", self.handle, numbers, len(rows), _encode(params))
+
     def push(self, matrix: Matrix, start: int) -> None:
         if is_sparse(matrix):
             _call("DatasetPushRowsByCSR", self.handle, *_csr_arguments(matrix), c_int64(start))

@@ -1,6 +1,6 @@
 """Collective operations among the ranks of one generation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from raymesh._member.context import Context
 
 T = TypeVar("T")
+AllGather = Callable[[Any], list[Any]]
 _TAG = "raymesh.lightgbm"
 _FEW = 4
 

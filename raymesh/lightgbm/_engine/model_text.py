@@ -60,6 +60,12 @@ class ModelText:
             f"{self.parameters}{_VOCABULARIES}{vocabularies}\n"
         )
 
+    def with_new_trees(self, trees: list[str], bias: list[float]) -> "ModelText":
+        """Adds the trees of a fit, which started from `bias`."""
+        biased = len(trees) if self.is_forest else len(bias)
+        first = [with_bias(tree, bias[at % len(bias)]) for at, tree in enumerate(trees[:biased])]
+        return dataclasses.replace(self, trees=[*self.trees, *first, *trees[biased:]])
+
     @property
     def feature_names(self) -> list[str]:
         return _line(self.header, "feature_names").split(" ")

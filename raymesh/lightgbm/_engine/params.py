@@ -25,6 +25,15 @@ BY_POSITION = tuple(dict.fromkeys((*PER_FEATURE, *_SERIAL_ONLY, "forcedbins_file
 # With more, a split's message reaches 4 KiB, which two ranks exchange in place, and garble.
 MAX_CATEGORIES_PER_SPLIT = 488
 
+_CHANGEABLE = (
+    *("learning_rate", "num_leaves", "max_depth", "min_data_in_leaf", "min_sum_hessian_in_leaf"),
+    *("lambda_l1", "lambda_l2", "min_gain_to_split", "max_delta_step", "path_smooth"),
+    *("feature_fraction", "feature_fraction_bynode", "extra_trees", "monotone_penalty"),
+    *("bagging_fraction", "bagging_freq", "pos_bagging_fraction", "neg_bagging_fraction"),
+    *("top_rate", "other_rate", "drop_rate", "skip_drop", "max_drop"),
+    *("cat_smooth", "cat_l2", "min_data_per_group", "max_cat_to_onehot"),
+)
+
 # Each value's main name comes first.
 _CHOICES = {
     "objective": (
@@ -122,6 +131,25 @@ def read_params(given: Mapping[str, Any], rounds: int, max_members: int) -> Trai
     if params["boosting"] == "dart" and params.pop("early_stopping_round", 0):
         Log().warning("dart keeps changing earlier trees, so it can't stop early")
     return params
+
+
+def read_changes(given: Mapping[str, Any], first: TrainParams) -> TrainParams:
+    """Checks the parameters that a callback sets for later rounds."""
+    changes = TrainParams({name: format_param(new) for name, new in _main_names(given).items()})
+    for name in changes.keys() - set(_CHANGEABLE):
+        if changes.pop(name) != format_param(first.get(name)):
+            raise ConfigError(f"{name} can't change during a fit; {', '.join(_CHANGEABLE)} can")
+    for name in changes:
+        if name.endswith(("_fraction", "top_rate", "other_rate")) and not (
+            0 < changes.number(name, 1) <= 1
+        ):
+            raise ConfigError(f"{name} must be above 0 and at most 1, not {changes[name]!r}")
+    fewest = first.number("min_data_in_leaf", 20)
+    if changes.number("min_data_in_leaf", fewest) < fewest and first.flag(
+        "feature_pre_filter", True
+    ):
+        raise ConfigError("min_data_in_leaf can only be lowered with feature_pre_filter=False")
+    return changes
 
 
 def _main_names(given: Mapping[str, Any]) -> dict[str, Any]:

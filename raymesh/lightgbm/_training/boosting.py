@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -60,7 +60,7 @@ class Boosting:
         comm, job, params = setting.comm, setting.job, setting.params
         objective = Objective(comm, params, shards[0].columns, setting.threads)
         if not state.bias:
-            has_start = job.init_model or job.rows.roles.init_score
+            has_start = job.init_model or "offset" in shards[0].columns
             averages = params.flag("boost_from_average", True) and not has_start
             state.bias = objective.initial_scores() if averages else [0.0] * params.classes
         self._evaluators = dict(zip(names, map(self._evaluator, shards[1:]), strict=True))
@@ -72,10 +72,18 @@ class Boosting:
             committed = dataclasses.replace(setting.template, trees=state.trees)
             scores = list(map(writable, scores))
             restore_scores(comm, shards, scores, committed, params)
-        learner = learner_params(objective, shards[0].workers, state.trees)
+        learner = learner_params(params, shards[0].workers, state.trees)
         with as_parameter_error(), as_file(setting.forced_splits) as learner[SPLITS]:
             self.grower = TreeGrower(
-                objective, learner, dataset, shards, scores, state.bias, state.rounds, setting.stack
+                objective,
+                learner,
+                dataset,
+                shards,
+                scores,
+                bias=state.bias,
+                first_round=state.rounds,
+                width=len(setting.template.usable_features),
+                stack=setting.stack,
             )
 
     def warnings(self) -> list[str]:
@@ -84,9 +92,11 @@ class Boosting:
         unknown = self._setting.threads.submit(evaluator.unknown_metrics).result()
         return [f"LightGBM has no such metric, and ignores {name!r}" for name in unknown]
 
-    def add_round(self) -> int:
-        """Returns the size of the new trees' text."""
-        trees = self.grower.grow()
+    def add_round(self, changes: dict[str, Any]) -> int:
+        """Returns the size of the new trees' text. `changes` are parameters from callbacks."""
+        with as_parameter_error() if changes else nullcontext():
+            self.grower.change(changes)
+            trees = self.grower.grow()
         self._evaluate()
         self.state.rounds += 1
         if self._setting.comm.rank == 0:
@@ -112,8 +122,8 @@ class Boosting:
                 continue
             with as_parameter_error():
                 results = threads.submit(evaluator.evaluate, np.hstack(scores)).result()
-            history = state.evals.setdefault(name, {})
             for metric, value, higher_is_better in results:
+                history = state.evals.setdefault(name, {})
                 if len(history.setdefault(metric, [])) != state.rounds:
                     raise ConfigError(f"the metric {metric!r} must be given once in every round")
                 history[metric].append(value)

@@ -13,8 +13,13 @@ from raymesh.lightgbm._data.init_model import positional_warnings
 from raymesh.lightgbm._data.schema import FeatureSchema, agree_on_schema
 from raymesh.lightgbm._data.shards import Shard, make_shard
 from raymesh.lightgbm._data.sources import Fragment, read_shard
-from raymesh.lightgbm._data.targets import TargetReader, count_classes, numbered_classes
-from raymesh.lightgbm._engine.arrays import stable_hash
+from raymesh.lightgbm._data.targets import (
+    TargetReader,
+    count_classes,
+    number_folds,
+    numbered_classes,
+)
+from raymesh.lightgbm._engine.arrays import mix_bits, stable_hash
 from raymesh.lightgbm._engine.c_api import format_param
 from raymesh.lightgbm._engine.communicator import RankCommunicator
 from raymesh.lightgbm._engine.limits import check_score_count
@@ -33,8 +38,9 @@ class JobRows:
     `categorical` is None for "auto". With `are_kept`, other fits will follow on the same members,
     and `checksums` are those of the rows that `load_rows` found.
 
-    An estimator may weigh only its validation sets, and gives a classifier's labels as positions.
-    `class_names` then says what they stand for.
+    An estimator may give weights or initial scores to its validation sets only, and
+    `training_roles` then lacks them. It gives a classifier's labels as positions, and
+    `class_names` says what they stand for.
     """
 
     id: str
@@ -45,7 +51,7 @@ class JobRows:
     data: list[Fragment]
     valid: dict[str, list[Fragment]]
     checksums: dict[str, str] | None = None
-    weighs_training: bool = True
+    training_roles: ColumnRoles | None = None
     class_names: list[Any] | None = None
 
 
@@ -60,6 +66,7 @@ class TrainingJob:
     feval: list[Callable[..., Any]]
     init_model: ModelText | None
     reports_each_round: bool
+    has_callbacks: bool
     forced: dict[str, Any]
     folds: Folds | None
 
@@ -86,8 +93,14 @@ def load_rows(rows: JobRows) -> tuple[int, dict[str, str]]:
     blocks = _read(comm, rows, None, rows.roles)
     schema = agree_on_schema(comm, blocks, rows.roles, rows.categorical, None)
     any_objective = TrainParams(objective="custom")
-    shards = _make_shards(comm, rows, list(rows.valid), blocks, schema, any_objective)
+    folds = None
+    if rows.roles.fold is not None:
+        folds = number_folds(comm, blocks, rows.roles.fold, need_order=False)
+    shards = _make_shards(comm, rows, list(rows.valid), blocks, schema, any_objective, folds=folds)
     checksums = _checksums(comm, rows, schema, shards)
+    if folds:  # A row's hash leaves its fold out.
+        in_folds = mix_bits(shards[0].columns["hash"] + shards[0].columns["fold"])
+        checksums["folds"] = f"{sum(comm.allgather(int(in_folds.sum()))) % 2**64:016x}"
     if rows.checksums not in (None, checksums):
         kept.forget()
         raise ConfigError(
@@ -128,7 +141,10 @@ def load_job(comm: RankCommunicator, job: TrainingJob, *, alone: bool = False) -
     forced = comm.broadcast(read_files(params, job.forced) if comm.rank == 0 else {})
     check_files(params, forced, len(schema.names))
     valid = [] if job.folds else list(job.rows.valid)
-    shards = _make_shards(comm, job.rows, valid, blocks, schema, params, alone)
+    folds = None
+    if job.folds and roles.fold is not None:
+        folds = number_folds(comm, blocks, roles.fold, need_order=job.folds.expanding)
+    shards = _make_shards(comm, job.rows, valid, blocks, schema, params, alone, folds)
     if job.rows.class_names not in (None, list(range(max(params.classes, 2)))):
         schema = dataclasses.replace(schema, classes=job.rows.class_names)
     if init_model is not None and init_model.class_names is None and schema.classes:
@@ -150,7 +166,7 @@ def _read(
 
     def read() -> list[RowBlock]:
         fragments = rows.data if name is None else rows.valid[name]
-        return list(read_shard(fragments, roles, comm.rank, comm.size))
+        return read_shard(comm, fragments, roles)
 
     return kept.blocks(_share(comm, rows), name, read) if rows.are_kept else read()
 
@@ -163,19 +179,18 @@ def _make_shards(
     schema: FeatureSchema,
     params: TrainParams,
     alone: bool = False,
+    folds: dict[Any, int] | None = None,
 ) -> list[Shard]:
     reader = TargetReader(rows.roles, schema.classes, params)
-    training_reader = reader
-    if not rows.weighs_training:
-        unweighted = dataclasses.replace(rows.roles, weight=None)
-        training_reader = dataclasses.replace(reader, roles=unweighted)
+    training_reader = TargetReader(rows.training_roles or rows.roles, schema.classes, params, folds)
     shards = [make_shard(comm, blocks, schema, training_reader, "the data", alone=alone)]
     largest = max(comm.allgather(len(shards[0])))
     check_score_count(largest, params.classes, "the data", "use more members")
     roles = schema.roles_after_training(rows.roles)
     for key in valid:
         blocks, name = _read(comm, rows, key, roles), f"valid_sets[{key!r}]"
-        shards.append(make_shard(comm, blocks, schema, reader, name, shards[0]))
+        own = schema.for_dates_in(blocks, comm.allgather)
+        shards.append(make_shard(comm, blocks, own, reader, name, shards[0]))
         check_score_count(shards[-1].total, params.classes, name, "validate on fewer rows")
     return shards
 

@@ -26,8 +26,6 @@ class BinnedRows:
 class KeptData:
     def __init__(self) -> None:
         self.binned = BinnedRows()
-        self.stop_after: tuple[str, int] | None = None
-        """A fit, and the round at which `on_round` has stopped it."""
         self.checked_share: Hashable = None
         """The share whose blocks are known to hold the rows that `prepare` found."""
         self._pool: tuple[int, Executor] | None = None
@@ -62,8 +60,3 @@ class KeptData:
 
 
 kept = KeptData()
-
-
-async def request_stop(_instance: object, job_id: str, rounds: int) -> None:
-    """Async, since the fit waits in its commit on the plain thread."""
-    kept.stop_after = job_id, rounds

@@ -10,14 +10,14 @@ from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.schema import FeatureSchema
 from raymesh.lightgbm._engine.communicator import RankCommunicator
 from raymesh.lightgbm._engine.heap import unmap_large_blocks_when_freed
-from raymesh.lightgbm._engine.model_text import with_bias
+from raymesh.lightgbm._engine.model_text import ModelText
 from raymesh.lightgbm._training.early_stopping import EarlyStopping
 from raymesh.lightgbm._training.folds import VALID, over_folds, summarize_folds
 from raymesh.lightgbm._training.job import TrainingJob
-from raymesh.lightgbm._training.kept import kept
 from raymesh.lightgbm._training.metrics import Evals
 from raymesh.lightgbm._training.scores import keep_only_scores_of, snapshot_scores
 from raymesh.lightgbm._training.setup import FitSetup
+from raymesh.lightgbm._training.steering import Directions, RoundsNews, ask_driver
 
 _LONGEST_INTERVAL = 2.0  # seconds of work that a loss can undo, besides the round under way
 _DEFAULT_INTERVAL = 0.5  # between commits when nobody is waiting for each round
@@ -41,14 +41,12 @@ class RoundsReport:
 
 @dataclass(frozen=True)
 class FitOutcome:
-    """`rounds` counts those that shaped the model or its `evals`."""
-
     model: str
-    rounds: int
     schema: FeatureSchema
     best_iteration: int
     num_rows: int
     evals: Evals
+    best_score: dict[str, dict[str, float]]
 
 
 def fit(job: TrainingJob) -> FitOutcome | dict[str, list[float]] | None:
@@ -73,17 +71,21 @@ class _BoostingLoop:
         self.means: Evals = {VALID: {}}
         self.commit_seconds = (0.0, 0.0)
         """How long the last two took. One slow commit says nothing about the next."""
+        self.directions = Directions(self.params.rounds, 0, {})
+        self.told: int | None = None
+        """How many rounds this generation has told the callbacks of."""
 
     def run(self) -> FitOutcome | dict[str, list[float]] | None:
         state, is_rank_0 = self.state, self.comm.rank == 0
-        best, is_stopped = self._best(), self._is_stopped()
+        best = self._best()
+        self._ask_driver(is_last=bool(best))
         last_commit = last_snapshot = time.monotonic()
         size = sum(len(tree) for model in self.models for tree in model.state.trees)
         stride = 1
-        while not (best or is_stopped) and state.rounds < self.params.rounds:
+        while not best and state.rounds < self.directions.last_round:
             began = time.monotonic()
             for _ in range(min(stride, self.params.rounds - state.rounds)):
-                size += sum(model.add_round() for model in self.models)
+                size += sum(model.add_round(self.directions.changes) for model in self.models)
             now, interval = time.monotonic(), self._interval(size)
             stride = self._stride((now - began) / stride, interval)
             due, snapshot = now - last_commit >= interval, now - last_snapshot >= _SNAPSHOT_INTERVAL
@@ -96,22 +98,21 @@ class _BoostingLoop:
                 if snapshot and not (self.is_dart or self.job.folds):
                     last_snapshot = now
                     self._snapshot_scores()
-            is_stopped = (due or self.is_dart) and self._is_stopped()
+            if due or self.is_dart or self.job.has_callbacks:
+                self._ask_driver(is_last=bool(best))
         for model in self.models if is_rank_0 and self.is_dart else ():
             model.state.trees = model.state.trees or model.grower.all_trees()
         if self.committed < state.rounds:
             self._commit()
+            self._ask_driver(is_last=True)
         if not is_rank_0:
             return None
-        grown = state.rounds
-        if (last := self._last_wanted_round()) < state.rounds:
-            state.truncate(last)
+        if self.directions.last_round < state.rounds:
+            state.truncate(self.directions.last_round)
             self.stopping = self._new_stopping()
             best = self._best()
-        best = best or self.stopping.best_so_far()
-        if self.job.folds:
-            return self._summary(best)
-        return self._outcome(best, grown if self.is_dart else state.rounds)
+        best = self.directions.best_round or best or self.stopping.best_so_far()
+        return self._summary(best) if self.job.folds else self._outcome(best)
 
     def _new_stopping(self) -> EarlyStopping:
         return EarlyStopping(self.params, () if self.job.folds else self.job.rows.same_as_training)
@@ -128,13 +129,28 @@ class _BoostingLoop:
     def _best(self) -> int:
         return self.stopping.update(self._evals(), self.state.higher_is_better, self.state.rounds)
 
-    def _last_wanted_round(self) -> int:
-        job_id, rounds = kept.stop_after or ("", 0)
-        return rounds if job_id == self.job.id else self.params.rounds
+    def _ask_driver(self, *, is_last: bool) -> None:
+        """The driver remembers what `on_round` and the callbacks have decided, through any loss."""
+        if self.job.reports_each_round or self.job.has_callbacks:
+            is_asking = self.comm.rank == 0
+            answer = ask_driver(self.job.id, self._news(is_last)) if is_asking else self.directions
+            self.directions = self.comm.broadcast(answer)
 
-    def _is_stopped(self) -> bool:
-        is_stopped = self._last_wanted_round() <= self.state.rounds
-        return self.job.reports_each_round and self.comm.broadcast(is_stopped)
+    def _news(self, is_last: bool) -> RoundsNews:
+        state = self.state
+        start = self.told or 0 if self.job.has_callbacks else state.rounds
+        template = self._template() if self.job.has_callbacks and self.told is None else None
+        self.told = state.rounds
+        return RoundsNews(
+            start=start,
+            stop=state.rounds,
+            is_last=is_last,
+            evals=self._evals_since(start),
+            higher_is_better=dict(state.higher_is_better),
+            trees=state.trees[start * len(state.bias) :],
+            bias=state.bias,
+            template=template,
+        )
 
     def _interval(self, size: int) -> float:
         slowness = max(min(self.commit_seconds) / _QUICK_COMMIT, 1)
@@ -143,7 +159,7 @@ class _BoostingLoop:
 
     def _stride(self, round_seconds: float, interval: float) -> int:
         """How many rounds to grow before the ranks agree again, which takes a message's time."""
-        if self.stopping.patience > 0 or self.job.reports_each_round:
+        if self.stopping.patience > 0 or self.job.reports_each_round or self.job.has_callbacks:
             return 1
         return min(max(int(interval / 5 / max(round_seconds, 1e-6)), 1), _LONGEST_STRIDE)
 
@@ -152,12 +168,14 @@ class _BoostingLoop:
         scores = [model.grower.scores(number) for number in range(len(model.shards))]
         snapshot_scores(self.comm, self.state.rounds, model.shards, scores)
 
-    def _report(self, start: int) -> RoundsReport:
-        evals = {
+    def _evals_since(self, start: int) -> Evals:
+        return {
             name: {metric: values[start:] for metric, values in metrics.items()}
             for name, metrics in self._evals().items()
         }
-        return RoundsReport(start, self.state.rounds, evals, self.setup.warnings)
+
+    def _report(self, start: int) -> RoundsReport:
+        return RoundsReport(start, self.state.rounds, self._evals_since(start), self.setup.warnings)
 
     def _commit(self) -> None:
         began = time.monotonic()
@@ -177,13 +195,25 @@ class _BoostingLoop:
         metric = self.params.get("metric")
         raise ConfigError(f"cv needs a metric, but metric={metric!r} and feval give none")
 
-    def _outcome(self, best: int, rounds: int) -> FitOutcome:
-        bias, init_model, template = self.state.bias, self.job.init_model, self.setup.template
-        trees = self.state.trees[: best * len(bias) or None]
-        for number in range(len(trees) if template.is_forest else len(bias)):
-            trees[number] = with_bias(trees[number], bias[number % len(bias)])
-        before, schema = init_model.trees if init_model else [], self.setup.schema
-        vocabularies = list(schema.vocabularies.values())
-        model = dataclasses.replace(template, trees=before + trees, vocabularies=vocabularies)
-        best = best and best + len(before) // len(bias)
-        return FitOutcome(model.text(), rounds, schema, best, self.setup.num_rows, self.state.evals)
+    def _template(self) -> ModelText:
+        """The model without this fit's trees."""
+        before = self.job.init_model.trees if self.job.init_model else []
+        vocabularies = list(self.setup.schema.vocabularies.values())
+        return dataclasses.replace(self.setup.template, trees=before, vocabularies=vocabularies)
+
+    def _outcome(self, best: int) -> FitOutcome:
+        state, template = self.state, self._template()
+        classes = len(state.bias)
+        model = template.with_new_trees(state.trees[: best * classes or None], state.bias)
+        best_score = {
+            name: {metric: values[best - 1] for metric, values in metrics.items()}
+            for name, metrics in state.evals.items()
+        }
+        return FitOutcome(
+            model=model.text(),
+            schema=self.setup.schema,
+            best_iteration=best and best + len(template.trees) // classes,
+            num_rows=self.setup.num_rows,
+            evals=state.evals,
+            best_score=best_score,
+        )

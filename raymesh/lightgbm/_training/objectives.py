@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from raymesh.errors import ConfigError
-from raymesh.lightgbm._engine.arrays import Array, spans, uniform
+from raymesh.lightgbm._engine.arrays import Array, spans
 from raymesh.lightgbm._engine.communicator import RankCommunicator
 from raymesh.lightgbm._engine.params import MULTICLASS, QUANTILES, RANKING, TrainParams
 from raymesh.lightgbm._training.exact_sums import exact_sum, on_grid, quantiles, round_to_grid
@@ -71,24 +71,27 @@ class Objective:
             means = np.log(np.maximum(means, _TINY))
         return [float(mean) for mean in means]
 
+    @functools.cached_property
     def mean_weight(self) -> float:
         return exact_sum(self.comm, self._weights()) / self._total(np.array(len(self.label)))
 
-    def best_leaves(self, scores: Array, leaves: Array, count: int) -> Array:
+    def best_leaves(
+        self, scores: Array, leaves: Array, count: int, bag: Array | None = None
+    ) -> Array:
         """For the objectives whose leaves are quantiles of the residuals."""
         alpha = self.alpha if self.name == "quantile" else 0.5
-        residuals = self.label - scores
-        return quantiles(self.comm, residuals, self.quantile_weights, leaves, count, alpha)
+        weights = self.quantile_weights if bag is None else self.quantile_weights * bag
+        return quantiles(self.comm, self.label - scores, weights, leaves, count, alpha)
 
-    def differentiate(self, scores: Array, seed: int, bag_seed: int) -> None:
-        """Fills `gradients` and `hessians`."""
+    def differentiate(self, scores: Array, seed: int) -> Array:
+        """Fills `gradients` and `hessians`, and returns their magnitudes for `round_gradients`."""
         chunks = list(spans(len(self.label), _CHUNK))
         if self.name == "custom":
             self._call_custom_objective(scores)
         elif self.name in RANKING:
             out = self.gradients[0], self.hessians[0]
             self._each(lambda batch: batch(scores[0], seed, *out), self.ranking.batches)
-        fill_chunk = functools.partial(self._fill_chunk, scores, self._bag(bag_seed))
+        fill_chunk = functools.partial(self._fill_chunk, scores)
         zero = np.zeros((2, len(self.gradients)))
         magnitudes = self.comm.sum(sum(self._each(fill_chunk, chunks), zero))
         if not np.isfinite(magnitudes).all():
@@ -96,13 +99,19 @@ class Objective:
                 f"the gradients of {self.name} are no longer finite; lower the learning_rate, "
                 "or set max_delta_step"
             )
+        return magnitudes
+
+    def round_gradients(self, magnitudes: Array, bag: Array | None) -> None:
+        """Makes their sums exact, and those of the rows outside the bag zero."""
 
         def round_chunk(span: slice) -> None:
             for array, sizes in zip((self.gradients, self.hessians), magnitudes, strict=True):
                 for values, size in zip(array, sizes, strict=True):
                     round_to_grid(values[span], size)
+                if bag is not None:
+                    array[:, span] *= bag[span]
 
-        self._each(round_chunk, chunks)
+        self._each(round_chunk, list(spans(len(self.label), _CHUNK)))
 
     @property
     def _is_classifier(self) -> bool:
@@ -135,17 +144,7 @@ class Objective:
         factors = np.where(counts.all(axis=0), counts.max(axis=0) / np.maximum(counts, 1), 1)
         return factors[0, :, None], factors[1, :, None]
 
-    def _bag(self, seed: int) -> Array | None:
-        """The kinds of bagging that LightGBM does only for its own objectives."""
-        if not needs_own_bagging(self.params):
-            return None
-        if self.params.flag("bagging_by_query"):
-            return uniform(self.rows["query"], seed) < self.params.number("bagging_fraction", 1)
-        positive, negative = (self.params.number(name, 1) for name in _BALANCED)
-        draws = np.random.default_rng([seed, self.comm.rank]).random(len(self.label))
-        return np.less(draws, np.where(self.label > 0, positive, negative))
-
-    def _fill_chunk(self, scores: Array, bag: Array | None, span: slice) -> Array:
+    def _fill_chunk(self, scores: Array, span: slice) -> Array:
         gradients, hessians = self.gradients[:, span], self.hessians[:, span]
         weight = None if self.weight is None else self.weight[span]
         if self.name == "cross_entropy_lambda" and weight is not None:
@@ -155,13 +154,9 @@ class Objective:
             weight = None
         elif self.name not in (*RANKING, "custom"):
             gradients[:], hessians[:] = self._derivatives(scores[:, span], self.label[span])
-        for factor in (
-            None if self.name == "custom" else weight,
-            None if bag is None else bag[span],
-        ):
-            if factor is not None:
-                gradients *= factor
-                hessians *= factor
+        if weight is not None and self.name != "custom":
+            gradients *= weight
+            hessians *= weight
         return np.array([np.abs(some).sum(1, np.float64) for some in (gradients, hessians)])
 
     def _derivatives(self, score: Array, label: Array) -> tuple[Array, Array | float]:
@@ -228,16 +223,6 @@ class Objective:
             answers: Iterable[Any] = self.params["objective"](predictions, dataset)
             for out, answer in zip((self.gradients, self.hessians), answers, strict=True):
                 out[:, order] = np.ravel(answer, "F").reshape(out.shape)
-
-
-_BALANCED = ("pos_bagging_fraction", "neg_bagging_fraction")
-
-
-def needs_own_bagging(params: TrainParams) -> bool:
-    if params.uses_goss:
-        return False
-    balanced = params.objective == "binary" and any(params.number(n, 1) < 1 for n in _BALANCED)
-    return params.number("bagging_freq", 0) > 0 and (balanced or params.flag("bagging_by_query"))
 
 
 def _derivatives_with_exposure(score: Array, label: Array, weight: Array) -> tuple[Array, Array]:

@@ -10,7 +10,8 @@ import numpy as np
 from raymesh._libc import trim_heap
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.schema import model_names
-from raymesh.lightgbm._data.shards import Shard, fewest_rows
+from raymesh.lightgbm._data.shards import Shard
+from raymesh.lightgbm._engine.arrays import Array
 from raymesh.lightgbm._engine.c_api import NativeBooster, NativeDataset
 from raymesh.lightgbm._engine.communicator import RankCommunicator
 from raymesh.lightgbm._engine.model_text import ModelText
@@ -19,7 +20,7 @@ from raymesh.lightgbm._engine.params import MULTICLASS
 from raymesh.lightgbm._training.bins import bin_rows, bins_key, draw_sample, filter_size, find_bins
 from raymesh.lightgbm._training.boosting import Boosting, FitSetting, as_parameter_error
 from raymesh.lightgbm._training.checkpoint import BoostingState, resume
-from raymesh.lightgbm._training.folds import VALID, assign_folds, part_of
+from raymesh.lightgbm._training.folds import VALID, Folds, deal_folds, given_folds, part_of
 from raymesh.lightgbm._training.forced_files import BINS, SPLITS, split_features
 from raymesh.lightgbm._training.job import LoadedJob, TrainingJob, fingerprint, load_job
 from raymesh.lightgbm._training.kept import BinnedRows, kept
@@ -32,51 +33,55 @@ class FitSetup:
         self._comm, self._job, self._stack = comm, job, stack
         if not job.rows.are_kept:
             stack.callback(kept.forget)
-        loaded, fold_of = self._load()
+        loaded, sides = self._load()
         self.params, self.schema, self._shards, self._forced, self.warnings = loaded
         self.num_rows = self._shards[0].total
-        states = self._resume()
+        states = self._resume(len(sides))
         threads = kept.threads(self.params.threads)
         self.template = self._find_bins(threads)
         splits = self._forced_splits()
         setting = FitSetting(comm, job, self.params, self.template, splits, threads, stack)
         bins = kept.binned.bins if self.template.usable_features else None
-        if fold_of is None:
+        if not sides:
             names = list(job.rows.valid)
             dataset = functools.partial(_kept_dataset, bins) if bins else None
             self.models = [Boosting(setting, states[0], self._shards, names, dataset)]
         else:
             self.models = []
-            for fold, state in enumerate(states):
-                sides = (fold_of != fold, fold_of == fold)
-                parts = [part_of(comm, self._shards[0], chosen) for chosen in sides]
+            for state, both in zip(states, sides, strict=True):
+                parts = [part_of(comm, self._shards[0], chosen) for chosen in both]
                 dataset = functools.partial(_passing_dataset, bins, stack) if bins else None
                 self.models.append(Boosting(setting, state, parts, [VALID], dataset))
         self._shards = []
         self.warnings += self.models[0].warnings()
         trim_heap()
 
-    def _load(self) -> tuple[LoadedJob, Any]:
+    def _load(self) -> tuple[LoadedJob, list[tuple[Array, Array]]]:
+        """For cross-validation, it also gives `Folds.sides`."""
         comm, job = self._comm, self._job
         loaded = load_job(comm, job)
         if job.folds is None:
-            return loaded, None
-        params, shard = loaded.params, loaded.shards[0]
-        has_classes = loaded.schema.classes is not None or params.classes > 1
-        stratified = has_classes or params.objective in ("binary", *MULTICLASS)
-        fold_of = assign_folds(comm, shard, job.folds, stratified=stratified)
-        fewest = len(shard) - np.bincount(fold_of, minlength=1).max()
-        is_short = comm.rank < shard.workers and fewest < fewest_rows(params)
-        if shard.workers > 1 and any(comm.allgather(is_short)):
+            return loaded, []
+        sides, workers = self._sides(loaded, job.folds), loaded.shards[0].workers
+        is_short = comm.rank < workers and not all(training.any() for training, _ in sides)
+        if workers > 1 and any(comm.allgather(is_short)):
             # Some rank would have nothing to train on in some fold, which takes tiny data.
             loaded = load_job(comm, job, alone=True)
-            fold_of = assign_folds(comm, loaded.shards[0], job.folds, stratified=stratified)
-        return loaded, fold_of
+            sides = self._sides(loaded, job.folds)
+        return loaded, sides
 
-    def _resume(self) -> list[BoostingState]:
+    def _sides(self, loaded: LoadedJob, folds: Folds) -> list[tuple[Array, Array]]:
+        params, shard = loaded.params, loaded.shards[0]
+        if "fold" in shard.columns:
+            return folds.sides(*given_folds(self._comm, shard, folds))
+        has_classes = loaded.schema.classes is not None or params.classes > 1
+        stratified = has_classes or params.objective in ("binary", *MULTICLASS)
+        return folds.sides(*deal_folds(self._comm, shard, folds, stratified=stratified))
+
+    def _resume(self, folds: int) -> list[BoostingState]:
         job, params, stored = self._job, self.params, self._comm.me.restore()
         inputs = fingerprint(self._comm, job, self.schema, self._shards)
-        each_stored = [stored] if job.folds is None else stored or [None] * job.folds.nfold
+        each_stored = [stored] if job.folds is None else stored or [None] * folds
         states = [resume(each, params, inputs) for each in each_stored]
         self.committed = states[0].rounds
         for state in states:

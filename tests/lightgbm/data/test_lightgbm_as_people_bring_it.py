@@ -39,6 +39,14 @@ def written(folder, name, text, encoding="utf-8"):
         ("padded.csv", TEXT.replace(",", ", ")),
         ("quoted.csv", FRAME.to_csv(index=False, quoting=csv.QUOTE_NONNUMERIC).replace(",", ", ")),
         ("mixed.csv", TEXT.replace(",city 1,", ", city\N{NO-BREAK SPACE}1\0,", 9)),
+        ("semicolons.csv", FRAME.to_csv(index=False, sep=";")),
+        ("german.csv", FRAME.to_csv(index=False, sep=";", decimal=",")),
+        ("commas.csv", FRAME.to_csv(index=False, decimal=",")),
+        ("tabs.csv", FRAME.to_csv(index=False, sep="\t")),
+        ("unknown.csv", FRAME.fillna({"city": ""}).to_csv(index=False, na_rep="?")),
+        ("title.csv", "Sales in May\n\n" + TEXT),
+        ("details.csv", "sep=,\nTarget,y,,,,,,\n" + TEXT),
+        ("mac.csv", TEXT.replace("\n", "\r")),
         ("from_r.csv", FRAME.to_csv(index=False, na_rep="NA")),
     ],
     ids=lambda each: each[:12].partition(".")[0] if each.count(".") == 1 else "",
@@ -47,24 +55,6 @@ def test_a_text_file_gives_the_frames_model(solo, tmp_path, expected, name, text
     path = written(tmp_path, name, text)
     for data in (path, tmp_path):
         np.testing.assert_array_equal(solo.train(BINARY, data, 1).predict(path), expected)
-
-
-EXPORTS = {
-    "semicolons": (FRAME.to_csv(index=False, sep=";"), "separated by semicolons"),
-    "both": (FRAME.to_csv(index=False, sep=";", decimal=","), "separated by semicolons"),
-    "tabs": (FRAME.to_csv(index=False, sep="\t"), "separated by tabs"),
-    "decimal commas": (FRAME.to_csv(index=False, decimal=","), "decimal comma"),
-    "a stray word": (FRAME.to_csv(index=False, na_rep="?"), r"'\?' isn't written as one"),
-    "title": ("Sales in May\n" + TEXT, "title row"),
-    "padded title": ("Sales in May,,,,,,,\n" + TEXT, "title row"),
-}
-
-
-@pytest.mark.parametrize("case", EXPORTS)
-def test_what_would_be_misread_is_named(solo, tmp_path, case):
-    text, message = EXPORTS[case]
-    with pytest.raises(ConfigError, match=message):
-        solo.train(BINARY, written(tmp_path, "rows.csv", text), 1)
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16"])
@@ -111,7 +101,7 @@ def test_intervals_are_categories(solo):
 
 
 def test_a_table_with_none_of_the_features_is_refused(solo, tmp_path):
-    result, other = solo.train(BINARY, FRAME, 1), FRAME.rename(columns=str.upper)
+    result, other = solo.train(BINARY, FRAME, 1), FRAME.add_prefix("other ")
     other.to_parquet(tmp_path / "a.parquet")
     other.to_csv(tmp_path / "a.csv")
     for table in (other, pa.table(other), tmp_path / "a.parquet", tmp_path / "a.csv"):

@@ -8,7 +8,7 @@ from pyarrow import fs
 
 from raymesh import ConfigError
 from raymesh.lightgbm import load
-from raymesh.lightgbm._data import csv_text, listing, parquet
+from raymesh.lightgbm._data import csv_rows, listing, parquet
 from raymesh.lightgbm._data.blocks import ColumnRoles
 
 SECRET = "wJalrXUtnFEMI"
@@ -60,7 +60,7 @@ def test_a_store_that_quotes_the_secret(monkeypatch):
     store = Store()
     assert_hidden(lambda: parquet.count_rows(store, "a.parquet"))
     assert_hidden(lambda: parquet.is_parquet(store, "a"))
-    assert_hidden(lambda: csv_text.read_columns(store, "a.csv", ColumnRoles()))
+    assert_hidden(lambda: csv_rows.TextFile(store, "a.csv", 1, ColumnRoles()))
     monkeypatch.setattr(fs, "FileSystem", Store)
     store.message = f"{SECRET}/x is no key"
     assert_hidden(lambda: listing._list(f"unknown://key:{SECRET}%2Fx@bucket/rows"))

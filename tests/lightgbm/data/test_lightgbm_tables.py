@@ -212,7 +212,7 @@ def test_arrays_take_their_other_columns_from_y(warm):
         (lambda part: part.assign(y=None), r"label column 'y' of .*part-1\.parquet holds a null"),
         (lambda part: part.assign(y=part["y"].shift()), r"'y' of .*part-1\.parquet holds a null"),
         (lambda part: part.assign(y="maybe"), r"label 'y' has 3 classes"),
-        (lambda part: part.assign(c=pd.Timestamp(0)), r"'c' of .*part-1\.parquet holds .*timest"),
+        (lambda part: part.assign(c=pd.Timestamp(0)), r"'c' holds times in .*part-1\.parquet"),
     ],
 )
 def test_a_bad_file_is_named_with_its_column(solo, tmp_path, spoil, message):

@@ -11,15 +11,14 @@ from raymesh import ConfigError
 N = np.arange(120)
 DAYS = pd.date_range("2022-01-01", periods=120, freq="25h")
 NO_CATEGORIES = {
-    **{
-        form: DAYS.strftime(form)
-        for form in ("%m/%d/%Y", "%d.%m.%y", "%d-%b-%y", "%B %d, %Y", "%Y/%m/%d %I:%M %p", "%H:%M")
-    },
-    "one day": ["31/01/2024"] * 120,
+    "either order": DAYS[:10].strftime("%m/%d/%Y").repeat(12),
+    "either century": DAYS.strftime("%d.%m.55"),
+    "a zone's name": DAYS.strftime("%Y-%m-%d %H:%M CET"),
+    "a day that is none": [*DAYS[1:].strftime("%Y-%m-%d"), "2022-02-30"],
+    "a word before a number": [*map(str, N[1:]), "about 12"],
     "units": [f"{n} kg" for n in N],
     "mixed units": [f"{n % 3}.5{'kM'[n % 2]}" for n in N],
     "currency": [f"EUR {n}" for n in N],
-    "mostly missing": np.where(N % 10 < 8, "?", N.astype(str)),
 }
 
 
@@ -31,8 +30,8 @@ def categories_of(result):
 def test_dates_and_numbers_are_categories_only_on_request(solo, tmp_path, case):
     frame = pd.DataFrame({"x": NO_CATEGORIES[case], "y": N})
     frame.to_csv(path := tmp_path / "a.csv", index=False)
-    for data in (path, frame):
-        with pytest.raises(ConfigError, match=r"column 'x' of .* holds (dates|numbers|.*time32)"):
+    for data in (path,) if "word" in case else (path, frame):
+        with pytest.raises(ConfigError, match=r"column 'x' of .* holds (dates|numbers|'01/)"):
             solo.train({}, data, 1)
     expected = [sorted(set(frame["x"]))]
     assert categories_of(solo.train({}, path, 1, categorical_feature=["x"])) == expected
@@ -47,8 +46,10 @@ def test_dates_and_numbers_are_categories_only_on_request(solo, tmp_path, case):
         [f"{n % 12}-{n % 12 + 5}" for n in N],
         [f"v1.{n % 20}.{n % 3}" for n in N],
         DAYS.strftime("%B"),
+        ["007", "12", "A1"] * 40,
+        [*map(str, N[1:] + 100), "A/5 21171"],
     ],
-    ids=["networks", "seats", "ranges", "versions", "months"],
+    ids=["networks", "seats", "ranges", "versions", "months", "ids", "tickets"],
 )
 def test_categories_with_digits_stay_categories(solo, tmp_path, values):
     pd.DataFrame({"x": values, "y": N}).to_csv(tmp_path / "a.csv", index=False)
@@ -104,14 +105,6 @@ def test_a_row_of_totals_is_refused(solo, tmp_path, name):
         solo.train({}, tmp_path, 1)
     (tmp_path / "a.csv").write_text("\n".join([*rows[:-1], f"{name},1,2"]))
     assert solo.train({}, tmp_path, 1).num_rows == 121
-
-
-def test_a_date_in_the_names_of_folders_is_no_category(solo, tmp_path):
-    frame = pd.DataFrame({"x": N, "y": N, "day": DAYS[:2].strftime("%Y-%m-%d").repeat(60)})
-    frame.to_parquet(tmp_path, partition_cols=["day"])
-    with pytest.raises(ConfigError, match=r"'day' of .* holds dates"):
-        solo.train({}, tmp_path, 1)
-    assert solo.train({}, tmp_path, 1, features=["x"]).num_rows == 120
 
 
 def test_values_may_have_lines_and_quotes(solo, tmp_path):
