@@ -319,10 +319,10 @@ class Estimator(lightgbm.LGBMModel):
             raise ConfigError(
                 f"{type(self).__name__} requires y to be passed, but the target y is None"
             )
-        labels, as_given = self._labels(given.y, rows, is_training)
+        labels = self._labels(given.y, rows, is_training)
         targets = {LABEL: labels}
         if given.class_weight is not None:
-            targets[WEIGHT] = compute_sample_weight(given.class_weight, as_given)
+            targets[WEIGHT] = self._class_weights(given.class_weight, labels)
         if given.weights is not None:
             targets[WEIGHT] = targets.get(WEIGHT, 1) * as_weights(given.weights, rows)
         if is_training and WEIGHT in targets and not targets[WEIGHT].any():
@@ -335,10 +335,11 @@ class Estimator(lightgbm.LGBMModel):
             targets[GROUP] = as_column(given.qid, "qid", rows)
         return targets
 
-    def _labels(self, y: Any, rows: int, is_training: bool) -> tuple[Array, Array]:
-        """As they are trained on, and as `class_weight` names them."""
-        labels = as_column(y, "y", rows, np.float64)
-        return labels, labels
+    def _labels(self, y: Any, rows: int, is_training: bool) -> Array:
+        return as_column(y, "y", rows, np.float64)
+
+    def _class_weights(self, class_weight: Any, labels: Array) -> Array:
+        return np.asarray(compute_sample_weight(class_weight, labels))
 
     def _params(self, metrics: list[str]) -> dict[str, Any]:
         """Those left at their defaults are left out, so that they can't overrule an alias."""

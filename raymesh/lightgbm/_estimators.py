@@ -1,6 +1,7 @@
 """`Classifier`, `Regressor` and `Ranker`, for scikit-learn. Only `fit` needs Ray."""
 
 import re
+from collections.abc import Mapping
 from typing import Any, Self
 
 import lightgbm
@@ -132,7 +133,7 @@ class Classifier(Estimator, lightgbm.LGBMClassifier):
         """The raw scores."""
         return super().predict(X, raw_score=True, **options)
 
-    def _labels(self, y: Any, rows: int, is_training: bool) -> tuple[Array, Array]:
+    def _labels(self, y: Any, rows: int, is_training: bool) -> Array:
         labels = as_labels(y, rows)
         if is_training:
             self.classes_ = np.unique(labels)
@@ -141,7 +142,15 @@ class Classifier(Estimator, lightgbm.LGBMClassifier):
                 raise ConfigError(f"y has only one class, {self.classes_}")
         if len(unknown := np.setdiff1d(labels, self.classes_)):
             raise ConfigError(f"eval_set has the classes {unknown}, which y lacks")
-        return np.searchsorted(self.classes_, labels), labels
+        return np.asarray(np.searchsorted(self.classes_, labels))
+
+    def _class_weights(self, class_weight: Any, labels: Array) -> Array:
+        if not isinstance(class_weight, Mapping):
+            return super()._class_weights(class_weight, labels)
+        weights = np.array([class_weight.get(each, np.nan) for each in self.classes_], float)
+        if 0 < np.isnan(weights).sum() > len(weights) - len(class_weight):
+            raise ConfigError(f"class_weight names {[*class_weight]}, but y has {self.classes_}")
+        return np.asarray(np.nan_to_num(weights, nan=1)[labels])
 
     def _usual_objective(self) -> str:
         return "binary" if self.n_classes_ == 2 else "multiclass"

@@ -82,6 +82,14 @@ def test_a_classifier_is_lightgbms_for_any_labels_and_weights(on, labels):
     assert [len(values) for values in ours.evals_result_["valid_0"].values()] == [10]
 
 
+def test_class_weights_name_the_labels_as_they_are(on):
+    model = Classifier(**on, class_weight={"2": 9}).fit(X, Y.astype(str))
+    expected = Classifier(**on).fit(X, Y, WEIGHTS)
+    np.testing.assert_array_equal(model.predict_proba(X), expected.predict_proba(X))
+    with pytest.raises(ConfigError, match="class_weight names"):
+        model.fit(X, Y)
+
+
 def test_pandas_labels_come_back_as_they_were(on):
     for y in (Y.astype("Int64") + 5, pd.cut(Y, 3)):
         predicted = Classifier(**on).fit(X, y).predict(X)

@@ -79,10 +79,11 @@ def _plain_numbers(cells: Any) -> Any:
     numbers = _cast(cells, pa.float64())
     if numbers is None:
         return _cast(cells, pa.bool_(), pa.float32())
-    if (pc.max(pc.abs(numbers)).as_py() or 0) >= 2**53:  # Such ids would lose digits.
+    largest = pc.max(pc.abs(numbers)).as_py() or 0
+    if largest >= 2**53:  # Such ids would lose digits.
         return _cast(cells, pa.int64()) or _cast(cells, pa.uint64()) or numbers
     narrow = numbers.cast(pa.float32())
-    return narrow if narrow.cast(pa.float64()).equals(numbers) else numbers
+    return narrow if largest <= 2**24 and narrow.cast(pa.float64()).equals(numbers) else numbers
 
 
 def _written_numbers(cells: Any, mark: str, nulls: frozenset[str]) -> tuple[Any, Spelling] | None:

@@ -119,7 +119,9 @@ def _split(texts: Sequence[str]) -> tuple[list[str], Array, Array]:
 
     lower = pc.utf8_lower(pa.array(texts, pa.string()))
     lower = pc.utf8_trim_whitespace(pc.replace_substring_regex(lower, r"\p{Zs}", " "))
-    days = pc.replace_substring_regex(lower, _TIME, _CLOCK, max_replacements=1).dictionary_encode()
+    # The zone's sign stays, since 08:00-10:00 without a day is a span and no time.
+    days = pc.replace_substring_regex(lower, _TIME, rf"{_CLOCK}\6", max_replacements=1)
+    days = days.dictionary_encode()
     found = pc.extract_regex(lower, _TIME)
     fields = dict(zip(found.type.names, found.flatten(), strict=True))
 
@@ -149,7 +151,7 @@ def _day_in(text: str) -> dict[str, int]:
     """By each order that fits, the day's first microsecond."""
     if duration := _DURATION.fullmatch(text):
         return dict.fromkeys(ORDERS, int(duration["days"] or 0) * _DAY)
-    text = " ".join(_FILLERS.sub("", text).replace(_CLOCK, " ").split()).strip(", ")
+    text = " ".join(re.sub(f"{_CLOCK}[-+]?", " ", _FILLERS.sub("", text)).split()).strip(", ")
     days: dict[str, int] = {}
     for pattern, orders in _SPELLINGS:
         if found := pattern.fullmatch(text):

@@ -24,8 +24,9 @@ _DAY = "|".join(
         rf"{_MONTH}[-/ ]{_SHORT}(st|nd|rd|th)?[-/, ]+(\d\d)?\d\d",
     )
 )
-_TIME = r"\d\d?:\d\d(:\d\d([.,]\d+)?)?\s?([ap]\.?m\.?)?\s?(z|[a-z]{3,4})?([-+]\d\d:?(\d\d)?)?"
-_DATE = re.compile(rf"([a-z]{{3,9}},? )?({_DAY})([t, ]+{_TIME})?", re.IGNORECASE)
+_TIME = r"\d\d?:\d\d(:\d\d([.,]\d+)?)?\s?([ap]\.?m\.?)?\s?(z|[a-z]{3,4})?"
+_ZONE = r"([-+]\d\d:?(\d\d)?)?"
+_DATE = re.compile(rf"([a-z]{{3,9}},? )?({_DAY})([t, ]+{_TIME}{_ZONE})?", re.IGNORECASE)
 _MOMENT = re.compile(
     rf"{_TIME}|{_YEAR}[-/][01]\d|[01]?\d/{_YEAR}|{_MONTH}[- ](\d\d)?\d\d", re.IGNORECASE
 )

@@ -46,10 +46,11 @@ def test_dates_and_numbers_are_categories_only_on_request(solo, tmp_path, case):
         [f"{n % 12}-{n % 12 + 5}" for n in N],
         [f"v1.{n % 20}.{n % 3}" for n in N],
         DAYS.strftime("%B"),
+        [f"{n % 12:02}:00-{n % 12 + 1:02}:00" for n in N],
         ["007", "12", "A1"] * 40,
         [*map(str, N[1:] + 100), "A/5 21171"],
     ],
-    ids=["networks", "seats", "ranges", "versions", "months", "ids", "tickets"],
+    ids=["networks", "seats", "ranges", "versions", "months", "slots", "ids", "tickets"],
 )
 def test_categories_with_digits_stay_categories(solo, tmp_path, values):
     pd.DataFrame({"x": values, "y": N}).to_csv(tmp_path / "a.csv", index=False)
