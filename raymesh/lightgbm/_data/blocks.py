@@ -76,7 +76,8 @@ class ColumnRoles:
 
 
 def name_key(name: str) -> str:
-    return plain_text(name).casefold()
+    """NumPy writes "# " before a header."""
+    return plain_text(name).removeprefix("# ").casefold()
 
 
 @dataclass

@@ -28,6 +28,19 @@ def without_padding(text: str, separator: str) -> str:
     return _quoted_values(separator).sub(r"\g<value>", text)
 
 
+def refuse_backslashes(text: str, separator: str, path: str) -> None:
+    """Spark and MySQL write a quote within a value as \\", where Arrow would end the value."""
+    for found in _quoted_values(separator).finditer(text) if '\\"' in text else ():
+        if (
+            found["value"].endswith('\\"')
+            and text[found.end() : found.end() + 1] not in f"{separator}\r\n"
+        ):
+            raise ConfigError(
+                f"{path} has a backslash before a quote, in {found['value']:.80}. Write a quote "
+                'within a value twice instead: "12"" box"'
+            )
+
+
 def unclosed_quote(path: str, line: int) -> ConfigError:
     return ConfigError(
         f"line {line} of {path} opens a quote that isn't closed, so the rows after it would "

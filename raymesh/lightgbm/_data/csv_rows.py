@@ -14,6 +14,7 @@ from raymesh.lightgbm._data.blocks import ColumnRoles, name_key
 from raymesh.lightgbm._data.csv_quotes import (
     LONGEST_VALUE,
     open_quote,
+    refuse_backslashes,
     refuse_swallowed_rows,
     unclosed_quote,
     without_padding,
@@ -98,6 +99,7 @@ class TextFile:
 
         names, separator = list(map(str, range(len(self.header.names)))), self.header.separator
         chunk = without_padding(chunk, separator)
+        refuse_backslashes(chunk, separator, self.path)
         ragged: list[str] = []
 
         def on_ragged(row: Any) -> str:

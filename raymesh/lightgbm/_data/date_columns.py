@@ -1,12 +1,15 @@
 """Whether a column's text is dates, and in which order, judged from all members' rows."""
 
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import RowBlock
-from raymesh.lightgbm._data.dates import ORDERS, date_orders, is_placeholder
+from raymesh.lightgbm._data.dates import ORDERS, YEAR_FIRST, date_orders, is_placeholder
 from raymesh.lightgbm._engine.communicator import AllGather
+
+_SHORT_DATE = re.compile(r"(\d\d)[-/]\d\d[-/](\d\d)\b")
 
 
 @dataclass(frozen=True)
@@ -18,6 +21,16 @@ class DateSurvey:
     has_dates: bool = False
     is_declared: bool = False
     """Some table has given the column a type for categories."""
+    ends: frozenset[tuple[int, str]] = frozenset()
+    """Of dates such as 24/01/31, each first number with a 0, and each last one with a 1."""
+
+    @property
+    def likely(self) -> frozenset[str]:
+        """Nearly any 31/01/24 also fits the year first, but a table has more days than years."""
+        lasts = sum(is_last for is_last, _ in self.ends)
+        if self.orders in (ORDERS, {YEAR_FIRST}) or lasts > len(self.ends) - lasts:
+            return self.orders
+        return self.orders - {YEAR_FIRST}
 
     @property
     def are_dates(self) -> bool:
@@ -25,7 +38,7 @@ class DateSurvey:
 
     @property
     def is_clear(self) -> bool:
-        return len(self.orders) in (1, len(ORDERS))
+        return len(self.likely) in (1, len(ORDERS))
 
     def joined(self, other: "DateSurvey") -> "DateSurvey":
         orders = self.orders & other.orders
@@ -34,18 +47,20 @@ class DateSurvey:
             self.example if orders == self.orders else other.example,
             self.has_dates or other.has_dates,
             self.is_declared or other.is_declared,
+            self.ends | other.ends,
         )
 
     def order(self, name: str, known: str | None) -> str | None:
         """`None` if it makes no difference. `known` is that of the training data."""
-        if self.orders == ORDERS or known in self.orders:
+        is_as_trained = known in self.likely or (known == YEAR_FIRST and known in self.orders)
+        if self.orders == ORDERS or is_as_trained:
             return known
         if self.is_clear:
-            return min(self.orders)
+            return min(self.likely)
         text, source = self.example
         problem = "which isn't a date like its other values"
         if self.orders:
-            problem = f"and nothing shows whether it has the {' or the '.join(sorted(self.orders))}"
+            problem = f"and nothing shows whether it has the {' or the '.join(sorted(self.likely))}"
         raise ConfigError(
             f"column {name!r} of {source} holds {text!r}, {problem}. Write dates as in 2024-01-31. "
             "If they are categories, name the column in categorical_feature"
@@ -71,7 +86,9 @@ def _survey(block: RowBlock, name: str, so_far: frozenset[str]) -> DateSurvey:
     orders = so_far & date_orders(texts)
     example = _first_to_narrow(texts, so_far, orders) if orders != so_far else ""
     has_dates = not all(map(is_placeholder, texts))
-    return DateSurvey(orders, (example, block.source), has_dates, name in block.declared)
+    short = filter(None, map(_SHORT_DATE.match, texts if orders and orders != ORDERS else ()))
+    ends = frozenset(end for found in short for end in enumerate(found.groups()))
+    return DateSurvey(orders, (example, block.source), has_dates, name in block.declared, ends)
 
 
 def _first_to_narrow(texts: list[str], wide: frozenset[str], narrow: frozenset[str]) -> str:

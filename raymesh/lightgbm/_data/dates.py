@@ -15,8 +15,8 @@ import numpy as np
 from raymesh.lightgbm._engine.arrays import Array
 
 DAY_FIRST, MONTH_FIRST, YEAR_FIRST = "day first", "month first", "year first"
-ORDERS = frozenset((DAY_FIRST, MONTH_FIRST, YEAR_FIRST))
-"""The ways to read 01-02-03. A spelling that leaves no doubt fits them all."""
+ORDERS = frozenset((DAY_FIRST, MONTH_FIRST, YEAR_FIRST, "without doubt"))
+"""The ways to read 01-02-03. Only a spelling that leaves no doubt fits them all."""
 PLACEHOLDERS = frozenset(
     {"", "?", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}", r"\n", "<na>", "nat", "nan", "-nan"}
     | {"na", "n/a", "n.a.", "null", "(null)", "none", "nil", "missing", "unknown", "#n/a", "#na"}
@@ -39,7 +39,7 @@ _D, _M, _TH = r"(?P<day>\d\d?)", r"(?P<month>\d\d?)", r"(st|nd|rd|th|\.)?"
 _SPELLINGS = [
     (re.compile(pattern), orders)
     for pattern, orders in (
-        (rf"{_YEAR}[-/.年] ?{_M}[-/.月] ?{_D}[.日]?", ORDERS),
+        (rf"{_YEAR}[-/._年] ?{_M}[-/._月] ?{_D}[.日]?", ORDERS),
         (rf"{_YEAR}[-/ ]{_NAME}[-/ ]{_D}", ORDERS),
         (rf"{_D}{_TH}[-/ ]*{_NAME}[-/, ]*{_ANY_YEAR}", ORDERS),
         (rf"{_NAME}[-/ ]+{_D}{_TH}[-/, ]+{_ANY_YEAR}", ORDERS),
@@ -49,7 +49,7 @@ _SPELLINGS = [
         (rf"{_M}[-/]{_D}[-/]{_YEAR}", {MONTH_FIRST}),
         (rf"{_D}(/|-(?=\d\d)){_M}\2(?P<short>\d\d)", {DAY_FIRST}),
         (rf"{_M}(/|-(?=\d\d)){_D}\2(?P<short>\d\d)", {MONTH_FIRST}),
-        (r"(?P<short>\d\d)-(?P<month>\d\d)-(?P<day>\d\d)", {YEAR_FIRST}),
+        (r"(?P<short>\d\d)([-/])(?P<month>\d\d)\2(?P<day>\d\d)", {YEAR_FIRST}),
         (rf"{_YEAR}[-/](?P<month>\d\d)", ORDERS),
         (rf"{_M}/{_YEAR}", ORDERS),
         (rf"{_NAME}[- ]{_YEAR}", ORDERS),
@@ -58,6 +58,7 @@ _SPELLINGS = [
 _CLOCK = "\N{ALARM CLOCK}"
 """Stands where a text had its time."""
 _DURATION = re.compile(rf"((?P<days>-?\d{{1,5}}) days?,? \+?)?{_CLOCK}")
+_COMPACT = r"^(\d{4})(\d\d)(\d\d)t(\d\d)(\d\d)(\d\d)"
 _TIME = (
     r"t?(?P<hour>\d{1,3}):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d)(?:[.,](?P<fraction>\d+))?)?"
     r"\s*(?:(?P<half>[ap])\.?m\.?)?\s*(?:z|utc|gmt)?"
@@ -92,7 +93,8 @@ def date_orders(texts: Sequence[str]) -> frozenset[str]:
     real = next((each for each in texts if not is_placeholder(each)), None)
     if real is None:
         return ORDERS
-    if not (":" in real or _day_in(real.lower())):  # Most text is told apart without Arrow.
+    # Most text is told apart without Arrow.
+    if not (":" in real or _day_in(real.lower()) or re.match(_COMPACT, real.lower())):
         return frozenset()
     days, _, _ = _split(texts)
     return ORDERS.intersection(*(_day_in(day) for day in days if not is_placeholder(day)))
@@ -118,7 +120,13 @@ def _split(texts: Sequence[str]) -> tuple[list[str], Array, Array]:
     import pyarrow.compute as pc
 
     lower = pc.utf8_lower(pa.array(texts, pa.string()))
-    lower = pc.utf8_trim_whitespace(pc.replace_substring_regex(lower, r"\p{Zs}", " "))
+    for pattern, replacement in (
+        (r"\p{Zs}", " "),
+        (_COMPACT, r"\1-\2-\3 \4:\5:\6"),
+        (r"(/\d{4}):", r"\1 "),  # As in a web server's log.
+    ):
+        lower = pc.replace_substring_regex(lower, pattern, replacement)
+    lower = pc.utf8_trim_whitespace(lower)
     # The zone's sign stays, since 08:00-10:00 without a day is a span and no time.
     days = pc.replace_substring_regex(lower, _TIME, rf"{_CLOCK}\6", max_replacements=1)
     days = days.dictionary_encode()

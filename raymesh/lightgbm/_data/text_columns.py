@@ -131,6 +131,10 @@ class ColumnValues:
         if len(plain) + len(written) <= len(real) / 2 or len(units) > _MOST_UNITS:
             return None
         has_fractions = any(re.search(r"\d[.,]\d", found[0]) for found in written)
+        letters = {unit.upper() for unit in units if unit}
+        are_lettered = len(letters) > 1 and all(len(each) == 1 for each in letters)  # As 10A is.
+        if are_lettered and not (has_fractions or letters <= set("KMBGT")):
+            return None
         if len(written) > len(plain) and (len(real) > _FEW or has_fractions):
             return written[0][0]
         others = [each for each in values if each not in plain]

@@ -100,15 +100,12 @@ class TreeGrower:
         start = np.broadcast_to(self.bias, self._scores[0].shape)
         if not self._is_forest:
             start = self.scores(0)
-        self._find_gradients(start)
+        derivatives = self._derivatives(start)
         settings = self._settings() | self._round_seeds()
         has_splits = False
         if self._booster:
             if not self._is_dart:  # a reset would wipe dart's weights
                 self._booster.reset(settings)
-            derivatives = [self.objective.gradients, self.objective.hessians]
-            if self._copied is not None:
-                derivatives = [each.take(self._copied, axis=1) for each in derivatives]
             has_splits = self._booster.grow(*derivatives)
         self.rounds += 1
         if self._sets_leaves:
@@ -120,7 +117,8 @@ class TreeGrower:
         trees = ModelText.parse(self._booster.text()).trees if self._booster else []
         return trees + [EMPTY_TREE] * (self.rounds * len(self.bias) - len(trees))
 
-    def _find_gradients(self, scores: Array) -> None:
+    def _derivatives(self, scores: Array) -> list[Array]:
+        """Draws the round's bag, and gives the gradients and hessians for its booster."""
         objective, sampler, params = self.objective, self._sampler, self.params
         magnitudes = objective.differentiate(scores, self._seed("objective", self.rounds))
         if sampler.share(params, self.rounds) >= 1:
@@ -133,26 +131,28 @@ class TreeGrower:
             magnitudes *= factor
         else:
             bag = sampler.draw(params, self.rounds, self._seed)
-        objective.round_gradients(magnitudes, bag)
         if self._copies_bags and not np.array_equal(np.asarray(bag), np.asarray(self._bag)):
             self._make_booster(bag)
         self._bag = bag
+        return objective.rounded(magnitudes, bag, self._copied)
 
     def _make_booster(self, bag: Array | None) -> None:
         """With a bag, all the training rows become a validation set, so that they get scores."""
         if not self._datasets:
             return
-        for number, dataset in zip(self._filled, self._datasets, strict=True):
-            # An empty array clears the scores of an earlier fit.
-            dataset.set("init_score", np.empty(0) if self._sets_leaves else self.scores(number))
+        # An empty array clears the scores of an earlier fit.
+        scores = [np.empty(0) if self._sets_leaves else self.scores(n) for n in self._filled]
         self._booster_stack.close()
         training, *valid = self._datasets
         self._copied = None
         if bag is not None:
             # LightGBM needs a row, and one outside the bag has gradients of zero.
             self._copied = np.flatnonzero(bag) if bag.any() else np.zeros(1, np.intp)
+            training.set("init_score", np.empty(0))  # The copy needs none.
             copy = training.subset(self._copied, self.params.only("num_threads", "verbosity"))
             training, valid = self._booster_stack.enter_context(copy), self._datasets
+        for dataset, some in zip(self._datasets, scores, strict=True):
+            dataset.set("init_score", some)
         booster = NativeBooster.create(training, self._learner)
         self._booster = self._booster_stack.enter_context(booster)
         for each in valid:

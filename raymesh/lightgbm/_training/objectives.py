@@ -84,7 +84,7 @@ class Objective:
         return quantiles(self.comm, self.label - scores, weights, leaves, count, alpha)
 
     def differentiate(self, scores: Array, seed: int) -> Array:
-        """Fills `gradients` and `hessians`, and returns their magnitudes for `round_gradients`."""
+        """Fills `gradients` and `hessians`, and returns their magnitudes for `rounded`."""
         chunks = list(spans(len(self.label), _CHUNK))
         if self.name == "custom":
             self._call_custom_objective(scores)
@@ -101,17 +101,22 @@ class Objective:
             )
         return magnitudes
 
-    def round_gradients(self, magnitudes: Array, bag: Array | None) -> None:
-        """Makes their sums exact, and those of the rows outside the bag zero."""
+    def rounded(self, magnitudes: Array, bag: Array | None, rows: Array | None) -> list[Array]:
+        """The gradients and hessians of `rows`, or of all, with exact sums and zero off the bag."""
+        derivatives = [self.gradients, self.hessians]
+        if rows is not None:
+            derivatives = [each.take(rows, axis=1) for each in derivatives]
+            bag = None if bag is None else bag[rows]
 
         def round_chunk(span: slice) -> None:
-            for array, sizes in zip((self.gradients, self.hessians), magnitudes, strict=True):
+            for array, sizes in zip(derivatives, magnitudes, strict=True):
                 for values, size in zip(array, sizes, strict=True):
                     round_to_grid(values[span], size)
                 if bag is not None:
                     array[:, span] *= bag[span]
 
-        self._each(round_chunk, list(spans(len(self.label), _CHUNK)))
+        self._each(round_chunk, list(spans(derivatives[0].shape[1], _CHUNK)))
+        return derivatives
 
     @property
     def _is_classifier(self) -> bool:

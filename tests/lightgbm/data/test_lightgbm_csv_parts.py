@@ -101,6 +101,7 @@ def test_numbers_as_spreadsheets_show_them(tmp_path, cells, options, expected):
         (["1,234", "12"], {}, "'1,234', and nothing in the file shows"),
         (["1.234", "12"], {"separator": ";"}, "'1.234', and nothing in the file shows"),
         (["1,5"], {"other": "0.5"}, "decimal points in column 'y', and decimal commas in 'x'"),
+        (['5\\" disk', '6\\" disk'], {}, "a backslash before a quote"),
         (['1","2'], {}, "has 2 columns, but 3 values in the row"),
     ],
     ids=str,

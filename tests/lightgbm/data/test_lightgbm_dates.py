@@ -39,7 +39,13 @@ def csv_of(folder, x, name="a.csv"):
             "%m/%d/%Y %I:%M %p",
             "%a %b %d %H:%M:%S %Y",
         ),
-        "%d.%m.%Y %H:%M UTC",
+        *(
+            "%d.%m.%Y %H:%M UTC",
+            "%d/%m/%y",
+            "%d-%m-%y",
+            "%Y%m%dT%H%M%SZ",
+            "%d/%b/%Y:%H:%M:%S +0000",
+        ),
     ],
 )
 def test_any_spelling_gives_the_model_of_the_seconds(tmp_path, form):

@@ -12,6 +12,7 @@ N = np.arange(120)
 DAYS = pd.date_range("2022-01-01", periods=120, freq="25h")
 NO_CATEGORIES = {
     "either order": DAYS[:10].strftime("%m/%d/%Y").repeat(12),
+    "the year perhaps first": DAYS.strftime("%y/%m/%d"),
     "either century": DAYS.strftime("%d.%m.55"),
     "a zone's name": DAYS.strftime("%Y-%m-%d %H:%M CET"),
     "a day that is none": [*DAYS[1:].strftime("%Y-%m-%d"), "2022-02-30"],
@@ -31,7 +32,7 @@ def test_dates_and_numbers_are_categories_only_on_request(solo, tmp_path, case):
     frame = pd.DataFrame({"x": NO_CATEGORIES[case], "y": N})
     frame.to_csv(path := tmp_path / "a.csv", index=False)
     for data in (path,) if "word" in case else (path, frame):
-        with pytest.raises(ConfigError, match=r"column 'x' of .* holds (dates|numbers|'01/)"):
+        with pytest.raises(ConfigError, match=r"column 'x' of .* holds (dates|numbers|'\d\d/)"):
             solo.train({}, data, 1)
     expected = [sorted(set(frame["x"]))]
     assert categories_of(solo.train({}, path, 1, categorical_feature=["x"])) == expected
@@ -47,10 +48,11 @@ def test_dates_and_numbers_are_categories_only_on_request(solo, tmp_path, case):
         [f"v1.{n % 20}.{n % 3}" for n in N],
         DAYS.strftime("%B"),
         [f"{n % 12:02}:00-{n % 12 + 1:02}:00" for n in N],
+        [f"{n // 3}{'ABC'[n % 3]}" for n in N],
         ["007", "12", "A1"] * 40,
         [*map(str, N[1:] + 100), "A/5 21171"],
     ],
-    ids=["networks", "seats", "ranges", "versions", "months", "slots", "ids", "tickets"],
+    ids=["networks", "seats", "ranges", "versions", "months", "slots", "flats", "ids", "tickets"],
 )
 def test_categories_with_digits_stay_categories(solo, tmp_path, values):
     pd.DataFrame({"x": values, "y": N}).to_csv(tmp_path / "a.csv", index=False)
