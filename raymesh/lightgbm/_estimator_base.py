@@ -63,7 +63,7 @@ class SetByFit:
 
     def __get__(self, estimator: Any, _owner: type) -> Any:
         if estimator is None:
-            return self
+            return property(lambda each: getattr(each, self._name))
         check_is_fitted(estimator)
         raise AttributeError(
             f"{self._name} isn't set. The training data did not have feature names"

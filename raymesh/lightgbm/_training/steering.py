@@ -44,14 +44,14 @@ class Directions(NamedTuple):
     changes: dict[str, Any]
 
 
-class _Question(NamedTuple):
+class _PendingNews(NamedTuple):
     job_id: str
     ticket: str
     news: RoundsNews
     answer: Future[Directions]
 
 
-_question: _Question | None = None
+_question: _PendingNews | None = None
 _asked: Future[None] = Future()
 """Ends when the next question is asked."""
 
@@ -61,7 +61,7 @@ def ask_driver(job_id: str, news: RoundsNews) -> Directions:
     global _question, _asked
     answer: Future[Directions] = Future("the driver's callbacks")
     fail_with_call(answer)
-    _question = _Question(job_id, secrets.token_hex(8), news, answer)
+    _question = _PendingNews(job_id, secrets.token_hex(8), news, answer)
     asked, _asked = _asked, Future()
     finish(asked, None)
     try:
