@@ -155,8 +155,10 @@ class LocalMesh:
         return self.run(lambda: status_of(self.state, self.state.now, 0, ()))
 
     def settle(self):
-        """Until every member has dealt with what the directory has posted."""
+        """Until every member has dealt with what the directory and its own threads have posted."""
         self.links.tasks.launch(self.links.until_taken(list(self.members))).result(WAIT)
+        for me in list(self.members.values()):  # A loop may read a socket before its own queue.
+            run_on(me.endpoint.loop, lambda: None)
 
     def tick(self, seconds):
         self.skipped += seconds
