@@ -13,7 +13,7 @@ from raymesh.errors import ConfigError
 
 _FORMAT = "raymesh.lightgbm.model"
 _VERSION = 2
-"""Version 1 had no `times` among its columns, and no `best_score`."""
+"""Version 1 had no `times` or `dialect` among its columns, and no `best_score`."""
 
 
 def write_model(path: str | os.PathLike[str], content: dict[str, Any]) -> None:

@@ -40,6 +40,8 @@ class ColumnRoles:
     categorical: tuple[str | int, ...] = ()
     text: frozenset[str] | None = None
     """Once the training data has settled it, the columns that hold text."""
+    dialect: str | None = None
+    """That of the training data, as in `RowBlock`."""
 
     @property
     def label_name(self) -> str:
@@ -85,7 +87,8 @@ class RowBlock:
     """Some rows of one source. An array's columns have no `names`, and count by position.
 
     `declared` and `exact` are as in `NumericColumn`. Only a text file's block has `null_words`,
-    which are the ways in which the file's columns of numbers write a null.
+    which are the ways in which the file's columns of numbers write a null. Its `dialect` is the
+    file's separator and then its decimal mark, if it shows one.
     """
 
     source: str
@@ -97,6 +100,7 @@ class RowBlock:
     declared: frozenset[str] = frozenset()
     exact: dict[str, Array] = field(default_factory=dict)
     null_words: frozenset[str] | None = None
+    dialect: str | None = None
 
     def __len__(self) -> int:
         return int(self.features.shape[0])

@@ -19,9 +19,9 @@ ColumnKind = Literal["numbers", "times", "text", "numbered categories", "blank"]
 
 NULL_WORDS = frozenset(
     {"NA", "N/A", "n/a", "#N/A", "#N/A N/A", "#NA", "NULL", "null", "NaN", "nan", "-NaN", "-nan"}
-    | {"1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN"}
+    | {"1.#IND", "-1.#IND", "1.#QNAN", "-1.#QNAN", r"\N", "<NA>", "(null)", "[NULL]", "#NV", "?"}
 )
-"""What programs write for null in a text file, as Arrow lists them."""
+"""What programs write for null in a text file."""
 _LARGEST_EXACT = 2**53
 
 

@@ -12,7 +12,11 @@ CellKind = Literal["numbers", "times", "text", "words"]
 POINT, COMMA = ".", ","
 MARKS = frozenset((POINT, COMMA))
 
-_UNIT = r"\p{Sc}|%"
+_LETTERS = "usd|eur|gbp|chf|jpy|cny|inr|cad|aud|sek|nok|dkk|pln|kr|zł|kč"
+_UNIT = rf"(?:r|us)?\p{{Sc}}|%|\b(?:{_LETTERS})\.? | (?:{_LETTERS})\.?$"
+_MAYBE_NO_NUMBER = r"^(\d+|[1-9]\d?[.,]\d\d?|\d{1,3}(\.\d{3}){3})$"
+"""Versions, lists such as 1,2 and IP addresses look like numbers with a certain decimal mark."""
+_ACCOUNTING_ZERO = " -   "
 _GLANCE = 20
 """This many cells are tried first, since most tries fail at once."""
 
@@ -31,7 +35,9 @@ _SPELLINGS = {POINT: _spelling(POINT, COMMA), COMMA: _spelling(COMMA, POINT)}
 class Spelling:
     """`marks` are the decimal marks that fit. If both do, `doubtful` is a cell that they differ on.
 
-    `units` has the signs of currency or percent beside the numbers, and "" for none.
+    With `is_sure`, only numbers are written so. With `is_grouped`, the doubtful cells seem to have
+    thousands, since no program writes both 1.250 and 750 as decimals. `units` has the signs of
+    currency or percent beside the numbers, and "" for none.
     """
 
     kind: CellKind
@@ -39,6 +45,8 @@ class Spelling:
     doubtful: str | None = None
     units: frozenset[str] = frozenset({""})
     null_words: frozenset[str] = frozenset()
+    is_sure: bool = False
+    is_grouped: bool = False
 
 
 def read_cells(cells: Any, mark: str, *, only_plain: bool) -> tuple[Any, Spelling]:
@@ -51,7 +59,8 @@ def read_cells(cells: Any, mark: str, *, only_plain: bool) -> tuple[Any, Spellin
         return cells, Spelling("words")
     numbers = _plain_numbers(cells)
     if numbers is None or pc.any(pc.is_nan(numbers)).as_py():
-        trimmed = pc.utf8_trim_whitespace(cells)
+        zeros = pc.if_else(pc.equal(cells, _ACCOUNTING_ZERO), "0", cells)
+        trimmed = pc.utf8_trim_whitespace(zeros)
         is_word = pc.is_in(pc.utf8_lower(trimmed), pa.array(sorted(PLACEHOLDERS)))
         nulls |= {"", *NULL_WORDS}.intersection(trimmed.filter(is_word).unique().to_pylist())
         real = pc.if_else(is_word, pa.scalar(None, pa.string()), trimmed)
@@ -60,16 +69,32 @@ def read_cells(cells: Any, mark: str, *, only_plain: bool) -> tuple[Any, Spellin
         numbers = _plain_numbers(real)
     else:
         real = cells
-    if numbers is not None and (only_plain or not _all_match(real, _SPELLINGS[COMMA])):
-        marks = frozenset([POINT]) if _has_points(real) and not only_plain else MARKS
-        return numbers, Spelling("numbers", marks, null_words=nulls)
-    if numbers is not None and not _has_points(real):
+    if numbers is not None and (only_plain or not _has_points(real)):
         return numbers, Spelling("numbers", null_words=nulls)
+    if numbers is not None and _are_months(real):
+        return cells, Spelling("text")
+    if numbers is not None and not _all_match(real, _SPELLINGS[COMMA]):
+        is_sure = not _all_match(real, _MAYBE_NO_NUMBER)
+        return numbers, Spelling("numbers", frozenset([POINT]), null_words=nulls, is_sure=is_sure)
     if not only_plain and (written := _written_numbers(real, mark, nulls)):
         return written
     if not only_plain and (times := _iso_times(real)) is not None:
         return times, Spelling("times")
     return cells, Spelling("text")
+
+
+def are_codes(numbers: Any) -> bool:
+    """Whether LightGBM takes them as categories. Versions and phone numbers must stay text."""
+    import pyarrow.compute as pc
+
+    numbers = numbers.cast("float64", safe=False)
+    are_wrong = pc.or_(pc.greater(numbers, pc.floor(numbers)), pc.greater(numbers, 2**31 - 2))
+    return not pc.any(are_wrong).as_py()
+
+
+def _are_months(cells: Any) -> bool:
+    """01.2024 is no number, although 10.2024 by itself would be."""
+    return _all_match(cells, r"^[01]\d\.(19|20)\d\d$") and not _all_match(cells, "^1")
 
 
 def _plain_numbers(cells: Any) -> Any:
@@ -99,12 +124,13 @@ def _written_numbers(cells: Any, mark: str, nulls: frozenset[str]) -> tuple[Any,
     marks = frozenset(each for each in MARKS if _all_match(bare, _SPELLINGS[each]))
     if not marks:
         return None
-    doubtful = None
+    doubtful, is_sure, is_grouped = None, False, False
     if marks == MARKS:
         marked = cells.filter(pc.match_substring_regex(bare, "[.,]"))
         doubtful = marked[0].as_py() if len(marked) else None
+        is_grouped = _any_match(bare, r"[.,]\d\d0$") and _any_match(bare, r"^-?[1-9]\d*$")
     else:
-        (mark,) = marks
+        (mark,), is_sure = marks, not _all_match(cells, _MAYBE_NO_NUMBER)
     for thousands in (*(MARKS - {mark}), "'", " ", "\N{RIGHT SINGLE QUOTATION MARK}"):
         bare = pc.replace_substring(bare, thousands, "")
     bare = pc.replace_substring(bare, mark, POINT)
@@ -113,7 +139,7 @@ def _written_numbers(cells: Any, mark: str, nulls: frozenset[str]) -> tuple[Any,
     numbers = _plain_numbers(bare.cast(pa.string()))
     if numbers is None:
         return None
-    return numbers, Spelling("numbers", marks, doubtful, units, nulls)
+    return numbers, Spelling("numbers", marks, doubtful, units, nulls, is_sure, is_grouped)
 
 
 def _bare(cells: Any) -> tuple[Any, frozenset[str]]:
@@ -121,10 +147,12 @@ def _bare(cells: Any) -> tuple[Any, frozenset[str]]:
     import pyarrow.compute as pc
 
     cells = pc.utf8_lower(pc.utf8_normalize(cells, "NFKC"))
-    units = pc.extract_regex(cells.drop_null(), rf"^[^\p{{Sc}}%]*(?P<unit>(?:{_UNIT})?)")
+    units = pc.extract_regex(cells.drop_null(), rf"(?P<unit>{_UNIT}|$)")
     for pattern, replacement in (
         (r"\x{2212}", "-"),
-        (rf"^([-+(]?) ?(?:{_UNIT}) ?| ?(?:{_UNIT})([-)]?)$", r"\1\2"),
+        (rf"^([-+(]?) ?(?:{_UNIT}) *| *(?:{_UNIT})([-)]?)$", r"\1\2"),
+        (r"^-$", "0"),  # As accounts write $ -.
+        (r"(\d[.,])[-\x{2013}\x{2014}]+$", r"\100"),  # The price 99,- isn't negative.
         (r"^\((.*)\)$|^([^-]*)-$", r"-\1\2"),
     ):
         cells = pc.replace_substring_regex(cells, pattern, replacement, max_replacements=1)
@@ -158,6 +186,12 @@ def _all_match(cells: Any, pattern: str) -> bool:
         pc.all(pc.match_substring_regex(some, pattern, ignore_case=True), min_count=0).as_py()
         for some in (cells[:_GLANCE], cells)
     )
+
+
+def _any_match(cells: Any, pattern: str) -> bool:
+    import pyarrow.compute as pc
+
+    return bool(pc.any(pc.match_substring_regex(cells, pattern)).as_py())
 
 
 def _has_points(cells: Any) -> bool:

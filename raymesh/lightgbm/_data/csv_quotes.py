@@ -41,6 +41,19 @@ def refuse_backslashes(text: str, separator: str, path: str) -> None:
             )
 
 
+def with_literal_quotes(text: str, separator: str) -> str:
+    """Where nothing is quoted, a value may begin with a quotation, as `"Heroes" live` does."""
+    ends = rf"{re.escape(separator)}\r\n"
+    quotation = rf'"(?<![^{ends}]")[^"{ends}]*" *[^" {ends}][^{ends}]*'
+    if '"' not in text or not re.search(quotation, text):
+        return text
+
+    def quoted(found: re.Match[str]) -> str:
+        return found[0] if found["value"] else '"' + found[0].replace('"', '""') + '"'
+
+    return re.sub(f"{quotation}|{_quoted_values(separator).pattern}", quoted, text)
+
+
 def unclosed_quote(path: str, line: int) -> ConfigError:
     return ConfigError(
         f"line {line} of {path} opens a quote that isn't closed, so the rows after it would "
@@ -83,8 +96,11 @@ def _first_bad_line(lines: Iterator[str], separator: str, are_numbers: list[bool
                 return line
             continue  # Text after a closing quote, within one line, loses no row.
         # A second stray quote may have closed the first.
-        for value in row if reader.line_num > line + 1 else ():
-            if any(_is_row(each.split(separator), are_numbers) for each in value.splitlines()[1:]):
+        for at, value in enumerate(row) if reader.line_num > line + 1 else ():
+            first, *later = [each.split(separator) for each in value.splitlines() if each] or [[]]
+            later[-1:] = [last + row[at + 1 :] for last in later[-1:]]
+            rows = sum(_is_row(each, are_numbers) for each in later)
+            if at + len(first) == len(row) and rows > len(later) / 2:
                 return line
 
 

@@ -17,6 +17,7 @@ from raymesh.lightgbm._data.csv_quotes import (
     refuse_backslashes,
     refuse_swallowed_rows,
     unclosed_quote,
+    with_literal_quotes,
     without_padding,
 )
 
@@ -25,7 +26,10 @@ _CODECS = {"gz": "gzip", "bz2": "bz2", "zst": "zstd", "lz4": "lz4"}
 _SEPARATORS = ",\t;|"
 _BYTES = "latin-1"
 """It gives each byte a character, so Python finds the ends of lines, and offsets count bytes."""
+_ROW_COUNT = re.compile(r"\(\d+ rows?( affected)?\)")
+"""psql and sqlcmd end with it."""
 _HEAD_LINES = 100
+_FIRST_ROWS = 20
 _CHUNK = 1 << 22
 
 
@@ -100,10 +104,13 @@ class TextFile:
         names, separator = list(map(str, range(len(self.header.names)))), self.header.separator
         chunk = without_padding(chunk, separator)
         refuse_backslashes(chunk, separator, self.path)
+        chunk = with_literal_quotes(chunk, separator)
+        if len(names) == 1 and re.search(r"[^\r\n](\r?\n){2,}[^\r\n]", chunk):
+            raise gap_or_nulls(self.path)
         ragged: list[str] = []
 
         def on_ragged(row: Any) -> str:
-            if not row.text.strip(f" \t\x1a{separator}"):
+            if not row.text.strip(f" \t\x1a{separator}") or _ROW_COUNT.fullmatch(row.text):
                 return "skip"
             ragged.append(f"{row.actual_columns} values in the row {row.text!r:.120}")
             return "error"
@@ -127,7 +134,7 @@ class TextFile:
             refuse_swallowed_rows(chunk, separator, None, self.path, line)
             problem = f"{len(names)} columns, but {ragged[0]}" if ragged else f"a bad row: {error}"
             raise ConfigError(f"{self.path} has {problem}") from None
-        if '"' in chunk and _count_lines(chunk) > len(table):
+        if '"' in chunk and _count_lines(chunk.rstrip("\r\n")) >= len(table):
             refuse_swallowed_rows(chunk, separator, table, self.path, line)
         return table
 
@@ -157,6 +164,13 @@ def not_utf8(path: str) -> ConfigError:
     return ConfigError(f"the encoding of {path} isn't UTF-8; save it as UTF-8")
 
 
+def gap_or_nulls(path: str) -> ConfigError:
+    return ConfigError(
+        f"{path} has an empty row among its others, which may be a gap or a row of nulls that "
+        "needs a prediction. Remove it, or write NA in its cells"
+    )
+
+
 def _count_lines(text: str) -> int:
     return text.count("\n") or text.count("\r")
 
@@ -180,10 +194,28 @@ def _find_header(head: list[str], roles: ColumnRoles, path: str) -> Header:
     header, *later = sorted(rows, key=lambda row: (row.lines, -len(row.names)))
     for row in later:
         is_fuller = sum(map(bool, row.names)) >= 2 * sum(map(bool, header.names))
+        is_fuller |= header.names[0].startswith("# ") and len(row.names) >= len(header.names)
         if is_fuller and not any(re.fullmatch(r"[-+\d.,\s]+", name) for name in row.names):
             header = row
     if any("\N{REPLACEMENT CHARACTER}" in name for name in header.names):
         raise not_utf8(path)
+    return _fitted_to_rows(header, head[header.lines :])
+
+
+def _fitted_to_rows(header: Header, later: list[str]) -> Header:
+    """sqlcmd underlines the header. R's rows begin with a name, and some end with a separator."""
+    separator, width = header.separator, len(header.names)
+    if later and width > 1 and re.fullmatch(rf"(-+{re.escape(separator)})+-+\s*", later[0]):
+        return header._replace(end=header.end + len(later[0]), lines=header.lines + 1)
+    rows: list[list[str]] = []
+    with suppress(csv.Error):
+        rows = list(filter(None, csv.reader(later, delimiter=separator)))[:_FIRST_ROWS]
+    if rows and all(len(row) == width + 1 for row in rows):
+        are_numbered = all(re.match(r'"\d+"', line) for line in later[: len(rows)])
+        if are_numbered and len({row[0] for row in rows}) == len(rows) > 1:
+            return header._replace(names=["", *header.names])
+        if not any(row[-1].strip() for row in rows):
+            return header._replace(names=[*header.names, ""])
     return header
 
 

@@ -5,28 +5,25 @@ the first one with a letter, it is read again.
 """
 
 import functools
-import math
-import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from raymesh.errors import ConfigError
 from raymesh.lightgbm._data.blocks import ColumnRoles, RowBlock
-from raymesh.lightgbm._data.csv_cells import COMMA, MARKS, POINT, Spelling, read_cells
-from raymesh.lightgbm._data.csv_rows import TextFile, not_utf8
+from raymesh.lightgbm._data.csv_cells import POINT, Spelling, are_codes, read_cells
+from raymesh.lightgbm._data.csv_marks import decimal_mark
+from raymesh.lightgbm._data.csv_rows import TextFile, gap_or_nulls, not_utf8
+from raymesh.lightgbm._data.csv_totals import Sums, refuse_totals
 from raymesh.lightgbm._data.files import DataFile
 from raymesh.lightgbm._data.vocabulary import plain_text
 from raymesh.lightgbm._engine.communicator import AllGather
 
-_TOTAL = re.compile(r"(grand |sub)?(totals?|sum|summe|gesamt|all):?", re.IGNORECASE)
-_FEW = 10
-
 
 class _Decisions(NamedTuple):
-    """By column, its kind, and by file, its decimal mark."""
+    """By column, its kind, and by file, its decimal mark if it shows one."""
 
     kinds: dict[str, str]
     marks: dict[str, str]
@@ -39,12 +36,7 @@ class _Survey:
     path: str
     separator: str
     spellings: set[tuple[str, Spelling]] = field(default_factory=set)
-    sums: dict[str, float] = field(default_factory=functools.partial(defaultdict, float))
-    varied: set[str] = field(default_factory=set)
-    rows: int = 0
-    last_offset: int = -1
-    last_numbers: dict[str, float] = field(default_factory=dict)
-    last_is_named_total: bool = False
+    sums: Sums = field(default_factory=Sums)
 
 
 def read_text_files(
@@ -65,13 +57,16 @@ def read_text_files(
         found = None
         found = read(undecided)
     surveys = gather_surveys()
-    decided = _decide(surveys)
+    decided = _decide(surveys, roles)
     if any(_is_misread(survey, decided) for survey in surveys):
         found = None
         found = read(decided)
         surveys = gather_surveys()
     for same_file in _by_file(surveys):
-        _refuse_totals(same_file)
+        refuse_totals(same_file[0].path, [survey.sums for survey in same_file])
+    for blocks, survey in found or ():
+        for block in blocks if survey.path in decided.marks else ():
+            block.dialect = survey.separator + decided.marks[survey.path]
     return [blocks for blocks, _ in found or ()]
 
 
@@ -85,12 +80,12 @@ def _read_part(
     blocks: list[RowBlock] = []
     places = _places(text_file.header.names, roles, file.path)
     features = roles.features or [name for name in places if name not in roles.targets]
-    coded = {name for at, name in enumerate(features) if at in roles.categorical}
-    coded |= {*roles.categorical, roles.group} & places.keys()  # type: ignore[arg-type]
+    named = {*roles.categorical}
+    coded = {name for at, name in enumerate(features) if at in named or name in named}
     mark = decided.marks.get(file.path, POINT)
-    for offset, table in text_file.tables(span, file.length, is_careful=is_careful):
-        if not len(table := _without_empty_rows(table)):
-            continue
+    tables = text_file.tables(span, file.length, is_careful=is_careful)
+    has_only_features = roles.label is None and len(places) == len(text_file.header.names)
+    for offset, table in _without_empty_rows(tables, file.path, may_be_nulls=has_only_features):
         columns, null_words = {}, set[str]()
         for name, place in places.items():
             cells = _as_text(table.column(place).combine_chunks(), file.path)
@@ -99,14 +94,19 @@ def _read_part(
                 continue
             spelling = Spelling("text")
             if decided.kinds.get(name) != "text":
-                cells, spelling = read_cells(cells, mark, only_plain=name in coded)
+                is_id = name in coded or name == roles.group
+                read, seen = read_cells(cells, mark, only_plain=is_id)
+                is_new = name in coded and roles.text is None and seen.kind == "numbers"
+                cells, spelling = (
+                    (cells, spelling) if is_new and not are_codes(read) else (read, seen)
+                )
             if spelling.kind == "words" and decided.kinds.get(name) in ("numbers", "times"):
                 cells = pa.nulls(len(cells))
             columns[name] = _plain(cells) if pa.types.is_string(cells.type) else cells
             if cells.null_count < len(cells):
                 survey.spellings.add((name, spelling))
             null_words |= spelling.null_words
-        _note_sums(survey, offset, table, columns)
+        survey.sums.add(offset, table, columns)
         blocks += file.blocks(columns, roles, frozenset(null_words))
     pa.default_memory_pool().release_unused()
     return blocks, survey
@@ -122,12 +122,24 @@ def _places(header: list[str], roles: ColumnRoles, path: str) -> dict[str, int]:
     return {own: names.index(name) for name, own in chosen.items()}
 
 
-def _without_empty_rows(table: Any) -> Any:
+def _without_empty_rows(
+    tables: Iterable[tuple[int, Any]], path: str, *, may_be_nulls: bool
+) -> Iterator[tuple[int, Any]]:
+    """With `may_be_nulls`, skipping a row among others might shift the later predictions."""
     import pyarrow.compute as pc
 
-    if table.num_columns == 1 or not all(column.null_count for column in table.columns):
-        return table
-    return table.filter(functools.reduce(pc.or_, (column.is_valid() for column in table.columns)))
+    has_skipped = False
+    for offset, table in tables:
+        kept, is_shifted = table, has_skipped
+        if table.num_columns > 1 and all(column.null_count for column in table.columns):
+            is_kept = functools.reduce(pc.or_, (column.is_valid() for column in table.columns))
+            kept = table.filter(is_kept)
+            is_shifted |= not pc.all(is_kept[: len(kept)], min_count=0).as_py()
+            has_skipped |= len(kept) < len(table)
+        if len(kept) and is_shifted and may_be_nulls:
+            raise gap_or_nulls(path)
+        if len(kept):
+            yield offset, kept
 
 
 def _as_text(cells: Any, path: str) -> Any:
@@ -147,7 +159,7 @@ def _plain(cells: Any) -> Any:
     return pa.array(plain, pa.string()).take(coded.indices)
 
 
-def _decide(surveys: list[_Survey]) -> _Decisions:
+def _decide(surveys: list[_Survey], roles: ColumnRoles) -> _Decisions:
     by_column = defaultdict[str, set[Spelling]](set)
     for survey in surveys:
         for name, spelling in survey.spellings:
@@ -157,7 +169,9 @@ def _decide(surveys: list[_Survey]) -> _Decisions:
     for same_file in _by_file(surveys):
         spellings = {each for survey in same_file for each in survey.spellings}
         numbers = [(name, each) for name, each in spellings if kinds[name] == "numbers"]
-        marks[same_file[0].path] = _decimal_mark(numbers, same_file[0])
+        path, separator = same_file[0].path, same_file[0].separator
+        if mark := decimal_mark(numbers, path, separator, roles.dialect):
+            marks[path] = mark
     return _Decisions(kinds, marks)
 
 
@@ -168,29 +182,10 @@ def _kind(spellings: set[Spelling]) -> str:
     return kinds.pop() if len(kinds) == len(units) == 1 else "text"
 
 
-def _decimal_mark(numbers: list[tuple[str, Spelling]], file: _Survey) -> str:
-    """A file has one. In 1.234 it is the point, unless semicolons hint at another language."""
-    shown = {mark: name for name, each in numbers if each.marks != MARKS for mark in each.marks}
-    advice = "Write all numbers with a decimal point and without thousands separators"
-    if len(shown) == 2:
-        raise ConfigError(
-            f"{file.path} has decimal points in column {shown[POINT]!r}, and decimal commas in "
-            f"{shown[COMMA]!r}. {advice}, or name a column of categories in categorical_feature"
-        )
-    for name, spelling in () if shown else numbers:
-        if spelling.doubtful and (COMMA in spelling.doubtful or file.separator == ";"):
-            raise ConfigError(
-                f"column {name!r} of {file.path} holds {spelling.doubtful!r}, and nothing in the "
-                f"file shows whether that has decimals or thousands. {advice}, and separate "
-                "the columns with commas"
-            )
-    return next(iter(shown), POINT)
-
-
 def _is_misread(survey: _Survey, decided: _Decisions) -> bool:
     return any(
         (spelling.kind in ("text", "words")) != (decided.kinds[name] == "text")
-        or (spelling.doubtful is not None and decided.marks[survey.path] != POINT)
+        or (spelling.doubtful is not None and decided.marks.get(survey.path, POINT) != POINT)
         for name, spelling in survey.spellings
     )
 
@@ -200,34 +195,3 @@ def _by_file(surveys: list[_Survey]) -> Iterable[list[_Survey]]:
     for survey in surveys:
         files[survey.path].append(survey)
     return files.values()
-
-
-def _note_sums(survey: _Survey, offset: int, table: Any, columns: dict[str, Any]) -> None:
-    import pyarrow as pa
-    import pyarrow.compute as pc
-
-    survey.rows += len(table)
-    survey.last_offset, survey.last_numbers = offset, {}
-    last_row = [(column[-1].as_py() or b"").decode(errors="replace") for column in table.columns]
-    survey.last_is_named_total = any(_TOTAL.fullmatch(cell.strip()) for cell in last_row)
-    for name, column in columns.items():
-        if pa.types.is_floating(column.type):
-            survey.sums[name] += pc.sum(column, min_count=0).as_py()
-            survey.last_numbers[name] = column[-1].as_py() or 0
-            if name not in survey.varied and pc.count_distinct(column).as_py() > _FEW + 1:
-                survey.varied.add(name)
-
-
-def _refuse_totals(same_file: list[_Survey]) -> None:
-    """A report's last row may add the others up, and would be trained on as one of them."""
-    end = max(same_file, key=lambda survey: survey.last_offset)
-    # A file may be listed several times.
-    parts = {survey.last_offset: survey for survey in same_file}.values()
-    sums = 0
-    for name, last in end.last_numbers.items():
-        is_sum = last != 0 and math.isfinite(last)
-        is_sum &= math.isclose(2 * last, sum(each.sums[name] for each in parts), rel_tol=1e-6)
-        # Flags and small counts can match by chance.
-        sums += is_sum and (end.last_is_named_total or any(name in each.varied for each in parts))
-    if sum(each.rows for each in parts) >= 3 and sums >= (1 if end.last_is_named_total else 2):
-        raise ConfigError(f"the last row of {end.path} holds the totals of the others; remove it")

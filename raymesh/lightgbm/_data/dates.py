@@ -8,6 +8,7 @@ import functools
 import re
 from collections.abc import Sequence
 from contextlib import suppress
+from string import ascii_lowercase
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,18 @@ PLACEHOLDERS = frozenset(
     {"", "?", "-", "--", ".", "\N{EN DASH}", "\N{EM DASH}", r"\n", "<na>", "nat", "nan", "-nan"}
     | {"na", "n/a", "n.a.", "null", "(null)", "none", "nil", "missing", "unknown", "#n/a", "#na"}
     | {"#n/a n/a", "#div/0!", "#value!", "#ref!", "#num!", "#name?", "#null!", "#nv"}
+    | {
+        "#wert!",
+        "#zahl!",
+        "#bezug!",
+        "#n/d",
+        "#valeur!",
+        "#¡valor!",
+        "#¡div/0!",
+        "#error!",
+        "[null]",
+    }
+    | {"..", "0000-00-00", "0000-00-00 00:00:00", *(f".{letter}" for letter in ascii_lowercase)}
     | {"1.#ind", "-1.#ind", "1.#qnan", "-1.#qnan"}
 )
 """In lower case, what stands for a null among dates or numbers."""
@@ -52,16 +65,17 @@ _SPELLINGS = [
         (r"(?P<short>\d\d)([-/])(?P<month>\d\d)\2(?P<day>\d\d)", {YEAR_FIRST}),
         (rf"{_YEAR}[-/](?P<month>\d\d)", ORDERS),
         (rf"{_M}/{_YEAR}", ORDERS),
+        (rf"(?P<month>\d\d)\.{_YEAR}", ORDERS),
         (rf"{_NAME}[- ]{_YEAR}", ORDERS),
     )
 ]
 _CLOCK = "\N{ALARM CLOCK}"
 """Stands where a text had its time."""
-_DURATION = re.compile(rf"((?P<days>-?\d{{1,5}}) days?,? \+?)?{_CLOCK}")
+_DURATION = re.compile(rf"((?P<days>-?\d{{1,5}}) days?,? \+?)?{_CLOCK}\+?")
 _COMPACT = r"^(\d{4})(\d\d)(\d\d)t(\d\d)(\d\d)(\d\d)"
 _TIME = (
     r"t?(?P<hour>\d{1,3}):(?P<minute>[0-5]\d)(?::(?P<second>[0-6]\d)(?:[.,](?P<fraction>\d+))?)?"
-    r"\s*(?:(?P<half>[ap])\.?m\.?)?\s*(?:z|utc|gmt)?"
+    r"\s*(?:(?P<half>[ap])\.? ?m\.?)?\s*(?:z|utc|gmt)?"
     r"(?:(?P<sign>[-+])(?P<zone_hour>[01]\d):?(?P<zone_minute>[0-5]\d)?)?"
 )
 
@@ -94,7 +108,13 @@ def date_orders(texts: Sequence[str]) -> frozenset[str]:
     if real is None:
         return ORDERS
     # Most text is told apart without Arrow.
-    if not (":" in real or _day_in(real.lower()) or re.match(_COMPACT, real.lower())):
+    if not (
+        re.search(r":|\d \d\d?\.\d\d", real)
+        or _day_in(real.lower())
+        or re.match(_COMPACT, real.lower())
+    ):
+        return frozenset()
+    if len(real) <= len("100:00:00") and _mixes_minutes_and_hours(texts):
         return frozenset()
     days, _, _ = _split(texts)
     return ORDERS.intersection(*(_day_in(day) for day in days if not is_placeholder(day)))
@@ -111,6 +131,12 @@ def is_placeholder(text: str) -> bool:
     return text.strip().lower() in PLACEHOLDERS
 
 
+def _mixes_minutes_and_hours(texts: Sequence[str]) -> bool:
+    """Beside 1:02:10, the time 58:30 may have minutes first."""
+    patterns = re.compile(r"(2[5-9]|[3-5]\d):\d\d"), re.compile(r"\d+:\d\d:\d\d")
+    return all(any(map(pattern.fullmatch, texts)) for pattern in patterns)
+
+
 def _split(texts: Sequence[str]) -> tuple[list[str], Array, Array]:
     """The distinct texts without their time, each text's place among them, and its microseconds.
 
@@ -123,7 +149,10 @@ def _split(texts: Sequence[str]) -> tuple[list[str], Array, Array]:
     for pattern, replacement in (
         (r"\p{Zs}", " "),
         (_COMPACT, r"\1-\2-\3 \4:\5:\6"),
-        (r"(/\d{4}):", r"\1 "),  # As in a web server's log.
+        (r"([/a-z]\d{4}|\d[a-z]{3}\d\d):", r"\1 "),  # As a web server's log and SAS have it.
+        (r"(\d\d \d\d?)\.(\d\d)\.(\d\d(\D|$))", r"\1:\2:\3"),  # As Oracle has it.
+        (r"(\d{4} \d\d?)\.(\d\d)$", r"\1:\2"),
+        (r"(gmt[-+]\d{4}) \(.*\)$", r"\1"),  # JavaScript names the zone as well.
     ):
         lower = pc.replace_substring_regex(lower, pattern, replacement)
     lower = pc.utf8_trim_whitespace(lower)

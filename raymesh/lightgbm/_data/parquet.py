@@ -69,7 +69,7 @@ def _opened(filesystem: Any, path: str) -> Iterator[Any]:
 
     problem = f"can't read {path} as Parquet (every node needs it under that name)"
     is_named = str(path).lower().endswith(_SUFFIXES)
-    hint = "" if is_named else ". Text is read only from files named .csv or .tsv"
+    hint = "" if is_named else " (text is read only from files named .csv or .tsv)"
     try:
         with as_config_error(problem, hint=hint), filesystem.open_input_file(path) as stream:
             if _is_local(filesystem):  # Small buffers keep a large row group from being held whole.

@@ -31,6 +31,7 @@ class BlockLayout:
     names: tuple[str, ...] | None
     kinds: tuple[tuple[str, ColumnKind], ...]
     null_words: frozenset[str]
+    dialect: str | None
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class FeatureSchema:
 
     The `categorical` columns are these, and those that hold codes already. `times` has the columns
     of dates and times, each with the order of day and month if its text has shown one.
+    `dialect` is that of the text files, if they agree.
     """
 
     names: list[str]
@@ -46,13 +48,14 @@ class FeatureSchema:
     categorical: list[int] = field(default_factory=list)
     classes: list[Any] | None = None
     times: dict[str, str | None] = field(default_factory=dict)
+    dialect: str | None = None
 
     def roles_after_training(self, roles: ColumnRoles) -> ColumnRoles:
         """For validating and predicting, where no column's type is guessed again."""
         columns = {**self.vocabularies, roles.label_name: self.classes}
         text = {name for name, values in columns.items() if values and isinstance(values[0], str)}
         return dataclasses.replace(
-            roles, features=tuple(self.names), fold=None, text=frozenset(text)
+            roles, features=tuple(self.names), fold=None, text=frozenset(text), dialect=self.dialect
         )
 
     def for_dates_in(self, blocks: Sequence[RowBlock], allgather: AllGather) -> "FeatureSchema":
@@ -215,7 +218,9 @@ def agree_on_schema(
         vocabularies = extended_vocabularies(init_model, names, vocabularies)
         classes = kept_classes(init_model.class_names, classes)
     chosen = named | {positions[name] for name in coded}
-    return FeatureSchema(names, vocabularies, sorted(chosen), classes, times)
+    dialects = {layout.dialect for layout in layouts} - {None}
+    dialect = dialects.pop() if len(dialects) == 1 else None
+    return FeatureSchema(names, vocabularies, sorted(chosen), classes, times, dialect)
 
 
 def model_names(names: Sequence[str]) -> list[str]:
@@ -247,7 +252,8 @@ def _layouts(blocks: Sequence[RowBlock]) -> dict[BlockLayout, str]:
     for block in blocks:
         names = None if block.names is None else tuple(block.names)
         kinds = tuple(block.kinds.items())
-        layout = BlockLayout(block.features.shape[1], names, kinds, block.null_words or frozenset())
+        null_words = block.null_words or frozenset()
+        layout = BlockLayout(block.features.shape[1], names, kinds, null_words, block.dialect)
         layouts.setdefault(layout, block.source)
     return layouts
 

@@ -22,13 +22,15 @@ _DAY = "|".join(
         r"\d\d?/\d\d?/\d\d|\d\d-\d\d-\d\d|[0-3]\d\.[01]\d\.\d\d",
         rf"{_SHORT}(st|nd|rd|th|\.)?[-/ ]?{_MONTH}[-/, ]*(\d\d)?\d\d",
         rf"{_MONTH}[-/ ]{_SHORT}(st|nd|rd|th)?[-/, ]+(\d\d)?\d\d",
+        rf"{_SHORT}\.?[- ](de )?[^\W\d]{{3,10}}\.?[- ](de )?{_YEAR}",
     )
 )
-_TIME = r"\d\d?:\d\d(:\d\d([.,]\d+)?)?\s?([ap]\.?m\.?)?\s?(z|[a-z]{3,4})?"
-_ZONE = r"([-+]\d\d:?(\d\d)?)?"
-_DATE = re.compile(rf"([a-z]{{3,9}},? )?({_DAY})([t, ]+{_TIME}{_ZONE})?", re.IGNORECASE)
+_TIME = r"\d\d?:\d\d(:\d\d)?([.,]\d+)?\s?([ap]\.?m\.?)?\s?(z|[a-z]{3,4})?"
+_DATE = re.compile(rf"([a-z]{{3,9}},? )?({_DAY})([t,: ]+\d\d?[:.h]\d\d.{{0,40}})?", re.IGNORECASE)
 _MOMENT = re.compile(
-    rf"{_TIME}|{_YEAR}[-/][01]\d|[01]?\d/{_YEAR}|{_MONTH}[- ](\d\d)?\d\d", re.IGNORECASE
+    rf"(\d+ days? )?{_TIME}|{_YEAR}([-/]0[1-9]|[-/]1[0-2]|m\d\d?)|[01]?\d/{_YEAR}"
+    rf"|{_MONTH}[- ](\d\d)?\d\d",
+    re.IGNORECASE,
 )
 """A time of day or a month, of which a few may well be categories."""
 _PLAIN_NUMBER = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?")
@@ -44,6 +46,9 @@ _CODE = re.compile(r"[A-Z]{2,5}")
 _ID = re.compile(r"\w+([-/_]\w+)*|[A-Z][A-Z\d./ ]+", re.ASCII)
 _FEW = 10
 """As many values as this lose little by being categories."""
+_OPEN_BAND = re.compile(r"\d\+")
+"""As "10+ years" is."""
+_MOST_BANDS = 30
 _MOST_UNITS = 5
 _SAMPLE = 1000
 
@@ -89,13 +94,13 @@ class ColumnValues:
         """The words that stand for null. `among_numbers` are those that columns of numbers have.
 
         Any other word is a category, unless nothing else in the files could mean null. Even then,
-        NA is a category among codes such as EU and APAC.
+        NA is a category among codes such as EU and APAC, and so is "?". Databases' \\N never is.
         """
         words = self.words - self.categories
         if self.categories and not isinstance(next(iter(self.categories)), str):
             return words
-        if among_numbers or self.has_nulls or len(words) > 1:
-            return words.intersection(among_numbers)
+        if among_numbers or self.has_nulls or len(words) > 1 or "?" in words:
+            return words & {*among_numbers, r"\N"}
         is_code = words == {"NA"} and all(map(_CODE.fullmatch, self.categories))
         return set() if is_code else words
 
@@ -105,7 +110,7 @@ class ColumnValues:
         values = [each.strip() for each in values[:: 1 + len(values) // _SAMPLE]]
         real = [each for each in values if not _PLACEHOLDER.fullmatch(each)]
         dates = _matching(_DATE, real)
-        if len(real) > _FEW:
+        if len(real) > _FEW and not all(map(_is_season, real)):
             dates += _matching(_MOMENT, real)
         if len(dates) > len(real) / 2:
             odd_date = next((each for each in real if not date_orders([each])), None)
@@ -129,6 +134,8 @@ class ColumnValues:
         written = list(filter(None, map(_QUANTITY.fullmatch, sorted(set(real) - plain))))
         units = {found["unit"] for found in written}
         if len(plain) + len(written) <= len(real) / 2 or len(units) > _MOST_UNITS:
+            return None
+        if len(real) <= _MOST_BANDS and any(map(_OPEN_BAND.search, real)):
             return None
         has_fractions = any(re.search(r"\d[.,]\d", found[0]) for found in written)
         letters = {unit.upper() for unit in units if unit}
@@ -154,9 +161,14 @@ def odd_text(texts: list[str]) -> str:
 def _are_ids(numbers: set[str], others: list[str]) -> bool:
     """Codes such as 007, 12 and A1 are categories, although most of them may be digits."""
     if sum("." in each for each in numbers) > len(numbers) / 2:
-        return any(re.fullmatch(r"[A-Z]+\d[\d.]*", each) for each in others)
+        return any(re.fullmatch(r"[A-Z]+\d[\d.]*|\d+\.\d\d?(\.\d+)+", each) for each in others)
     has_zeros = any(re.match(r"0\d", each) for each in numbers)
     return has_zeros or any(_ID.fullmatch(each) and re.search(r"\d", each) for each in others)
+
+
+def _is_season(text: str) -> bool:
+    found = re.fullmatch(r"(\d{4})[-/](\d\d)", text)
+    return found is not None and (int(found[1]) + 1) % 100 == int(found[2])
 
 
 def _matching(pattern: re.Pattern[str], values: Iterable[str]) -> list[str]:

@@ -46,6 +46,13 @@ def written(folder, name, text, encoding="utf-8"):
         ("unknown.csv", FRAME.fillna({"city": ""}).to_csv(index=False, na_rep="?")),
         ("title.csv", "Sales in May\n\n" + TEXT),
         ("details.csv", "sep=,\nTarget,y,,,,,,\n" + TEXT),
+        ("comment.csv", "# columns: " + TEXT.partition("\n")[0] + "\n" + TEXT),
+        (
+            "sqlcmd.csv",
+            TEXT.replace("\n", "\n-,-,-,-,-,----,----,-\n", 1) + "\n(400 rows affected)",
+        ),
+        ("names.csv", FRAME.rename(index=str).to_csv(quoting=csv.QUOTE_NONNUMERIC)[3:]),
+        ("open.csv", TEXT.replace("\n", ",\n").replace(",\n", "\n", 1)),
         ("mac.csv", TEXT.replace("\n", "\r")),
         ("from_r.csv", FRAME.to_csv(index=False, na_rep="NA")),
     ],

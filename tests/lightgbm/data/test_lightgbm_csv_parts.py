@@ -9,6 +9,7 @@ import pytest
 from pyarrow.fs import LocalFileSystem
 
 from raymesh import ConfigError
+from raymesh.lightgbm import load
 from raymesh.lightgbm._data import csv_rows
 from raymesh.lightgbm._data.blocks import ColumnRoles
 from raymesh.lightgbm._data.reading import read_whole
@@ -86,6 +87,15 @@ def column_of(folder, cells, separator=",", other="1"):
         (["1.234", "12.345"], {}, [1.234, 12.345]),
         (["1.234", "12"], {"separator": ";", "other": "0,5"}, [1234, 12]),
         (["1,234", "12"], {"other": "0.5"}, [1234, 12]),
+        (["1,250", "750"], {}, [1250, 750]),
+        (["1.250", "750"], {"separator": ";"}, [1250, 750]),
+        (["99,-", "15,50"], {"separator": ";"}, [99, 15.5]),
+        ([" $1,200.50 ", " $-   ", " $(3.00)"], {}, [1200.5, 0, -3]),
+        ([" 12.00 ", " -   "], {}, [12, 0]),
+        (["CHF 1'200.50", "CHF -3"], {}, [1200.5, -3]),
+        (["246,53 zł", "1 000 zł"], {}, [246.53, 1000]),
+        (["R$ 2,50", "-R$ 3,00"], {}, [2.5, -3]),
+        (["EUR1", "EUR2"], {}, ["EUR1", "EUR2"]),
         (["$5", "€5"], {}, ["$5", "€5"]),
         (["TRUE", "false"], {}, [1, 0]),
     ],
@@ -100,6 +110,10 @@ def test_numbers_as_spreadsheets_show_them(tmp_path, cells, options, expected):
     [
         (["1,234", "12"], {}, "'1,234', and nothing in the file shows"),
         (["1.234", "12"], {"separator": ";"}, "'1.234', and nothing in the file shows"),
+        (["1.125", "12.375"], {"other": "1,2"}, "'1.125', and nothing in the file shows"),
+        (["1.125"], {"other": "192.168.100.200"}, "'1.125', and nothing in the file shows"),
+        (["1.250", "750"], {"separator": ";", "other": "1.2"}, "'1.250', and nothing in the"),
+        (["1.250", "750"], {"separator": "\t"}, "'1.250', and nothing in the file shows"),
         (["1,5"], {"other": "0.5"}, "decimal points in column 'y', and decimal commas in 'x'"),
         (['5\\" disk', '6\\" disk'], {}, "a backslash before a quote"),
         (['1","2'], {}, "has 2 columns, but 3 values in the row"),
@@ -109,3 +123,24 @@ def test_numbers_as_spreadsheets_show_them(tmp_path, cells, options, expected):
 def test_what_could_be_read_in_two_ways_is_named(tmp_path, cells, options, message):
     with pytest.raises(ConfigError, match=message):
         column_of(tmp_path, cells, **options)
+
+
+@pytest.mark.parametrize(
+    ("separator", "cells"), [("\t", ["750,5", "12.000"]), (",", ["750.5", '"12,000"'])]
+)
+def test_a_later_file_has_the_decimal_mark_of_training(solo, tmp_path, separator, cells):
+    def written(name, rows, between=separator):
+        (tmp_path / name).write_text("\n".join(map(between.join, [("x", "y"), *rows])))
+        return tmp_path / name
+
+    rows = [(cell, str(label)) for label, cell in enumerate(cells)]
+    later = written("later.csv", rows[1:])
+    result = solo.train(
+        {"learning_rate": 1}, written("a.csv", rows * 30), 1, valid_sets={"v": later}
+    )
+    result.save(tmp_path / "model")
+
+    assert result.evals["v"]["l2"][-1] == pytest.approx(0)
+    assert load(tmp_path / "model").predict(later) == pytest.approx([1])
+    with pytest.raises(ConfigError, match="decimals or thousands"):
+        result.predict(written("other.csv", rows[1:], "|"))

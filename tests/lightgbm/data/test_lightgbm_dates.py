@@ -45,6 +45,11 @@ def csv_of(folder, x, name="a.csv"):
             "%d-%m-%y",
             "%Y%m%dT%H%M%SZ",
             "%d/%b/%Y:%H:%M:%S +0000",
+            "%d%b%Y:%H:%M:%S",
+            "%d%b%y:%H:%M:%S",
+            "%d-%b-%y %I.%M.%S.%f %p",
+            "%d.%m.%Y %H.%M",
+            "%a %b %d %Y %H:%M:%S GMT+0000 (Coordinated Universal Time)",
         ),
     ],
 )
@@ -78,6 +83,11 @@ ZONED = MOMENTS.dt.tz_localize("UTC").dt.tz_convert("America/St_Johns")
 )
 def test_any_type_gives_the_model_of_the_seconds(values, seconds):
     assert model_of(values) == model_of(seconds)
+
+
+def test_a_month_with_a_point_is_no_number(tmp_path):
+    months = DAYS.dt.to_period("M")
+    assert model_of(csv_of(tmp_path, months.dt.strftime("%m.%Y"))) == model_of(months)
 
 
 def test_the_names_of_folders_and_files_of_two_spellings(tmp_path):

@@ -19,7 +19,10 @@ NO_CATEGORIES = {
     "a word before a number": [*map(str, N[1:]), "about 12"],
     "units": [f"{n} kg" for n in N],
     "mixed units": [f"{n % 3}.5{'kM'[n % 2]}" for n in N],
-    "currency": [f"EUR {n}" for n in N],
+    "two currencies": [f"{['EUR', 'USD'][n % 2]} {n}" for n in N],
+    "a zone's place": DAYS.strftime("%Y-%m-%d %H:%M America/New_York"),
+    "a French month": DAYS.strftime("%d janv. %Y"),
+    "minutes beside hours": [f"{n // 60}:{n % 60:02}:10".removeprefix("0:") for n in N],
 }
 
 
@@ -51,8 +54,11 @@ def test_dates_and_numbers_are_categories_only_on_request(solo, tmp_path, case):
         [f"{n // 3}{'ABC'[n % 3]}" for n in N],
         ["007", "12", "A1"] * 40,
         [*map(str, N[1:] + 100), "A/5 21171"],
+        [f"{2000 + n % 20}-{n % 20 + 1:02}" for n in N],
+        ["< 1 year", "10+ years", *(f"{n % 9 + 1} years" for n in N[2:])],
+        ["1.0.1", *(f"1.{n % 15}" for n in N[1:])],
     ],
-    ids=["networks", "seats", "ranges", "versions", "months", "slots", "flats", "ids", "tickets"],
+    ids=lambda values: values[1],
 )
 def test_categories_with_digits_stay_categories(solo, tmp_path, values):
     pd.DataFrame({"x": values, "y": N}).to_csv(tmp_path / "a.csv", index=False)
@@ -68,6 +74,9 @@ def test_categories_with_digits_stay_categories(solo, tmp_path, values):
         (["NA", "Oslo", "Lima"], "", ["Lima", "NA", "Oslo"]),
         (["N/A", "", "yes"], "0", ["N/A", "yes"]),
         (["null", "nan", "x"], "null", ["nan", "x"]),
+        (["\\N", "a", "b"], "", ["a", "b"]),
+        (["?", "a", "b"], "?", ["a", "b"]),
+        (["?", "!", "b"], "0", ["!", "?", "b"]),
     ],
 )
 def test_a_word_is_null_where_the_files_say_null_that_way(
@@ -100,6 +109,20 @@ def test_a_quote_that_swallows_rows_is_refused(solo, tmp_path, count, later):
         solo.train({}, tmp_path, 1, features=["x"])
 
 
+def test_two_stray_quotes_in_a_first_column_are_refused(solo, tmp_path):
+    rows = [f"item,{n},{n}" for n in N]
+    rows[10:12] = '"big box,1,1', 'box of 12",2,2'
+    (tmp_path / "a.csv").write_text("\n".join(["name,x,y", *rows]))
+    with pytest.raises(ConfigError, match="line 12 of"):
+        solo.train({}, tmp_path, 1)
+
+
+def test_categories_may_be_named_as_totals_are(solo, tmp_path):
+    frame = pd.DataFrame({"grade": ["Good", "Total", "Average"] * 40, "x": N, "y": N % 7 + 1})
+    frame.to_csv(tmp_path / "a.csv", index=False)
+    assert solo.train({}, tmp_path, 1).num_rows == 120
+
+
 @pytest.mark.parametrize("name", ["Total", "", "alles"])
 def test_a_row_of_totals_is_refused(solo, tmp_path, name):
     rows = ["shop,x,y", *(f"a,{n},{n / 10}" for n in N), f"{name},{N.sum()},{N.sum() / 10}"]
@@ -110,9 +133,55 @@ def test_a_row_of_totals_is_refused(solo, tmp_path, name):
     assert solo.train({}, tmp_path, 1).num_rows == 121
 
 
-def test_values_may_have_lines_and_quotes(solo, tmp_path):
-    notes = ['Main St 1,\nOslo, "N", Norway', '12" box', "a\r\nb"]
-    pd.DataFrame({"y": N, "x": N, "note": notes * 40}).to_csv(tmp_path / "a.csv", index=False)
+@pytest.mark.parametrize(
+    ("first", "last"),
+    [
+        (["Total,7140,714"], []),
+        ([], ["Total,7140,714", "Average,59.5,5.95"]),
+        ([], ["Average,59.5,5.95"]),
+        ([], ["Grand Total,59.5,715"]),
+        ([], ["a Total,7140,714", "Grand Total,7140,714"]),
+    ],
+)
+def test_totals_are_found_at_either_end_and_rounded(solo, tmp_path, first, last):
+    rows = ["shop,x,y", *first, *(f"a,{n},{n / 10}" for n in N), *last]
+    (tmp_path / "a.csv").write_text("\n".join(rows))
+    with pytest.raises(ConfigError, match="holds the totals"):
+        solo.train({}, tmp_path, 1)
+
+
+@pytest.mark.parametrize("values", [["1.1", "1.10"], ["4155550100", "4155550101"]])
+def test_named_categories_that_are_no_codes_stay_text(solo, tmp_path, values):
+    pd.DataFrame({"x": values * 60, "y": N % 2}).to_csv(tmp_path / "a.csv", index=False)
+    result = solo.train({}, tmp_path, 1, categorical_feature=["x"])
+    assert categories_of(result) == [values]
+    np.testing.assert_allclose(result.predict(tmp_path), N % 2, atol=0.2)
+
+
+def test_a_quotation_may_begin_a_value_that_has_no_quotes(solo, tmp_path):
+    titles = ['"Heroes" live', 'say "hi"', "plain"]
+    rows = [f'{titles[n % 3]}\t"a\n""b"" c"\t{n}' for n in N]
+    (tmp_path / "a.tsv").write_text("\n".join(["title\tnote\ty", *rows]))
+    assert categories_of(solo.train({}, tmp_path, 1)) == [sorted(titles), ['a\n"b" c']]
+
+
+@pytest.mark.parametrize(("text", "gap"), [("x,z\n1,2\n{}\n3,4\n", ","), ("x\n1\n{}\n3\n", "")])
+def test_no_prediction_is_shifted_by_a_row_of_nulls(solo, tmp_path, text, gap):
+    frame = pd.DataFrame(dict.fromkeys(text.split()[0].split(","), N))
+    result, path = solo.train({}, (frame, N), 1), tmp_path / "a.csv"
+    path.write_text(text.format(gap))
+    with pytest.raises(ConfigError, match="may be a gap or a row of nulls"):
+        result.predict(path)
+    path.write_text(text.format(f"NA{gap}") + f"{gap}\n")
+    assert len(result.predict(path)) == 3
+
+
+@pytest.mark.parametrize("order", [["y", "x", "note"], ["y", "note", "x"], ["note", "y", "x"]])
+def test_values_may_have_lines_and_quotes(solo, tmp_path, order):
+    notes = ['Main St 1,\nOslo, "N", Norway', '12" box', "a\r\nb", "Sizes:\n38, 40, 42\nin stock"]
+    pd.DataFrame({"y": N, "x": N, "note": notes * 30})[order].to_csv(
+        tmp_path / "a.csv", index=False
+    )
     result = solo.train({}, tmp_path, 1)
     assert result.num_rows == 120 and categories_of(result) == [sorted(notes)]
 
