@@ -272,5 +272,5 @@ class Link(Peer):
         return coordinator_died(
             self._mesh,
             f" (it didn't come back in {RETURN_SECONDS:g} s. Ray tells the cause only to its logs. "
-            "It kills an actor again and again while the head node is low on memory)",
+            "One possible cause is that the head node is low on memory)",
         )

@@ -3,7 +3,7 @@
 import subprocess
 
 
-def tls_environment(folder, addresses=()):
+def tls_environment(folder, addresses=(), purposes="serverAuth,clientAuth"):
     """Ray checks that a node's address is among the certificate's."""
 
     def openssl(*arguments):
@@ -16,7 +16,7 @@ def tls_environment(folder, addresses=()):
     openssl(
         *("-subj", "/CN=node", "-keyout", "node.key", "-out", "node.crt"),
         *("-CA", "ca.crt", "-CAkey", "ca.key", "-addext", f"subjectAltName={names}"),
-        *("-addext", "basicConstraints=CA:FALSE"),
+        *("-addext", "basicConstraints=CA:FALSE", "-addext", f"extendedKeyUsage={purposes}"),
     )
     return {
         "RAY_USE_TLS": "1",

@@ -72,7 +72,7 @@ class Listener:
         """`admit` gets each with the body of its first frame, the greeting."""
         self._secret, self._uses_tls = credentials
         if self._uses_tls:
-            tls.context(is_listener=True)  # It raises now if the files are wrong.
+            tls.check_own_certificate()
         self._admit = admit
         self._tasks = tasks
         self._socket = listen(address, port)

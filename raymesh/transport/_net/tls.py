@@ -10,9 +10,10 @@ from typing import Any
 
 from raymesh.errors import ConfigError
 
-_FILES = ("RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT")
+FILES = ("RAY_TLS_SERVER_CERT", "RAY_TLS_SERVER_KEY", "RAY_TLS_CA_CERT")
 _PAYLOAD = 16 * 1024
 _LARGEST_WRITE = 1024 * 1024
+_INVALID_PURPOSE = 26
 _WOULD_BLOCK = ssl.SSLWantReadError, ssl.SSLWantWriteError
 
 
@@ -26,17 +27,46 @@ def is_on_in_ray() -> bool:
 
 def context(*, is_listener: bool) -> ssl.SSLContext:
     """Files that have been renewed count from the next connection on."""
-    if missing := [name for name in _FILES if not os.environ.get(name)]:
+    if missing := [name for name in FILES if not os.environ.get(name)]:
         raise ConfigError(
             f"this mesh uses TLS, as its Ray cluster does. Set {', '.join(missing)} in this "
             "process, as for a node of that cluster."
         )
-    paths = tuple([os.environ[name] for name in _FILES])
+    paths = tuple([os.environ[name] for name in FILES])
     try:
         return _load(is_listener, paths, tuple([os.stat(path).st_mtime_ns for path in paths]))
     except OSError as error:
-        named = ", ".join(f"{name}={path}" for name, path in zip(_FILES, paths, strict=True))
-        raise ConfigError(f"Ray's files for TLS can't be used ({named}): {error}") from None
+        named = ", ".join(f"{name}={path}" for name, path in zip(FILES, paths, strict=True))
+        hint = ". They must be PEM, and the key must have no passphrase" * ("PEM" in str(error))
+        raise ConfigError(f"Ray's files for TLS can't be used ({named}): {error}{hint}") from None
+
+
+def check_own_certificate() -> None:
+    """Each process both dials and listens, so it shakes hands with itself."""
+    to_listener, to_caller = ssl.MemoryBIO(), ssl.MemoryBIO()
+    caller = context(is_listener=False).wrap_bio(to_caller, to_listener)
+    listener = context(is_listener=True).wrap_bio(to_listener, to_caller, server_side=True)
+    try:
+        for end in (caller, listener) * 2:
+            with contextlib.suppress(ssl.SSLWantReadError):
+                end.do_handshake()
+    except ssl.SSLCertVerificationError as error:  # Peers judge all else, by their own authority.
+        if error.verify_code == _INVALID_PURPOSE:
+            raise ConfigError(
+                "the certificate in RAY_TLS_SERVER_CERT must allow both serverAuth and clientAuth, "
+                "since every process of a mesh dials others and is dialled by them"
+            ) from None
+
+
+def is_offered(connection: socket.socket) -> bool:
+    """Whether the other end speaks TLS, with whatever certificate. It uses the connection up."""
+    trusting = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    trusting.check_hostname, trusting.verify_mode = False, ssl.CERT_NONE
+    try:
+        trusting.wrap_socket(connection).close()
+    except OSError as error:
+        return "ALERT" in str(error)  # It may have missed a certificate.
+    return True
 
 
 @functools.lru_cache(2)

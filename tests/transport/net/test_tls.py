@@ -7,10 +7,12 @@ import ssl
 import numpy
 import pytest
 from certificates import tls_environment
+from click import ClickException
 from two_ends import MIB, Ends, block, on_its_loop, scripted
 from waiting import WAIT
 
 from raymesh import ConfigError, MemberLostError
+from raymesh._connection import _check_reachable
 from raymesh.transport import _registry
 from raymesh.transport._backends.tcp.receiver import TcpReceiver
 from raymesh.transport._harness import stop_endpoint
@@ -114,6 +116,35 @@ def test_files_that_are_missing_are_named(ends, monkeypatch, value, complaint):
     monkeypatch.setenv("RAY_TLS_SERVER_KEY", value)
     with pytest.raises(ConfigError, match=complaint):
         tls.context(is_listener=True)
+
+
+def test_a_command_says_how_its_tls_differs_from_the_clusters(ends, tmp_path, monkeypatch):
+    address = "{}:{}".format(*ends.a.local.address[1:3])
+    _check_reachable(address)
+    with monkeypatch.context() as patch:
+        patch.setenv("RAY_USE_TLS", "0")
+        plain = Ends()
+        with pytest.raises(ClickException, match=r"it uses TLS\. Set RAY_USE_TLS=1"):
+            _check_reachable(address)
+    with pytest.raises(ClickException, match="doesn't answer with TLS"):
+        _check_reachable("{}:{}".format(*plain.a.local.address[1:3]))
+    stop_endpoint(plain.a)
+    stop_endpoint(plain.b)
+    ours = tls.context(is_listener=True)
+    for name, value in tls_environment(tmp_path).items():
+        monkeypatch.setenv(name, value)
+    theirs = tls.context(is_listener=False)
+    monkeypatch.setattr(tls, "context", lambda is_listener: ours if is_listener else theirs)
+    with pytest.raises(ClickException, match="don't accept each other's certificates"):
+        _check_reachable(address)
+
+
+@pytest.mark.parametrize("purpose", ["serverAuth", "clientAuth"])
+def test_a_certificate_for_one_direction_is_refused_at_the_start(tmp_path, monkeypatch, purpose):
+    for name, value in tls_environment(tmp_path, purposes=purpose).items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ConfigError, match="both serverAuth and clientAuth"):
+        Ends()
 
 
 def test_a_few_resets_in_a_row_fail_nothing_although_no_other_back_end_is_left(ends, monkeypatch):

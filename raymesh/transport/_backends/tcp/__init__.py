@@ -20,7 +20,7 @@ class Tcp(WireTransport):
 
     @classmethod
     def probe(cls, host: Host) -> Ability:
-        return Ability(speed=50, note="plain sockets")
+        return Ability(speed=50, note="TCP sockets")
 
     async def connect(self, wire: Wire, *, device: str, sending: bool) -> Channel:
         stream = stream_of(wire)
