@@ -16,7 +16,9 @@ _LAST_ROWS = 4
 """An average or a count may follow the totals."""
 
 
-class _Row(NamedTuple):
+class _EdgeRow(NamedTuple):
+    """The first row of a chunk, or one of its last."""
+
     numbers: dict[str, float]
     is_named_total: bool
 
@@ -29,8 +31,8 @@ class Sums:
         self.varied = set[str]()
         self.count = 0
         self.last_offset = -1
-        self.last = _Row({}, False)
-        self.named: list[_Row] = []
+        self.last = _EdgeRow({}, False)
+        self.named: list[_EdgeRow] = []
 
     def add(self, offset: int, table: Any, columns: dict[str, Any]) -> None:
         """`table` has the cells as bytes, and `columns` those that were read."""
@@ -47,7 +49,7 @@ class Sums:
         for at in (0, *range(len(table))[-_LAST_ROWS:]):
             cells = ((each[at].as_py() or b"").decode(errors="replace") for each in table.columns)
             is_named = any(_TOTAL.fullmatch(cell.strip()) for cell in cells)
-            self.last = _Row(
+            self.last = _EdgeRow(
                 {name: each[at].as_py() or 0 for name, each in numbers.items()}, is_named
             )
             self.named += [self.last] * is_named
@@ -60,7 +62,7 @@ def refuse_totals(path: str, found: Collection[Sums]) -> None:
         max(parts, key=lambda each: each.last_offset).last,
     )
 
-    def sums_in(row: _Row, copies: int, tolerance: float) -> set[str]:
+    def sums_in(row: _EdgeRow, copies: int, tolerance: float) -> set[str]:
         """The columns that add up to so many times the row's number."""
         return {
             name
