@@ -18,6 +18,7 @@ import pytest
 from waiting import WAIT, until
 
 import raymesh
+from raymesh import _reports
 
 pytest_plugins = ["buckets", "local_fixtures"]
 
@@ -167,6 +168,15 @@ def small_heap():
     """Does what `pytest_collection` does, for the libraries that earlier files have imported."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def caplog(caplog, monkeypatch):
+    """It has no reports of the waits and the failures that earlier tests have left behind."""
+    gc.collect()
+    _reports.waits.clear()
+    monkeypatch.setattr(_reports, "reporter", _reports.Reporter())
+    return caplog
 
 
 _common = ExitStack()

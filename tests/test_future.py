@@ -111,9 +111,7 @@ def test_all_of_finishes_with_the_last_and_fails_with_the_first():
     assert first.cancelled()
 
 
-def test_only_a_failure_that_nobody_retrieves_is_logged(caplog, monkeypatch):
-    gc.collect()
-    monkeypatch.setattr(_reports, "reporter", Reporter())
+def test_only_a_failure_that_nobody_retrieves_is_logged(caplog):
     seen, unseen = Future(), Future()
     fail(seen, KeyError("seen"))
     fail(unseen, KeyError("overlooked"))
@@ -124,9 +122,7 @@ def test_only_a_failure_that_nobody_retrieves_is_logged(caplog, monkeypatch):
     assert "overlooked" in caplog.text and "'seen'" not in caplog.text
 
 
-def test_a_long_wait_says_who_waits_for_whom(caplog, monkeypatch):
-    monkeypatch.setattr(_future, "waits", waits := {})  # Other tests' would crowd this one out.
-    monkeypatch.setattr(_reports, "waits", waits)
+def test_a_long_wait_says_who_waits_for_whom(caplog):
     future = Future("a message from rank 3", Log(group="readers", rank=1))
     reporter = Reporter()
     for later in (0, 28, 31, 45):

@@ -63,15 +63,20 @@ def test_a_small_message_passes_a_large_one_with_another_tag(ends, size):
 def test_cancelling_one_in_the_line_spares_those_before_and_behind_it(ends, side, caplog):
     gate = Gate()
     receives = [ends.recv(tag=tag, into=block(0)) for tag in range(3)]
-    sends = [ends.send(block(1 + tag), tag=tag) for tag in range(3)]
-    until(lambda: asked_for(ends) == 2)
+    on_its_loop(ends.b, lambda: None)  # A message that precedes its receive outlasts a cancel.
+    sends = []
+    for tag in range(3):  # One at a time, since pulls may pass each other while a channel opens.
+        sends.append(ends.send(block(1 + tag), tag=tag))
+        until(lambda: gate.reached.is_set() and asked_for(ends) == len(sends) - 1)
     assert {"send": sends, "recv": receives}[side][1].cancel()
     assert receives[2].result(WAIT).min() == 3
-    gate.opened.set()
-    assert receives[0].result(WAIT).min() == 1
     if side == "recv":
         assert ends.recv(tag=1).result(WAIT).min() == 2
-    assert gate.sent == {"send": 2, "recv": 3}[side] and "dropped" not in caplog.text
+    # Once the gate is open, the sender may answer the abandoned pulls until their channel closes.
+    assert gate.sent == {"send": 2, "recv": 3}[side] and not receives[0].done()
+    gate.opened.set()
+    assert receives[0].result(WAIT).min() == 1 and "dropped" not in caplog.text
+    assert side == "recv" or gate.sent == 2
 
 
 @pytest.mark.parametrize("transport", ["shm", "tcp"])
